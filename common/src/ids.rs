@@ -1,0 +1,172 @@
+//! Identifiers. Those of applications, attempts and containers have YARN's shapes.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use crate::text::{ParseError, check_word, checked_name, quoted, refuse, text_value};
+
+/// An application: `application_<cluster timestamp>_<number>`.
+///
+/// Numbers rise across restarts. The timestamp is that of the epoch which accepted the
+/// application, so a database restored from a backup cannot issue an ID twice.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct AppId {
+    pub number: u32,
+    pub cluster_timestamp: u64,
+}
+
+/// One run of an application's master.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct AttemptId {
+    pub app: AppId,
+    pub attempt: u32,
+}
+
+/// A container. `number` counts its application's grants from 1, across attempts and epochs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ContainerId {
+    pub app: AppId,
+    pub number: u64,
+    pub attempt: u32,
+    pub epoch: u32,
+}
+
+/// The name that an application gives one of its requests.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestId(Arc<str>);
+
+impl fmt::Display for AppId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "application_{}_{:04}", self.cluster_timestamp, self.number)
+    }
+}
+
+impl fmt::Display for AttemptId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { app, attempt } = self;
+        write!(f, "appattempt_{}_{:04}_{attempt:06}", app.cluster_timestamp, app.number)
+    }
+}
+
+impl fmt::Display for ContainerId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { app, number, attempt, epoch } = self;
+        write!(
+            f,
+            "container_e{epoch:02}_{}_{:04}_{attempt:02}_{number:06}",
+            app.cluster_timestamp, app.number
+        )
+    }
+}
+
+/// Reads exactly `N` numbers, joined by underscores, after `prefix`.
+fn numbers<const N: usize>(text: &str, prefix: &str) -> Option<[u64; N]> {
+    let mut parts = text.strip_prefix(prefix)?.split('_');
+    let mut numbers = [0; N];
+    for number in &mut numbers {
+        let digits = parts.next().filter(|part| part.bytes().all(|b| b.is_ascii_digit()))?;
+        // Signed, because that is what a database column holds.
+        *number = u64::try_from(digits.parse::<i64>().ok()?).ok()?;
+    }
+    parts.next().is_none().then_some(numbers)
+}
+
+fn app_id(cluster_timestamp: u64, number: u64) -> Option<AppId> {
+    Some(AppId { number: number.try_into().ok()?, cluster_timestamp })
+}
+
+impl FromStr for AppId {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        match numbers(text, "application_").and_then(|[time, number]| app_id(time, number)) {
+            Some(id) => Ok(id),
+            None => refuse!(
+                "{} is not an application ID, such as application_1700000000000_0007",
+                quoted(text)
+            ),
+        }
+    }
+}
+
+impl FromStr for AttemptId {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let id = numbers(text, "appattempt_").and_then(|[time, app, attempt]| {
+            Some(Self { app: app_id(time, app)?, attempt: attempt.try_into().ok()? })
+        });
+        id.ok_or_else(|| ParseError(format!("{} is not an attempt ID", quoted(text))))
+    }
+}
+
+impl FromStr for ContainerId {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let id = numbers(text, "container_e").and_then(|[epoch, time, app, attempt, number]| {
+            Some(Self {
+                app: app_id(time, app)?,
+                number,
+                attempt: attempt.try_into().ok()?,
+                epoch: epoch.try_into().ok()?,
+            })
+        });
+        match id {
+            Some(id) => Ok(id),
+            None => refuse!(
+                "{} is not a container ID, such as container_e03_1700000000000_0007_01_000002",
+                quoted(text)
+            ),
+        }
+    }
+}
+
+impl FromStr for RequestId {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        check_word("a request ID", text, 128, "._:-")?;
+        Ok(Self(text.into()))
+    }
+}
+
+text_value!(AppId, "An application's ID.", "application_1700000000000_0007");
+text_value!(AttemptId, "An attempt's ID.", "appattempt_1700000000000_0007_000001");
+text_value!(ContainerId, "A container's ID.", "container_e03_1700000000000_0007_01_000002");
+checked_name!(RequestId, "1 to 128 characters from A-Za-z0-9._:-", "maps-7");
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ids_have_yarns_shapes() {
+        let app = AppId { number: 7, cluster_timestamp: 1_700_000_000_000 };
+        let attempt = AttemptId { app, attempt: 1 };
+        let container = ContainerId { app, number: 2, attempt: 1, epoch: 3 };
+        assert_eq!(app.to_string(), "application_1700000000000_0007");
+        assert_eq!(attempt.to_string(), "appattempt_1700000000000_0007_000001");
+        assert_eq!(container.to_string(), "container_e03_1700000000000_0007_01_000002");
+        assert_eq!(app.to_string().parse(), Ok(app));
+        assert_eq!(attempt.to_string().parse(), Ok(attempt));
+        assert_eq!(container.to_string().parse(), Ok(container));
+    }
+
+    #[test]
+    fn malformed_ids_are_refused() {
+        for text in [
+            "",
+            "application_1",
+            "application_1_2_3",
+            "application_+1_2",
+            "application_1_4294967296",
+        ] {
+            assert!(text.parse::<AppId>().is_err(), "{text}");
+        }
+        for text in ["", "a b", "a/b", "é", &"x".repeat(129)] {
+            assert!(text.parse::<RequestId>().is_err(), "{text}");
+        }
+    }
+}

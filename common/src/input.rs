@@ -1,0 +1,198 @@
+//! Reads callers' input, and turns a parser's complaint into a problem that names the field.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
+
+use crate::problem::{Code, Problem};
+use crate::text::{quoted, suggestion};
+
+/// Fields of Creel's contract that this version does not act on. They are refused as such,
+/// so that nobody hunts for a typing mistake.
+const UNSUPPORTED_FIELDS: &[&str] = &[
+    "admins",
+    "am",
+    "attempt_window",
+    "constraint",
+    "exclusive_cpus",
+    "gang",
+    "gpu_link",
+    "groups",
+    "guaranteed",
+    "keep_containers",
+    "max",
+    "max_app_weight",
+    "max_attempts",
+    "max_container",
+    "max_lifetime",
+    "may_act_for",
+    "numa",
+    "on_behalf_of",
+    "order",
+    "partition",
+    "partitions",
+    "placement",
+    "preempt",
+    "preemption_grace",
+    "prefer",
+    "reserve_after",
+    "same_rack",
+    "start_deadline",
+    "submit",
+    "weight",
+];
+
+/// Parses a JSON object. An empty body is the empty object.
+pub fn parse_json<T: DeserializeOwned>(body: &[u8]) -> Result<T, Problem> {
+    let body = match body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body).trim_ascii_end() {
+        [] => b"{}",
+        body => body,
+    };
+    // serde would fill a struct from an array, by position.
+    if !body.trim_ascii_start().starts_with(b"{") {
+        return Err(Problem::new(Code::MalformedJson, "the body must be a JSON object"));
+    }
+    // Tracking the path slows parsing, so it is done only to explain a failure.
+    serde_json::from_slice(body).map_err(|error| {
+        if !error.is_data() {
+            return Problem::new(
+                Code::MalformedJson,
+                format!("the body is not valid JSON: {error}"),
+            );
+        }
+        let path = serde_path_to_error::deserialize::<_, T>(
+            &mut serde_json::Deserializer::from_slice(body),
+        )
+        .err()
+        .map_or_else(String::new, |traced| traced.path().to_string());
+        let message = error.to_string();
+        let position = format!(" at line {} column {}", error.line(), error.column());
+        explain(&path, message.strip_suffix(&position).unwrap_or(&message))
+    })
+}
+
+/// The problem for serde's `message` about the value at `path`.
+pub fn explain(path: &str, message: &str) -> Problem {
+    let path = clipped(if path == "." { "" } else { path });
+    let named = |prefix: &str| message.strip_prefix(prefix).and_then(|rest| rest.strip_suffix('`'));
+    let problem = if let Some(rest) = message.strip_prefix("unknown field `") {
+        let (name, expected) =
+            rest.rsplit_once("`, expected ").or(rest.rsplit_once("`, ")).unwrap_or((rest, ""));
+        unknown_field(name, expected)
+    } else if let Some(name) = named("missing field `") {
+        inside(&path, Problem::invalid(name, format!("`{name}` is required")))
+    } else if let Some(name) = named("duplicate field `") {
+        inside(&path, Problem::invalid(name, format!("`{name}` is given twice")))
+    } else {
+        Problem::new(Code::InvalidField, in_plain_words(message))
+    };
+    if problem.field.is_some() || path.is_empty() { problem } else { problem.at(path) }
+}
+
+fn inside(path: &str, problem: Problem) -> Problem {
+    if path.is_empty() { problem } else { problem.within(path) }
+}
+
+fn unknown_field(name: &str, expected: &str) -> Problem {
+    if UNSUPPORTED_FIELDS.contains(&name) {
+        return unsupported(name);
+    }
+    let known: Vec<&str> = expected.split('`').skip(1).step_by(2).collect();
+    let detail = format!("{} is not a known field; {}", quoted(name), suggestion(name, &known));
+    Problem::new(Code::UnknownField, detail)
+}
+
+/// The refusal of a field that the contract has and this version lacks.
+pub fn unsupported(name: &str) -> Problem {
+    Problem::new(
+        Code::UnsupportedField,
+        format!("`{name}` is not supported by this version of Creel; leave it out"),
+    )
+}
+
+/// Replaces the Rust types in serde's message with what they mean to a caller.
+fn in_plain_words(message: &str) -> String {
+    let Some((found, expected)) = message.rsplit_once(", expected ") else {
+        return clipped(message);
+    };
+    let expected = match expected {
+        "u64" | "usize" => "a whole number, 0 or more",
+        "u32" => "a whole number from 0 to 4294967295",
+        "u16" => "a whole number from 0 to 65535",
+        "i32" => "a whole number from -2147483648 to 2147483647",
+        "f64" => "a number",
+        "a sequence" => "a list",
+        _ if expected == "a map" || expected.starts_with("struct ") => "an object",
+        other => other,
+    };
+    format!("{}, expected {expected}", clipped(found))
+}
+
+/// Keeps a message short although it repeats the caller's text.
+fn clipped(text: &str) -> String {
+    text[..text.floor_char_boundary(500)].to_owned()
+}
+
+/// Reads a struct that refuses unknown fields from callers, ignoring them instead.
+///
+/// For replies and the node protocol, whose sender may be of a newer release.
+pub fn ignoring_unknown_fields<'de, D, T>(deserializer: D) -> Result<Option<T>, D::Error>
+where
+    D: Deserializer<'de>,
+    T: Deserialize<'de>,
+{
+    // A flattened struct is shown only the fields that it declares.
+    #[derive(Deserialize)]
+    struct Tolerant<T> {
+        #[serde(flatten)]
+        value: T,
+    }
+    Ok(Option::<Tolerant<T>>::deserialize(deserializer)?.map(|tolerant| tolerant.value))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::AllocateCall;
+
+    fn refusal(body: &str) -> (Code, String, String) {
+        let problem = parse_json::<AllocateCall>(body.as_bytes()).unwrap_err();
+        (problem.code, problem.field.unwrap_or_default(), problem.detail)
+    }
+
+    #[test]
+    fn a_misspelt_field_gets_its_path_and_the_nearest_name() {
+        let (code, field, detail) = refusal(r#"{"ask": [{"id": "a", "relax_localty": false}]}"#);
+        assert_eq!((code, field.as_str()), (Code::UnknownField, "ask[0].relax_localty"));
+        assert!(detail.ends_with("did you mean `relax_locality`?"), "{detail}");
+    }
+
+    #[test]
+    fn each_kind_of_fault_names_its_field() {
+        for (body, code, field) in [
+            (r#"{"ask": [{"count": 1}]}"#, Code::InvalidField, "ask[0].id"),
+            (r#"{"ask": [{"id": "a", "count": -1}]}"#, Code::InvalidField, "ask[0].count"),
+            (
+                r#"{"ask": [{"id": "a", "resources": {"cpu": -1}}]}"#,
+                Code::InvalidField,
+                "ask[0].resources.cpu",
+            ),
+            (r#"{"ask": [{"id": "a", "gang": "all"}]}"#, Code::UnsupportedField, "ask[0].gang"),
+            (r#"{"ack": 1, "ack": 2}"#, Code::InvalidField, "ack"),
+            (r#"{"wait": 10}"#, Code::InvalidField, "wait"),
+            (r#"{"ack": 1} junk"#, Code::MalformedJson, ""),
+            ("[]", Code::MalformedJson, ""),
+        ] {
+            let (got_code, got_field, _) = refusal(body);
+            assert_eq!((got_code, got_field.as_str()), (code, field), "{body}");
+        }
+    }
+
+    #[test]
+    fn a_byte_order_mark_and_an_empty_body_are_fine() {
+        assert_eq!(
+            parse_json::<AllocateCall>("\u{feff}{\"ack\": 3}\r\n".as_bytes()).unwrap().ack,
+            Some(3)
+        );
+        assert_eq!(parse_json::<AllocateCall>(b"").unwrap(), AllocateCall::default());
+    }
+}

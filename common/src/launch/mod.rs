@@ -1,0 +1,166 @@
+//! What to run in a container.
+
+mod tokens;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+pub use tokens::LaunchContext;
+use tokens::Token;
+
+use crate::input::unsupported;
+use crate::labels::LabelKey;
+use crate::problem::Problem;
+use crate::resources::{Resource, Resources};
+use crate::text::quoted;
+use crate::time::Span;
+
+/// The most text in one spec. Linux takes about 2 MiB of arguments and environment.
+pub const MAX_SPEC_BYTES: usize = 1 << 20;
+
+/// A process to run. `command`, and the values of `env` and `discovery`, may hold tokens such
+/// as `@node.KEY@`.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct LaunchSpec {
+    /// The program and its arguments. No shell is involved.
+    pub command: Vec<String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub env: BTreeMap<String, String>,
+    /// Must be empty: this version places no files.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub files: Vec<serde_json::Value>,
+    /// Published, expanded, on the container's record and its `started` event.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub discovery: BTreeMap<String, String>,
+    /// The container is stopped, as `timed_out`, after running this long.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<Span>,
+    /// The time between TERM and KILL. Default 10s.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stop_grace: Option<Span>,
+}
+
+impl LaunchSpec {
+    pub const DEFAULT_STOP_GRACE: Span = Span::from_secs(10);
+
+    pub fn command<S: Into<String>>(words: impl IntoIterator<Item = S>) -> Self {
+        Self { command: words.into_iter().map(Into::into).collect(), ..Self::default() }
+    }
+
+    /// Checks all that can be known before a node is chosen, for a container of `resources`.
+    pub fn validate(&self, resources: &Resources) -> Result<(), Problem> {
+        if self.command.first().is_none_or(String::is_empty) {
+            return Err(Problem::invalid("command", "command must begin with a program to run"));
+        }
+        if !self.files.is_empty() {
+            return Err(unsupported("files").at("files"));
+        }
+        if self.timeout == Some(Span::ZERO) {
+            return Err(Problem::invalid(
+                "timeout",
+                "timeout must be above 0; leave it out for no limit",
+            ));
+        }
+        let mut bytes = 0;
+        for (field, values) in [("env", &self.env), ("discovery", &self.discovery)] {
+            if let Some(name) =
+                values.keys().find(|name| name.is_empty() || name.contains(['=', '\0']))
+            {
+                let detail =
+                    format!("{} cannot be a name: it is empty, or holds `=` or NUL", quoted(name));
+                return Err(Problem::invalid(field, detail));
+            }
+            bytes += values.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>();
+        }
+        bytes += self.command.iter().map(|word| word.len() + 1).sum::<usize>();
+        Problem::check_limit(
+            "command",
+            bytes,
+            MAX_SPEC_BYTES,
+            "bytes of command, env and discovery",
+        )?;
+
+        let ports = resources.get(&Resource::Ports);
+        for (field, text) in self.templates() {
+            check_template(text, ports)
+                .map_err(|detail| Problem::invalid(field.to_string(), detail))?;
+        }
+        Ok(())
+    }
+
+    /// The labels that its tokens use without a default.
+    pub fn required_labels(&self) -> impl Iterator<Item = LabelKey> {
+        let tokens = self.templates().flat_map(|(_, text)| tokens::tokens(text));
+        tokens.filter_map(|token| match token {
+            Ok(Token::Label { key, default: None }) => Some(key),
+            _ => None,
+        })
+    }
+
+    /// The spec with every token replaced.
+    pub fn expand(&self, context: &LaunchContext<'_>) -> Result<Self, Problem> {
+        let expand = |field: Field<'_>, text: &str| {
+            context.expand(text).map_err(|error| Problem::invalid(field.to_string(), error))
+        };
+        let expand_values = |map: &'static str, values: &BTreeMap<String, String>| {
+            let expanded = values
+                .iter()
+                .map(|(name, value)| Ok((name.clone(), expand(Field::Value(map, name), value)?)));
+            expanded.collect::<Result<_, Problem>>()
+        };
+        let words = self.command.iter().enumerate().map(|(at, word)| expand(Field::Word(at), word));
+        Ok(Self {
+            command: words.collect::<Result<_, _>>()?,
+            env: expand_values("env", &self.env)?,
+            files: self.files.clone(),
+            discovery: expand_values("discovery", &self.discovery)?,
+            timeout: self.timeout,
+            stop_grace: self.stop_grace,
+        })
+    }
+
+    fn templates(&self) -> impl Iterator<Item = (Field<'_>, &str)> {
+        let words =
+            self.command.iter().enumerate().map(|(at, word)| (Field::Word(at), word.as_str()));
+        let values = [("env", &self.env), ("discovery", &self.discovery)].into_iter().flat_map(
+            |(map, values)| {
+                values.iter().map(move |(name, value)| (Field::Value(map, name), value.as_str()))
+            },
+        );
+        words.chain(values)
+    }
+}
+
+fn check_template(text: &str, ports: u64) -> Result<(), String> {
+    if text.contains('\0') {
+        return Err("text passed to a process cannot hold NUL".to_owned());
+    }
+    for token in tokens::tokens(text) {
+        if let Token::Port(position) = token.map_err(|error| error.0)?
+            && position as u64 >= ports
+        {
+            return Err(format!(
+                "@container.ports.{position}@ needs `ports` above {position} in resources, which has {ports}"
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// Where in a spec a piece of text is.
+enum Field<'a> {
+    Word(usize),
+    Value(&'static str, &'a str),
+}
+
+impl std::fmt::Display for Field<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Word(at) => write!(f, "command[{at}]"),
+            Self::Value(map, name) => write!(f, "{map}.{name}"),
+        }
+    }
+}

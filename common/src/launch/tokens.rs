@@ -1,0 +1,248 @@
+//! The `@scope.name@` tokens of a launch spec.
+
+use crate::ids::{ContainerId, RequestId};
+use crate::labels::LabelKey;
+use crate::node::NodeDescription;
+use crate::text::{ParseError, quoted, refuse, suggestion};
+
+/// Only these open a token, so that addresses and decorators stay ordinary text.
+const SCOPES: [&str; 6] = ["node", "container", "app", "request", "gang", "task"];
+
+/// A few short tokens could otherwise grow into more than a node can hold.
+const MAX_EXPANDED_BYTES: usize = 4 * super::MAX_SPEC_BYTES;
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Token<'a> {
+    Label { key: LabelKey, default: Option<&'a str> },
+    NodeName,
+    NodeRack,
+    NodeAddress,
+    ContainerId,
+    Index,
+    Port(usize),
+    WorkDir,
+    LogDir,
+    AppId,
+    AppDir,
+    RequestId,
+}
+
+enum Piece<'a> {
+    Text(&'a str),
+    Token(Written<'a>),
+}
+
+/// Text with the form of a token: `@scope.name@` or `@scope.name:-default@`.
+struct Written<'a> {
+    whole: &'a str,
+    scope: &'static str,
+    name: &'a str,
+    default: Option<&'a str>,
+}
+
+impl<'a> Written<'a> {
+    fn at_start_of(text: &'a str) -> Option<Self> {
+        let (body, _) = text.strip_prefix('@')?.split_once('@')?;
+        let (scope, rest) = body.split_once('.')?;
+        let scope = SCOPES.into_iter().find(|known| known.eq_ignore_ascii_case(scope))?;
+        let (name, default) = match rest.split_once(":-") {
+            Some((name, default)) => (name, Some(default)),
+            None => (rest, None),
+        };
+        let is_name = name.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c));
+        is_name.then_some(Self { whole: &text[..body.len() + 2], scope, name, default })
+    }
+
+    fn token(&self) -> Result<Token<'a>, ParseError> {
+        let (whole, name) = (quoted(self.whole), self.name.to_ascii_lowercase());
+        if self.default.is_some() && self.scope != "node" {
+            refuse!("{whole} has a default, which only @node.KEY@ tokens take");
+        }
+        let unknown = |names: &[&str]| {
+            ParseError(format!("{whole} is not a token; {}", suggestion(&name, names)))
+        };
+        Ok(match (self.scope, name.as_str()) {
+            ("node", "name") => Token::NodeName,
+            ("node", "rack") => Token::NodeRack,
+            ("node", "address") => Token::NodeAddress,
+            ("node", key) => Token::Label { key: key.parse()?, default: self.default },
+            ("container", "id") => Token::ContainerId,
+            ("container", "index") => Token::Index,
+            ("container", "work_dir") => Token::WorkDir,
+            ("container", "log_dir") => Token::LogDir,
+            ("container", other) => match other.strip_prefix("ports.").map(str::parse) {
+                Some(Ok(position)) => Token::Port(position),
+                _ => return Err(unknown(&["id", "index", "ports.0", "work_dir", "log_dir"])),
+            },
+            ("app", "id") => Token::AppId,
+            ("app", "dir") => Token::AppDir,
+            ("app", _) => return Err(unknown(&["id", "dir"])),
+            ("request", "id") => Token::RequestId,
+            ("request", _) => return Err(unknown(&["id"])),
+            ("gang", _) => refuse!("{whole} needs a gang, and this version of Creel has none"),
+            _ => refuse!(
+                "{whole} is for a master to fill in; a request's own number is @container.index@"
+            ),
+        })
+    }
+}
+
+fn pieces(mut rest: &str) -> impl Iterator<Item = Piece<'_>> {
+    std::iter::from_fn(move || {
+        let escaped = rest.strip_prefix('@').and_then(Written::at_start_of);
+        let (piece, length) = if let Some(written) = escaped {
+            (Piece::Text(written.whole), written.whole.len() + 1)
+        } else if let Some(written) = Written::at_start_of(rest) {
+            let length = written.whole.len();
+            (Piece::Token(written), length)
+        } else {
+            let first = rest.chars().next()?.len_utf8();
+            let length = rest[first..].find('@').map_or(rest.len(), |at| first + at);
+            (Piece::Text(&rest[..length]), length)
+        };
+        rest = &rest[length..];
+        Some(piece)
+    })
+}
+
+pub(super) fn tokens(text: &str) -> impl Iterator<Item = Result<Token<'_>, ParseError>> {
+    pieces(text).filter_map(|piece| match piece {
+        Piece::Text(_) => None,
+        Piece::Token(written) => Some(written.token()),
+    })
+}
+
+/// The values of the tokens, for one container.
+pub struct LaunchContext<'a> {
+    pub node: &'a NodeDescription,
+    pub container: ContainerId,
+    pub request: &'a RequestId,
+    pub index: u64,
+    pub ports: &'a [u32],
+    pub work_dir: &'a str,
+    pub log_dir: &'a str,
+    pub app_dir: &'a str,
+}
+
+impl LaunchContext<'_> {
+    /// Replaces the tokens in one pass, so a value is never expanded again.
+    pub(super) fn expand(&self, text: &str) -> Result<String, ParseError> {
+        let mut expanded = String::with_capacity(text.len());
+        for piece in pieces(text) {
+            match piece {
+                Piece::Text(text) => expanded.push_str(text),
+                Piece::Token(written) => expanded.push_str(&self.value(&written)?),
+            }
+            if expanded.len() > MAX_EXPANDED_BYTES {
+                refuse!("the tokens expand to more than {MAX_EXPANDED_BYTES} bytes");
+            }
+        }
+        Ok(expanded)
+    }
+
+    fn value(&self, written: &Written<'_>) -> Result<String, ParseError> {
+        let Self { node, container, .. } = self;
+        Ok(match written.token()? {
+            Token::Label { key, default } => match node.labels.get(&key).or(default) {
+                Some(value) => value.to_owned(),
+                None => refuse!(
+                    "{} needs the label {key}, which node {} lacks",
+                    written.whole,
+                    node.name
+                ),
+            },
+            Token::NodeName => node.name.to_string(),
+            Token::NodeRack => node.rack.to_string(),
+            Token::NodeAddress => node.address.to_string(),
+            Token::ContainerId => container.to_string(),
+            Token::Index => self.index.to_string(),
+            Token::Port(position) => match self.ports.get(position) {
+                Some(port) => port.to_string(),
+                None => refuse!(
+                    "{} needs more than the {} ports granted",
+                    written.whole,
+                    self.ports.len()
+                ),
+            },
+            Token::WorkDir => self.work_dir.to_owned(),
+            Token::LogDir => self.log_dir.to_owned(),
+            Token::AppId => container.app.to_string(),
+            Token::AppDir => self.app_dir.to_owned(),
+            Token::RequestId => self.request.to_string(),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn expand(text: &str) -> Result<String, String> {
+        let node = serde_json::json!({
+            "name": "n1", "rack": "r1", "address": "n1.example.com", "port": 1, "offer": {},
+            "labels": {"rack_id": "DC131R57", "trap": "@node.name@"},
+        });
+        let context = LaunchContext {
+            node: &serde_json::from_value(node).unwrap(),
+            container: "container_e01_5_0007_01_000002".parse().unwrap(),
+            request: &"maps".parse().unwrap(),
+            index: 3,
+            ports: &[31000, 31001],
+            work_dir: "/work",
+            log_dir: "/logs",
+            app_dir: "/app",
+        };
+        context.expand(text).map_err(|error| error.0)
+    }
+
+    #[test]
+    fn tokens_are_replaced() {
+        for (text, expanded) in [
+            ("RACK_@node.RACK_ID@", "RACK_DC131R57"),
+            ("@node.name@@node.rack@", "n1/r1"),
+            ("@node.address@:@container.ports.1@", "n1.example.com:31001"),
+            ("@node.zone:-no zone@ @node.rack_id:-x@ [@node.zone:-@]", "no zone DC131R57 []"),
+            ("@app.id@ @request.id@ @container.index@", "application_5_0007 maps 3"),
+            ("@container.work_dir@ @container.log_dir@ @app.dir@", "/work /logs /app"),
+            ("é@host and @container.id@", "é@host and container_e01_5_0007_01_000002"),
+        ] {
+            assert_eq!(expand(text).unwrap(), expanded);
+        }
+    }
+
+    #[test]
+    fn a_value_is_never_expanded_again() {
+        assert_eq!(expand("@node.trap@").unwrap(), "@node.name@");
+    }
+
+    #[test]
+    fn other_at_signs_are_ordinary_text() {
+        assert_eq!(expand("@@node.x@").unwrap(), "@node.x@");
+        for text in [
+            "@",
+            "@@",
+            "a@b.c@d",
+            "me@node.example.com",
+            "me@node.example.com, you@host",
+            "\"$@\" \"$@\"",
+        ] {
+            assert_eq!(expand(text).unwrap(), text);
+        }
+    }
+
+    #[test]
+    fn a_token_that_cannot_resolve_is_an_error() {
+        assert!(expand("@node.zone@").unwrap_err().contains("which node n1 lacks"));
+        assert!(expand("@container.idx@").unwrap_err().contains("did you mean"));
+        for text in [
+            "@container.ports.2@",
+            "@app.name@",
+            "@gang.size@",
+            "@task.index@",
+            "@app.id:-x@",
+            "@node.@",
+        ] {
+            assert!(expand(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! The values that every part of Creel shares, and their JSON forms.
+
+pub mod credentials;
+pub mod ids;
+pub mod input;
+pub mod labels;
+pub mod launch;
+pub mod lifecycle;
+pub mod names;
+pub mod node;
+pub mod problem;
+pub mod resource_request;
+pub mod resources;
+#[cfg(feature = "server")]
+pub mod server;
+pub mod text;
+pub mod time;
+pub mod topology;
+pub mod wire;

@@ -1,0 +1,140 @@
+//! The states of applications, containers and nodes, and the reasons behind them.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::ids::RequestId;
+use crate::text::named_enum;
+
+named_enum! {
+    /// Where an application is in its life.
+    AppState {
+        /// Submitted, and its master has not yet called.
+        "accepted" => Accepted,
+        "running" => Running,
+        "finished" => Finished,
+        "failed" => Failed,
+        "killed" => Killed,
+        _ => Unknown,
+    }
+}
+
+impl AppState {
+    /// The whole life cycle: each state, and those that may follow it.
+    fn successors(self) -> &'static [Self] {
+        match self {
+            Self::Accepted => &[Self::Running, Self::Finished, Self::Failed, Self::Killed],
+            Self::Running => &[Self::Finished, Self::Failed, Self::Killed],
+            Self::Finished | Self::Failed | Self::Killed | Self::Unknown => &[],
+        }
+    }
+
+    pub fn may_become(self, next: Self) -> bool {
+        self.successors().contains(&next)
+    }
+
+    pub fn has_ended(self) -> bool {
+        matches!(self, Self::Finished | Self::Failed | Self::Killed)
+    }
+}
+
+named_enum! {
+    /// What an application's master reported when it finished.
+    FinalStatus {
+        "succeeded" => Succeeded,
+        "failed" => Failed,
+    }
+}
+
+named_enum! {
+    /// Where a container is in its life.
+    ContainerState {
+        /// It holds resources, and has no launch spec yet.
+        "granted" => Granted,
+        /// Its node has been told to start it.
+        "launching" => Launching,
+        "running" => Running,
+        /// Its node has been told to stop it, and has not yet confirmed.
+        "stopping" => Stopping,
+        "completed" => Completed,
+        _ => Unknown,
+    }
+}
+
+named_enum! {
+    /// Why a container ended.
+    CompletionReason {
+        "exited" => Exited,
+        "released" => Released,
+        "expired" => Expired,
+        "preempted" => Preempted,
+        "drained" => Drained,
+        "out_of_memory" => OutOfMemory,
+        "timed_out" => TimedOut,
+        "node_lost" => NodeLost,
+        "launch_failed" => LaunchFailed,
+        "killed" => Killed,
+        _ => Unknown,
+    }
+}
+
+named_enum! {
+    /// Whether a node takes work.
+    NodeState {
+        "running" => Running,
+        "lost" => Lost,
+        _ => Unknown,
+    }
+}
+
+named_enum! {
+    /// Why a request has containers outstanding.
+    WaitReason {
+        /// The cluster has no live node.
+        "no_nodes" => NoNodes,
+        /// None of the named nodes or racks is present.
+        "unknown_node" => UnknownNode,
+        /// No node that it may use has the labels that it needs.
+        "missing_label" => MissingLabel,
+        /// It is larger than every node that it may use.
+        "fits_no_node" => FitsNoNode,
+        /// Every node that could hold it is blacklisted or avoided.
+        "excluded" => Excluded,
+        "max_per_node" => MaxPerNode,
+        "max_per_rack" => MaxPerRack,
+        /// The preferred places are full, and it will widen.
+        "locality_wait" => LocalityWait,
+        /// The only places that it may ever use are full.
+        "strict_locality" => StrictLocality,
+        /// No node has room now.
+        "busy" => Busy,
+        /// A more urgent request of its application is waiting out a locality delay.
+        "held_back" => HeldBack,
+        /// The master has too many events to acknowledge.
+        "unacknowledged_events" => UnacknowledgedEvents,
+        /// There is room, and its turn is about to come.
+        "scheduling" => Scheduling,
+        _ => Unknown,
+    }
+}
+
+/// Something that a caller should know, although its call was accepted.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Warning {
+    /// A stable name for the kind of warning.
+    pub code: String,
+    pub detail: String,
+    /// The request concerned, if it is about one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub request_id: Option<RequestId>,
+}
+
+impl Warning {
+    pub fn new(code: &str, detail: impl Into<String>) -> Self {
+        Self { code: code.to_owned(), detail: detail.into(), request_id: None }
+    }
+
+    pub fn about(self, request: &RequestId) -> Self {
+        Self { request_id: Some(request.clone()), ..self }
+    }
+}

@@ -1,0 +1,64 @@
+//! What a node says about itself, and about the containers that it runs.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::ids::ContainerId;
+use crate::labels::Labels;
+use crate::lifecycle::CompletionReason;
+use crate::names::{Address, HostName, Rack};
+use crate::resources::Offer;
+use crate::topology::Topology;
+
+/// A node as its node manager describes it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct NodeDescription {
+    pub name: HostName,
+    #[serde(default)]
+    pub rack: Rack,
+    pub address: Address,
+    /// The port of the node manager's own API.
+    pub port: u16,
+    #[serde(default)]
+    pub labels: Labels,
+    pub offer: Offer,
+    #[serde(default)]
+    pub topology: Topology,
+}
+
+/// A launch spec's `discovery` values, with their tokens replaced.
+pub type Discovery = BTreeMap<String, String>;
+
+/// All that a node knows of one container. With neither part, it is on its way to starting.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct ContainerReport {
+    pub id: ContainerId,
+    /// Present once the process has started, with its discovery values.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<BTreeMap<String, String>>)]
+    pub started: Option<Discovery>,
+    /// Present once every process of the container is gone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub exit: Option<Exit>,
+}
+
+/// How a container ended.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Exit {
+    /// A node says `killed` for a container that it was told to stop.
+    pub reason: CompletionReason,
+    /// The process's exit code, or 128 plus the signal that ended it. Null if it never ran.
+    #[serde(default)]
+    pub exit_code: Option<i32>,
+    #[serde(default)]
+    pub diagnostics: String,
+}
+
+impl Exit {
+    /// An end that has no exit code.
+    pub fn new(reason: CompletionReason, diagnostics: impl Into<String>) -> Self {
+        Self { reason, exit_code: None, diagnostics: diagnostics.into() }
+    }
+}

@@ -1,0 +1,226 @@
+//! What an application asks for.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::ids::RequestId;
+use crate::labels::LabelKey;
+use crate::launch::LaunchSpec;
+use crate::names::{HostName, Rack};
+use crate::problem::Problem;
+use crate::resources::Resources;
+use crate::text::named_enum;
+use crate::time::Span;
+
+/// The most containers that one request may be granted.
+pub const MAX_COUNT: u64 = 1_000_000_000_000;
+/// The most nodes, racks or labels in one list of an ask.
+pub const MAX_LIST_ITEMS: usize = 10_000;
+
+named_enum! {
+    /// How close a container is to the places that its request named.
+    LocalityLevel {
+        "node" => Node,
+        "rack" => Rack,
+        "any" => Any,
+    }
+}
+
+/// A request with every field settled. Its application knows it by `id`.
+#[derive(Debug, Clone, PartialEq)]
+pub struct ResourceRequest {
+    pub id: RequestId,
+    /// The total to be granted over the request's life.
+    pub count: u64,
+    pub nodes: Arc<[HostName]>,
+    pub terms: Arc<Terms>,
+}
+
+/// The fields that many requests have in common, held once for them all.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Terms {
+    pub resources: Resources,
+    pub racks: Vec<Rack>,
+    pub relax_locality: bool,
+    pub relax_to: LocalityLevel,
+    /// `None` follows the cluster's setting.
+    pub locality_wait: Option<Span>,
+    pub priority: i32,
+    pub avoid_nodes: Vec<HostName>,
+    pub needs_labels: Vec<LabelKey>,
+    pub max_per_node: Option<u32>,
+    pub max_per_rack: Option<u32>,
+    pub launch: Option<Arc<LaunchSpec>>,
+}
+
+impl Default for Terms {
+    fn default() -> Self {
+        Self {
+            resources: Resources::task_default(),
+            racks: Vec::new(),
+            relax_locality: true,
+            relax_to: LocalityLevel::Any,
+            locality_wait: None,
+            priority: 0,
+            avoid_nodes: Vec::new(),
+            needs_labels: Vec::new(),
+            max_per_node: None,
+            max_per_rack: None,
+            launch: None,
+        }
+    }
+}
+
+impl Terms {
+    /// `needs_labels`, and the labels that the launch spec uses without a default.
+    pub fn required_labels(&self) -> BTreeSet<LabelKey> {
+        let from_launch = self.launch.iter().flat_map(|launch| launch.required_labels());
+        self.needs_labels.iter().cloned().chain(from_launch).collect()
+    }
+}
+
+/// One item of `ask`. For a new ID it states a `ResourceRequest`; for a known ID it changes the
+/// fields that it names.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+#[schema(as = ResourceRequest)]
+pub struct Ask {
+    pub id: RequestId,
+    /// The total that this ID is to be granted over its life, not the number still wanted. Default 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub count: Option<u64>,
+    /// For each container. Default 1 CPU and 512 MiB. Fixed by the first grant.
+    #[serde(
+        default,
+        deserialize_with = "Resources::deserialize_task",
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub resources: Option<Resources>,
+    /// Acceptable nodes. Any one of these, or of `racks`, will do.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub nodes: Option<Vec<HostName>>,
+    /// Acceptable racks.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub racks: Option<Vec<Rack>>,
+    /// False keeps to the named nodes and racks for ever. Default true.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub relax_locality: Option<bool>,
+    /// The widest level that a relaxed request reaches: `rack`, or the default `any`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub relax_to: Option<LocalityLevel>,
+    /// How long a relaxed request stays at each level. The default is the cluster's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub locality_wait: Option<Span>,
+    /// Lower goes first within the application. Default 0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub priority: Option<i32>,
+    /// Nodes never to use.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub avoid_nodes: Option<Vec<HostName>>,
+    /// Label keys that the node must have.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub needs_labels: Option<Vec<LabelKey>>,
+    /// The most live containers of this ID on one node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_per_node: Option<u32>,
+    /// The most live containers of this ID on one rack.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_per_rack: Option<u32>,
+    /// Starts each container as it is granted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub launch: Option<Arc<LaunchSpec>>,
+}
+
+impl Ask {
+    /// An ask that names no field but its ID.
+    pub fn new(id: RequestId) -> Self {
+        Self {
+            id,
+            count: None,
+            resources: None,
+            nodes: None,
+            racks: None,
+            relax_locality: None,
+            relax_to: None,
+            locality_wait: None,
+            priority: None,
+            avoid_nodes: None,
+            needs_labels: None,
+            max_per_node: None,
+            max_per_rack: None,
+            launch: None,
+        }
+    }
+
+    /// The request that results from this ask, given what is `known` under its ID.
+    pub fn resolve(self, known: Option<&ResourceRequest>) -> Result<ResourceRequest, Problem> {
+        let old = known.map_or_else(Terms::default, |known| Terms::clone(&known.terms));
+        let terms = Terms {
+            resources: self.resources.unwrap_or(old.resources),
+            racks: self.racks.unwrap_or(old.racks),
+            relax_locality: self.relax_locality.unwrap_or(old.relax_locality),
+            relax_to: self.relax_to.unwrap_or(old.relax_to),
+            locality_wait: self.locality_wait.or(old.locality_wait),
+            priority: self.priority.unwrap_or(old.priority),
+            avoid_nodes: self.avoid_nodes.unwrap_or(old.avoid_nodes),
+            needs_labels: self.needs_labels.unwrap_or(old.needs_labels),
+            max_per_node: self.max_per_node.or(old.max_per_node),
+            max_per_rack: self.max_per_rack.or(old.max_per_rack),
+            launch: self.launch.or(old.launch),
+        };
+        let request = ResourceRequest {
+            id: self.id,
+            count: self.count.or(known.map(|known| known.count)).unwrap_or(1),
+            nodes: match (self.nodes, known) {
+                (Some(nodes), _) => nodes.into(),
+                (None, Some(known)) => known.nodes.clone(),
+                (None, None) => Arc::default(),
+            },
+            terms: Arc::new(terms),
+        };
+        request.validate()?;
+        Ok(request)
+    }
+}
+
+impl ResourceRequest {
+    /// Whether it names any node or rack.
+    pub fn has_locality(&self) -> bool {
+        !self.nodes.is_empty() || !self.terms.racks.is_empty()
+    }
+
+    fn validate(&self) -> Result<(), Problem> {
+        let terms = &self.terms;
+        if self.count > MAX_COUNT {
+            return Err(Problem::invalid("count", "count must be at most 10^12"));
+        }
+        for (field, items) in [
+            ("nodes", self.nodes.len()),
+            ("racks", terms.racks.len()),
+            ("avoid_nodes", terms.avoid_nodes.len()),
+            ("needs_labels", terms.needs_labels.len()),
+        ] {
+            Problem::check_limit(field, items, MAX_LIST_ITEMS, "items")?;
+        }
+        if terms.relax_to == LocalityLevel::Node {
+            let detail = "relax_to is `rack` or `any`; to stay on the named nodes, set relax_locality to false";
+            return Err(Problem::invalid("relax_to", detail));
+        }
+        for (field, most) in
+            [("max_per_node", terms.max_per_node), ("max_per_rack", terms.max_per_rack)]
+        {
+            if most == Some(0) {
+                return Err(Problem::invalid(field, format!("{field} must be at least 1")));
+            }
+        }
+        match &terms.launch {
+            Some(launch) => {
+                launch.validate(&terms.resources).map_err(|problem| problem.within("launch"))
+            }
+            None => Ok(()),
+        }
+    }
+}

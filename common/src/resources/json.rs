@@ -1,0 +1,207 @@
+//! The JSON form of [`Resources`]: an object of numbers, where memory may also have a unit.
+
+use std::fmt;
+
+use serde::de::{self, DeserializeSeed, MapAccess, Visitor};
+use serde::ser::SerializeMap;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use utoipa::openapi::schema::SchemaType;
+use utoipa::openapi::{ObjectBuilder, RefOr, Schema, Type};
+
+use super::{Resource, Resources, UNIT};
+
+impl Serialize for Resources {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        // CPU and memory are written even when zero, since a missing one reads as a default.
+        let always = [Resource::Cpu, Resource::Memory];
+        let others = self
+            .iter()
+            .map(|(resource, _)| resource)
+            .filter(|resource| *resource > Resource::Memory);
+        let mut map = serializer.serialize_map(None)?;
+        for resource in always.into_iter().chain(others) {
+            let (amount, scale) = (self.get(&resource), resource.scale());
+            if amount.is_multiple_of(scale) {
+                map.serialize_entry(resource.name(), &(amount / scale))?;
+            } else {
+                map.serialize_entry(resource.name(), &(amount as f64 / scale as f64))?;
+            }
+        }
+        map.end()
+    }
+}
+
+impl<'de> Deserialize<'de> for Resources {
+    /// Reads totals, which may be far larger than any amount that a caller may give.
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Amounts { base: Self::default(), is_input: false })
+    }
+}
+
+impl Resources {
+    /// Reads what a task asks for. CPU and memory each have their default where not named.
+    pub fn deserialize_task<'de, D: Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<Option<Self>, D::Error> {
+        struct Task(Resources);
+
+        impl<'de> Deserialize<'de> for Task {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                let amounts = Amounts { base: Resources::task_default(), is_input: true };
+                deserializer.deserialize_map(amounts).map(Self)
+            }
+        }
+
+        match Option::<Task>::deserialize(deserializer)? {
+            Some(Task(task)) if task.is_zero() => Err(de::Error::custom(
+                "a container must hold some resource; give cpu or memory above 0",
+            )),
+            task => Ok(task.map(|Task(resources)| resources)),
+        }
+    }
+
+    /// Reads what a node offers.
+    pub(super) fn deserialize_offered<'de, D: Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Amounts { base: Self::default(), is_input: true })
+    }
+}
+
+struct Amounts {
+    base: Resources,
+    is_input: bool,
+}
+
+impl<'de> Visitor<'de> for Amounts {
+    type Value = Resources;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(r#"an object such as {"cpu": 1, "memory": "2GiB"}"#)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Resources, A::Error> {
+        let Self { base: mut resources, is_input } = self;
+        let mut named = Vec::new();
+        while let Some(resource) = map.next_key::<Resource>()? {
+            let amount = map.next_value_seed(Amount { resource: &resource, is_input })?;
+            resources.set(&resource, amount);
+            if is_input {
+                if named.contains(&resource) {
+                    return Err(de::Error::custom(format!("{resource} is given twice")));
+                }
+                named.push(resource);
+                if named.iter().filter(|name| matches!(name, Resource::Custom(_))).count()
+                    > Resources::MAX_CUSTOM
+                {
+                    return Err(de::Error::custom(format!(
+                        "the limit is {} custom resources",
+                        Resources::MAX_CUSTOM
+                    )));
+                }
+            }
+        }
+        Ok(resources)
+    }
+}
+
+struct Amount<'a> {
+    resource: &'a Resource,
+    is_input: bool,
+}
+
+impl<'de> DeserializeSeed<'de> for Amount<'_> {
+    type Value = u64;
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<u64, D::Error> {
+        let is_asked_gpu = self.is_input && *self.resource == Resource::Gpu;
+        let amount = deserializer.deserialize_any(self)?;
+        if is_asked_gpu && amount > UNIT && !amount.is_multiple_of(UNIT) {
+            return Err(de::Error::custom(
+                "gpu must be a share of one device, below 1, or a whole number of devices",
+            ));
+        }
+        Ok(amount)
+    }
+}
+
+impl Visitor<'_> for Amount<'_> {
+    type Value = u64;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "an amount of {}", self.resource)
+    }
+
+    fn visit_f64<E: de::Error>(self, number: f64) -> Result<u64, E> {
+        if self.is_input {
+            self.resource.amount_of(number).map_err(E::custom)
+        } else {
+            Ok((number * self.resource.scale() as f64).round() as u64)
+        }
+    }
+
+    fn visit_u64<E: de::Error>(self, number: u64) -> Result<u64, E> {
+        self.visit_f64(number as f64)
+    }
+
+    fn visit_i64<E: de::Error>(self, number: i64) -> Result<u64, E> {
+        self.visit_f64(number as f64)
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<u64, E> {
+        self.resource.parse_amount(text).map_err(E::custom)
+    }
+}
+
+impl utoipa::PartialSchema for Resources {
+    fn schema() -> RefOr<Schema> {
+        let amount =
+            ObjectBuilder::new().schema_type(SchemaType::from_iter([Type::Number, Type::String]));
+        ObjectBuilder::new()
+            .description(Some(
+                "An amount for each resource: `cpu` (hardware threads), `gpu` and custom ones to 0.001, \
+                 `ports`, and `memory` in MiB or as a string with a binary unit. Replies use numbers.",
+            ))
+            .additional_properties(Some(amount))
+            .examples([serde_json::json!({"cpu": 0.5, "memory": "2GiB", "ports": 1})])
+            .into()
+    }
+}
+
+impl utoipa::ToSchema for Resources {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn task(json: &str) -> Result<String, String> {
+        Resources::deserialize_task(&mut serde_json::Deserializer::from_str(json))
+            .map(|resources| serde_json::to_string(&resources).unwrap())
+            .map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_task_keeps_the_defaults_that_it_does_not_name() {
+        assert_eq!(task("{}").unwrap(), r#"{"cpu":1,"memory":512}"#);
+        assert_eq!(task(r#"{"mem": "2g"}"#).unwrap(), r#"{"cpu":1,"memory":2048}"#);
+        assert_eq!(
+            task(r#"{"cpus": 0.5, "memory": 0, "gpu": 0.25, "licences": 3}"#).unwrap(),
+            r#"{"cpu":0.5,"memory":0,"gpu":0.25,"licences":3}"#
+        );
+    }
+
+    #[test]
+    fn senseless_tasks_are_refused_with_the_cause() {
+        assert!(task(r#"{"gpu": 1.5}"#).unwrap_err().contains("whole number of devices"));
+        assert!(task(r#"{"cpu": 0, "memory": 0}"#).unwrap_err().contains("some resource"));
+        assert!(task(r#"{"cpu": 1, "cpus": 2}"#).unwrap_err().contains("twice"));
+        assert!(task(r#"{"cpu": 1e13}"#).unwrap_err().contains("10^12"));
+    }
+
+    #[test]
+    fn a_total_may_exceed_what_one_task_may_ask() {
+        let total: Resources =
+            serde_json::from_str(r#"{"memory": 5000000000000, "gpu": 1.5}"#).unwrap();
+        assert_eq!(total.built_in(), [0, 5_000_000_000_000, 1500, 0]);
+    }
+}

@@ -1,0 +1,171 @@
+//! Amounts of resources, and what a node offers of them.
+
+mod amount;
+mod json;
+mod offer;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use amount::{Resource, UNIT};
+pub use offer::{Assignment, Member, Offer};
+
+/// The resources with a fixed place in [`Resources`], in that order.
+const BUILT_IN: [Resource; 4] = [Resource::Cpu, Resource::Memory, Resource::Gpu, Resource::Ports];
+
+/// An amount of each resource, as an integer in the unit that [`Resource`] gives.
+///
+/// Arithmetic saturates. Without custom resources it never allocates.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Resources {
+    built_in: [u64; 4],
+    /// Sorted by name, and never zero, so that equal amounts compare equal.
+    custom: Vec<(Arc<str>, u64)>,
+}
+
+impl Resources {
+    /// The most custom resources that one request or node may name.
+    pub const MAX_CUSTOM: usize = 64;
+
+    /// What a task gets where it does not say: 1 CPU and 512 MiB.
+    pub fn task_default() -> Self {
+        Self { built_in: [UNIT, 512, 0, 0], custom: Vec::new() }
+    }
+
+    /// CPU, memory, GPU and ports.
+    pub fn built_in(&self) -> [u64; 4] {
+        self.built_in
+    }
+
+    pub fn custom_names(&self) -> impl Iterator<Item = &Arc<str>> {
+        self.custom.iter().map(|(name, _)| name)
+    }
+
+    pub fn get(&self, resource: &Resource) -> u64 {
+        match resource {
+            Resource::Cpu => self.built_in[0],
+            Resource::Memory => self.built_in[1],
+            Resource::Gpu => self.built_in[2],
+            Resource::Ports => self.built_in[3],
+            Resource::Custom(name) => self.custom_amount(name),
+        }
+    }
+
+    pub fn set(&mut self, resource: &Resource, amount: u64) {
+        match resource {
+            Resource::Cpu => self.built_in[0] = amount,
+            Resource::Memory => self.built_in[1] = amount,
+            Resource::Gpu => self.built_in[2] = amount,
+            Resource::Ports => self.built_in[3] = amount,
+            Resource::Custom(name) => self.set_custom(name, amount),
+        }
+    }
+
+    /// The resources that are not zero.
+    pub fn iter(&self) -> impl Iterator<Item = (Resource, u64)> {
+        let custom =
+            self.custom.iter().map(|(name, amount)| (Resource::Custom(name.clone()), *amount));
+        BUILT_IN.into_iter().zip(self.built_in).filter(|(_, amount)| *amount > 0).chain(custom)
+    }
+
+    pub fn is_zero(&self) -> bool {
+        self.built_in == [0; 4] && self.custom.is_empty()
+    }
+
+    /// Whether there is at least `other` of everything.
+    pub fn holds(&self, other: &Self) -> bool {
+        self.built_in.iter().zip(&other.built_in).all(|(have, need)| have >= need)
+            && other.custom.iter().all(|(name, need)| self.custom_amount(name) >= *need)
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.combine(other, u64::saturating_add);
+    }
+
+    pub fn add_times(&mut self, other: &Self, times: u64) {
+        self.combine(other, |have, each| have.saturating_add(each.saturating_mul(times)));
+    }
+
+    pub fn subtract(&mut self, other: &Self) {
+        self.combine(other, u64::saturating_sub);
+    }
+
+    pub fn minus(&self, other: &Self) -> Self {
+        let mut rest = self.clone();
+        rest.subtract(other);
+        rest
+    }
+
+    /// The largest fraction of `total` that this holds of any one resource.
+    pub fn dominant_share(&self, total: &Self) -> f64 {
+        let custom = self.custom.iter().map(|(name, held)| (*held, total.custom_amount(name)));
+        (self.built_in.into_iter().zip(total.built_in).chain(custom))
+            .filter(|(_, all)| *all > 0)
+            .map(|(held, all)| held as f64 / all as f64)
+            .fold(0.0, f64::max)
+    }
+
+    fn combine(&mut self, other: &Self, operation: impl Fn(u64, u64) -> u64) {
+        for (mine, theirs) in self.built_in.iter_mut().zip(other.built_in) {
+            *mine = operation(*mine, theirs);
+        }
+        for (name, theirs) in &other.custom {
+            self.set_custom(name, operation(self.custom_amount(name), *theirs));
+        }
+    }
+
+    fn custom_position(&self, name: &str) -> Result<usize, usize> {
+        self.custom.binary_search_by(|(known, _)| (**known).cmp(name))
+    }
+
+    fn custom_amount(&self, name: &str) -> u64 {
+        self.custom_position(name).map_or(0, |at| self.custom[at].1)
+    }
+
+    fn set_custom(&mut self, name: &Arc<str>, amount: u64) {
+        match (self.custom_position(name), amount) {
+            (Ok(at), 0) => drop(self.custom.remove(at)),
+            (Ok(at), _) => self.custom[at].1 = amount,
+            (Err(_), 0) => {}
+            (Err(at), _) => self.custom.insert(at, (name.clone(), amount)),
+        }
+    }
+}
+
+impl fmt::Display for Resources {
+    /// `cpu 0.5, memory 2GiB`
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parts: Vec<String> = self
+            .iter()
+            .map(|(resource, amount)| format!("{resource} {}", resource.show(amount)))
+            .collect();
+        f.pad(&if parts.is_empty() { "nothing".to_owned() } else { parts.join(", ") })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn resources(json: &str) -> Resources {
+        serde_json::from_str(json).unwrap()
+    }
+
+    #[test]
+    fn adding_then_subtracting_leaves_no_trace() {
+        let mut total = resources(r#"{"cpu": 0.1}"#);
+        let task = resources(r#"{"cpu": 0.2, "licences": 3}"#);
+        total.add(&task);
+        assert_eq!(total.to_string(), "cpu 0.3, licences 3");
+        assert!(total.holds(&task));
+        total.subtract(&task);
+        assert_eq!(total, resources(r#"{"cpu": 0.1}"#));
+    }
+
+    #[test]
+    fn the_dominant_share_covers_custom_resources() {
+        let total = resources(r#"{"cpu": 10, "memory": 1000, "licences": 4}"#);
+        assert_eq!(resources(r#"{"cpu": 1, "memory": 200}"#).dominant_share(&total), 0.2);
+        assert_eq!(resources(r#"{"cpu": 1, "licences": 3}"#).dominant_share(&total), 0.75);
+    }
+}

@@ -1,0 +1,106 @@
+//! Reads the parts of an HTTP call. Whatever is wrong with one becomes a problem document.
+
+use std::fmt::Display;
+use std::str::FromStr;
+
+use axum::extract::{FromRequest, FromRequestParts, Path, Request};
+use axum::http::header::{
+    AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE,
+};
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use axum::response::{IntoResponse, Response};
+use axum::{Json, RequestPartsExt};
+use serde::de::DeserializeOwned;
+
+use crate::input::{explain, parse_json};
+use crate::problem::{Code, Problem};
+use crate::wire::ProblemDocument;
+
+pub const MAX_BODY_BYTES: usize = 16 << 20;
+
+impl IntoResponse for Problem {
+    fn into_response(self) -> Response {
+        let document = ProblemDocument::from(self);
+        let status =
+            StatusCode::from_u16(document.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        let mut headers = HeaderMap::new();
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
+        match document.code {
+            Code::Unauthenticated => {
+                headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))
+            }
+            Code::Unavailable => headers.insert(RETRY_AFTER, HeaderValue::from_static("1")),
+            _ => None,
+        };
+        (status, headers, Json(document)).into_response()
+    }
+}
+
+/// A JSON body, whatever its `Content-Type` says.
+pub struct Body<T>(pub T);
+
+impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
+    type Rejection = Problem;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self, Problem> {
+        let too_large = || {
+            Problem::new(
+                Code::BodyTooLarge,
+                format!("a body must arrive whole, and be at most {} MiB", MAX_BODY_BYTES >> 20),
+            )
+        };
+        let declared = request
+            .headers()
+            .get(CONTENT_LENGTH)
+            .and_then(|length| length.to_str().ok()?.parse().ok());
+        if declared.is_some_and(|bytes: usize| bytes > MAX_BODY_BYTES) {
+            return Err(too_large());
+        }
+        let bytes = axum::body::to_bytes(request.into_body(), MAX_BODY_BYTES)
+            .await
+            .map_err(|_| too_large())?;
+        parse_json(&bytes).map(Self)
+    }
+}
+
+/// A query string.
+pub struct Query<T>(pub T);
+
+impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
+        let pairs = form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes());
+        serde_path_to_error::deserialize(serde_urlencoded::Deserializer::new(pairs))
+            .map(Self)
+            .map_err(|error| {
+                let problem = explain(&error.path().to_string(), &error.inner().to_string());
+                Problem { code: Code::InvalidParameter, ..problem }
+            })
+    }
+}
+
+/// The part of the path that the route calls `name`.
+pub async fn path_parameter<T: FromStr<Err: Display>>(
+    parts: &mut Parts,
+    name: &str,
+) -> Result<T, Problem> {
+    let invalid = |detail: String| Problem::new(Code::InvalidParameter, detail).at(name);
+    let Path(values): Path<Vec<(String, String)>> =
+        parts.extract().await.map_err(|error| invalid(format!("{error}")))?;
+    let text = values.iter().find(|(key, _)| key == name).map_or("", |(_, value)| value);
+    text.parse().map_err(|error: T::Err| invalid(error.to_string()))
+}
+
+/// The token in `Authorization: Bearer TOKEN`.
+pub fn bearer_token(headers: &HeaderMap) -> Result<&str, Problem> {
+    let header = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
+    match header.and_then(|header| header.split_once(' ')) {
+        Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => Ok(token.trim()),
+        _ => Err(Problem::new(
+            Code::Unauthenticated,
+            "this route needs a token: send `Authorization: Bearer TOKEN`",
+        )),
+    }
+}

@@ -1,0 +1,47 @@
+//! Tokens, and the consistency check.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::credentials::{Role, Secret};
+use crate::names::UserName;
+use crate::time::{Span, Timestamp};
+
+/// Asks for a token.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TokenCall {
+    pub role: Role,
+    /// Whom it speaks for. The role `user` needs one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<UserName>,
+    /// How long it works. By default, until it is revoked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ttl: Option<Span>,
+}
+
+/// An issued token, without its secret.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct TokenInfo {
+    pub id: String,
+    pub role: Role,
+    pub user: Option<UserName>,
+    pub created_at: Timestamp,
+    pub expires_at: Option<Timestamp>,
+    pub revoked_at: Option<Timestamp>,
+}
+
+/// A new token. Its secret is shown only here.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct IssuedToken {
+    pub token: Secret,
+    #[serde(flatten)]
+    pub info: TokenInfo,
+}
+
+/// The result of recounting every total from the containers.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Check {
+    pub ok: bool,
+    pub problems: Vec<String>,
+}

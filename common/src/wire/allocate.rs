@@ -1,0 +1,135 @@
+//! The allocate call, and the events that it returns.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::Assigned;
+use crate::ids::{ContainerId, RequestId};
+use crate::labels::Labels;
+use crate::launch::LaunchSpec;
+use crate::lifecycle::{CompletionReason, Warning};
+use crate::names::{Address, HostName, Rack};
+use crate::resource_request::{Ask, LocalityLevel};
+use crate::resources::Resources;
+use crate::time::{Span, Timestamp};
+
+/// A master's call, applied whole or not at all, in the order ack, cancel, release, ask, launch.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct AllocateCall {
+    /// The last event handled. Later ones are sent again until this covers them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ack: Option<u64>,
+    /// A rising number. A call with a lower one than was seen is refused as `stale_call`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seq: Option<u64>,
+    /// How long to wait for an event, 10m at most. By default the reply comes at once.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wait: Option<Span>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ask: Vec<Ask>,
+    /// Requests to end for good. Their containers go on.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub cancel: Vec<RequestId>,
+    /// Containers to give back, stopping them if they run.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub release: Vec<ContainerId>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub launch: Vec<Launch>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub blacklist: Option<BlacklistChange>,
+    /// From 0 to 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub progress: Option<f64>,
+}
+
+/// Starts a container that was granted without a launch spec. The first spec wins.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Launch {
+    pub container_id: ContainerId,
+    pub spec: Arc<LaunchSpec>,
+}
+
+/// Changes the places that none of the application's requests may use.
+/// An entry is a node's name or, with a leading `/`, a rack.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct BlacklistChange {
+    pub add: Vec<String>,
+    pub remove: Vec<String>,
+}
+
+/// The events after the last acknowledged one, each list in order of `event`.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+pub struct AllocateReply {
+    /// The last event here. Send it as `ack` once they are all handled.
+    pub cursor: u64,
+    pub allocated: Vec<Grant>,
+    pub started: Vec<Started>,
+    pub completed: Vec<Completion>,
+    /// Empty, as this version preempts nothing.
+    pub preempt: Vec<PreemptNotice>,
+    /// Empty, as this version sends no node events.
+    pub updated_nodes: Vec<serde_json::Value>,
+    pub warnings: Vec<Warning>,
+    /// Containers asked for and not yet granted, over all requests.
+    pub outstanding: u64,
+    /// What is free in the cluster.
+    pub headroom: Resources,
+}
+
+/// A container was granted.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Grant {
+    pub event: u64,
+    pub id: ContainerId,
+    pub request_id: RequestId,
+    /// Numbers the request's grants from 0.
+    pub index: u64,
+    pub node: HostName,
+    pub address: Address,
+    pub rack: Rack,
+    pub locality: LocalityLevel,
+    pub resources: Resources,
+    /// The node's labels.
+    pub labels: Labels,
+    pub assigned: Assigned,
+}
+
+/// A container's process has started.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Started {
+    pub event: u64,
+    pub id: ContainerId,
+    pub request_id: RequestId,
+    pub index: u64,
+    pub node: HostName,
+    pub discovery: BTreeMap<String, String>,
+}
+
+/// A container has ended, and its resources are free.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Completion {
+    pub event: u64,
+    pub id: ContainerId,
+    pub request_id: RequestId,
+    pub index: u64,
+    pub node: HostName,
+    pub reason: CompletionReason,
+    /// The process's exit code, or 128 plus the signal that ended it. Null if there is none.
+    pub exit_code: Option<i32>,
+    pub diagnostics: String,
+}
+
+/// A container will be taken away at `deadline`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct PreemptNotice {
+    pub event: u64,
+    pub id: ContainerId,
+    pub reason: CompletionReason,
+    pub deadline: Timestamp,
+}

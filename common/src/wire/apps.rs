@@ -1,0 +1,152 @@
+//! Submitting, reading and finishing applications.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::Container;
+use crate::credentials::Secret;
+use crate::ids::{AppId, AttemptId, RequestId};
+use crate::input::ignoring_unknown_fields;
+use crate::labels::LabelKey;
+use crate::launch::LaunchSpec;
+use crate::lifecycle::{AppState, FinalStatus, WaitReason, Warning};
+use crate::names::{HostName, Rack, UserName};
+use crate::resource_request::LocalityLevel;
+use crate::resources::Resources;
+use crate::time::{Span, Timestamp};
+
+/// A new application, whose master is the caller.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Submission {
+    pub name: String,
+    /// Default `default`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub queue: Option<String>,
+    /// The kind of application, for people and filters.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub r#type: Option<String>,
+    /// Higher goes first within the queue. Default 0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub priority: Option<i32>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tags: Vec<String>,
+}
+
+/// An accepted application.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Submitted {
+    pub id: AppId,
+    pub state: AppState,
+    /// For the master: good for this application's routes, and for reading nodes.
+    pub token: Secret,
+    pub name: String,
+    pub user: UserName,
+    pub queue: String,
+    pub warnings: Vec<Warning>,
+}
+
+/// An application's record.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct App {
+    pub id: AppId,
+    pub attempt: AttemptId,
+    pub name: String,
+    pub user: UserName,
+    pub queue: String,
+    pub r#type: Option<String>,
+    pub priority: i32,
+    pub tags: Vec<String>,
+    pub state: AppState,
+    /// What the master itself reported, if it did.
+    pub final_status: Option<FinalStatus>,
+    pub diagnostics: String,
+    pub tracking_url: Option<String>,
+    /// From 0 to 1, as the master last reported.
+    pub progress: f64,
+    /// What its live containers hold.
+    pub allocated: Resources,
+    /// What its outstanding containers would hold.
+    pub pending: Resources,
+    pub live_containers: u64,
+    /// Containers asked for and not yet granted.
+    pub outstanding: u64,
+    pub blacklist: Vec<String>,
+    pub warnings: Vec<Warning>,
+    pub submitted_at: Timestamp,
+    /// When its master first called.
+    pub started_at: Option<Timestamp>,
+    pub finished_at: Option<Timestamp>,
+}
+
+/// A `ResourceRequest` with its counters: one entry of the `PendingRequests` map.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct RequestStatus {
+    pub id: RequestId,
+    pub count: u64,
+    pub granted: u64,
+    pub outstanding: u64,
+    pub cancelled: bool,
+    /// Why it waits. Null with nothing outstanding.
+    pub reason: Option<WaitReason>,
+    /// The reason as a sentence.
+    pub detail: Option<String>,
+    pub waiting_since: Option<Timestamp>,
+    /// When it next accepts a wider locality.
+    pub widens_at: Option<Timestamp>,
+    pub resources: Resources,
+    pub nodes: Vec<HostName>,
+    pub racks: Vec<Rack>,
+    pub relax_locality: bool,
+    pub relax_to: LocalityLevel,
+    /// Null where it follows the cluster's setting.
+    pub locality_wait: Option<Span>,
+    pub priority: i32,
+    pub avoid_nodes: Vec<HostName>,
+    /// Those asked for, and those that `launch` uses without a default.
+    pub needs_labels: Vec<LabelKey>,
+    pub max_per_node: Option<u32>,
+    pub max_per_rack: Option<u32>,
+    /// Not shown to viewers.
+    #[serde(
+        default,
+        deserialize_with = "ignoring_unknown_fields",
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub launch: Option<LaunchSpec>,
+}
+
+/// A master announces itself.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RegisterCall {
+    /// An `http` or `https` page about the application.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tracking_url: Option<String>,
+}
+
+/// All that a master needs to carry on where it, or the one before it, left off.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Registered {
+    pub id: AppId,
+    pub attempt: AttemptId,
+    /// The last event acknowledged. `allocate` delivers those after it.
+    pub cursor: u64,
+    /// The last event so far. `requests` and `containers` reflect every event up to it.
+    pub last_event: u64,
+    /// The highest `seq` seen.
+    pub seq: u64,
+    pub requests: Vec<RequestStatus>,
+    /// The live containers.
+    pub containers: Vec<Container>,
+    pub blacklist: Vec<String>,
+}
+
+/// A master ends its application. Containers that still run are stopped.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct FinishCall {
+    pub status: FinalStatus,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub diagnostics: Option<String>,
+}

@@ -1,0 +1,22 @@
+//! The JSON bodies of the REST API.
+//!
+//! What callers send refuses unknown fields. Replies, and both directions of the node protocol,
+//! ignore them, so that the parts of a cluster can be upgraded one at a time.
+
+mod admin;
+mod allocate;
+mod apps;
+mod cluster;
+mod containers;
+mod node_protocol;
+mod paging;
+mod problem;
+
+pub use admin::*;
+pub use allocate::*;
+pub use apps::*;
+pub use cluster::*;
+pub use containers::*;
+pub use node_protocol::*;
+pub use paging::*;
+pub use problem::*;
