@@ -17,6 +17,11 @@ impl HostName {
         fold_case(&self.0)
     }
 
+    /// Whether it has only one label.
+    pub fn is_short(&self) -> bool {
+        !self.0.contains('.')
+    }
+
     /// The first label in lower case. An IP address has no labels, and is its own stem.
     pub fn stem(&self) -> Cow<'_, str> {
         match self.0.split_once('.') {

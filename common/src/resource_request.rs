@@ -218,7 +218,7 @@ impl ResourceRequest {
         }
         match &terms.launch {
             Some(launch) => {
-                launch.validate(&terms.resources).map_err(|problem| problem.within("launch"))
+                launch.validate(Some(&terms.resources)).map_err(|problem| problem.within("launch"))
             }
             None => Ok(()),
         }

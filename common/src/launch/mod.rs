@@ -50,8 +50,8 @@ impl LaunchSpec {
         Self { command: words.into_iter().map(Into::into).collect(), ..Self::default() }
     }
 
-    /// Checks all that can be known before a node is chosen, for a container of `resources`.
-    pub fn validate(&self, resources: &Resources) -> Result<(), Problem> {
+    /// Checks all that can be known before a node is chosen, and against the container's size if given.
+    pub fn validate(&self, resources: Option<&Resources>) -> Result<(), Problem> {
         if self.command.first().is_none_or(String::is_empty) {
             return Err(Problem::invalid("command", "command must begin with a program to run"));
         }
@@ -83,7 +83,7 @@ impl LaunchSpec {
             "bytes of command, env and discovery",
         )?;
 
-        let ports = resources.get(&Resource::Ports);
+        let ports = resources.map_or(u64::MAX, |resources| resources.get(&Resource::Ports));
         for (field, text) in self.templates() {
             check_template(text, ports)
                 .map_err(|detail| Problem::invalid(field.to_string(), detail))?;

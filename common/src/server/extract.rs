@@ -3,39 +3,17 @@
 use std::fmt::Display;
 use std::str::FromStr;
 
+use axum::RequestPartsExt;
 use axum::extract::{FromRequest, FromRequestParts, Path, Request};
-use axum::http::header::{
-    AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE,
-};
+use axum::http::HeaderMap;
+use axum::http::header::{AUTHORIZATION, CONTENT_LENGTH};
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, HeaderValue, StatusCode};
-use axum::response::{IntoResponse, Response};
-use axum::{Json, RequestPartsExt};
 use serde::de::DeserializeOwned;
 
 use crate::input::{explain, parse_json};
 use crate::problem::{Code, Problem};
-use crate::wire::ProblemDocument;
 
 pub const MAX_BODY_BYTES: usize = 16 << 20;
-
-impl IntoResponse for Problem {
-    fn into_response(self) -> Response {
-        let document = ProblemDocument::from(self);
-        let status =
-            StatusCode::from_u16(document.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-        let mut headers = HeaderMap::new();
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
-        match document.code {
-            Code::Unauthenticated => {
-                headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))
-            }
-            Code::Unavailable => headers.insert(RETRY_AFTER, HeaderValue::from_static("1")),
-            _ => None,
-        };
-        (status, headers, Json(document)).into_response()
-    }
-}
 
 /// A JSON body, whatever its `Content-Type` says.
 pub struct Body<T>(pub T);

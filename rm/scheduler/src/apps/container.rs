@@ -1,0 +1,62 @@
+//! A container, from its grant until it completes.
+
+use std::sync::Arc;
+
+use creel_common::launch::LaunchSpec;
+use creel_common::lifecycle::{CompletionReason, ContainerState};
+use creel_common::node::NodeDescription;
+use creel_common::resource_request::ResourceRequest;
+
+use crate::{Event, EventKind, GrantRecord, RequestKey, StartRecord};
+
+/// What has been decided and reported of one container. Its state follows from that.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Container {
+    pub grant: GrantRecord,
+    pub request: RequestKey,
+    pub launch: Option<Arc<LaunchSpec>>,
+    pub start: Option<Box<StartRecord>>,
+    pub stop: Option<CompletionReason>,
+}
+
+impl Container {
+    pub fn state(&self) -> ContainerState {
+        match self {
+            Self { stop: Some(_), .. } => ContainerState::Stopping,
+            Self { start: Some(_), .. } => ContainerState::Running,
+            Self { launch: Some(_), .. } => ContainerState::Launching,
+            _ => ContainerState::Granted,
+        }
+    }
+
+    pub(crate) fn event(
+        &self,
+        number: u64,
+        request: &ResourceRequest,
+        node: &Arc<NodeDescription>,
+        kind: EventKind,
+    ) -> Event {
+        Event {
+            number,
+            container: self.grant.id,
+            request_id: request.id.clone(),
+            index: self.grant.index,
+            node: node.clone(),
+            kind,
+        }
+    }
+
+    pub(crate) fn grant_event(
+        &self,
+        request: &ResourceRequest,
+        node: &Arc<NodeDescription>,
+    ) -> Event {
+        let GrantRecord { event, locality, assignment, .. } = &self.grant;
+        let kind = EventKind::Granted {
+            locality: *locality,
+            terms: request.terms.clone(),
+            assignment: assignment.clone(),
+        };
+        self.event(*event, request, node, kind)
+    }
+}

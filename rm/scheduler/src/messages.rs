@@ -1,0 +1,99 @@
+//! What the scheduler has to tell masters and nodes, once the journal is stored.
+
+use std::sync::Arc;
+
+use creel_common::ids::{AppId, ContainerId, RequestId};
+use creel_common::launch::LaunchSpec;
+use creel_common::lifecycle::AppState;
+use creel_common::names::{HostName, UserName};
+use creel_common::node::{Discovery, Exit, NodeDescription};
+use creel_common::resource_request::{LocalityLevel, Terms};
+use creel_common::resources::{Assignment, Resources};
+use uuid::Uuid;
+
+use crate::{Cursor, Journal};
+
+/// All that happened since the last output.
+#[derive(Debug, Default)]
+pub struct Output {
+    pub journal: Journal,
+    pub messages: Messages,
+}
+
+#[derive(Debug, Default)]
+pub struct Messages {
+    /// One for each application that changed.
+    pub statuses: Vec<AppStatus>,
+    /// Each application's are in order of number.
+    pub events: Vec<Event>,
+    /// In the order that they must take effect.
+    pub for_nodes: Vec<(HostName, NodeMessage)>,
+    /// What is free in the cluster.
+    pub headroom: Resources,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct AppStatus {
+    pub app: AppId,
+    pub user: UserName,
+    pub state: AppState,
+    pub cursor: Cursor,
+    pub outstanding: u64,
+}
+
+/// Something that happened to a container, for its application's master.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Event {
+    pub number: u64,
+    pub container: ContainerId,
+    pub request_id: RequestId,
+    pub index: u64,
+    pub node: Arc<NodeDescription>,
+    pub kind: EventKind,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum EventKind {
+    Granted { locality: LocalityLevel, terms: Arc<Terms>, assignment: Option<Arc<Assignment>> },
+    Started(Discovery),
+    Completed(Exit),
+}
+
+/// One registration of a node. Orders are numbered within it, and do not outlast it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Session {
+    pub number: u64,
+    pub incarnation: Uuid,
+    pub generation: u64,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum NodeMessage {
+    /// Heartbeats are due from now, and earlier orders are void. A node that was running before
+    /// a restart has no session until it registers again.
+    Expected {
+        identity: String,
+        session: Option<Session>,
+    },
+    Order(Order),
+    Lost,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Order {
+    Launch(Box<LaunchDetails>),
+    Stop(ContainerId),
+    /// The application has ended, so its directory can go.
+    Clean(AppId),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct LaunchDetails {
+    pub id: ContainerId,
+    pub request_id: RequestId,
+    pub index: u64,
+    pub user: UserName,
+    pub resources: Resources,
+    pub assignment: Option<Arc<Assignment>>,
+    pub spec: Arc<LaunchSpec>,
+}

@@ -1,0 +1,113 @@
+//! Indexes of running nodes: all of them, each rack, and those with a label or a resource.
+
+use std::sync::Arc;
+
+use creel_common::labels::LabelKey;
+use creel_common::names::Rack;
+use foldhash::HashMap;
+
+use super::fit_tree::{FitTree, Summary};
+
+/// Picks out the nodes of one pool.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub enum Selector {
+    All,
+    Rack(Rack),
+    Label(LabelKey),
+    Resource(Arc<str>),
+}
+
+/// Whether a search asks what a node has free now, or what it could ever hold.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Measure {
+    Free,
+    Capacity,
+}
+
+#[derive(Debug, Default)]
+struct Pool {
+    free: FitTree,
+    capacity: FitTree,
+    used_slots: usize,
+    vacated_slots: Vec<usize>,
+}
+
+/// A node's slot in one pool.
+#[derive(Debug, Clone, Copy)]
+pub struct Seat {
+    pool: usize,
+    slot: usize,
+}
+
+/// Each pool costs its nodes an update at every grant, so one for a label or a resource is
+/// built only when a request needs it.
+#[derive(Debug, Default)]
+pub struct Pools {
+    pools: Vec<Pool>,
+    built: HashMap<Selector, usize>,
+    /// How many running nodes match, whether or not the pool is built.
+    sizes: HashMap<Selector, usize>,
+}
+
+impl Pools {
+    pub fn size(&self, selector: &Selector) -> usize {
+        self.sizes.get(selector).copied().unwrap_or(0)
+    }
+
+    pub fn tree(&self, selector: &Selector, measure: Measure) -> Option<&FitTree> {
+        let pool = &self.pools[*self.built.get(selector)?];
+        Some(match measure {
+            Measure::Free => &pool.free,
+            Measure::Capacity => &pool.capacity,
+        })
+    }
+
+    /// Makes an empty pool. False if there is one already.
+    pub fn build(&mut self, selector: &Selector) -> bool {
+        let is_new = !self.built.contains_key(selector);
+        if is_new {
+            self.built.insert(selector.clone(), self.pools.len());
+            self.pools.push(Pool::default());
+        }
+        is_new
+    }
+
+    pub fn count_in(&mut self, selector: &Selector) {
+        *self.sizes.entry(selector.clone()).or_default() += 1;
+    }
+
+    pub fn count_out(&mut self, selector: &Selector) {
+        match self.sizes.get_mut(selector) {
+            Some(size) if *size > 1 => *size -= 1,
+            _ => drop(self.sizes.remove(selector)),
+        }
+    }
+
+    /// Seats a node in the selector's pool, if that is built.
+    pub fn seat(&mut self, selector: &Selector, free: Summary, capacity: Summary) -> Option<Seat> {
+        let at = *self.built.get(selector)?;
+        let pool = &mut self.pools[at];
+        let slot = pool.vacated_slots.pop().unwrap_or_else(|| {
+            pool.used_slots += 1;
+            pool.used_slots - 1
+        });
+        pool.free.set(slot, free);
+        pool.capacity.set(slot, capacity);
+        Some(Seat { pool: at, slot })
+    }
+
+    pub fn vacate(&mut self, seat: Seat) {
+        let pool = &mut self.pools[seat.pool];
+        pool.free.set(seat.slot, Summary::VACANT);
+        pool.capacity.set(seat.slot, Summary::VACANT);
+        pool.vacated_slots.push(seat.slot);
+    }
+
+    pub fn free(&self, seat: Seat) -> Summary {
+        self.pools[seat.pool].free.get(seat.slot)
+    }
+
+    pub fn set_free(&mut self, seat: Seat, free: Summary) {
+        self.pools[seat.pool].free.set(seat.slot, free);
+    }
+}

@@ -1,0 +1,94 @@
+//! How far from its named places a request may land, and when that widens.
+
+use std::collections::BTreeSet;
+
+use creel_common::names::Rack;
+use creel_common::resource_request::LocalityLevel;
+use creel_common::time::{Span, Timestamp};
+
+use super::{Placer, Stage};
+use crate::nodes::Node;
+use crate::requests::{Parking, Place};
+
+#[derive(Debug)]
+pub struct Reach {
+    pub widest: LocalityLevel,
+    pub widens_at: Option<Timestamp>,
+    /// Whether any present node is able ever to hold the request.
+    is_servable: bool,
+}
+
+impl<'a> Placer<'a> {
+    pub(super) fn named_nodes(&self) -> impl Iterator<Item = &'a Node> {
+        self.request.nodes.iter().filter_map(|name| self.nodes.resolve(name))
+    }
+
+    /// The named racks and, for a relaxed request, the racks of the named nodes.
+    pub(super) fn racks(&self) -> BTreeSet<&'a Rack> {
+        let mut racks: BTreeSet<&Rack> = self.request.terms.racks.iter().collect();
+        if self.request.terms.relax_locality {
+            racks.extend(self.named_nodes().map(Node::rack));
+        }
+        racks
+    }
+
+    /// The widest level that the request will ever accept.
+    pub fn final_level(&self) -> LocalityLevel {
+        let terms = &self.request.terms;
+        match (self.request.has_locality(), terms.relax_locality) {
+            (false, _) => LocalityLevel::Any,
+            (true, true) => terms.relax_to,
+            (true, false) if terms.racks.is_empty() => LocalityLevel::Node,
+            (true, false) => LocalityLevel::Rack,
+        }
+    }
+
+    /// Every level that it will ever accept, closest first.
+    pub(super) fn levels(&self) -> impl Iterator<Item = LocalityLevel> + use<> {
+        let closest = match (self.request.nodes.is_empty(), self.request.terms.racks.is_empty()) {
+            (false, _) => LocalityLevel::Node,
+            (true, false) => LocalityLevel::Rack,
+            (true, true) => LocalityLevel::Any,
+        };
+        let accepted = closest..=self.final_level();
+        [LocalityLevel::Node, LocalityLevel::Rack, LocalityLevel::Any]
+            .into_iter()
+            .filter(move |level| accepted.contains(level))
+    }
+
+    /// The widest placement that the request accepts at `now`.
+    ///
+    /// Each level takes one `locality_wait`, except one with no node able ever to hold the
+    /// request, where waiting would gain nothing.
+    pub fn reach(&self, now: Timestamp) -> Reach {
+        let is_able = |level: &LocalityLevel| {
+            self.best_at(*level, &self.waiting.shape, Stage::Exclusions).is_some()
+        };
+        let able: Vec<LocalityLevel> = self.levels().filter(is_able).collect();
+        let wait = if self.request.terms.relax_locality { self.locality_wait } else { Span::ZERO };
+        let mut ends_at = self.waiting.since;
+        for level in able.iter().take(able.len().saturating_sub(1)) {
+            ends_at = ends_at + wait;
+            if now < ends_at {
+                return Reach { widest: *level, widens_at: Some(ends_at), is_servable: true };
+            }
+        }
+        Reach { widest: self.final_level(), widens_at: None, is_servable: !able.is_empty() }
+    }
+
+    /// The wait lists for a request that found no room within `reach`.
+    pub(super) fn parking(&self, reach: &Reach) -> Parking {
+        let stems: BTreeSet<_> = self.request.nodes.iter().map(|name| name.stem()).collect();
+        let mut places: Vec<Place> =
+            stems.into_iter().map(|stem| Place::Host(stem.into())).collect();
+        match reach.widest {
+            LocalityLevel::Node => {}
+            LocalityLevel::Rack => {
+                places.extend(self.racks().into_iter().cloned().map(Place::Rack))
+            }
+            LocalityLevel::Any if reach.is_servable => places = vec![Place::Anywhere],
+            LocalityLevel::Any => places = vec![Place::NewNode],
+        }
+        Parking { places, widens_at: reach.widens_at }
+    }
+}

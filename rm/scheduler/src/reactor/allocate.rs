@@ -1,0 +1,312 @@
+//! A master's allocate call: checked whole, then applied.
+
+use std::sync::Arc;
+
+use creel_common::ids::{AppId, ContainerId, RequestId};
+use creel_common::launch::LaunchSpec;
+use creel_common::lifecycle::{CompletionReason, Warning};
+use creel_common::problem::{Code, Problem};
+use creel_common::resource_request::{Ask, ResourceRequest};
+use creel_common::time::Timestamp;
+use foldhash::HashSet;
+
+use crate::apps::{App, Exclusion, Exclusions};
+use crate::explain::name_warning;
+use crate::{Cursor, MAX_REQUEST_IDS, Scheduler};
+
+const MAX_BLACKLIST_ENTRIES: usize = 10_000;
+const MAX_WARNINGS: usize = 1000;
+
+#[derive(Debug, Clone, Default)]
+pub struct Allocation {
+    pub ack: Option<u64>,
+    pub seq: Option<u64>,
+    pub progress: Option<f64>,
+    pub cancel: Vec<RequestId>,
+    pub release: Vec<ContainerId>,
+    pub blacklist_add: Vec<Exclusion>,
+    pub blacklist_remove: Vec<Exclusion>,
+    pub ask: Vec<Ask>,
+    pub launch: Vec<(ContainerId, Arc<LaunchSpec>)>,
+}
+
+impl Allocation {
+    /// Whether it has nothing but `ack`, `seq` and `progress`.
+    pub fn is_heartbeat(&self) -> bool {
+        self.cancel.is_empty()
+            && self.release.is_empty()
+            && self.blacklist_add.is_empty()
+            && self.blacklist_remove.is_empty()
+            && self.ask.is_empty()
+            && self.launch.is_empty()
+    }
+}
+
+impl Scheduler {
+    pub fn on_allocate(
+        &mut self,
+        id: AppId,
+        mut call: Allocation,
+        now: Timestamp,
+    ) -> Result<Vec<Warning>, Problem> {
+        let app = self.active_app(id)?;
+        let cursor = next_cursor(app, &call)?;
+        self.check_containers(app, &call)?;
+        let blacklist = next_blacklist(app, &call)?;
+        let asks = self.resolve_asks(id, std::mem::take(&mut call.ask))?;
+
+        let mut warnings = Warnings::default();
+        self.on_register(id, None, now)?;
+        self.set_cursor(id, cursor);
+        for request in &call.cancel {
+            warnings.extend(self.cancel(id, request));
+        }
+        for container in call.release {
+            warnings.extend(self.release(container, now));
+        }
+        if let Some(blacklist) = blacklist {
+            self.set_blacklist(id, blacklist);
+        }
+        for exclusion in &call.blacklist_add {
+            if let Exclusion::Node(name) = exclusion {
+                warnings.extend(name_warning(&self.nodes, name));
+            }
+        }
+        for request in asks {
+            self.ask(id, request, now, &mut warnings);
+        }
+        for (container, spec) in call.launch {
+            warnings.extend(self.launch(container, spec));
+        }
+        self.changed_apps.insert(id);
+        self.refresh_turn(id);
+        Ok(warnings.0)
+    }
+
+    fn check_containers(&self, app: &App, call: &Allocation) -> Result<(), Problem> {
+        for (at, id) in call.release.iter().enumerate() {
+            check_ownership(app, *id).map_err(|problem| problem.at(format!("release[{at}]")))?;
+        }
+        for (at, (id, spec)) in call.launch.iter().enumerate() {
+            check_ownership(app, *id)
+                .map_err(|problem| problem.at(format!("launch[{at}].container_id")))?;
+            let request = app
+                .container(*id)
+                .map(|container| &self.requests[id.app][container.request].request);
+            spec.validate(request.map(|request| &request.terms.resources))
+                .map_err(|problem| problem.within(format_args!("launch[{at}].spec")))?;
+        }
+        Ok(())
+    }
+
+    fn resolve_asks(&self, app: AppId, asks: Vec<Ask>) -> Result<Vec<ResourceRequest>, Problem> {
+        let requests = &self.requests[app];
+        let mut ids_in_use = requests.all().len();
+        let mut seen = HashSet::default();
+        let resolve = |ask: Ask| {
+            if !seen.insert(ask.id.clone()) {
+                return Err(Problem::invalid(
+                    "id",
+                    format!("{} is asked twice in this call", ask.id),
+                ));
+            }
+            let known = requests.get(&ask.id);
+            ids_in_use += usize::from(known.is_none());
+            Problem::check_limit(
+                "id",
+                ids_in_use,
+                MAX_REQUEST_IDS,
+                "request IDs in an application",
+            )?;
+            let request = ask.resolve(known.map(|known| &known.request))?;
+            let granted_size =
+                known.filter(|known| known.granted > 0).map(|known| &known.request.terms.resources);
+            match granted_size {
+                Some(size) if *size != request.terms.resources => Err(Problem::invalid(
+                    "resources",
+                    format!(
+                        "{} has been granted containers of {size}; ask for another size under a new ID",
+                        request.id
+                    ),
+                )),
+                _ => Ok(request),
+            }
+        };
+        let resolved = asks.into_iter().map(resolve).enumerate();
+        resolved
+            .map(|(at, request)| {
+                request.map_err(|problem| problem.within(format_args!("ask[{at}]")))
+            })
+            .collect()
+    }
+
+    fn set_cursor(&mut self, id: AppId, cursor: Cursor) {
+        if let Some(app) = self.apps.get_mut(&id).filter(|app| app.cursor != cursor) {
+            app.cursor = cursor;
+            self.output.journal.cursors.insert(id, cursor);
+        }
+    }
+
+    fn set_blacklist(&mut self, id: AppId, blacklist: Exclusions) {
+        self.change_record(id, |record| record.blacklist = blacklist.entries());
+        self.apps.entry(id).and_modify(|app| app.blacklist = blacklist);
+        // An addition matters too: it can leave a level with nothing to wait for.
+        self.requests.wake_all_of(id);
+    }
+
+    fn cancel(&mut self, app: AppId, id: &RequestId) -> Option<Warning> {
+        let warning = match self.requests[app].get(id) {
+            None => Warning::new(
+                "unknown_request",
+                format!("{id} was never asked, so there is nothing to cancel"),
+            ),
+            Some(known) if known.cancelled => {
+                Warning::new("already_cancelled", format!("{id} is already cancelled"))
+            }
+            Some(known) => {
+                let was_spent = known.outstanding() == 0;
+                let record = self.requests.cancel(app, known.key, &self.nodes);
+                self.output.journal.requests.push(record);
+                was_spent.then(|| {
+                    Warning::new(
+                        "nothing_outstanding",
+                        format!("{id} is cancelled, but had nothing outstanding"),
+                    )
+                })?
+            }
+        };
+        Some(warning.about(id))
+    }
+
+    fn ask(
+        &mut self,
+        app: AppId,
+        request: ResourceRequest,
+        now: Timestamp,
+        warnings: &mut Warnings,
+    ) {
+        let id = &request.id;
+        if self.requests[app].get(id).is_some_and(|known| known.cancelled) {
+            let detail = format!("{id} was cancelled for good; ask under a new ID");
+            return warnings.extend([Warning::new("already_cancelled", detail).about(id)]);
+        }
+        let (key, record) = self.requests.ask(app, request, &self.nodes, now);
+        self.output.journal.requests.extend(record);
+        let entry = &self.requests[app][key];
+        if entry.has_maximum() && entry.occupancy.is_none() {
+            self.recount_occupancy(app, key);
+        }
+        let entry = &self.requests[app][key];
+        if let Some(waiting) = &entry.waiting {
+            self.nodes.index_for(&waiting.shape);
+        }
+        if !warnings.is_full() {
+            warnings.extend(
+                self.placer(&self.apps[&app], entry).iter().flat_map(|placer| placer.warnings()),
+            );
+        }
+    }
+
+    fn release(&mut self, id: ContainerId, now: Timestamp) -> Option<Warning> {
+        if self.apps[&id.app].container(id).is_none() {
+            return Some(already_ended(id));
+        }
+        self.stop(id.into(), CompletionReason::Released, now);
+        None
+    }
+
+    fn launch(&mut self, id: ContainerId, spec: Arc<LaunchSpec>) -> Option<Warning> {
+        match self.apps[&id.app].container(id) {
+            None => Some(already_ended(id)),
+            Some(container) if container.launch.is_some() => Some(Warning::new(
+                "already_launched",
+                format!("{id} is already launched; the first spec stands"),
+            )),
+            Some(_) => {
+                self.launch_with(id.into(), spec);
+                None
+            }
+        }
+    }
+}
+
+fn next_cursor(app: &App, call: &Allocation) -> Result<Cursor, Problem> {
+    let Cursor { acknowledged, seq, progress } = app.cursor;
+    if let Some(stale) = call.seq.filter(|sent| *sent < seq) {
+        let detail = format!(
+            "seq {stale} is below {seq}, which has been seen; resend what was not confirmed with a higher seq"
+        );
+        return Err(Problem::new(Code::StaleCall, detail).at("seq"));
+    }
+    if call.seq.is_some_and(|seq| i64::try_from(seq).is_err()) {
+        return Err(Problem::invalid("seq", "seq must be below 2^63"));
+    }
+    if let Some(ack) = call.ack.filter(|ack| *ack > app.last_event) {
+        return Err(Problem::invalid(
+            "ack",
+            format!("ack {ack} is beyond the last event, which is {}", app.last_event),
+        ));
+    }
+    if call.progress.is_some_and(|progress| !(0.0..=1.0).contains(&progress)) {
+        return Err(Problem::invalid("progress", "progress must be between 0 and 1"));
+    }
+    Ok(Cursor {
+        acknowledged: acknowledged.max(call.ack.unwrap_or(0)),
+        seq: call.seq.unwrap_or(seq),
+        progress: call.progress.unwrap_or(progress),
+    })
+}
+
+/// `None` if the call leaves the blacklist as it is.
+fn next_blacklist(app: &App, call: &Allocation) -> Result<Option<Exclusions>, Problem> {
+    if call.blacklist_add.is_empty() && call.blacklist_remove.is_empty() {
+        return Ok(None);
+    }
+    let check_size = |field, entries| {
+        Problem::check_limit(field, entries, MAX_BLACKLIST_ENTRIES, "entries in a blacklist")
+    };
+    check_size("blacklist.add", call.blacklist_add.len())?;
+    check_size("blacklist.remove", call.blacklist_remove.len())?;
+    let mut blacklist = app.blacklist.clone();
+    call.blacklist_remove.iter().for_each(|entry| blacklist.remove(entry));
+    call.blacklist_add.iter().for_each(|entry| blacklist.add(entry.clone()));
+    check_size("blacklist.add", blacklist.entries().len())?;
+    Ok((blacklist != app.blacklist).then_some(blacklist))
+}
+
+fn check_ownership(app: &App, id: ContainerId) -> Result<(), Problem> {
+    if id.app != app.record.id {
+        return Err(Problem::new(Code::Forbidden, format!("{id} belongs to another application")));
+    }
+    if !(1..=app.last_container).contains(&id.number) {
+        return Err(Problem::new(Code::InvalidField, format!("{id} was never granted")));
+    }
+    Ok(())
+}
+
+fn already_ended(id: ContainerId) -> Warning {
+    Warning::new("already_ended", format!("{id} has already ended"))
+}
+
+/// A call's warnings, up to a limit that the last one announces.
+#[derive(Default)]
+struct Warnings(Vec<Warning>);
+
+impl Warnings {
+    fn is_full(&self) -> bool {
+        self.0.len() > MAX_WARNINGS
+    }
+
+    fn extend(&mut self, warnings: impl IntoIterator<Item = Warning>) {
+        for warning in warnings {
+            match self.0.len() {
+                0..MAX_WARNINGS => self.0.push(warning),
+                MAX_WARNINGS => self.0.push(Warning::new(
+                    "more_warnings",
+                    format!("only the first {MAX_WARNINGS} warnings are shown"),
+                )),
+                _ => break,
+            }
+        }
+    }
+}

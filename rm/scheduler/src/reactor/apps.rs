@@ -1,0 +1,143 @@
+//! Applications arrive, start and end.
+
+use creel_common::ids::AppId;
+use creel_common::lifecycle::{AppState, CompletionReason, FinalStatus};
+use creel_common::names::UserName;
+use creel_common::problem::{Code, Problem};
+use creel_common::time::{Span, Timestamp};
+
+use crate::apps::App;
+use crate::{AppRecord, ContainerKey, Idempotency, Scheduler};
+
+#[derive(Debug, Clone)]
+pub struct NewApp {
+    pub name: String,
+    pub user: UserName,
+    pub queue: Option<String>,
+    pub kind: Option<String>,
+    pub priority: i32,
+    pub tags: Vec<String>,
+    pub idempotency: Option<Idempotency>,
+}
+
+impl Scheduler {
+    pub fn on_submit(&mut self, new: NewApp, now: Timestamp) -> Result<AppRecord, Problem> {
+        let queue = self.queues.admit(new.queue.as_deref())?;
+        let Some(number) = self.last_app_number.checked_add(1) else {
+            return Err(Problem::new(
+                Code::LimitExceeded,
+                "this cluster has used all its application numbers",
+            ));
+        };
+        self.last_app_number = number;
+        let id = AppId { number, cluster_timestamp: self.epoch.started_at.0 };
+        let record = AppRecord {
+            id,
+            attempt: 1,
+            name: new.name,
+            user: new.user,
+            queue: self.queues[queue].path.clone(),
+            kind: new.kind,
+            priority: new.priority,
+            tags: new.tags,
+            state: AppState::Accepted,
+            final_status: None,
+            diagnostics: String::new(),
+            tracking_url: None,
+            blacklist: Vec::new(),
+            submitted_at: now,
+            started_at: None,
+            finished_at: None,
+            submission_warnings: self.cluster_warnings(),
+            idempotency: new.idempotency,
+            settled: false,
+        };
+        self.apps.insert(id, App::new(record.clone(), queue));
+        self.requests.add_app(id);
+        self.output.journal.apps.insert(id, record.clone());
+        self.changed_apps.insert(id);
+        Ok(record)
+    }
+
+    /// The master announces itself. It may do so again.
+    pub fn on_register(
+        &mut self,
+        id: AppId,
+        tracking_url: Option<String>,
+        now: Timestamp,
+    ) -> Result<(), Problem> {
+        let record = &self.active_app(id)?.record;
+        let is_new_url = tracking_url.is_some() && tracking_url != record.tracking_url;
+        if record.state.may_become(AppState::Running) || is_new_url {
+            self.change_record(id, |record| {
+                record.state = AppState::Running;
+                record.started_at.get_or_insert(now);
+                record.tracking_url = tracking_url.or(record.tracking_url.take());
+            });
+        }
+        Ok(())
+    }
+
+    /// Like the two that follow, it does nothing to an application that has ended.
+    pub fn on_finish(
+        &mut self,
+        id: AppId,
+        status: FinalStatus,
+        diagnostics: String,
+        now: Timestamp,
+    ) {
+        let state = match status {
+            FinalStatus::Succeeded => AppState::Finished,
+            FinalStatus::Failed => AppState::Failed,
+        };
+        self.end_app(id, state, Some(status), diagnostics, now);
+    }
+
+    pub fn on_kill(&mut self, id: AppId, by: &str, now: Timestamp) {
+        self.end_app(id, AppState::Killed, None, format!("killed by {by}"), now);
+    }
+
+    pub fn on_master_silent(&mut self, id: AppId, timeout: Span, now: Timestamp) {
+        let diagnostics =
+            format!("its master expired: it made no call for {timeout} (timeouts.am)");
+        self.end_app(id, AppState::Failed, None, diagnostics, now);
+    }
+
+    fn end_app(
+        &mut self,
+        id: AppId,
+        state: AppState,
+        status: Option<FinalStatus>,
+        diagnostics: String,
+        now: Timestamp,
+    ) {
+        let Some(app) = self.apps.get(&id).filter(|app| app.record.state.may_become(state)) else {
+            return;
+        };
+        let containers: Vec<u64> = app.containers.keys().copied().collect();
+        self.change_record(id, |record| {
+            record.state = state;
+            record.final_status = status;
+            record.diagnostics = diagnostics;
+            record.finished_at = Some(now);
+        });
+        self.requests.close_all(id, &self.nodes);
+        for number in containers {
+            self.stop(ContainerKey { app: id, number }, CompletionReason::Killed, now);
+        }
+        self.refresh_turn(id);
+    }
+
+    pub(crate) fn active_app(&self, id: AppId) -> Result<&App, Problem> {
+        let active = self.apps.get(&id).filter(|app| !app.record.state.has_ended());
+        active.ok_or_else(|| Problem::new(Code::AppEnded, format!("{id} has ended")))
+    }
+
+    pub(super) fn change_record(&mut self, id: AppId, change: impl FnOnce(&mut AppRecord)) {
+        if let Some(app) = self.apps.get_mut(&id) {
+            change(&mut app.record);
+            self.output.journal.apps.insert(id, app.record.clone());
+            self.changed_apps.insert(id);
+        }
+    }
+}

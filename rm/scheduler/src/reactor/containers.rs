@@ -1,0 +1,226 @@
+//! The life of a container: granted, launched, started, stopped and completed.
+
+use std::sync::Arc;
+
+use creel_common::ids::{AppId, ContainerId};
+use creel_common::launch::LaunchSpec;
+use creel_common::lifecycle::CompletionReason;
+use creel_common::node::{Discovery, Exit};
+use creel_common::time::Timestamp;
+
+use crate::apps::Container;
+use crate::placement::Plan;
+use crate::requests::Occupancy;
+use crate::{
+    CompletionRecord, ContainerKey, EventKind, GrantRecord, LaunchDetails, LaunchRecord, Order,
+    RequestKey, Scheduler, StartRecord, StopRecord,
+};
+
+const MAX_DIAGNOSTICS_BYTES: usize = 4096;
+
+impl Scheduler {
+    /// The one place where a plan becomes a container.
+    pub(super) fn grant(&mut self, app_id: AppId, request: RequestKey, plan: Plan, now: Timestamp) {
+        let Some(app) = self.apps.get_mut(&app_id) else { return };
+        let node = &self.nodes[plan.node];
+        let index = self.requests.count_grant(app_id, request, node, &self.nodes);
+        let entry = &self.requests[app_id][request];
+        app.last_container += 1;
+        let id = ContainerId {
+            app: app_id,
+            number: app.last_container,
+            attempt: app.record.attempt,
+            epoch: self.epoch.number,
+        };
+        let grant = GrantRecord {
+            id,
+            event: app.next_event(),
+            revision: entry.defined_in,
+            index,
+            node: plan.node,
+            locality: plan.locality,
+            assignment: plan.assignment,
+            at: now,
+        };
+        self.output.journal.grants.push(grant.clone());
+        let launch = entry.request.terms.launch.clone();
+        let is_launched = launch.is_some();
+        let container = Container { grant, request, launch, start: None, stop: None };
+        self.output.messages.events.push(container.grant_event(&entry.request, node.description()));
+        self.hold(container);
+        if is_launched {
+            self.send_launch(id.into());
+        }
+    }
+
+    /// Counts a live container against its node, its application and its queues.
+    pub(crate) fn hold(&mut self, container: Container) {
+        let GrantRecord { id, node, .. } = container.grant;
+        let Some(app) = self.apps.get_mut(&id.app) else { return };
+        let size = &self.requests[id.app][container.request].request.terms.resources;
+        self.nodes.take(node, id.into(), size, container.grant.assignment.as_deref());
+        self.queues.change_allocated(app.queue, |allocated| allocated.add(size));
+        app.allocated.add(size);
+        if container.launch.is_none() && app.expiring_from.is_none() {
+            app.expiring_from = Some(id.number);
+            self.expiries.insert((container.grant.at + self.settings.unlaunched_timeout, id.app));
+        }
+        app.containers.insert(id.number, container);
+        self.changed_apps.insert(id.app);
+    }
+
+    pub(crate) fn live_container(&self, key: ContainerKey) -> Option<&Container> {
+        self.apps.get(&key.app)?.containers.get(&key.number)
+    }
+
+    fn live_container_mut(&mut self, key: ContainerKey) -> Option<&mut Container> {
+        self.apps.get_mut(&key.app)?.containers.get_mut(&key.number)
+    }
+
+    pub(super) fn launch_with(&mut self, key: ContainerKey, spec: Arc<LaunchSpec>) {
+        let Some(container) = self.live_container_mut(key) else { return };
+        container.launch = Some(spec.clone());
+        self.output.journal.launches.push(LaunchRecord { container: key, spec });
+        self.send_launch(key);
+    }
+
+    pub(super) fn send_launch(&mut self, key: ContainerKey) {
+        let Some(app) = self.apps.get_mut(&key.app) else { return };
+        let Some(Container { grant, request, launch: Some(spec), .. }) =
+            app.containers.get(&key.number)
+        else {
+            return;
+        };
+        let request = &self.requests[key.app][*request].request;
+        let details = LaunchDetails {
+            id: grant.id,
+            request_id: request.id.clone(),
+            index: grant.index,
+            user: app.record.user.clone(),
+            resources: request.terms.resources.clone(),
+            assignment: grant.assignment.clone(),
+            spec: spec.clone(),
+        };
+        let node = grant.node;
+        app.launched_on.insert(node);
+        self.order(node, Order::Launch(Box::new(details)));
+    }
+
+    /// Notes that a container's process has started. A repeated report changes nothing.
+    pub(super) fn record_start(&mut self, key: ContainerKey, discovery: Discovery, now: Timestamp) {
+        let Some(app) = self.apps.get_mut(&key.app) else { return };
+        let Some(container) =
+            app.containers.get_mut(&key.number).filter(|container| container.start.is_none())
+        else {
+            return;
+        };
+        app.last_event += 1;
+        let start = StartRecord {
+            container: key,
+            event: app.last_event,
+            discovery: discovery.clone(),
+            at: now,
+        };
+        let (request, node) =
+            (&self.requests[key.app][container.request].request, &self.nodes[container.grant.node]);
+        self.output.messages.events.push(container.event(
+            start.event,
+            request,
+            node.description(),
+            EventKind::Started(discovery),
+        ));
+        self.output.journal.starts.push(start.clone());
+        container.start = Some(Box::new(start));
+        self.changed_apps.insert(key.app);
+    }
+
+    /// Ends a container. A launched one holds its resources until its node confirms.
+    pub(super) fn stop(&mut self, key: ContainerKey, reason: CompletionReason, now: Timestamp) {
+        let Some(container) =
+            self.live_container_mut(key).filter(|container| container.stop.is_none())
+        else {
+            return;
+        };
+        if container.launch.is_none() {
+            return self.complete(key, Exit::new(reason, ""), now);
+        }
+        container.stop = Some(reason);
+        let GrantRecord { id, node, .. } = container.grant;
+        self.output.journal.stops.push(StopRecord { container: key, reason });
+        self.order(node, Order::Stop(id));
+    }
+
+    pub(super) fn complete(&mut self, key: ContainerKey, mut exit: Exit, now: Timestamp) {
+        let Some(app) = self.apps.get_mut(&key.app) else { return };
+        let Some(container) = app.containers.remove(&key.number) else { return };
+        // A node knows that it stopped a container, and only the scheduler knows why.
+        if matches!(exit.reason, CompletionReason::Killed | CompletionReason::Unknown) {
+            exit.reason = container.stop.unwrap_or(CompletionReason::Killed);
+        }
+        exit.diagnostics.truncate(exit.diagnostics.floor_char_boundary(MAX_DIAGNOSTICS_BYTES));
+
+        let GrantRecord { node, assignment, .. } = &container.grant;
+        let request = &self.requests[key.app][container.request].request;
+        let size = &request.terms.resources;
+        self.nodes.give_back(*node, key, size, assignment.as_deref());
+        self.queues.change_allocated(app.queue, |allocated| allocated.subtract(size));
+        app.allocated.subtract(size);
+
+        let (event, node) = (app.next_event(), &self.nodes[*node]);
+        self.output.messages.events.push(container.event(
+            event,
+            request,
+            node.description(),
+            EventKind::Completed(exit.clone()),
+        ));
+        self.output.journal.completions.push(CompletionRecord {
+            container: key,
+            event,
+            exit,
+            at: now,
+        });
+        self.requests.count_completion(key.app, container.request, node);
+        self.changed_apps.insert(key.app);
+        self.refresh_turn(key.app);
+    }
+
+    /// Expires an application's grants that have gone unlaunched too long, and looks ahead to
+    /// the next. Grants are in order of time, so one timer serves them all.
+    pub(super) fn expire_unlaunched(&mut self, id: AppId, now: Timestamp) {
+        let Some(app) = self.apps.get_mut(&id) else { return };
+        let Some(from) = app.expiring_from.take() else { return };
+        let timeout = self.settings.unlaunched_timeout;
+        let mut expired = Vec::new();
+        for (number, container) in
+            app.containers.range(from..).filter(|(_, container)| container.launch.is_none())
+        {
+            // A restart gives every grant its full time again.
+            let due = container.grant.at.max(self.epoch.started_at) + timeout;
+            if due > now {
+                app.expiring_from = Some(*number);
+                self.expiries.insert((due, id));
+                break;
+            }
+            expired.push(ContainerKey { app: id, number: *number });
+        }
+        for key in expired {
+            let why = format!("it was not launched within {timeout} (timeouts.unlaunched)");
+            self.complete(key, Exit::new(CompletionReason::Expired, why), now);
+        }
+    }
+
+    pub(crate) fn count_occupancy(&self, app: AppId, request: RequestKey) -> Occupancy {
+        // Spares each new ID a pass over all its application's containers.
+        if self.requests[app][request].granted == 0 {
+            return Occupancy::default();
+        }
+        let containers =
+            self.apps[&app].containers.values().filter(|container| container.request == request);
+        containers.map(|container| &self.nodes[container.grant.node]).collect()
+    }
+
+    pub(super) fn recount_occupancy(&mut self, app: AppId, request: RequestKey) {
+        let occupancy = self.count_occupancy(app, request);
+        self.requests.set_occupancy(app, request, occupancy);
+    }
+}

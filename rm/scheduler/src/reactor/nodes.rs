@@ -1,0 +1,256 @@
+//! Nodes join, report, fall silent and are removed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use creel_common::ids::{AppId, ContainerId};
+use creel_common::lifecycle::{CompletionReason, ContainerState, NodeState};
+use creel_common::names::HostName;
+use creel_common::node::{ContainerReport, Exit, NodeDescription};
+use creel_common::problem::{Code, Problem};
+use creel_common::time::{Span, Timestamp};
+use uuid::Uuid;
+
+use crate::nodes::Node;
+use crate::reconcile::{Coverage, Step, reconcile};
+use crate::{ContainerKey, NodeKey, NodeMessage, NodeRecord, Order, Scheduler, Session};
+
+/// A node's registration.
+#[derive(Debug, Clone)]
+pub struct Joining {
+    pub description: NodeDescription,
+    /// The fingerprint of its data directory.
+    pub identity: String,
+    /// Whether it may claim a name that it does not own yet.
+    pub may_claim: bool,
+    pub incarnation: Uuid,
+    pub generation: u64,
+    pub boot_id: String,
+    pub containers: Vec<ContainerReport>,
+    pub apps: Vec<AppId>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Joined {
+    pub session: u64,
+    pub disowned: Vec<ContainerId>,
+}
+
+impl Scheduler {
+    pub fn on_node_join(&mut self, joining: Joining, now: Timestamp) -> Result<Joined, Problem> {
+        joining
+            .description
+            .offer
+            .validate()
+            .map_err(|error| Problem::invalid("node.offer", error))?;
+        let known =
+            self.nodes.directory.owner(&joining.description.name).map(|key| &self.nodes[key]);
+        check_claim(&joining, known)?;
+        let has_rebooted = known.is_some_and(|node| node.record.boot_id != joining.boot_id);
+        let known = known.map(|node| node.key);
+
+        let Joining {
+            description,
+            identity,
+            incarnation,
+            generation,
+            boot_id,
+            containers,
+            apps,
+            ..
+        } = joining;
+        let record = NodeRecord {
+            description: Arc::new(description),
+            state: NodeState::Running,
+            identity,
+            boot_id,
+            removed: false,
+        };
+        let key = self.set_node(known, record);
+        self.last_session += 1;
+        // The epoch keeps a session from before a restart from passing for a new one.
+        let number = u64::from(self.epoch.number) << 32 | self.last_session;
+        self.nodes.set_session(key, Some(Session { number, incarnation, generation }));
+        self.expect_heartbeats(key);
+
+        let coverage =
+            if has_rebooted { Coverage::EverythingAfterReboot } else { Coverage::Everything };
+        let wanted = self.wanted_on(key, self.nodes[key].containers.iter().copied());
+        let disowned = self.take_steps(key, reconcile(wanted, containers, coverage), now);
+        for id in apps {
+            match self.apps.get_mut(&id) {
+                Some(app) => drop(app.launched_on.insert(key)),
+                None => self.order(key, Order::Clean(id)),
+            }
+        }
+        Ok(Joined { session: number, disowned })
+    }
+
+    pub fn on_node_reports(
+        &mut self,
+        name: &HostName,
+        session: u64,
+        reports: Vec<ContainerReport>,
+        now: Timestamp,
+    ) -> Result<(), Problem> {
+        let Some(key) = self.node_in_session(name, Some(session)) else {
+            return Err(Problem::new(Code::RegisterAgain, "this session is over; register again"));
+        };
+        let wanted = self.wanted_on(key, reports.iter().map(|report| report.id.into()));
+        for id in self.take_steps(key, reconcile(wanted, reports, Coverage::Changes), now) {
+            self.order(key, Order::Stop(id));
+        }
+        Ok(())
+    }
+
+    /// Nothing was heard for `timeout` in `session`. It is ignored if a newer one has begun.
+    pub fn on_node_silent(
+        &mut self,
+        name: &HostName,
+        session: Option<u64>,
+        timeout: Span,
+        now: Timestamp,
+    ) {
+        let Some(key) = self.node_in_session(name, session) else { return };
+        let containers: Vec<ContainerKey> = self.nodes[key].containers.iter().copied().collect();
+        for container in containers {
+            let why = format!("node {name} sent no heartbeat for {timeout} (timeouts.node)");
+            self.complete(container, Exit::new(CompletionReason::NodeLost, why), now);
+        }
+        self.set_node(
+            Some(key),
+            NodeRecord { state: NodeState::Lost, ..self.nodes[key].record.clone() },
+        );
+        self.nodes.set_session(key, None);
+        self.output.messages.for_nodes.push((name.clone(), NodeMessage::Lost));
+    }
+
+    /// Frees a lost node's name for another data directory.
+    pub fn on_node_remove(&mut self, name: &HostName) -> Result<(), Problem> {
+        let node = self.find_node(name)?;
+        if node.is_running() {
+            let detail = format!(
+                "node {} is running; stop its node manager, and wait until it is lost",
+                node.name()
+            );
+            return Err(Problem::new(Code::NodeInUse, detail));
+        }
+        self.set_node(Some(node.key), NodeRecord { removed: true, ..node.record.clone() });
+        Ok(())
+    }
+
+    fn node_in_session(&self, name: &HostName, session: Option<u64>) -> Option<NodeKey> {
+        let node = &self.nodes[self.nodes.directory.owner(name)?];
+        (node.is_running() && node.session.map(|open| open.number) == session).then_some(node.key)
+    }
+
+    /// Stores a node's record, and wakes the requests that the change may concern.
+    fn set_node(&mut self, known: Option<NodeKey>, record: NodeRecord) -> NodeKey {
+        let key = match known {
+            Some(key) if self.nodes[key].record == record => return key,
+            Some(key) => {
+                let has_moved = *self.nodes[key].rack() != record.description.rack;
+                self.requests.wake_for_node(&self.nodes[key]);
+                self.nodes.update(key, record.clone());
+                if has_moved {
+                    self.recount_racks(key);
+                }
+                key
+            }
+            None => self.nodes.add(record.clone()),
+        };
+        self.requests.wake_for_node(&self.nodes[key]);
+        self.output.journal.nodes.insert(key, record);
+        self.capacity_changed = true;
+        key
+    }
+
+    /// A node that moves to another rack takes its containers with it.
+    fn recount_racks(&mut self, node: NodeKey) {
+        let containers =
+            self.nodes[node].containers.iter().filter_map(|key| self.live_container(*key));
+        let requests: BTreeSet<_> =
+            containers.map(|container| (container.grant.id.app, container.request)).collect();
+        for (app, request) in requests {
+            if self.requests[app][request].has_maximum() {
+                self.recount_occupancy(app, request);
+            }
+        }
+    }
+
+    pub(crate) fn expect_heartbeats(&mut self, key: NodeKey) {
+        let node = &self.nodes[key];
+        let message =
+            NodeMessage::Expected { identity: node.record.identity.clone(), session: node.session };
+        self.output.messages.for_nodes.push((node.name().clone(), message));
+    }
+
+    /// A node with no session needs no orders: reconciling will repeat those that still matter.
+    pub(super) fn order(&mut self, key: NodeKey, order: Order) {
+        let node = &self.nodes[key];
+        if node.session.is_some() {
+            self.output.messages.for_nodes.push((node.name().clone(), NodeMessage::Order(order)));
+        }
+    }
+
+    /// The states of those `containers` that are live on `node`.
+    fn wanted_on(
+        &self,
+        node: NodeKey,
+        containers: impl Iterator<Item = ContainerKey>,
+    ) -> BTreeMap<ContainerId, ContainerState> {
+        let live = containers
+            .filter_map(|key| self.live_container(key))
+            .filter(|container| container.grant.node == node);
+        live.map(|container| (container.grant.id, container.state())).collect()
+    }
+
+    /// Returns the containers that were disowned.
+    fn take_steps(
+        &mut self,
+        node: NodeKey,
+        steps: Vec<(ContainerId, Step)>,
+        now: Timestamp,
+    ) -> Vec<ContainerId> {
+        let mut disowned = Vec::new();
+        for (id, step) in steps {
+            match step {
+                Step::RecordStart(discovery) => self.record_start(id.into(), discovery, now),
+                Step::Complete(exit) => self.complete(id.into(), exit, now),
+                Step::SendLaunch => self.send_launch(id.into()),
+                Step::SendStop => self.order(node, Order::Stop(id)),
+                Step::Disown => disowned.push(id),
+            }
+        }
+        disowned
+    }
+}
+
+fn check_claim(joining: &Joining, owner: Option<&Node>) -> Result<(), Problem> {
+    let name = &joining.description.name;
+    let is_owner = owner.is_some_and(|owner| owner.record.identity == joining.identity);
+    if !is_owner && !joining.may_claim {
+        let detail = format!(
+            "this credential no longer owns the name {name}; join with a token of the role node"
+        );
+        return Err(Problem::new(Code::Unauthenticated, detail));
+    }
+    let Some(owner) = owner else { return Ok(()) };
+    if !is_owner {
+        let detail = format!(
+            "the name {name} is bound to another data directory; choose another --name or, if that \
+             node is gone for good, run `creel admin remove-node {name}`"
+        );
+        return Err(Problem::new(Code::NameTaken, detail).at("node.name"));
+    }
+    match owner.session {
+        Some(session) if joining.generation < session.generation => {
+            let detail = format!(
+                "node {name} has already registered with generation {}",
+                session.generation
+            );
+            Err(Problem::new(Code::StaleCall, detail).at("generation"))
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,70 @@
+//! Hands over what has happened, with checkpoints, and lets go of applications that are done.
+
+use creel_common::ids::AppId;
+
+use crate::requests::PendingRequest;
+use crate::{AppStatus, Checkpoint, Order, Output, Scheduler};
+
+/// Less history than this is quicker to read back than to checkpoint.
+const LEAST_HISTORY_TO_CHECKPOINT: u64 = 1024;
+
+impl Scheduler {
+    /// The records and messages since the last call.
+    pub fn take_output(&mut self) -> Output {
+        for id in std::mem::take(&mut self.changed_apps) {
+            let app = &self.apps[&id];
+            self.output.messages.statuses.push(AppStatus {
+                app: id,
+                user: app.record.user.clone(),
+                state: app.record.state,
+                cursor: app.cursor,
+                outstanding: self.requests[id].outstanding(),
+            });
+            if app.record.state.has_ended() && app.containers.is_empty() {
+                self.settle(id);
+            } else if self.is_checkpoint_due(id) {
+                self.checkpoint(id);
+            }
+        }
+        self.output.messages.headroom = self.nodes.capacity().minus(&self.queues.root().allocated);
+        std::mem::take(&mut self.output)
+    }
+
+    fn history(&self, id: AppId) -> u64 {
+        self.apps[&id].last_event + self.requests[id].last_revision()
+    }
+
+    /// Waiting until the history is as large as the live set makes the cost constant per grant.
+    fn is_checkpoint_due(&self, id: AppId) -> bool {
+        let app = &self.apps[&id];
+        let live_set = (app.containers.len() + self.requests[id].all().len()) as u64;
+        self.history(id) - app.history_at_checkpoint >= live_set.max(LEAST_HISTORY_TO_CHECKPOINT)
+    }
+
+    fn checkpoint(&mut self, id: AppId) {
+        let history = self.history(id);
+        let Some(app) = self.apps.get_mut(&id) else { return };
+        app.history_at_checkpoint = history;
+        let requests = &self.requests[id];
+        let checkpoint = Checkpoint {
+            last_event: app.last_event,
+            last_container: app.last_container,
+            last_revision: requests.last_revision(),
+            containers: app.containers.keys().copied().collect(),
+            requests: requests.all().iter().map(PendingRequest::checkpoint).collect(),
+        };
+        self.output.journal.checkpoints.insert(id, checkpoint);
+    }
+
+    /// From here on, the application is read from the store. The checkpoint has its final counters.
+    fn settle(&mut self, id: AppId) {
+        self.checkpoint(id);
+        self.requests.remove_app(id);
+        let Some(mut app) = self.apps.remove(&id) else { return };
+        app.record.settled = true;
+        self.output.journal.apps.insert(id, app.record);
+        for node in app.launched_on {
+            self.order(node, Order::Clean(id));
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! The facts that must be stored for the scheduler to be rebuilt.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use creel_common::ids::{AppId, ContainerId, RequestId};
+use creel_common::launch::LaunchSpec;
+use creel_common::lifecycle::{AppState, CompletionReason, FinalStatus, NodeState, Warning};
+use creel_common::names::{HostName, UserName};
+use creel_common::node::{Discovery, Exit, NodeDescription};
+use creel_common::resource_request::{LocalityLevel, Terms};
+use creel_common::resources::Assignment;
+use creel_common::time::Timestamp;
+
+use crate::{NodeKey, RequestKey};
+
+/// Records to store, or to recover from. A map's entry replaces the one before; lists only grow.
+#[derive(Debug, Clone, Default)]
+pub struct Journal {
+    pub nodes: BTreeMap<NodeKey, NodeRecord>,
+    pub apps: BTreeMap<AppId, AppRecord>,
+    pub cursors: BTreeMap<AppId, Cursor>,
+    pub checkpoints: BTreeMap<AppId, Checkpoint>,
+    pub requests: Vec<RequestRecord>,
+    pub grants: Vec<GrantRecord>,
+    pub launches: Vec<LaunchRecord>,
+    pub starts: Vec<StartRecord>,
+    pub stops: Vec<StopRecord>,
+    pub completions: Vec<CompletionRecord>,
+}
+
+impl Journal {
+    /// Adds records that were made after all of these.
+    pub fn append(&mut self, later: Self) {
+        self.nodes.extend(later.nodes);
+        self.apps.extend(later.apps);
+        self.cursors.extend(later.cursors);
+        self.checkpoints.extend(later.checkpoints);
+        self.requests.extend(later.requests);
+        self.grants.extend(later.grants);
+        self.launches.extend(later.launches);
+        self.starts.extend(later.starts);
+        self.stops.extend(later.stops);
+        self.completions.extend(later.completions);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.nodes.is_empty()
+            && self.apps.is_empty()
+            && self.cursors.is_empty()
+            && self.checkpoints.is_empty()
+            && self.requests.is_empty()
+            && self.grants.is_empty()
+            && self.launches.is_empty()
+            && self.starts.is_empty()
+            && self.stops.is_empty()
+            && self.completions.is_empty()
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct NodeRecord {
+    pub description: Arc<NodeDescription>,
+    pub state: NodeState,
+    /// The fingerprint of the data directory that owns the name.
+    pub identity: String,
+    /// A different one at registration means that the node's launch markers may be gone.
+    pub boot_id: String,
+    /// A removed node's name is free. Its record stays, since old containers refer to it.
+    pub removed: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct AppRecord {
+    pub id: AppId,
+    pub attempt: u32,
+    pub name: String,
+    pub user: UserName,
+    pub queue: String,
+    pub kind: Option<String>,
+    pub priority: i32,
+    pub tags: Vec<String>,
+    pub state: AppState,
+    pub final_status: Option<FinalStatus>,
+    pub diagnostics: String,
+    pub tracking_url: Option<String>,
+    pub blacklist: Vec<String>,
+    pub submitted_at: Timestamp,
+    pub started_at: Option<Timestamp>,
+    pub finished_at: Option<Timestamp>,
+    /// Kept so that a repeated submission gets the reply that the first one got.
+    pub submission_warnings: Vec<Warning>,
+    pub idempotency: Option<Idempotency>,
+    /// It has ended and its last container is gone, so recovery can leave it out.
+    pub settled: bool,
+}
+
+/// The key that a submission was made under, and the fingerprint of what was submitted.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Idempotency {
+    pub key: String,
+    pub fingerprint: String,
+}
+
+/// How far an application's master has got.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Cursor {
+    pub acknowledged: u64,
+    pub seq: u64,
+    pub progress: f64,
+}
+
+/// An application's live set at one moment. With it, recovery skips the history before.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Checkpoint {
+    pub last_event: u64,
+    pub last_container: u64,
+    pub last_revision: u64,
+    /// The numbers of the live containers, ascending.
+    pub containers: Vec<u64>,
+    /// One for each request, in order of [`RequestKey`].
+    pub requests: Vec<RequestCheckpoint>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct RequestCheckpoint {
+    /// The revision that holds its current definition.
+    pub defined_in: u64,
+    /// Its latest revision.
+    pub revision: u64,
+    pub granted: u64,
+}
+
+/// A change to a request. Revisions are numbered per application, from 1.
+#[derive(Debug, Clone, PartialEq)]
+pub struct RequestRecord {
+    pub app: AppId,
+    pub revision: u64,
+    pub key: RequestKey,
+    pub id: RequestId,
+    pub count: u64,
+    pub cancelled: bool,
+    /// Kept so that a restart does not begin a locality wait again.
+    pub waiting_since: Option<Timestamp>,
+    /// `None` where only the fields above changed.
+    pub definition: Option<Definition>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Definition {
+    pub nodes: Arc<[HostName]>,
+    pub terms: Arc<Terms>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct GrantRecord {
+    pub id: ContainerId,
+    pub event: u64,
+    /// The revision that defined its request at the time, and so its size and launch spec.
+    pub revision: u64,
+    pub index: u64,
+    pub node: NodeKey,
+    pub locality: LocalityLevel,
+    pub assignment: Option<Arc<Assignment>>,
+    pub at: Timestamp,
+}
+
+/// Names a container among the records, where its grant has the rest of its ID.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ContainerKey {
+    pub app: AppId,
+    pub number: u64,
+}
+
+impl From<ContainerId> for ContainerKey {
+    fn from(id: ContainerId) -> Self {
+        Self { app: id.app, number: id.number }
+    }
+}
+
+/// A launch spec that came after the grant.
+#[derive(Debug, Clone, PartialEq)]
+pub struct LaunchRecord {
+    pub container: ContainerKey,
+    pub spec: Arc<LaunchSpec>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct StartRecord {
+    pub container: ContainerKey,
+    pub event: u64,
+    pub discovery: Discovery,
+    pub at: Timestamp,
+}
+
+/// A decision to stop a launched container, which must outlast a restart.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct StopRecord {
+    pub container: ContainerKey,
+    pub reason: CompletionReason,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct CompletionRecord {
+    pub container: ContainerKey,
+    pub event: u64,
+    pub exit: Exit,
+    pub at: Timestamp,
+}

@@ -1,0 +1,204 @@
+//! One application's part of the cross-reference map.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Index;
+use std::sync::Arc;
+
+use creel_common::ids::RequestId;
+use creel_common::resource_request::{ResourceRequest, Terms};
+use creel_common::resources::Resources;
+use creel_common::time::Timestamp;
+use foldhash::HashMap;
+
+use super::{Occupancy, Place, Shape};
+use crate::RequestCheckpoint;
+use crate::apps::{Exclusion, Exclusions};
+
+/// Numbers an application's requests from 0, in the order first asked. It is the request's turn.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RequestKey(pub u32);
+
+/// Orders an application's requests. The least is served first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Urgency {
+    pub priority: i32,
+    pub key: RequestKey,
+}
+
+impl Urgency {
+    pub const LEAST: Self = Self { priority: i32::MAX, key: RequestKey(u32::MAX) };
+}
+
+/// A `ResourceRequest` with its counter. Once spent, it holds no more than this.
+#[derive(Debug)]
+pub struct PendingRequest {
+    pub key: RequestKey,
+    pub request: ResourceRequest,
+    pub granted: u64,
+    pub cancelled: bool,
+    pub revision: u64,
+    pub defined_in: u64,
+    /// Present exactly while containers are outstanding.
+    pub waiting: Option<Box<Waiting>>,
+    /// Present where the request has a maximum per node or rack.
+    pub occupancy: Option<Box<Occupancy>>,
+}
+
+impl PendingRequest {
+    pub fn new(key: RequestKey, request: ResourceRequest) -> Self {
+        Self {
+            key,
+            request,
+            granted: 0,
+            cancelled: false,
+            revision: 0,
+            defined_in: 0,
+            waiting: None,
+            occupancy: None,
+        }
+    }
+
+    pub fn outstanding(&self) -> u64 {
+        if self.waiting.is_some() { self.request.count - self.granted } else { 0 }
+    }
+
+    pub fn wants_more(&self) -> bool {
+        !self.cancelled && self.request.count > self.granted
+    }
+
+    pub fn has_maximum(&self) -> bool {
+        self.request.terms.max_per_node.is_some() || self.request.terms.max_per_rack.is_some()
+    }
+
+    pub fn urgency(&self) -> Urgency {
+        Urgency { priority: self.request.terms.priority, key: self.key }
+    }
+
+    pub fn checkpoint(&self) -> RequestCheckpoint {
+        RequestCheckpoint {
+            defined_in: self.defined_in,
+            revision: self.revision,
+            granted: self.granted,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Waiting {
+    /// When the request last went from nothing outstanding to something.
+    pub since: Timestamp,
+    pub shape: Arc<Shape>,
+    pub avoided: Exclusions,
+    pub parking: Parking,
+}
+
+impl Waiting {
+    pub(super) fn new(terms: &Terms, since: Timestamp) -> Self {
+        Self {
+            since,
+            shape: Arc::new(Shape {
+                resources: terms.resources.clone(),
+                labels: terms.required_labels(),
+            }),
+            avoided: terms.avoid_nodes.iter().cloned().map(Exclusion::Node).collect(),
+            parking: Parking::default(),
+        }
+    }
+}
+
+/// What must happen before a request that found no room is worth trying again.
+#[derive(Debug, Default)]
+pub struct Parking {
+    pub places: Vec<Place>,
+    pub widens_at: Option<Timestamp>,
+}
+
+#[derive(Debug, Default)]
+pub struct AppRequests {
+    pub(super) keys: HashMap<RequestId, RequestKey>,
+    pub(super) entries: Vec<PendingRequest>,
+    /// Worth trying: new, changed or woken.
+    pub(super) ready: BTreeSet<Urgency>,
+    /// Waiting out a locality delay.
+    pub(super) delayed: BTreeSet<Urgency>,
+    /// Outstanding containers by size. Their total could overflow, so it is not kept.
+    pub(super) demand: BTreeMap<Resources, u64>,
+    pub(super) outstanding: u64,
+    pub(super) last_revision: u64,
+    recent_terms: VecDeque<Arc<Terms>>,
+}
+
+impl Index<RequestKey> for AppRequests {
+    type Output = PendingRequest;
+
+    fn index(&self, key: RequestKey) -> &PendingRequest {
+        &self.entries[key.0 as usize]
+    }
+}
+
+impl AppRequests {
+    pub fn get(&self, id: &RequestId) -> Option<&PendingRequest> {
+        self.keys.get(id).map(|key| &self[*key])
+    }
+
+    /// In order of key.
+    pub fn all(&self) -> &[PendingRequest] {
+        &self.entries
+    }
+
+    pub fn outstanding(&self) -> u64 {
+        self.outstanding
+    }
+
+    pub fn last_revision(&self) -> u64 {
+        self.last_revision
+    }
+
+    /// What the outstanding containers would hold.
+    pub fn pending(&self) -> Resources {
+        let mut pending = Resources::default();
+        self.demand.iter().for_each(|(size, count)| pending.add_times(size, *count));
+        pending
+    }
+
+    /// The more urgent request whose locality delay `urgency` must wait out, if there is one.
+    pub fn holding_back(&self, urgency: Urgency) -> Option<&PendingRequest> {
+        self.delayed
+            .first()
+            .filter(|delayed| delayed.priority < urgency.priority)
+            .map(|delayed| &self[delayed.key])
+    }
+
+    pub fn next_to_try(&self) -> Option<RequestKey> {
+        self.ready
+            .first()
+            .filter(|urgency| self.holding_back(**urgency).is_none())
+            .map(|urgency| urgency.key)
+    }
+
+    pub fn is_ready(&self, request: &PendingRequest) -> bool {
+        self.ready.contains(&request.urgency())
+    }
+
+    /// Equal terms from a recent request, so that a million IDs of a few kinds hold a few terms.
+    pub(super) fn share(&mut self, terms: Arc<Terms>) -> Arc<Terms> {
+        const KINDS_REMEMBERED: usize = 16;
+        if let Some(shared) = self.recent_terms.iter().find(|recent| **recent == terms) {
+            return shared.clone();
+        }
+        self.recent_terms.truncate(KINDS_REMEMBERED - 1);
+        self.recent_terms.push_front(terms.clone());
+        terms
+    }
+
+    pub(super) fn push(&mut self, request: ResourceRequest) -> RequestKey {
+        let key = RequestKey(self.entries.len() as u32);
+        self.keys.insert(request.id.clone(), key);
+        self.entries.push(PendingRequest::new(key, request));
+        key
+    }
+
+    pub(super) fn entry_mut(&mut self, key: RequestKey) -> &mut PendingRequest {
+        &mut self.entries[key.0 as usize]
+    }
+}

@@ -1,0 +1,301 @@
+//! Read-only copies of the scheduler's state, cheap enough to take between scheduling slices.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use creel_common::ids::{AppId, RequestId};
+use creel_common::lifecycle::{ContainerState, NodeState, WaitReason, Warning};
+use creel_common::names::HostName;
+use creel_common::node::NodeDescription;
+use creel_common::problem::{Code, Problem};
+use creel_common::resource_request::ResourceRequest;
+use creel_common::resources::Resources;
+use creel_common::time::Timestamp;
+
+pub use crate::apps::Container;
+pub use crate::recovery::ContainerHistory;
+
+use crate::apps::App;
+use crate::explain::name_warning;
+use crate::nodes::Node;
+use crate::queues::QueueKey;
+use crate::recovery::replay_requests;
+use crate::requests::PendingRequest;
+use crate::{
+    AppRecord, Checkpoint, Cursor, Epoch, RecoveryError, RequestKey, RequestRecord, Scheduler,
+};
+
+/// What some applications hold and want.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub allocated: Resources,
+    pub pending: Resources,
+    pub active_apps: u64,
+    pub live_containers: u64,
+    pub outstanding: u64,
+}
+
+impl Usage {
+    fn add(&mut self, other: &Self) {
+        self.allocated.add(&other.allocated);
+        self.pending.add(&other.pending);
+        self.active_apps += other.active_apps;
+        self.live_containers += other.live_containers;
+        self.outstanding = self.outstanding.saturating_add(other.outstanding);
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct AppView {
+    pub record: AppRecord,
+    pub cursor: Cursor,
+    pub usage: Usage,
+    pub warnings: Vec<Warning>,
+}
+
+/// An application's requests and live containers as of one event.
+#[derive(Debug, Clone)]
+pub struct Inventory {
+    pub record: AppRecord,
+    pub cursor: Cursor,
+    pub last_event: u64,
+    pub requests: Vec<RequestView>,
+    pub containers: Vec<(ContainerHistory, Arc<NodeDescription>)>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct RequestView {
+    pub key: RequestKey,
+    pub request: ResourceRequest,
+    pub granted: u64,
+    pub outstanding: u64,
+    pub cancelled: bool,
+    pub wait: Option<Wait>,
+}
+
+impl RequestView {
+    fn new(entry: &PendingRequest, wait: Option<Wait>) -> Self {
+        let PendingRequest { key, granted, cancelled, .. } = *entry;
+        Self {
+            key,
+            request: entry.request.clone(),
+            granted,
+            outstanding: entry.outstanding(),
+            cancelled,
+            wait,
+        }
+    }
+
+    /// Requests of a settled application, from the revisions that its last checkpoint names.
+    pub fn settled(
+        records: Vec<RequestRecord>,
+        checkpoint: &Checkpoint,
+    ) -> Result<Vec<Self>, RecoveryError> {
+        Ok(replay_requests(records, checkpoint)?
+            .values()
+            .map(|(entry, _)| Self::new(entry, None))
+            .collect())
+    }
+}
+
+/// Why a request has containers outstanding.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Wait {
+    pub reason: WaitReason,
+    pub detail: String,
+    pub since: Timestamp,
+    pub widens_at: Option<Timestamp>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct NodeView {
+    pub description: Arc<NodeDescription>,
+    pub state: NodeState,
+    pub capacity: Resources,
+    pub allocated: Resources,
+    pub live_containers: u64,
+}
+
+impl From<&Node> for NodeView {
+    fn from(node: &Node) -> Self {
+        Self {
+            description: node.description().clone(),
+            state: node.record.state,
+            capacity: node.ledger.capacity().clone(),
+            allocated: node.ledger.held().amounts.clone(),
+            live_containers: node.containers.len() as u64,
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct QueueView {
+    pub path: String,
+    pub parent: Option<String>,
+    pub accepts_apps: bool,
+    pub usage: Usage,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ClusterView {
+    pub epoch: Epoch,
+    pub running_nodes: u64,
+    pub lost_nodes: u64,
+    pub capacity: Resources,
+    pub usage: Usage,
+}
+
+impl Scheduler {
+    fn usage(&self, app: &App) -> Usage {
+        let requests = &self.requests[app.record.id];
+        Usage {
+            allocated: app.allocated.clone(),
+            pending: requests.pending(),
+            active_apps: u64::from(!app.record.state.has_ended()),
+            live_containers: app.containers.len() as u64,
+            outstanding: requests.outstanding(),
+        }
+    }
+
+    /// `None`, here and below, for an application that has settled or never was.
+    pub fn app(&self, id: AppId) -> Option<AppView> {
+        let app = self.apps.get(&id)?;
+        let warnings =
+            if app.record.state.has_ended() { Vec::new() } else { self.cluster_warnings() };
+        Some(AppView {
+            record: app.record.clone(),
+            cursor: app.cursor,
+            usage: self.usage(app),
+            warnings,
+        })
+    }
+
+    pub fn request(
+        &self,
+        app: AppId,
+        id: &RequestId,
+        now: Timestamp,
+    ) -> Option<Option<RequestView>> {
+        let found = self.apps.get(&app)?;
+        Some(
+            self.requests[app]
+                .get(id)
+                .map(|entry| RequestView::new(entry, self.explain(found, entry, now))),
+        )
+    }
+
+    /// The requests from `first` on: all of them, or those that do or do not wait.
+    pub fn requests(
+        &self,
+        id: AppId,
+        first: RequestKey,
+        waiting: Option<bool>,
+        now: Timestamp,
+    ) -> Option<impl Iterator<Item = RequestView>> {
+        let app = self.apps.get(&id)?;
+        let entries = self.requests[id].all().iter().skip(first.0 as usize);
+        let selected = entries
+            .filter(move |entry| waiting.is_none_or(|waiting| waiting == entry.waiting.is_some()));
+        Some(selected.map(move |entry| RequestView::new(entry, self.explain(app, entry, now))))
+    }
+
+    /// The numbers above `after` of the application's live containers in `state`.
+    pub fn containers_in(
+        &self,
+        id: AppId,
+        state: ContainerState,
+        after: u64,
+    ) -> impl Iterator<Item = u64> {
+        let containers = self
+            .apps
+            .get(&id)
+            .into_iter()
+            .flat_map(move |app| app.containers.range(after.saturating_add(1)..));
+        containers
+            .filter(move |(_, container)| container.state() == state)
+            .map(|(number, _)| *number)
+    }
+
+    pub fn inventory(&self, id: AppId, now: Timestamp) -> Option<Inventory> {
+        let app = self.apps.get(&id)?;
+        let containers = app.containers.values().map(|container| {
+            let request = self.requests[id][container.request].request.clone();
+            let node = self.nodes[container.grant.node].description().clone();
+            (ContainerHistory { container: container.clone(), request, completion: None }, node)
+        });
+        Some(Inventory {
+            record: app.record.clone(),
+            cursor: app.cursor,
+            last_event: app.last_event,
+            requests: self.requests(id, RequestKey(0), None, now)?.collect(),
+            containers: containers.collect(),
+        })
+    }
+
+    pub(crate) fn find_node(&self, name: &HostName) -> Result<&Node, Problem> {
+        self.nodes.resolve(name).ok_or_else(|| {
+            let detail = name_warning(&self.nodes, name).map(|warning| warning.detail);
+            Problem::new(Code::NotFound, detail.unwrap_or_default())
+        })
+    }
+
+    pub fn node(&self, name: &HostName) -> Result<NodeView, Problem> {
+        self.find_node(name).map(NodeView::from)
+    }
+
+    pub fn node_key(&self, name: &HostName) -> Result<crate::NodeKey, Problem> {
+        self.find_node(name).map(|node| node.key)
+    }
+
+    /// The nodes whose names, in lower case, sort after `after`.
+    pub fn nodes(&self, after: &str) -> impl Iterator<Item = NodeView> {
+        self.nodes.directory.after(after).map(|key| NodeView::from(&self.nodes[key]))
+    }
+
+    /// The full path of the queue that `name` means.
+    pub fn queue_path(&self, name: &str) -> Result<String, Problem> {
+        let key =
+            self.queues.resolve(name).map_err(|detail| Problem::new(Code::NotFound, detail))?;
+        Ok(self.queues[key].path.clone())
+    }
+
+    /// Every queue, in order of path.
+    pub fn queues(&self) -> Vec<QueueView> {
+        let mut usages: BTreeMap<QueueKey, Usage> = BTreeMap::new();
+        for app in self.apps.values() {
+            let usage = self.usage(app);
+            self.queues
+                .lineage(app.queue)
+                .for_each(|key| usages.entry(key).or_default().add(&usage));
+        }
+        let view = |key| {
+            let queue = &self.queues[key];
+            QueueView {
+                path: queue.path.clone(),
+                parent: queue
+                    .parent
+                    .map(|parent| self.queues[parent].path.clone())
+                    .filter(|path| !path.is_empty()),
+                accepts_apps: queue.accepts_apps,
+                usage: usages.remove(&key).unwrap_or_default(),
+            }
+        };
+        self.queues.keys().map(view).collect()
+    }
+
+    pub fn cluster(&self) -> ClusterView {
+        let mut usage = Usage::default();
+        self.apps.values().for_each(|app| usage.add(&self.usage(app)));
+        ClusterView {
+            epoch: self.epoch,
+            running_nodes: self.nodes.running() as u64,
+            lost_nodes: self
+                .nodes
+                .iter()
+                .filter(|node| !node.is_running() && !node.record.removed)
+                .count() as u64,
+            capacity: self.nodes.capacity().clone(),
+            usage,
+        }
+    }
+}

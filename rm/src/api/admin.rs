@@ -1,0 +1,59 @@
+//! Tokens, and the consistency check.
+
+use axum::Json;
+use axum::http::StatusCode;
+use creel_common::problem::Problem;
+use creel_common::server::{Body, Query};
+use creel_common::wire::{Check, IssuedToken, Page, PageQuery, TokenCall, TokenInfo};
+use utoipa_axum::routes;
+
+use super::extract::{As, TokenInPath};
+use super::{Reply, Routes, State};
+use crate::service::access::Admin;
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(issue_token, list_tokens))
+        .routes(routes!(revoke_token))
+        .routes(routes!(check))
+}
+
+/// Issue a token
+#[utoipa::path(post, path = "/v1/admin/tokens", tag = "admin", request_body = TokenCall,
+    responses((status = 201, description = "The token, which is shown only this once.", body = IssuedToken)))]
+async fn issue_token(
+    service: State,
+    As(admin): As<Admin>,
+    Body(call): Body<TokenCall>,
+) -> Result<(StatusCode, Json<IssuedToken>), Problem> {
+    Ok((StatusCode::CREATED, Json(service.tokens.issue(admin, call).await?)))
+}
+
+/// List tokens
+#[utoipa::path(get, path = "/v1/admin/tokens", tag = "admin", params(PageQuery),
+    responses((status = 200, description = "A page of tokens, oldest first, without their secrets.", body = Page<TokenInfo>)))]
+async fn list_tokens(
+    service: State,
+    As(admin): As<Admin>,
+    Query(query): Query<PageQuery>,
+) -> Reply<Page<TokenInfo>> {
+    service.tokens.list(admin, query).map(Json)
+}
+
+/// Revoke a token
+#[utoipa::path(delete, path = "/v1/admin/tokens/{id}", tag = "admin", params(("id" = String, Path)),
+    responses((status = 200, description = "The token, which no longer works.", body = TokenInfo)))]
+async fn revoke_token(
+    service: State,
+    As(admin): As<Admin>,
+    TokenInPath(id): TokenInPath,
+) -> Reply<TokenInfo> {
+    service.tokens.revoke(admin, &id).await.map(Json)
+}
+
+/// Recount every total from the containers
+#[utoipa::path(get, path = "/v1/admin/check", tag = "admin",
+    responses((status = 200, description = "What does not add up, if anything.", body = Check)))]
+async fn check(service: State, As(admin): As<Admin>) -> Reply<Check> {
+    service.check(admin).await.map(Json)
+}

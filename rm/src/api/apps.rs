@@ -1,0 +1,130 @@
+//! Applications and their requests.
+
+use axum::Json;
+use axum::http::StatusCode;
+use creel_common::ids::{AppId, RequestId};
+use creel_common::problem::Problem;
+use creel_common::server::{Body, Query};
+use creel_common::wire::{
+    AllocateCall, AllocateReply, App, AppsQuery, FinishCall, Page, RegisterCall, Registered,
+    RequestStatus, RequestsQuery, Submission, Submitted,
+};
+use utoipa_axum::routes;
+
+use super::extract::{As, IdempotencyKey, RequestInPath};
+use super::{Reply, Routes, State};
+use crate::service::access::{AppManager, AppReader, Reader, Submitter};
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(submit_app, list_apps))
+        .routes(routes!(get_app, kill_app))
+        .routes(routes!(register))
+        .routes(routes!(allocate))
+        .routes(routes!(finish))
+        .routes(routes!(list_requests))
+        .routes(routes!(get_request))
+}
+
+/// Submit an application
+///
+/// The caller is its master, and must call `register` or `allocate` within the AM timeout.
+#[utoipa::path(post, path = "/v1/apps", tag = "apps", request_body = Submission,
+    params(("Idempotency-Key" = Option<String>, Header, description = "The same user, key and body get the first reply again.")),
+    responses((status = 201, description = "It is accepted, and stored.", body = Submitted)))]
+async fn submit_app(
+    service: State,
+    As(submitter): As<Submitter>,
+    IdempotencyKey(key): IdempotencyKey,
+    Body(submission): Body<Submission>,
+) -> Result<(StatusCode, Json<Submitted>), Problem> {
+    Ok((StatusCode::CREATED, Json(service.submit(submitter, submission, key).await?)))
+}
+
+/// List applications
+///
+/// A user sees only their own.
+#[utoipa::path(get, path = "/v1/apps", tag = "apps", params(AppsQuery),
+    responses((status = 200, description = "A page of applications, oldest first.", body = Page<App>)))]
+async fn list_apps(
+    service: State,
+    As(reader): As<Reader>,
+    Query(query): Query<AppsQuery>,
+) -> Reply<Page<App>> {
+    service.apps(reader, query).await.map(Json)
+}
+
+/// Read an application
+#[utoipa::path(get, path = "/v1/apps/{id}", tag = "apps", params(("id" = AppId, Path)),
+    responses((status = 200, description = "The application.", body = App)))]
+async fn get_app(service: State, reader: AppReader) -> Reply<App> {
+    service.app(reader).await.map(Json)
+}
+
+/// Kill an application
+///
+/// Its containers are stopped. One that has already ended stays as it is.
+#[utoipa::path(delete, path = "/v1/apps/{id}", tag = "apps", params(("id" = AppId, Path)),
+    responses((status = 200, description = "The application, which has ended.", body = App)))]
+async fn kill_app(service: State, manager: AppManager) -> Reply<App> {
+    service.kill(manager).await.map(Json)
+}
+
+/// Announce the master
+///
+/// It may be repeated, and a first `allocate` implies it.
+#[utoipa::path(post, path = "/v1/apps/{id}/register", tag = "masters", params(("id" = AppId, Path)), request_body = RegisterCall,
+    responses((status = 200, description = "Where the application stands.", body = Registered)))]
+async fn register(
+    service: State,
+    manager: AppManager,
+    Body(call): Body<RegisterCall>,
+) -> Reply<Registered> {
+    service.register(manager, call).await.map(Json)
+}
+
+/// Ask for containers, and collect events
+///
+/// This is also the master's heartbeat. The reply comes as soon as there is an event after
+/// `ack`, or when `wait` ends.
+#[utoipa::path(post, path = "/v1/apps/{id}/allocate", tag = "masters", params(("id" = AppId, Path)), request_body = AllocateCall,
+    responses((status = 200, description = "The unacknowledged events.", body = AllocateReply)))]
+async fn allocate(
+    service: State,
+    manager: AppManager,
+    Body(call): Body<AllocateCall>,
+) -> Reply<AllocateReply> {
+    service.allocate(manager, call).await.map(Json)
+}
+
+/// Finish the application
+#[utoipa::path(post, path = "/v1/apps/{id}/finish", tag = "masters", params(("id" = AppId, Path)), request_body = FinishCall,
+    responses((status = 200, description = "The application, which has ended.", body = App)))]
+async fn finish(service: State, manager: AppManager, Body(call): Body<FinishCall>) -> Reply<App> {
+    service.finish(manager, call).await.map(Json)
+}
+
+/// List an application's requests
+///
+/// This is its part of `PendingRequests`, the map from (`AppId`, `RequestId`) to `ResourceRequest`.
+#[utoipa::path(get, path = "/v1/apps/{id}/requests", tag = "apps", params(("id" = AppId, Path), RequestsQuery),
+    responses((status = 200, description = "A page of requests, in the order first asked.", body = Page<RequestStatus>)))]
+async fn list_requests(
+    service: State,
+    reader: AppReader,
+    Query(query): Query<RequestsQuery>,
+) -> Reply<Page<RequestStatus>> {
+    service.requests(reader, query).await.map(Json)
+}
+
+/// Read a request
+#[utoipa::path(get, path = "/v1/apps/{id}/requests/{request_id}", tag = "apps",
+    params(("id" = AppId, Path), ("request_id" = RequestId, Path)),
+    responses((status = 200, description = "The request, with why it waits.", body = RequestStatus)))]
+async fn get_request(
+    service: State,
+    reader: AppReader,
+    RequestInPath(id): RequestInPath,
+) -> Reply<RequestStatus> {
+    service.request(reader, id).await.map(Json)
+}

@@ -1,0 +1,84 @@
+//! Nodes, and the protocol that their managers speak.
+
+use axum::Json;
+use axum::http::StatusCode;
+use creel_common::names::HostName;
+use creel_common::problem::Problem;
+use creel_common::server::{Body, Query};
+use creel_common::wire::{
+    Heartbeat, Node, NodeRegistration, NodeSession, NodesQuery, Orders, Page,
+};
+use utoipa_axum::routes;
+
+use super::extract::{As, NodeInPath};
+use super::{Reply, Routes, State};
+use crate::service::access::{Admin, JoinedNode, NodeReader, Registrant};
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(list_nodes, register_node))
+        .routes(routes!(get_node, remove_node))
+        .routes(routes!(heartbeat))
+}
+
+/// List nodes
+#[utoipa::path(get, path = "/v1/nodes", tag = "nodes", params(NodesQuery),
+    responses((status = 200, description = "A page of nodes, by name.", body = Page<Node>)))]
+async fn list_nodes(
+    service: State,
+    As(reader): As<NodeReader>,
+    Query(query): Query<NodesQuery>,
+) -> Reply<Page<Node>> {
+    service.nodes(reader, query).await.map(Json)
+}
+
+/// Read a node
+#[utoipa::path(get, path = "/v1/nodes/{name}", tag = "nodes", params(("name" = HostName, Path)),
+    responses((status = 200, description = "The node.", body = Node)))]
+async fn get_node(
+    service: State,
+    As(reader): As<NodeReader>,
+    NodeInPath(name): NodeInPath,
+) -> Reply<Node> {
+    service.node(reader, name).await.map(Json)
+}
+
+/// Remove a lost node
+///
+/// Its name is then free for another data directory.
+#[utoipa::path(delete, path = "/v1/nodes/{name}", tag = "admin", params(("name" = HostName, Path)),
+    responses((status = 204, description = "It is removed.")))]
+async fn remove_node(
+    service: State,
+    As(admin): As<Admin>,
+    NodeInPath(name): NodeInPath,
+) -> Result<StatusCode, Problem> {
+    service.remove_node(admin, name).await.map(|()| StatusCode::NO_CONTENT)
+}
+
+/// Register a node
+///
+/// The first registration binds the name to `identity`, and another claimant gets 409.
+#[utoipa::path(post, path = "/v1/nodes", tag = "node protocol", request_body = NodeRegistration,
+    responses((status = 200, description = "The new session.", body = NodeSession)))]
+async fn register_node(
+    service: State,
+    As(registrant): As<Registrant>,
+    Body(registration): Body<NodeRegistration>,
+) -> Reply<NodeSession> {
+    service.register_node(registrant, registration).await.map(Json)
+}
+
+/// Report containers, and wait for orders
+///
+/// A 409 `register_again` means that the session is over.
+#[utoipa::path(post, path = "/v1/nodes/{name}/heartbeat", tag = "node protocol", params(("name" = HostName, Path)), request_body = Heartbeat,
+    responses((status = 200, description = "The unacknowledged orders.", body = Orders)))]
+async fn heartbeat(
+    service: State,
+    As(node): As<JoinedNode>,
+    NodeInPath(name): NodeInPath,
+    Body(heartbeat): Body<Heartbeat>,
+) -> Reply<Orders> {
+    service.heartbeat(node, name, heartbeat).await.map(Json)
+}

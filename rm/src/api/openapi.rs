@@ -1,0 +1,51 @@
+//! The OpenAPI document, generated from the routes.
+
+use std::sync::LazyLock;
+
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
+use creel_common::wire::{LogStream, ProblemDocument};
+use utoipa::OpenApi;
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
+use utoipa::openapi::{Content, Ref, ResponseBuilder};
+use utoipa_axum::routes;
+
+use super::Routes;
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "Creel", description = "The REST API of Creel's resource manager."),
+    security(("token" = [])),
+    components(schemas(ProblemDocument, LogStream))
+)]
+struct Preamble;
+
+pub fn routes() -> Routes {
+    Routes::new().routes(routes!(get_openapi))
+}
+
+/// Read this document
+#[utoipa::path(get, path = "/openapi.json", tag = "cluster", security(()),
+    responses((status = 200, description = "The OpenAPI document.", content_type = "application/json", body = Object)))]
+async fn get_openapi() -> impl IntoResponse {
+    static DOCUMENT: LazyLock<String> = LazyLock::new(openapi_json);
+    ([(CONTENT_TYPE, "application/json")], DOCUMENT.as_str())
+}
+
+/// The text of `docs/openapi.json`.
+pub fn openapi_json() -> String {
+    let mut document = Preamble::openapi().merge_from(super::routes().into_openapi());
+    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    document.components.get_or_insert_default().add_security_scheme("token", bearer);
+
+    let refusal = ResponseBuilder::new()
+        .description("The call was refused. `code` says why.")
+        .content("application/problem+json", Content::new(Some(Ref::from_schema_name("Problem"))))
+        .build();
+    for path in document.paths.paths.values_mut() {
+        for operation in [&mut path.get, &mut path.post, &mut path.delete].into_iter().flatten() {
+            operation.responses.responses.insert("default".to_owned(), refusal.clone().into());
+        }
+    }
+    document.to_pretty_json().expect("the document has only string keys") + "\n"
+}

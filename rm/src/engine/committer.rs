@@ -1,0 +1,66 @@
+//! Stores what the engine has decided, and only then lets anyone hear of it.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use creel_scheduler::Journal;
+use tokio::runtime::Handle;
+use tokio::sync::{mpsc, oneshot};
+
+use super::{Slice, UNCOMMITTED_SLICES};
+use crate::mailboxes::Mailboxes;
+use crate::store::Store;
+
+/// It has a thread of its own, so that its statements never queue behind HTTP calls.
+pub fn spawn(
+    slices: mpsc::Receiver<Slice>,
+    store: Store,
+    mailboxes: Arc<Mailboxes>,
+) -> Result<oneshot::Receiver<anyhow::Error>> {
+    let (report, failure) = oneshot::channel();
+    let runtime = Handle::current();
+    std::thread::Builder::new().name("committer".to_owned()).spawn(move || {
+        let result = runtime.block_on(commit_then_tell(slices, &store, &mailboxes));
+        mailboxes.close();
+        if let Err(error) = result {
+            // Nobody is listening if the process is on its way out.
+            let _ = report.send(error);
+        }
+    })?;
+    Ok(failure)
+}
+
+async fn commit_then_tell(
+    mut slices: mpsc::Receiver<Slice>,
+    store: &Store,
+    mailboxes: &Mailboxes,
+) -> Result<()> {
+    let mut batch = Vec::new();
+    // All that was decided during one commit goes into the next.
+    while slices.recv_many(&mut batch, UNCOMMITTED_SLICES).await > 0 {
+        let mut journal = Journal::default();
+        batch
+            .iter_mut()
+            .for_each(|slice| journal.append(std::mem::take(&mut slice.output.journal)));
+        if !journal.is_empty() {
+            store.commit(&journal).await.context("a commit failed")?;
+            log_changes(&journal);
+        }
+        for Slice { output, replies } in batch.drain(..) {
+            mailboxes.deliver(output.messages);
+            replies.into_iter().for_each(|reply| reply());
+        }
+    }
+    Ok(())
+}
+
+/// Nodes and ends of applications are logged. Containers are too many.
+fn log_changes(journal: &Journal) {
+    for node in journal.nodes.values() {
+        let state = if node.removed { "removed" } else { node.state.as_str() };
+        tracing::info!(node = %node.description.name, rack = %node.description.rack, "node is {state}");
+    }
+    for app in journal.apps.values().filter(|app| app.settled) {
+        tracing::info!(app = %app.id, user = %app.user, state = %app.state, diagnostics = ?app.diagnostics, "application ended");
+    }
+}

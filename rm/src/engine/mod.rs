@@ -1,0 +1,122 @@
+//! The one thread that owns the scheduler.
+
+mod committer;
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender, TrySendError};
+use std::time::Duration;
+
+use anyhow::Result;
+use creel_common::problem::{Code, Problem};
+use creel_common::time::Timestamp;
+use creel_scheduler::{Output, Scheduler};
+use tokio::sync::{mpsc as async_mpsc, oneshot};
+
+use crate::clock::Clock;
+use crate::mailboxes::Mailboxes;
+use crate::store::Store;
+
+/// Enough for every node of a large cluster to register at once.
+const QUEUED_COMMANDS: usize = 65_536;
+/// A slice takes a few milliseconds, which is the most that it adds to anyone's call.
+const COMMANDS_PER_SLICE: usize = 256;
+const ATTEMPTS_PER_SLICE: usize = 4096;
+/// How far deciding may run ahead of the disk.
+const UNCOMMITTED_SLICES: usize = 32;
+
+type Command = Box<dyn FnOnce(&mut Scheduler, Timestamp) -> Reply + Send>;
+/// Hands a command's result to its caller.
+type Reply = Box<dyn FnOnce() + Send>;
+
+/// What one slice decided. Nobody hears of it before its journal is stored.
+struct Slice {
+    output: Output,
+    replies: Vec<Reply>,
+}
+
+pub struct Engine {
+    commands: SyncSender<Command>,
+}
+
+impl Engine {
+    /// The receiver gets the error that ends the engine. Otherwise it ends when dropped.
+    pub fn start(
+        scheduler: Scheduler,
+        store: Store,
+        mailboxes: Arc<Mailboxes>,
+        clock: Clock,
+    ) -> Result<(Self, oneshot::Receiver<anyhow::Error>)> {
+        let (commands, queued) = mpsc::sync_channel(QUEUED_COMMANDS);
+        let (slices, decided) = async_mpsc::channel(UNCOMMITTED_SLICES);
+        let failure = committer::spawn(decided, store, mailboxes)?;
+        std::thread::Builder::new()
+            .name("engine".to_owned())
+            .spawn(move || decide(scheduler, &queued, &slices, clock))?;
+        Ok((Self { commands }, failure))
+    }
+
+    /// Runs `command` on the scheduler. The result comes once all that it saw or did is on disk.
+    pub async fn call<T: Send + 'static>(
+        &self,
+        command: impl FnOnce(&mut Scheduler, Timestamp) -> T + Send + 'static,
+    ) -> Result<T, Problem> {
+        let (sender, receiver) = oneshot::channel();
+        self.queue(Box::new(move |scheduler, now| {
+            let result = command(scheduler, now);
+            Box::new(move || drop(sender.send(result)))
+        }))?;
+        receiver.await.map_err(|_| recovering())
+    }
+
+    /// Runs `command` on the scheduler, for a caller that needs no answer.
+    pub fn tell(
+        &self,
+        command: impl FnOnce(&mut Scheduler, Timestamp) + Send + 'static,
+    ) -> Result<(), Problem> {
+        self.queue(Box::new(move |scheduler, now| {
+            command(scheduler, now);
+            Box::new(|| ())
+        }))
+    }
+
+    fn queue(&self, command: Command) -> Result<(), Problem> {
+        self.commands.try_send(command).map_err(|error| match error {
+            TrySendError::Full(_) => Problem::new(
+                Code::Unavailable,
+                "the resource manager is overloaded; try again shortly",
+            ),
+            TrySendError::Disconnected(_) => recovering(),
+        })
+    }
+}
+
+pub fn recovering() -> Problem {
+    Problem::new(
+        Code::Unavailable,
+        "the resource manager could not store its state, and is recovering; try again shortly",
+    )
+}
+
+fn decide(
+    mut scheduler: Scheduler,
+    commands: &Receiver<Command>,
+    slices: &async_mpsc::Sender<Slice>,
+    clock: Clock,
+) {
+    loop {
+        let idle = scheduler
+            .next_deadline()
+            .map_or(Duration::MAX, |deadline| deadline.since(clock.now()).duration());
+        let first = match commands.recv_timeout(idle) {
+            Ok(command) => Some(command),
+            Err(RecvTimeoutError::Timeout) => None,
+            Err(RecvTimeoutError::Disconnected) => return,
+        };
+        let queued = first.into_iter().chain(commands.try_iter()).take(COMMANDS_PER_SLICE);
+        let replies = queued.map(|command| command(&mut scheduler, clock.now())).collect();
+        scheduler.schedule(clock.now(), ATTEMPTS_PER_SLICE);
+        if slices.blocking_send(Slice { output: scheduler.take_output(), replies }).is_err() {
+            return;
+        }
+    }
+}

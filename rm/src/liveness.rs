@@ -1,0 +1,114 @@
+//! Notices masters and nodes that have fallen silent. Their heartbeats never reach the engine.
+
+use std::sync::Weak;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::time::{Duration, Instant};
+
+use creel_common::time::Span;
+
+use crate::config::Timeouts;
+use crate::term::Term;
+
+/// How long one master or node has been silent.
+#[derive(Debug)]
+pub struct Pulse {
+    silent_ms: AtomicU64,
+    calls_in_progress: AtomicU32,
+}
+
+/// A call in progress, during which its caller counts as alive.
+pub struct Presence<'a>(&'a Pulse);
+
+impl Pulse {
+    /// Marks a call since the last sweep, whose interval must not count as silence.
+    const JUST_HEARD: u64 = u64::MAX;
+
+    pub fn new() -> Self {
+        Self { silent_ms: AtomicU64::new(Self::JUST_HEARD), calls_in_progress: AtomicU32::new(0) }
+    }
+
+    pub fn beat(&self) {
+        self.silent_ms.store(Self::JUST_HEARD, Relaxed);
+    }
+
+    pub fn presence(&self) -> Presence<'_> {
+        self.calls_in_progress.fetch_add(1, Relaxed);
+        Presence(self)
+    }
+
+    /// Counts `elapsed` as silence, and says whether that makes `timeout`.
+    fn has_expired(&self, elapsed: Duration, timeout: Span) -> bool {
+        if self.calls_in_progress.load(Relaxed) > 0 {
+            self.beat();
+        }
+        let older = |silent_ms: u64| {
+            if silent_ms == Self::JUST_HEARD { 0 } else { silent_ms + elapsed.as_millis() as u64 }
+        };
+        older(self.silent_ms.update(Relaxed, Relaxed, older)) >= timeout.millis()
+    }
+}
+
+impl Drop for Presence<'_> {
+    fn drop(&mut self) {
+        self.0.beat();
+        self.0.calls_in_progress.fetch_sub(1, Relaxed);
+    }
+}
+
+/// Reports the silent to the engine, until the term is over.
+pub async fn watch(term: Weak<Term>, timeouts: Timeouts) {
+    let interval = (timeouts.node.min(timeouts.am).duration() / 20)
+        .clamp(Duration::from_millis(10), Duration::from_millis(500));
+    loop {
+        let before = Instant::now();
+        tokio::time::sleep(interval).await;
+        // Time in which this process was frozen or starved is not the callers' silence.
+        let elapsed = before.elapsed().min(2 * interval);
+        let Some(term) = term.upgrade() else { return };
+
+        // If the engine's queue is full, the next sweep finds them again.
+        for app in
+            term.mailboxes.apps_where(|mailbox| mailbox.pulse.has_expired(elapsed, timeouts.am))
+        {
+            let _ = term
+                .engine
+                .tell(move |scheduler, now| scheduler.on_master_silent(app, timeouts.am, now));
+        }
+        for node in
+            term.mailboxes.nodes_where(|mailbox| mailbox.pulse.has_expired(elapsed, timeouts.node))
+        {
+            let session = node.session.map(|session| session.number);
+            let _ = term.engine.tell(move |scheduler, now| {
+                scheduler.on_node_silent(&node.name, session, timeouts.node, now)
+            });
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sweeps_until_expiry(pulse: &Pulse) -> Option<usize> {
+        (1..100).find(|_| pulse.has_expired(Duration::from_secs(1), Span::from_secs(3)))
+    }
+
+    #[test]
+    fn nobody_expires_before_a_whole_timeout_of_silence() {
+        let pulse = Pulse::new();
+        // The first interval may have been all but over when the call came.
+        assert_eq!(sweeps_until_expiry(&pulse), Some(4));
+        pulse.beat();
+        assert_eq!(sweeps_until_expiry(&pulse), Some(4));
+    }
+
+    #[test]
+    fn a_parked_call_keeps_its_caller_alive() {
+        let pulse = Pulse::new();
+        let call = pulse.presence();
+        assert_eq!(sweeps_until_expiry(&pulse), None);
+        drop(call);
+        assert_eq!(sweeps_until_expiry(&pulse), Some(4));
+    }
+}

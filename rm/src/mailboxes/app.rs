@@ -1,0 +1,84 @@
+//! One application's unacknowledged events.
+
+use std::collections::VecDeque;
+
+use creel_common::lifecycle::AppState;
+use creel_common::names::UserName;
+use creel_common::time::Span;
+use creel_scheduler::{AppStatus, Cursor, Event, MAX_UNACKNOWLEDGED_EVENTS};
+use tokio::sync::watch;
+
+use super::Closed;
+use crate::liveness::Pulse;
+
+pub struct AppMailbox {
+    pub user: UserName,
+    pub pulse: Pulse,
+    contents: watch::Sender<Contents>,
+}
+
+#[derive(Default)]
+struct Contents {
+    is_registered: bool,
+    cursor: Cursor,
+    outstanding: u64,
+    events: VecDeque<Event>,
+    closed: Option<Closed>,
+}
+
+/// What a poll found.
+pub struct Delivery {
+    pub events: Vec<Event>,
+    /// The last of the events, or else the last one acknowledged.
+    pub cursor: u64,
+    pub outstanding: u64,
+}
+
+impl AppMailbox {
+    pub(super) fn new(status: &AppStatus) -> Self {
+        Self { user: status.user.clone(), pulse: Pulse::new(), contents: watch::Sender::default() }
+    }
+
+    pub(super) fn deliver(&self, status: &AppStatus, events: impl Iterator<Item = Event>) {
+        self.contents.send_modify(|contents| {
+            contents.is_registered = status.state == AppState::Running;
+            contents.cursor = status.cursor;
+            contents.outstanding = status.outstanding;
+            contents.events.extend(events);
+            let acknowledged =
+                contents.events.partition_point(|event| event.number <= status.cursor.acknowledged);
+            contents.events.drain(..acknowledged);
+        });
+    }
+
+    pub(super) fn close(&self, why: Closed) {
+        self.contents.send_modify(|contents| contents.closed = Some(why));
+    }
+
+    /// Whether a call with only these fields would change nothing, so the engine need not see it.
+    pub fn already_has(&self, ack: Option<u64>, seq: Option<u64>, progress: Option<f64>) -> bool {
+        let Contents { is_registered, cursor, .. } = *self.contents.borrow();
+        is_registered
+            && ack.is_none_or(|ack| ack <= cursor.acknowledged)
+            && seq.is_none_or(|seq| seq == cursor.seq)
+            && progress.is_none_or(|progress| progress == cursor.progress)
+    }
+
+    /// The unacknowledged events, as soon as there are any or when `wait` is over.
+    pub async fn poll(&self, wait: Span) -> Result<Delivery, Closed> {
+        if wait > Span::ZERO {
+            let mut changes = self.contents.subscribe();
+            let news = changes
+                .wait_for(|contents| !contents.events.is_empty() || contents.closed.is_some());
+            drop(tokio::time::timeout(wait.duration(), news).await);
+        }
+        let contents = self.contents.borrow();
+        if let Some(why) = contents.closed {
+            return Err(why);
+        }
+        let events: Vec<Event> =
+            contents.events.iter().take(MAX_UNACKNOWLEDGED_EVENTS as usize).cloned().collect();
+        let cursor = events.last().map_or(contents.cursor.acknowledged, |event| event.number);
+        Ok(Delivery { events, cursor, outstanding: contents.outstanding })
+    }
+}

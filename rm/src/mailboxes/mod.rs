@@ -1,0 +1,105 @@
+//! Committed events and orders, held for long polls until they are acknowledged.
+
+mod app;
+mod node;
+
+use std::sync::Arc;
+
+use creel_common::ids::AppId;
+use creel_common::names::HostName;
+use creel_common::resources::Resources;
+use creel_scheduler::{Messages, NodeMessage};
+use dashmap::DashMap;
+use parking_lot::RwLock;
+
+pub use app::AppMailbox;
+pub use node::NodeMailbox;
+
+/// Why a mailbox will get nothing more.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Closed {
+    /// Its application or its session has ended.
+    Ended,
+    /// The term has, and the next one will have a new mailbox.
+    TermOver,
+}
+
+/// One for each active application, and one for each running node.
+#[derive(Default)]
+pub struct Mailboxes {
+    apps: DashMap<AppId, Arc<AppMailbox>>,
+    /// By name in lower case.
+    nodes: DashMap<Box<str>, Arc<NodeMailbox>>,
+    headroom: RwLock<Resources>,
+}
+
+impl Mailboxes {
+    pub fn app(&self, id: AppId) -> Option<Arc<AppMailbox>> {
+        self.apps.get(&id).map(|mailbox| mailbox.clone())
+    }
+
+    pub fn node(&self, name: &HostName) -> Option<Arc<NodeMailbox>> {
+        self.nodes.get(&*name.folded()).map(|mailbox| mailbox.clone())
+    }
+
+    pub fn headroom(&self) -> Resources {
+        self.headroom.read().clone()
+    }
+
+    pub fn apps_where(&self, test: impl Fn(&AppMailbox) -> bool) -> Vec<AppId> {
+        self.apps.iter().filter(|entry| test(entry)).map(|entry| *entry.key()).collect()
+    }
+
+    pub fn nodes_where(&self, test: impl Fn(&NodeMailbox) -> bool) -> Vec<Arc<NodeMailbox>> {
+        self.nodes.iter().filter(|entry| test(entry)).map(|entry| entry.clone()).collect()
+    }
+
+    pub fn deliver(&self, Messages { statuses, mut events, for_nodes, headroom }: Messages) {
+        *self.headroom.write() = headroom;
+        // Statuses are in order of application. Each then takes its events in one step, so that
+        // a poll never sees grants beside an `outstanding` that still counts them.
+        events.sort_by_key(|event| event.container.app);
+        let mut events = events.into_iter().peekable();
+        for status in statuses {
+            let id = status.app;
+            let its_events =
+                std::iter::from_fn(|| events.next_if(|event| event.container.app == id));
+            if status.state.has_ended() {
+                its_events.for_each(drop);
+                self.apps.remove(&id).inspect(|(_, mailbox)| mailbox.close(Closed::Ended));
+            } else {
+                let mailbox = self
+                    .apps
+                    .entry(id)
+                    .or_insert_with(|| Arc::new(AppMailbox::new(&status)))
+                    .clone();
+                mailbox.deliver(&status, its_events);
+            }
+        }
+        for (name, message) in for_nodes {
+            self.deliver_to_node(name, message);
+        }
+    }
+
+    fn deliver_to_node(&self, name: HostName, message: NodeMessage) {
+        let ended = match message {
+            NodeMessage::Order(order) => {
+                if let Some(mailbox) = self.node(&name) {
+                    mailbox.deliver(order);
+                }
+                return;
+            }
+            NodeMessage::Expected { identity, session } => self
+                .nodes
+                .insert(name.folded().into(), Arc::new(NodeMailbox::new(name, identity, session))),
+            NodeMessage::Lost => self.nodes.remove(&*name.folded()).map(|(_, mailbox)| mailbox),
+        };
+        ended.inspect(|mailbox| mailbox.close(Closed::Ended));
+    }
+
+    /// Sends every parked poll away, to come back in the next term.
+    pub fn close(&self) {
+        self.apps.iter().for_each(|mailbox| mailbox.close(Closed::TermOver));
+        self.nodes.iter().for_each(|mailbox| mailbox.close(Closed::TermOver));
+    }
+}

@@ -1,0 +1,72 @@
+//! The unacknowledged orders of one session of one node.
+
+use std::collections::VecDeque;
+
+use creel_common::names::HostName;
+use creel_common::time::Span;
+use creel_scheduler::{Order, Session};
+use tokio::sync::watch;
+
+use super::Closed;
+use crate::liveness::Pulse;
+
+const ORDERS_PER_REPLY: usize = 1000;
+
+pub struct NodeMailbox {
+    pub name: HostName,
+    pub identity: String,
+    /// `None` for a node that has not registered since the term began.
+    pub session: Option<Session>,
+    pub pulse: Pulse,
+    contents: watch::Sender<Contents>,
+}
+
+#[derive(Default)]
+struct Contents {
+    acknowledged: u64,
+    /// Numbered on from `acknowledged`.
+    orders: VecDeque<Order>,
+    closed: Option<Closed>,
+}
+
+impl NodeMailbox {
+    pub(super) fn new(name: HostName, identity: String, session: Option<Session>) -> Self {
+        Self { name, identity, session, pulse: Pulse::new(), contents: watch::Sender::default() }
+    }
+
+    pub(super) fn deliver(&self, order: Order) {
+        self.contents.send_modify(|contents| contents.orders.push_back(order));
+    }
+
+    pub(super) fn close(&self, why: Closed) {
+        self.contents.send_modify(|contents| contents.closed = Some(why));
+    }
+
+    pub fn last_order(&self) -> u64 {
+        let contents = self.contents.borrow();
+        contents.acknowledged + contents.orders.len() as u64
+    }
+
+    /// The orders after `ack`, which must not be beyond the last, and the number of the last of
+    /// them. It returns as soon as there are any, or when `wait` is over.
+    pub async fn poll(&self, ack: u64, wait: Span) -> Result<(Vec<Order>, u64), Closed> {
+        self.contents.send_if_modified(|contents| {
+            contents.orders.drain(..ack.saturating_sub(contents.acknowledged) as usize);
+            contents.acknowledged = contents.acknowledged.max(ack);
+            false
+        });
+        if wait > Span::ZERO {
+            let mut changes = self.contents.subscribe();
+            let news = changes
+                .wait_for(|contents| !contents.orders.is_empty() || contents.closed.is_some());
+            drop(tokio::time::timeout(wait.duration(), news).await);
+        }
+        let contents = self.contents.borrow();
+        if let Some(why) = contents.closed {
+            return Err(why);
+        }
+        let orders: Vec<Order> = contents.orders.iter().take(ORDERS_PER_REPLY).cloned().collect();
+        let cursor = contents.acknowledged + orders.len() as u64;
+        Ok((orders, cursor))
+    }
+}

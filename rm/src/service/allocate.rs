@@ -1,0 +1,139 @@
+//! A master's calls: register and allocate.
+
+use std::sync::Arc;
+
+use creel_common::ids::AppId;
+use creel_common::problem::{Code, Problem};
+use creel_common::time::Span;
+use creel_common::wire::{AllocateCall, AllocateReply, RegisterCall, Registered};
+use creel_scheduler::{Allocation, Exclusion};
+
+use super::access::AppManager;
+use super::{Service, present};
+use crate::engine::recovering;
+use crate::mailboxes::{AppMailbox, Closed};
+use crate::term::Term;
+
+const LONGEST_WAIT: Span = Span::from_secs(600);
+/// A call is applied whole, so this bounds how long one can occupy the engine.
+const MAX_ITEMS_PER_LIST: usize = 50_000;
+const MAX_URL_BYTES: usize = 2048;
+
+impl Service {
+    pub async fn register(
+        &self,
+        AppManager { app, .. }: AppManager,
+        RegisterCall { tracking_url }: RegisterCall,
+    ) -> Result<Registered, Problem> {
+        if let Some(url) = &tracking_url {
+            Problem::check_limit("tracking_url", url.len(), MAX_URL_BYTES, "bytes")?;
+            if !reqwest::Url::parse(url).is_ok_and(|url| matches!(url.scheme(), "http" | "https")) {
+                return Err(Problem::invalid(
+                    "tracking_url",
+                    "tracking_url must be a whole http or https URL",
+                ));
+            }
+        }
+        let term = self.term()?;
+        let mailbox = self.mailbox(&term, app).await?;
+        let _presence = mailbox.pulse.presence();
+        let inventory = term.engine.call(move |scheduler, now| {
+            scheduler.on_register(app, tracking_url, now).ok()?;
+            scheduler.inventory(app, now)
+        });
+        match inventory.await? {
+            Some(inventory) => Ok(present::registered(inventory)),
+            None => Err(self.ended(app).await),
+        }
+    }
+
+    pub async fn allocate(
+        &self,
+        AppManager { app, .. }: AppManager,
+        call: AllocateCall,
+    ) -> Result<AllocateReply, Problem> {
+        let wait = call.wait.unwrap_or_default();
+        if wait > LONGEST_WAIT {
+            return Err(Problem::new(
+                Code::LimitExceeded,
+                format!("wait must be at most {LONGEST_WAIT}"),
+            )
+            .at("wait"));
+        }
+        let allocation = allocation(call)?;
+        let term = self.term()?;
+        let mailbox = self.mailbox(&term, app).await?;
+        let _presence = mailbox.pulse.presence();
+
+        let Allocation { ack, seq, progress, .. } = allocation;
+        let warnings = if allocation.is_heartbeat() && mailbox.already_has(ack, seq, progress) {
+            Vec::new()
+        } else {
+            match term
+                .engine
+                .call(move |scheduler, now| scheduler.on_allocate(app, allocation, now))
+                .await?
+            {
+                Err(problem) if problem.code == Code::AppEnded => {
+                    return Err(self.ended(app).await);
+                }
+                result => result?,
+            }
+        };
+        match mailbox.poll(wait).await {
+            Ok(delivery) => Ok(AllocateReply {
+                cursor: delivery.cursor,
+                warnings,
+                outstanding: delivery.outstanding,
+                headroom: term.mailboxes.headroom(),
+                ..present::events(delivery.events)
+            }),
+            Err(Closed::Ended) => Err(self.ended(app).await),
+            Err(Closed::TermOver) => Err(recovering()),
+        }
+    }
+
+    async fn mailbox(&self, term: &Term, app: AppId) -> Result<Arc<AppMailbox>, Problem> {
+        if let Some(mailbox) = term.mailboxes.app(app) {
+            return Ok(mailbox);
+        }
+        // A list can show a new application just before its mailbox is made.
+        term.engine.call(|_, _| ()).await?;
+        match term.mailboxes.app(app) {
+            Some(mailbox) => Ok(mailbox),
+            None => Err(self.ended(app).await),
+        }
+    }
+}
+
+fn allocation(call: AllocateCall) -> Result<Allocation, Problem> {
+    let AllocateCall { ack, seq, wait: _, ask, cancel, release, launch, blacklist, progress } =
+        call;
+    for (field, items) in [
+        ("ask", ask.len()),
+        ("cancel", cancel.len()),
+        ("release", release.len()),
+        ("launch", launch.len()),
+    ] {
+        Problem::check_limit(field, items, MAX_ITEMS_PER_LIST, "items in a call")?;
+    }
+    let blacklist = blacklist.unwrap_or_default();
+    Ok(Allocation {
+        ack,
+        seq,
+        progress,
+        cancel,
+        release,
+        blacklist_add: exclusions("blacklist.add", &blacklist.add)?,
+        blacklist_remove: exclusions("blacklist.remove", &blacklist.remove)?,
+        ask,
+        launch: launch.into_iter().map(|launch| (launch.container_id, launch.spec)).collect(),
+    })
+}
+
+fn exclusions(field: &str, entries: &[String]) -> Result<Vec<Exclusion>, Problem> {
+    let parse = |(at, entry): (usize, &String)| {
+        entry.parse().map_err(|error| Problem::invalid(format!("{field}[{at}]"), error))
+    };
+    entries.iter().enumerate().map(parse).collect()
+}

@@ -1,0 +1,191 @@
+//! Submitting, reading and ending applications.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use creel_common::credentials::fingerprint;
+use creel_common::ids::AppId;
+use creel_common::lifecycle::AppState;
+use creel_common::problem::{Code, Problem};
+use creel_common::wire::{App, AppsQuery, FinishCall, Page, Submission, Submitted};
+use creel_scheduler::{AppRecord, AppView, Cursor, Idempotency, NewApp, Usage};
+
+use super::access::{AppManager, AppReader, Reader, Submitter};
+use super::paging::Paging;
+use super::{Service, present, store_failed, to_completion};
+use crate::store::AppFilter;
+
+const MAX_NAME_CHARS: usize = 256;
+const MAX_TAGS: usize = 64;
+const MAX_DIAGNOSTICS_BYTES: usize = 64 << 10;
+
+impl Service {
+    pub async fn submit(
+        self: &Arc<Self>,
+        Submitter(user): Submitter,
+        submission: Submission,
+        key: Option<String>,
+    ) -> Result<Submitted, Problem> {
+        check_submission(&submission)?;
+        let idempotency = key.map(|key| {
+            let submitted = serde_json::to_vec(&submission).unwrap_or_default();
+            Idempotency { key, fingerprint: fingerprint(&submitted) }
+        });
+        let Submission { name, queue, r#type: kind, priority, tags } = submission;
+        let new =
+            NewApp { name, user, queue, kind, priority: priority.unwrap_or(0), tags, idempotency };
+        let service = self.clone();
+        let record = to_completion(async move { service.submit_once(new).await }).await?;
+        Ok(Submitted {
+            token: self.tokens.for_app(present::attempt(&record)),
+            id: record.id,
+            state: AppState::Accepted,
+            name: record.name,
+            user: record.user,
+            queue: record.queue,
+            warnings: record.submission_warnings,
+        })
+    }
+
+    async fn submit_once(&self, new: NewApp) -> Result<AppRecord, Problem> {
+        let Some(idempotency) = &new.idempotency else {
+            return self.call(|scheduler, now| scheduler.on_submit(new, now)).await?;
+        };
+        let mut hasher = DefaultHasher::new();
+        (&new.user, &idempotency.key).hash(&mut hasher);
+        let _alone = self.submission_locks[hasher.finish() as usize % self.submission_locks.len()]
+            .lock()
+            .await;
+        match self
+            .store
+            .app_submitted_under(&new.user, &idempotency.key)
+            .await
+            .map_err(store_failed)?
+        {
+            None => self.call(|scheduler, now| scheduler.on_submit(new, now)).await?,
+            Some(earlier) if earlier.idempotency == new.idempotency => Ok(earlier),
+            Some(earlier) => {
+                let detail = format!(
+                    "this key was used for a different submission, {}; use a new key",
+                    earlier.id
+                );
+                Err(Problem::new(Code::IdempotencyKeyReused, detail).at("Idempotency-Key"))
+            }
+        }
+    }
+
+    pub async fn app(&self, reader: AppReader) -> Result<App, Problem> {
+        self.present_app(reader.app).await
+    }
+
+    pub async fn kill(&self, AppManager { app, actor }: AppManager) -> Result<App, Problem> {
+        self.call(move |scheduler, now| scheduler.on_kill(app, &actor, now)).await?;
+        self.present_app(app).await
+    }
+
+    /// Repeating it is no error, but finishing an application that ended in another way is.
+    pub async fn finish(
+        &self,
+        AppManager { app, .. }: AppManager,
+        FinishCall { status, diagnostics }: FinishCall,
+    ) -> Result<App, Problem> {
+        let mut diagnostics = diagnostics.unwrap_or_default();
+        // A master that is failing should not fail to say so because its stack trace is long.
+        diagnostics.truncate(diagnostics.floor_char_boundary(MAX_DIAGNOSTICS_BYTES));
+        self.call(move |scheduler, now| scheduler.on_finish(app, status, diagnostics, now)).await?;
+        let finished = self.present_app(app).await?;
+        if finished.final_status == Some(status) {
+            Ok(finished)
+        } else {
+            Err(self.ended(app).await)
+        }
+    }
+
+    pub async fn apps(&self, reader: Reader, query: AppsQuery) -> Result<Page<App>, Problem> {
+        let paging = Paging::<u32>::new(query.limit, query.after)?;
+        if let (Some(own), Some(other)) = (&reader.only_apps_of, &query.user)
+            && own != other
+        {
+            return Err(Problem::new(
+                Code::Forbidden,
+                "a user's token lists only that user's applications",
+            )
+            .at("user"));
+        }
+        let queue = match query.queue {
+            // A queue that is no longer configured can still be in the history, under its path.
+            Some(name) => Some(
+                self.call(move |scheduler, _| scheduler.queue_path(&name).unwrap_or(name)).await?,
+            ),
+            None => None,
+        };
+        let user = reader.only_apps_of.or(query.user);
+        let filter = AppFilter {
+            state: query.state,
+            user,
+            queue,
+            name: query.name,
+            kind: query.r#type,
+            tag: query.tag,
+        };
+        let stored =
+            self.store.apps(&filter, paging.after, paging.wanted()).await.map_err(store_failed)?;
+        let views = self.call(|scheduler, _| {
+            // The stored record is what matched the filter, so only the live figures are added.
+            let view = |(record, cursor): (AppRecord, Cursor)| match scheduler.app(record.id) {
+                Some(live) => AppView { record, ..live },
+                None => settled_view(record, cursor),
+            };
+            stored.into_iter().map(view).collect()
+        });
+        Ok(paging.page(views.await?, |view: &AppView| view.record.id.number, present::app))
+    }
+
+    async fn present_app(&self, id: AppId) -> Result<App, Problem> {
+        match self.call(move |scheduler, _| scheduler.app(id)).await? {
+            Some(view) => Ok(present::app(view)),
+            None => self.stored_app(id).await.map(present::app),
+        }
+    }
+
+    pub(super) async fn stored_app(&self, id: AppId) -> Result<AppView, Problem> {
+        let stored = self.store.app(id).await.map_err(store_failed)?;
+        let (record, cursor) =
+            stored.ok_or_else(|| Problem::not_found(format_args!("application {id}")))?;
+        Ok(settled_view(record, cursor))
+    }
+
+    /// Tells the master of an application that has ended how it ended.
+    pub(super) async fn ended(&self, id: AppId) -> Problem {
+        match self.stored_app(id).await {
+            Ok(AppView { record: AppRecord { state, diagnostics, .. }, .. }) => {
+                let cause =
+                    if diagnostics.is_empty() { String::new() } else { format!(": {diagnostics}") };
+                Problem::new(Code::AppEnded, format!("{id} has ended, as {state}{cause}"))
+            }
+            Err(problem) => problem,
+        }
+    }
+}
+
+fn settled_view(record: AppRecord, cursor: Cursor) -> AppView {
+    AppView { record, cursor, usage: Usage::default(), warnings: Vec::new() }
+}
+
+fn check_submission(submission: &Submission) -> Result<(), Problem> {
+    Problem::check_limit("tags", submission.tags.len(), MAX_TAGS, "tags")?;
+    let named = [("name".to_owned(), &submission.name)]
+        .into_iter()
+        .chain(submission.r#type.iter().map(|kind| ("type".to_owned(), kind)));
+    let tags = submission.tags.iter().enumerate().map(|(at, tag)| (format!("tags[{at}]"), tag));
+    for (field, text) in named.chain(tags) {
+        Problem::check_limit(&field, text.chars().count(), MAX_NAME_CHARS, "characters")?;
+        if text.trim().is_empty() || text.contains('\0') {
+            return Err(Problem::invalid(
+                &field,
+                format!("{field} must have some text, and no NUL"),
+            ));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,83 @@
+//! Reading containers' records, live or finished. They all come from the store.
+
+use creel_common::ids::ContainerId;
+use creel_common::lifecycle::ContainerState;
+use creel_common::problem::Problem;
+use creel_common::wire::{Container, ContainersQuery, MAX_PAGE_ITEMS, Page};
+use creel_scheduler::{ContainerHistory, NodeRecord};
+
+use super::access::AppReader;
+use super::paging::Paging;
+use super::{Service, present, store_failed};
+
+impl Service {
+    pub async fn container(
+        &self,
+        reader: AppReader,
+        id: ContainerId,
+    ) -> Result<Container, Problem> {
+        let (history, node) = self.stored_container(id).await?;
+        Ok(present::container(history, &node.description, reader.sees_specs))
+    }
+
+    pub(super) async fn stored_container(
+        &self,
+        id: ContainerId,
+    ) -> Result<(ContainerHistory, NodeRecord), Problem> {
+        let found = self.store.containers(id.app, &[id.number]).await.map_err(store_failed)?.pop();
+        let found = found.filter(|(history, _)| history.container.grant.id == id);
+        found.ok_or_else(|| Problem::not_found(format_args!("container {id}")))
+    }
+
+    pub async fn containers(
+        &self,
+        AppReader { app, sees_specs }: AppReader,
+        query: ContainersQuery,
+    ) -> Result<Page<Container>, Problem> {
+        let ContainersQuery { state, request_id, node, limit, after } = query;
+        let paging = Paging::<u64>::new(limit, after)?;
+        let node = match node {
+            Some(name) => Some(
+                self.call(move |scheduler, _| scheduler.node_key(&name))
+                    .await?
+                    .map_err(|problem| problem.at("node"))?,
+            ),
+            None => None,
+        };
+        let is_selected = |history: &ContainerHistory| {
+            state.is_none_or(|state| state == history.state())
+                && node.is_none_or(|node| node == history.container.grant.node)
+                && request_id.as_ref().is_none_or(|id| *id == history.request.id)
+        };
+
+        // A state is not a column, so candidates are read and sifted until the page is full.
+        let (mut found, mut after, mut chunk) = (Vec::new(), paging.after, paging.wanted());
+        while found.len() < paging.wanted() {
+            let numbers: Vec<u64> = match state.filter(|state| *state != ContainerState::Completed)
+            {
+                Some(live) => {
+                    self.call(move |scheduler, _| {
+                        scheduler.containers_in(app, live, after).take(chunk).collect()
+                    })
+                    .await?
+                }
+                None => self
+                    .store
+                    .container_numbers(app, request_id.as_ref(), node, after, chunk)
+                    .await
+                    .map_err(store_failed)?,
+            };
+            let candidates = self.store.containers(app, &numbers).await.map_err(store_failed)?;
+            found.extend(candidates.into_iter().filter(|(history, _)| is_selected(history)));
+            match numbers.last() {
+                Some(last) if numbers.len() == chunk => (after, chunk) = (*last, MAX_PAGE_ITEMS),
+                _ => break,
+            }
+        }
+        Ok(paging.page(
+            found,
+            |(history, _)| history.container.grant.id.number,
+            |(history, node)| present::container(history, &node.description, sees_specs),
+        ))
+    }
+}

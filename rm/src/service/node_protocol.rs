@@ -1,0 +1,131 @@
+//! Nodes' registrations and heartbeats.
+
+use creel_common::names::HostName;
+use creel_common::problem::{Code, Problem};
+use creel_common::time::Span;
+use creel_common::wire::{Heartbeat, NodeRegistration, NodeSession, Orders};
+use creel_scheduler::{Joined, Joining};
+
+use super::access::{JoinedNode, Registrant};
+use super::{Service, present};
+use crate::engine::recovering;
+use crate::mailboxes::Closed;
+
+const LONGEST_POLL: Span = Span::from_secs(60);
+
+impl Service {
+    pub async fn register_node(
+        &self,
+        Registrant(joined): Registrant,
+        registration: NodeRegistration,
+    ) -> Result<NodeSession, Problem> {
+        let NodeRegistration { node, identity, incarnation, generation, boot_id, containers, apps } =
+            registration;
+        Problem::check_limit("boot_id", boot_id.len(), 128, "bytes")?;
+        if identity.expose().len() < 16 {
+            return Err(Problem::invalid(
+                "identity",
+                "identity must be a secret of at least 16 characters",
+            ));
+        }
+        let (name, identity) = (node.name.clone(), identity.fingerprint());
+        if let Some(joined) = &joined {
+            joined.must_be(&name)?;
+            if joined.identity != identity {
+                return Err(Problem::new(
+                    Code::Forbidden,
+                    "this credential belongs to another data directory",
+                )
+                .at("identity"));
+            }
+        }
+        let (token, rm_token) =
+            (self.tokens.for_node(&name, &identity), self.tokens.for_calling_node(&identity));
+        let joining = Joining {
+            description: node,
+            identity,
+            may_claim: joined.is_none(),
+            incarnation,
+            generation,
+            boot_id,
+            containers,
+            apps,
+        };
+        let Joined { session, disowned } =
+            self.call(|scheduler, now| scheduler.on_node_join(joining, now)).await??;
+        Ok(NodeSession { session, token, rm_token, disowned })
+    }
+
+    /// Only one with reports reaches the engine.
+    pub async fn heartbeat(
+        &self,
+        node: JoinedNode,
+        name: HostName,
+        heartbeat: Heartbeat,
+    ) -> Result<Orders, Problem> {
+        node.must_be(&name)?;
+        let Heartbeat { incarnation, session, ack, wait, containers } = heartbeat;
+        let term = self.term()?;
+        let mailbox = term
+            .mailboxes
+            .node(&name)
+            .filter(|mailbox| mailbox.identity == node.identity)
+            .ok_or_else(register_again)?;
+        let open = mailbox.session.ok_or_else(register_again)?;
+        if open.incarnation != incarnation {
+            return Err(Problem::new(
+                Code::Superseded,
+                format!(
+                    "another node manager has registered as {name} from the same data directory"
+                ),
+            ));
+        }
+        if open.number != session {
+            return Err(register_again());
+        }
+        if ack.is_some_and(|ack| ack > mailbox.last_order()) {
+            return Err(Problem::invalid(
+                "ack",
+                format!("ack is beyond the last order, which is {}", mailbox.last_order()),
+            ));
+        }
+        // A parked poll is no sign of life, since a cut-off node never closes it.
+        mailbox.pulse.beat();
+        if !containers.is_empty() {
+            term.engine
+                .call(move |scheduler, now| {
+                    scheduler.on_node_reports(&name, session, containers, now)
+                })
+                .await??;
+        }
+        let Some(ack) = ack else { return Ok(Orders::default()) };
+        let wait = wait
+            .unwrap_or_default()
+            .min(Span::from_millis(term.node_timeout.millis() / 3))
+            .min(LONGEST_POLL);
+        match mailbox.poll(ack, wait).await {
+            Ok((orders, cursor)) => Ok(present::orders(orders, cursor)),
+            Err(Closed::Ended) => Err(register_again()),
+            Err(Closed::TermOver) => Err(recovering()),
+        }
+    }
+}
+
+impl JoinedNode {
+    fn must_be(&self, name: &HostName) -> Result<(), Problem> {
+        if self.name.folded() == name.folded() {
+            return Ok(());
+        }
+        Err(Problem::new(
+            Code::Forbidden,
+            format!("this credential is for node {}, not {name}", self.name),
+        ))
+    }
+}
+
+fn register_again() -> Problem {
+    Problem::new(
+        Code::RegisterAgain,
+        "this session is over: the node was lost, or the resource manager restarted; register again",
+    )
+}

@@ -1,0 +1,48 @@
+//! `limit` and `after`, which every list takes.
+
+use std::str::FromStr;
+
+use creel_common::problem::{Code, Problem};
+use creel_common::wire::{DEFAULT_PAGE_ITEMS, MAX_PAGE_ITEMS, Page};
+
+/// A page of a list that is in order of a position of type `P`.
+pub struct Paging<P> {
+    limit: usize,
+    /// The default for the first page.
+    pub after: P,
+}
+
+impl<P: FromStr + ToString + Default> Paging<P> {
+    pub fn new(limit: Option<usize>, after: Option<String>) -> Result<Self, Problem> {
+        let invalid =
+            |field: &str, detail: &str| Problem::new(Code::InvalidParameter, detail).at(field);
+        if limit == Some(0) {
+            return Err(invalid("limit", "limit must be at least 1"));
+        }
+        let after = after
+            .filter(|after| !after.is_empty())
+            .map_or_else(|| Ok(P::default()), |after| after.parse());
+        Ok(Self {
+            limit: limit.unwrap_or(DEFAULT_PAGE_ITEMS).min(MAX_PAGE_ITEMS),
+            after: after
+                .map_err(|_| invalid("after", "after must be the `next` of the page before"))?,
+        })
+    }
+
+    /// How many to fetch: one more than fits shows whether there is a next page.
+    pub fn wanted(&self) -> usize {
+        self.limit + 1
+    }
+
+    pub fn page<T, Item>(
+        &self,
+        mut found: Vec<T>,
+        position: impl Fn(&T) -> P,
+        item: impl FnMut(T) -> Item,
+    ) -> Page<Item> {
+        let has_more = found.len() > self.limit;
+        found.truncate(self.limit);
+        let next = found.last().filter(|_| has_more).map(|last| position(last).to_string());
+        Page { items: found.into_iter().map(item).collect(), next }
+    }
+}

@@ -1,0 +1,228 @@
+//! Turns the scheduler's views into the API's bodies, off the engine's thread.
+
+use creel_common::ids::AttemptId;
+use creel_common::launch::LaunchSpec;
+use creel_common::node::{Exit, NodeDescription};
+use creel_common::resource_request::Terms;
+use creel_common::wire::{
+    AllocateReply, App, Cluster, Completion, Container, Grant, LaunchOrder, Node, Orders, Queue,
+    Registered, RequestStatus, Started,
+};
+use creel_scheduler::{
+    AppRecord, AppView, ClusterView, ContainerHistory, Event, EventKind, Inventory, NodeView,
+    Order, QueueView, RequestView,
+};
+
+pub fn attempt(record: &AppRecord) -> AttemptId {
+    AttemptId { app: record.id, attempt: record.attempt }
+}
+
+pub fn app(AppView { record, cursor, usage, warnings }: AppView) -> App {
+    App {
+        id: record.id,
+        attempt: attempt(&record),
+        name: record.name,
+        user: record.user,
+        queue: record.queue,
+        r#type: record.kind,
+        priority: record.priority,
+        tags: record.tags,
+        state: record.state,
+        final_status: record.final_status,
+        diagnostics: record.diagnostics,
+        tracking_url: record.tracking_url,
+        progress: cursor.progress,
+        allocated: usage.allocated,
+        pending: usage.pending,
+        live_containers: usage.live_containers,
+        outstanding: usage.outstanding,
+        blacklist: record.blacklist,
+        warnings,
+        submitted_at: record.submitted_at,
+        started_at: record.started_at,
+        finished_at: record.finished_at,
+    }
+}
+
+pub fn registered(
+    Inventory { record, cursor, last_event, requests, containers }: Inventory,
+) -> Registered {
+    Registered {
+        id: record.id,
+        attempt: attempt(&record),
+        cursor: cursor.acknowledged,
+        last_event,
+        seq: cursor.seq,
+        requests: requests.into_iter().map(|view| request(view, true)).collect(),
+        containers: containers
+            .into_iter()
+            .map(|(history, node)| container(history, &node, true))
+            .collect(),
+        blacklist: record.blacklist,
+    }
+}
+
+pub fn request(
+    RequestView { request, granted, outstanding, cancelled, wait, .. }: RequestView,
+    sees_specs: bool,
+) -> RequestStatus {
+    let terms = Terms::clone(&request.terms);
+    RequestStatus {
+        id: request.id,
+        count: request.count,
+        granted,
+        outstanding,
+        cancelled,
+        reason: wait.as_ref().map(|wait| wait.reason),
+        waiting_since: wait.as_ref().map(|wait| wait.since),
+        widens_at: wait.as_ref().and_then(|wait| wait.widens_at),
+        detail: wait.map(|wait| wait.detail),
+        needs_labels: terms.required_labels().into_iter().collect(),
+        resources: terms.resources,
+        nodes: request.nodes.to_vec(),
+        racks: terms.racks,
+        relax_locality: terms.relax_locality,
+        relax_to: terms.relax_to,
+        locality_wait: terms.locality_wait,
+        priority: terms.priority,
+        avoid_nodes: terms.avoid_nodes,
+        max_per_node: terms.max_per_node,
+        max_per_rack: terms.max_per_rack,
+        launch: terms.launch.as_deref().filter(|_| sees_specs).cloned(),
+    }
+}
+
+pub fn container(history: ContainerHistory, node: &NodeDescription, sees_specs: bool) -> Container {
+    let state = history.state();
+    let ContainerHistory { container, request, completion } = history;
+    let grant = container.grant;
+    Container {
+        id: grant.id,
+        app_id: grant.id.app,
+        request_id: request.id,
+        index: grant.index,
+        state,
+        node: node.name.clone(),
+        address: node.address.clone(),
+        rack: node.rack.clone(),
+        locality: grant.locality,
+        resources: request.terms.resources.clone(),
+        assigned: grant.assignment.as_deref().into(),
+        granted_at: grant.at,
+        started_at: container.start.as_ref().map(|start| start.at),
+        discovery: container.start.map(|start| start.discovery).unwrap_or_default(),
+        completed_at: completion.as_ref().map(|completion| completion.at),
+        reason: completion.as_ref().map(|completion| completion.exit.reason),
+        exit_code: completion.as_ref().and_then(|completion| completion.exit.exit_code),
+        diagnostics: completion.map(|completion| completion.exit.diagnostics).unwrap_or_default(),
+        launch: container.launch.as_deref().filter(|_| sees_specs).cloned(),
+    }
+}
+
+/// A reply with only its lists of events filled in.
+pub fn events(events: Vec<Event>) -> AllocateReply {
+    let mut reply = AllocateReply::default();
+    for Event { number: event, container: id, request_id, index, node: described, kind } in events {
+        let node = described.name.clone();
+        match kind {
+            EventKind::Granted { locality, terms, assignment } => reply.allocated.push(Grant {
+                event,
+                id,
+                request_id,
+                index,
+                node,
+                address: described.address.clone(),
+                rack: described.rack.clone(),
+                locality,
+                resources: terms.resources.clone(),
+                labels: described.labels.clone(),
+                assigned: assignment.as_deref().into(),
+            }),
+            EventKind::Started(discovery) => {
+                reply.started.push(Started { event, id, request_id, index, node, discovery })
+            }
+            EventKind::Completed(Exit { reason, exit_code, diagnostics }) => {
+                reply.completed.push(Completion {
+                    event,
+                    id,
+                    request_id,
+                    index,
+                    node,
+                    reason,
+                    exit_code,
+                    diagnostics,
+                });
+            }
+        }
+    }
+    reply
+}
+
+pub fn orders(orders: Vec<Order>, cursor: u64) -> Orders {
+    let mut reply = Orders { cursor, ..Orders::default() };
+    for order in orders {
+        match order {
+            Order::Launch(details) => reply.launch.push(LaunchOrder {
+                id: details.id,
+                request_id: details.request_id,
+                index: details.index,
+                user: details.user,
+                resources: details.resources,
+                assigned: details.assignment.as_deref().into(),
+                spec: LaunchSpec::clone(&details.spec),
+            }),
+            Order::Stop(id) => reply.stop.push(id),
+            Order::Clean(app) => reply.clean.push(app),
+        }
+    }
+    reply
+}
+
+pub fn node(
+    NodeView { description, state, capacity, allocated, live_containers }: NodeView,
+) -> Node {
+    let NodeDescription { name, rack, address, port, labels, topology, .. } =
+        NodeDescription::clone(&description);
+    Node {
+        name,
+        rack,
+        address,
+        port,
+        state,
+        capacity,
+        allocated,
+        live_containers,
+        labels,
+        topology,
+    }
+}
+
+pub fn queue(QueueView { path, parent, accepts_apps, usage }: QueueView) -> Queue {
+    Queue {
+        path,
+        parent,
+        accepts_apps,
+        allocated: usage.allocated,
+        pending: usage.pending,
+        active_apps: usage.active_apps,
+        live_containers: usage.live_containers,
+        outstanding: usage.outstanding,
+    }
+}
+
+pub fn cluster(
+    ClusterView { epoch, running_nodes, lost_nodes, capacity, usage }: ClusterView,
+) -> Cluster {
+    Cluster {
+        version: env!("CARGO_PKG_VERSION").to_owned(),
+        epoch: epoch.number,
+        started_at: epoch.started_at,
+        running_nodes,
+        lost_nodes,
+        active_apps: usage.active_apps,
+        live_containers: usage.live_containers,
+        capacity,
+        allocated: usage.allocated,
+        pending: usage.pending,
+    }
+}

@@ -1,0 +1,160 @@
+//! The JSON that is kept in columns.
+//!
+//! These types are the stored format, so the scheduler's own are free to change. A new field
+//! needs a default, and none may be renamed. Values that the API defines keep the API's form.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use creel_common::labels::LabelKey;
+use creel_common::launch::LaunchSpec;
+use creel_common::lifecycle::{FinalStatus, Warning};
+use creel_common::names::{HostName, Rack};
+use creel_common::resource_request::{LocalityLevel, Terms};
+use creel_common::resources::{Assignment, Member, Resource, Resources};
+use creel_common::time::Span;
+use creel_scheduler::Definition;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+pub fn to_json(document: &impl Serialize) -> String {
+    serde_json::to_string(document).expect("stored types have only string keys")
+}
+
+pub fn from_json<T: DeserializeOwned>(json: &str) -> Result<T> {
+    serde_json::from_str(json)
+        .with_context(|| format!("a stored {} is damaged", std::any::type_name::<T>()))
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// What `apps` has no need to search by.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct AppDetails {
+    pub attempt: u32,
+    pub priority: i32,
+    pub tags: Vec<String>,
+    pub final_status: Option<FinalStatus>,
+    pub diagnostics: String,
+    pub tracking_url: Option<String>,
+    pub blacklist: Vec<String>,
+    pub submitted_at: u64,
+    pub started_at: Option<u64>,
+    pub finished_at: Option<u64>,
+    pub submission_warnings: Vec<Warning>,
+    pub submission_fingerprint: Option<String>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LiveSet {
+    /// Each container's number less the one before, which keeps most to one digit.
+    pub container_steps: Vec<u64>,
+    /// For each request: the revision of its definition, its latest revision, and its grants.
+    pub requests: Vec<[u64; 3]>,
+}
+
+/// Defaults are left out, since a job may store one of these for every container.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct StoredDefinition {
+    resources: Resources,
+    #[serde(skip_serializing_if = "is_default")]
+    nodes: Arc<[HostName]>,
+    #[serde(skip_serializing_if = "is_default")]
+    racks: Vec<Rack>,
+    #[serde(skip_serializing_if = "is_default")]
+    strict: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    relax_to: Option<LocalityLevel>,
+    #[serde(skip_serializing_if = "is_default")]
+    locality_wait_ms: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    priority: i32,
+    #[serde(skip_serializing_if = "is_default")]
+    avoid_nodes: Vec<HostName>,
+    #[serde(skip_serializing_if = "is_default")]
+    needs_labels: Vec<LabelKey>,
+    #[serde(skip_serializing_if = "is_default")]
+    max_per_node: Option<u32>,
+    #[serde(skip_serializing_if = "is_default")]
+    max_per_rack: Option<u32>,
+    #[serde(skip_serializing_if = "is_default")]
+    launch: Option<Arc<LaunchSpec>>,
+}
+
+impl From<&Definition> for StoredDefinition {
+    fn from(Definition { nodes, terms }: &Definition) -> Self {
+        let Terms {
+            resources,
+            racks,
+            relax_locality,
+            relax_to,
+            locality_wait,
+            priority,
+            avoid_nodes,
+            needs_labels,
+            max_per_node,
+            max_per_rack,
+            launch,
+        } = Terms::clone(terms);
+        Self {
+            resources,
+            nodes: nodes.clone(),
+            racks,
+            strict: !relax_locality,
+            relax_to: Some(relax_to).filter(|level| *level != LocalityLevel::Any),
+            locality_wait_ms: locality_wait.map(Span::millis),
+            priority,
+            avoid_nodes,
+            needs_labels,
+            max_per_node,
+            max_per_rack,
+            launch,
+        }
+    }
+}
+
+impl From<StoredDefinition> for Definition {
+    fn from(stored: StoredDefinition) -> Self {
+        let terms = Terms {
+            resources: stored.resources,
+            racks: stored.racks,
+            relax_locality: !stored.strict,
+            relax_to: stored.relax_to.unwrap_or(LocalityLevel::Any),
+            locality_wait: stored.locality_wait_ms.map(Span::from_millis),
+            priority: stored.priority,
+            avoid_nodes: stored.avoid_nodes,
+            needs_labels: stored.needs_labels,
+            max_per_node: stored.max_per_node,
+            max_per_rack: stored.max_per_rack,
+            launch: stored.launch,
+        };
+        Self { nodes: stored.nodes, terms: Arc::new(terms) }
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct StoredAssignment {
+    #[serde(skip_serializing_if = "is_default")]
+    numbers: BTreeMap<Resource, Vec<u32>>,
+    #[serde(skip_serializing_if = "is_default")]
+    members: BTreeMap<Resource, Vec<Member>>,
+}
+
+impl From<Assignment> for StoredAssignment {
+    fn from(Assignment { numbers, members }: Assignment) -> Self {
+        Self { numbers, members }
+    }
+}
+
+impl From<StoredAssignment> for Assignment {
+    fn from(StoredAssignment { numbers, members }: StoredAssignment) -> Self {
+        Self { numbers, members }
+    }
+}

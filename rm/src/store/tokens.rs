@@ -1,0 +1,51 @@
+//! Issued tokens, without their secrets.
+
+use anyhow::Result;
+use creel_common::time::Timestamp;
+use creel_common::wire::TokenInfo;
+
+use super::Store;
+use super::sql::{Kind, read, row, select, write};
+
+row!(TokenRow in "tokens", Kind::Replaced, {
+    id: String,
+    role: String,
+    user_name: Option<String>,
+    created_at: i64,
+    expires_at: Option<i64>,
+    revoked_at: Option<i64>,
+});
+
+impl Store {
+    pub async fn save_token(&self, token: &TokenInfo) -> Result<()> {
+        let stored = |time: Timestamp| time.0.cast_signed();
+        let row = TokenRow {
+            id: token.id.clone(),
+            role: token.role.to_string(),
+            user_name: token.user.as_ref().map(ToString::to_string),
+            created_at: stored(token.created_at),
+            expires_at: token.expires_at.map(stored),
+            revoked_at: token.revoked_at.map(stored),
+        };
+        write(&mut *self.writer.lock().await, std::iter::once(row)).await
+    }
+
+    pub async fn tokens(&self) -> Result<Vec<TokenInfo>> {
+        let time = |stored: i64| Timestamp(stored.cast_unsigned());
+        let token = |row: TokenRow| {
+            Ok(TokenInfo {
+                id: row.id,
+                role: row.role.parse()?,
+                user: row.user_name.as_deref().map(str::parse).transpose()?,
+                created_at: time(row.created_at),
+                expires_at: row.expires_at.map(time),
+                revoked_at: row.revoked_at.map(time),
+            })
+        };
+        read(&mut *self.readers.acquire().await?, select::<TokenRow>())
+            .await?
+            .into_iter()
+            .map(token)
+            .collect()
+    }
+}

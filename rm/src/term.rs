@@ -1,0 +1,60 @@
+//! One epoch's worth of scheduling: from reading the store until a commit fails.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use creel_common::time::Span;
+use creel_scheduler::Scheduler;
+use tokio::sync::oneshot;
+
+use crate::clock::Clock;
+use crate::config::Config;
+use crate::engine::Engine;
+use crate::liveness;
+use crate::mailboxes::Mailboxes;
+use crate::store::Store;
+
+pub struct Term {
+    pub engine: Engine,
+    pub mailboxes: Arc<Mailboxes>,
+    pub node_timeout: Span,
+}
+
+/// Tells why a term ended.
+pub struct Failure(oneshot::Receiver<anyhow::Error>);
+
+impl Failure {
+    pub async fn cause(self) -> anyhow::Error {
+        self.0.await.unwrap_or_else(|_| anyhow!("the engine panicked"))
+    }
+}
+
+impl Term {
+    /// Takes a new epoch and carries on from the store. Every timeout starts afresh.
+    pub async fn begin(
+        store: &Store,
+        config: &Config,
+        clock: Clock,
+    ) -> Result<(Arc<Self>, Failure)> {
+        let epoch = store.begin_epoch(clock.now()).await.context("cannot begin an epoch")?;
+        let (last_app, journal) =
+            store.read_live_state().await.context("cannot read the stored state")?;
+        let scheduler = Scheduler::recover(config.settings(), epoch, last_app, journal)?;
+        let cluster = scheduler.cluster();
+        tracing::info!(
+            epoch = epoch.number,
+            nodes = cluster.running_nodes,
+            apps = cluster.usage.active_apps,
+            containers = cluster.usage.live_containers,
+            "scheduling"
+        );
+
+        let mailboxes = Arc::new(Mailboxes::default());
+        let (engine, failure) = Engine::start(scheduler, store.clone(), mailboxes.clone(), clock)?;
+        // The first batch fills the mailboxes, which must happen before any caller looks in one.
+        engine.call(|_, _| ()).await?;
+        let term = Arc::new(Self { engine, mailboxes, node_timeout: config.timeouts.node });
+        tokio::spawn(liveness::watch(Arc::downgrade(&term), config.timeouts));
+        Ok((term, Failure(failure)))
+    }
+}
