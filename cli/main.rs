@@ -1,1 +1,98 @@
-fn main() {}
+//! The `creel` command. Each subcommand has a file that wires the crates together.
+
+mod admin;
+mod apps;
+mod connection;
+mod daemon;
+#[cfg(feature = "node")]
+mod dev;
+mod dev_registry;
+mod kill;
+mod logs;
+#[cfg(feature = "node")]
+mod node;
+mod nodes;
+mod output;
+mod queues;
+mod rm;
+mod status;
+
+use std::io::ErrorKind;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+/// Creel, a cluster resource manager.
+///
+/// Start with `creel dev`, which runs a cluster on this machine. The other commands find it
+/// by themselves, or take --url and --token for any other cluster.
+#[derive(Parser)]
+#[command(
+    name = "creel",
+    version,
+    after_help = "Exit codes: 0 done, 1 the call failed, 2 bad usage."
+)]
+enum Command {
+    Rm(rm::Args),
+    #[cfg(feature = "node")]
+    Node(node::Args),
+    #[cfg(feature = "node")]
+    Dev(dev::Args),
+    Apps(apps::Args),
+    Status(status::Args),
+    Logs(logs::Args),
+    Kill(kill::Args),
+    Nodes(nodes::Args),
+    Queues(queues::Args),
+    Admin(admin::Args),
+}
+
+/// The command line is at fault, in a way that its parser could not see.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct UsageError(String);
+
+fn main() -> ExitCode {
+    // Before anything starts a thread, because the spawner forks.
+    #[cfg(feature = "node")]
+    if std::env::args_os()
+        .nth(1)
+        .is_some_and(|first| first == creel_nodemanager::supervisor::SPAWNER_ARGUMENT)
+    {
+        return creel_nodemanager::supervisor::run_spawner();
+    }
+    let Err(error) = run(Command::parse()) else { return ExitCode::SUCCESS };
+    // As with `creel apps | head -1`: the reader has all that it wants.
+    if error
+        .downcast_ref::<std::io::Error>()
+        .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
+    {
+        return ExitCode::SUCCESS;
+    }
+    output::note(format_args!("creel: {error:#}"));
+    ExitCode::from(if error.is::<UsageError>() { 2 } else { 1 })
+}
+
+fn run(command: Command) -> Result<()> {
+    let mut runtime = match command {
+        Command::Rm(_) => tokio::runtime::Builder::new_multi_thread(),
+        _ => tokio::runtime::Builder::new_current_thread(),
+    };
+    runtime.enable_all().build()?.block_on(async {
+        match command {
+            Command::Rm(args) => rm::run(args).await,
+            #[cfg(feature = "node")]
+            Command::Node(args) => node::run(args).await,
+            #[cfg(feature = "node")]
+            Command::Dev(args) => dev::run(args).await,
+            Command::Apps(args) => apps::run(args).await,
+            Command::Status(args) => status::run(args).await,
+            Command::Logs(args) => logs::run(args).await,
+            Command::Kill(args) => kill::run(args).await,
+            Command::Nodes(args) => nodes::run(args).await,
+            Command::Queues(args) => queues::run(args).await,
+            Command::Admin(args) => admin::run(args).await,
+        }
+    })
+}

@@ -19,6 +19,8 @@ use crate::time::Span;
 
 /// The most text in one spec. Linux takes about 2 MiB of arguments and environment.
 pub const MAX_SPEC_BYTES: usize = 1 << 20;
+/// A node repeats every running container's discovery values when it registers.
+const MAX_DISCOVERY_BYTES: usize = 8 << 10;
 
 /// A process to run. `command`, and the values of `env` and `discovery`, may hold tokens such
 /// as `@node.KEY@`.
@@ -64,7 +66,6 @@ impl LaunchSpec {
                 "timeout must be above 0; leave it out for no limit",
             ));
         }
-        let mut bytes = 0;
         for (field, values) in [("env", &self.env), ("discovery", &self.discovery)] {
             if let Some(name) =
                 values.keys().find(|name| name.is_empty() || name.contains(['=', '\0']))
@@ -73,15 +74,8 @@ impl LaunchSpec {
                     format!("{} cannot be a name: it is empty, or holds `=` or NUL", quoted(name));
                 return Err(Problem::invalid(field, detail));
             }
-            bytes += values.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>();
         }
-        bytes += self.command.iter().map(|word| word.len() + 1).sum::<usize>();
-        Problem::check_limit(
-            "command",
-            bytes,
-            MAX_SPEC_BYTES,
-            "bytes of command, env and discovery",
-        )?;
+        self.check_size()?;
 
         let ports = resources.map_or(u64::MAX, |resources| resources.get(&Resource::Ports));
         for (field, text) in self.templates() {
@@ -102,26 +96,37 @@ impl LaunchSpec {
 
     /// The spec with every token replaced.
     pub fn expand(&self, context: &LaunchContext<'_>) -> Result<Self, Problem> {
-        let expand = |field: Field<'_>, text: &str| {
-            context.expand(text).map_err(|error| Problem::invalid(field.to_string(), error))
-        };
-        let expand_values = |map: &'static str, values: &BTreeMap<String, String>| {
-            let expanded = values
-                .iter()
-                .map(|(name, value)| Ok((name.clone(), expand(Field::Value(map, name), value)?)));
-            expanded.collect::<Result<_, Problem>>()
-        };
-        let words = self.command.iter().enumerate().map(|(at, word)| expand(Field::Word(at), word));
-        Ok(Self {
-            command: words.collect::<Result<_, _>>()?,
-            env: expand_values("env", &self.env)?,
+        // Shared by all the texts, since many short tokens can grow into more than a node holds.
+        let mut room = MAX_SPEC_BYTES;
+        let texts = self.templates().map(|(field, text)| {
+            context
+                .expand(text, &mut room)
+                .map_err(|error| Problem::invalid(field.to_string(), error))
+        });
+        let mut texts = texts.collect::<Result<Vec<String>, Problem>>()?.into_iter();
+        let expanded = Self {
+            command: texts.by_ref().take(self.command.len()).collect(),
+            env: self.env.keys().cloned().zip(texts.by_ref()).collect(),
+            discovery: self.discovery.keys().cloned().zip(texts).collect(),
             files: self.files.clone(),
-            discovery: expand_values("discovery", &self.discovery)?,
             timeout: self.timeout,
             stop_grace: self.stop_grace,
-        })
+        };
+        expanded.check_size()?;
+        Ok(expanded)
     }
 
+    fn check_size(&self) -> Result<(), Problem> {
+        let bytes = |values: &BTreeMap<String, String>| -> usize {
+            values.iter().map(|(name, value)| name.len() + value.len()).sum()
+        };
+        Problem::check_limit("discovery", bytes(&self.discovery), MAX_DISCOVERY_BYTES, "bytes")?;
+        let total =
+            bytes(&self.env) + self.command.iter().map(|word| word.len() + 1).sum::<usize>();
+        Problem::check_limit("command", total, MAX_SPEC_BYTES, "bytes of command and env")
+    }
+
+    /// The words of `command`, then the values of `env`, then those of `discovery`.
     fn templates(&self) -> impl Iterator<Item = (Field<'_>, &str)> {
         let words =
             self.command.iter().enumerate().map(|(at, word)| (Field::Word(at), word.as_str()));

@@ -8,9 +8,6 @@ use crate::text::{ParseError, quoted, refuse, suggestion};
 /// Only these open a token, so that addresses and decorators stay ordinary text.
 const SCOPES: [&str; 6] = ["node", "container", "app", "request", "gang", "task"];
 
-/// A few short tokens could otherwise grow into more than a node can hold.
-const MAX_EXPANDED_BYTES: usize = 4 * super::MAX_SPEC_BYTES;
-
 #[derive(Debug, PartialEq)]
 pub(super) enum Token<'a> {
     Label { key: LabelKey, default: Option<&'a str> },
@@ -126,17 +123,18 @@ pub struct LaunchContext<'a> {
 
 impl LaunchContext<'_> {
     /// Replaces the tokens in one pass, so a value is never expanded again.
-    pub(super) fn expand(&self, text: &str) -> Result<String, ParseError> {
+    pub(super) fn expand(&self, text: &str, room: &mut usize) -> Result<String, ParseError> {
         let mut expanded = String::with_capacity(text.len());
         for piece in pieces(text) {
             match piece {
                 Piece::Text(text) => expanded.push_str(text),
                 Piece::Token(written) => expanded.push_str(&self.value(&written)?),
             }
-            if expanded.len() > MAX_EXPANDED_BYTES {
-                refuse!("the tokens expand to more than {MAX_EXPANDED_BYTES} bytes");
+            if expanded.len() > *room {
+                refuse!("the spec expands to more than {} bytes", super::MAX_SPEC_BYTES);
             }
         }
+        *room -= expanded.len();
         Ok(expanded)
     }
 
@@ -192,7 +190,7 @@ mod tests {
             log_dir: "/logs",
             app_dir: "/app",
         };
-        context.expand(text).map_err(|error| error.0)
+        context.expand(text, &mut 100).map_err(|error| error.0)
     }
 
     #[test]
@@ -233,6 +231,7 @@ mod tests {
     #[test]
     fn a_token_that_cannot_resolve_is_an_error() {
         assert!(expand("@node.zone@").unwrap_err().contains("which node n1 lacks"));
+        assert!(expand(&"@container.id@".repeat(3)).unwrap_err().contains("expands to more than"));
         assert!(expand("@container.idx@").unwrap_err().contains("did you mean"));
         for text in [
             "@container.ports.2@",

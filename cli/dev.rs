@@ -1,0 +1,160 @@
+//! `creel dev`
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use anyhow::{Context, Result, bail};
+use creel_common::resources::Offer;
+use creel_common::server::termination;
+use creel_rm::{ADMIN_TOKEN_FILE, NODE_TOKEN_FILE};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::{Pid, Uid};
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::process::{Child, Command};
+
+use crate::daemon::{Logging, announce};
+use crate::dev_registry::DevCluster;
+use crate::{output, rm};
+
+/// Run a whole cluster on this machine, until Ctrl-C
+///
+/// It has a resource manager and real node managers, node1 and up, on /rack1 and up. Each offers
+/// 4 CPUs and 8 GiB, and has a rack_id label of its own. Containers run as you. Your other creel
+/// commands find the cluster with no --url or --token.
+#[derive(clap::Args)]
+pub struct Args {
+    /// The number of nodes
+    #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u32).range(..=100))]
+    nodes: u32,
+    /// The number of racks, which the nodes fill in order
+    #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..=100))]
+    racks: u32,
+    /// Keeps the cluster's state, for the next run [default: a temporary directory]
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    #[command(flatten)]
+    server: rm::Server,
+    #[command(flatten)]
+    logging: Logging,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    args.logging.start();
+    let terminated = termination()?;
+    let temporary;
+    let data_dir = match &args.data_dir {
+        Some(data_dir) => std::path::absolute(data_dir)?,
+        None => {
+            temporary = tempfile::Builder::new()
+                .prefix("creel-dev-")
+                .tempdir()
+                .context("cannot make a temporary directory")?;
+            temporary.path().to_owned()
+        }
+    };
+    let manager = args.server.start(data_dir.clone()).await?;
+    let address = manager.address();
+    let local = if address.ip().is_unspecified() {
+        SocketAddr::from((Ipv4Addr::LOCALHOST, address.port()))
+    } else {
+        address
+    };
+    let cluster =
+        DevCluster { url: format!("http://{local}"), token_file: data_dir.join(ADMIN_TOKEN_FILE) };
+    // It serves on while the nodes stop, to hear how their containers ended.
+    let mut serving = tokio::spawn(manager.serve());
+
+    let mut nodes = Vec::new();
+    let run = async {
+        let shape = Shape { nodes: args.nodes, racks: args.racks };
+        for index in 0..args.nodes {
+            nodes.push(start_node(index, shape, &cluster.url, &data_dir)?);
+        }
+        for node in &mut nodes {
+            wait_until_joined(node).await?;
+        }
+        let _registration = cluster
+            .register()
+            .inspect_err(|error| tracing::warn!("other commands will need --url: {error:#}"));
+        announce(address);
+        output::note(format_args!(
+            "The cluster is up; try `creel nodes` in another terminal. For other programs:\n  \
+             export CREEL_URL={} CREEL_TOKEN=$(cat '{}')",
+            cluster.url,
+            cluster.token_file.display()
+        ));
+        (&mut serving).await?
+    };
+    let result = tokio::select! {
+        result = run => result,
+        () = terminated => Ok(()),
+    };
+    stop(nodes).await?;
+    result
+}
+
+#[derive(Clone, Copy)]
+struct Shape {
+    nodes: u32,
+    racks: u32,
+}
+
+fn start_node(
+    index: u32,
+    Shape { nodes, racks }: Shape,
+    url: &str,
+    data_dir: &Path,
+) -> Result<Child> {
+    let (number, rack) = (index + 1, index * racks.min(nodes) / nodes + 1);
+    // The nodes share one machine, so they must not share ports.
+    let [first, last] = Offer::DEFAULT_PORTS;
+    let share = (last - first + 1) / nodes;
+    let ports = first + index * share;
+
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args([
+        "node",
+        "--rm",
+        url,
+        "--listen",
+        "127.0.0.1:0",
+        "--log-level",
+        "warn",
+        "--stop-containers-on-exit",
+    ]);
+    command.args([
+        format!("--name=node{number}"),
+        format!("--rack=/rack{rack}"),
+        format!("--label=rack_id=R{rack}N{number}"),
+    ]);
+    command.arg(format!("--resources=cpu:4;memory:8GiB;ports:[{ports}-{}]", ports + share - 1));
+    command.arg("--token-file").arg(data_dir.join(NODE_TOKEN_FILE));
+    command.arg("--data-dir").arg(data_dir.join(format!("node{number}")));
+    if Uid::effective().is_root() {
+        command.arg("--run-as=root");
+    }
+    // In a group of its own, a node is not hung up on with the terminal, and so can stop its containers.
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).process_group(0);
+    // SAFETY: prctl is a plain system call, which is safe between fork and exec.
+    unsafe { command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGTERM)?)) };
+    command.spawn().context("cannot start a node manager")
+}
+
+async fn wait_until_joined(node: &mut Child) -> Result<()> {
+    let stdout = node.stdout.take().context("a node manager has no output")?;
+    if BufReader::new(stdout).lines().next_line().await?.is_none() {
+        bail!("a node manager did not start; its message is above");
+    }
+    Ok(())
+}
+
+async fn stop(mut nodes: Vec<Child>) -> Result<()> {
+    for pid in nodes.iter().filter_map(Child::id) {
+        kill(Pid::from_raw(pid.cast_signed()), Signal::SIGTERM)?;
+    }
+    for node in &mut nodes {
+        node.wait().await?;
+    }
+    Ok(())
+}

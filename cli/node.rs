@@ -1,0 +1,85 @@
+//! `creel node`
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use creel_common::labels::Labels;
+use creel_common::names::{Address, HostName, Rack};
+use creel_common::resources::Offer;
+use creel_common::server::{read_secret, termination};
+use creel_common::text::ParseError;
+use creel_nodemanager::Options;
+
+use crate::UsageError;
+use crate::daemon::{Logging, announce, host_and_port};
+
+/// Run a node manager, which offers this machine to a cluster
+///
+/// It detects the hardware, and keeps trying until the resource manager answers. Containers go
+/// on running when it stops, and it adopts them when it starts again.
+#[derive(clap::Args)]
+pub struct Args {
+    /// The resource manager; several are tried in turn
+    #[arg(long, value_name = "URL[,URL]", value_delimiter = ',', required = true)]
+    rm: Vec<String>,
+    /// A copy of the resource manager's node.token
+    #[arg(long, value_name = "FILE")]
+    token_file: PathBuf,
+    /// Where the node's identity, containers and logs are kept; its name is bound to this
+    #[arg(long, value_name = "DIR")]
+    data_dir: PathBuf,
+    /// The node's name [default: the host name]
+    #[arg(long)]
+    name: Option<HostName>,
+    /// The rack that it is in
+    #[arg(long, default_value_t)]
+    rack: Rack,
+    /// A label; a bare KEY means KEY=true. Repeat it for more
+    #[arg(long = "label", value_name = "KEY[=VALUE]")]
+    labels: Vec<String>,
+    /// Overrides what is detected, key by key, as in 'cpu:8;memory:16GiB;ports:[31000-32000];licences:2'
+    #[arg(long, value_name = "LIST", value_parser = resource_list)]
+    resources: Option<String>,
+    /// An hwloc export (`lstopo --of xml`) to report in place of this machine's hardware
+    #[arg(long, value_name = "FILE")]
+    topology: Option<PathBuf>,
+    /// Where the resource manager reads logs from; port 0 picks a free port
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8042", value_parser = host_and_port)]
+    listen: String,
+    /// The address that others reach this node at [default: that of --listen, or else the host name]
+    #[arg(long, value_name = "HOST")]
+    advertise: Option<Address>,
+    /// The account that containers run as [default: nobody under root, and otherwise the invoking user]
+    #[arg(long, value_name = "USER")]
+    run_as: Option<String>,
+    /// Stop the containers on TERM or INT, instead of leaving them to be adopted
+    #[arg(long)]
+    stop_containers_on_exit: bool,
+    #[command(flatten)]
+    logging: Logging,
+}
+
+fn resource_list(text: &str) -> Result<String, ParseError> {
+    Offer::default().override_with(text).map(|()| text.to_owned())
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    args.logging.start();
+    let labels = Labels::from_flags(args.labels.iter().map(String::as_str))
+        .map_err(|error| UsageError(format!("--label: {error}")))?;
+    let options = Options {
+        rm_urls: args.rm,
+        join_token: read_secret(&args.token_file)?,
+        data_dir: args.data_dir,
+        listen: args.listen,
+        name: args.name,
+        advertise: args.advertise,
+        rack: args.rack,
+        labels,
+        resources: args.resources.unwrap_or_default(),
+        topology_file: args.topology,
+        run_as: args.run_as,
+        stop_containers_on_exit: args.stop_containers_on_exit,
+    };
+    creel_nodemanager::run(options, announce, termination()?).await
+}

@@ -1,0 +1,95 @@
+//! Tables and JSON. Users' text is shown as text: it cannot steer the terminal.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use anyhow::Result;
+use comfy_table::{Table, presets};
+use creel_common::resources::{Resource, Resources};
+use creel_common::time::Timestamp;
+use creel_common::wire::Page;
+use serde::Serialize;
+
+/// Stands for a value that is absent.
+pub const NONE: &str = "-";
+
+/// Makes a row of a table from values of any types.
+macro_rules! row {
+    ($($cell:expr),+ $(,)?) => { [$($cell.to_string()),+] };
+}
+pub(crate) use row;
+
+pub fn line(text: impl Display) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{}", inert(&text.to_string()))?)
+}
+
+/// A message for the person, apart from the output. It may have several lines.
+pub fn note(text: impl Display) {
+    let lines: Vec<String> = text.to_string().lines().map(inert).collect();
+    // There is nowhere left to complain to.
+    let _ = writeln!(io::stderr(), "{}", lines.join("\n"));
+}
+
+pub fn json(value: &impl Serialize) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{}", serde_json::to_string_pretty(value)?)?)
+}
+
+/// A whole list, in the form that the API gives one page.
+pub fn json_list<T: Serialize>(items: Vec<T>) -> Result<()> {
+    json(&Page { items, next: None })
+}
+
+pub fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> Result<()> {
+    columns(std::iter::once(header.map(str::to_owned)).chain(rows))
+}
+
+/// One thing's fields, a line each. Those with no value are left out.
+pub fn fields(fields: impl IntoIterator<Item = [String; 2]>) -> Result<()> {
+    columns(
+        fields
+            .into_iter()
+            .filter(|[_, value]| !value.is_empty())
+            .map(|[name, value]| [name + ":", value]),
+    )
+}
+
+fn columns<const N: usize>(rows: impl Iterator<Item = [String; N]>) -> Result<()> {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).add_rows(rows.map(|row| row.map(|cell| inert(&cell))));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
+    Ok(writeln!(io::stdout(), "{}", table.trim_fmt())?)
+}
+
+fn inert(text: &str) -> String {
+    text.chars()
+        .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() })
+        .collect()
+}
+
+pub fn or_empty(value: Option<impl Display>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
+}
+
+pub fn or_none(value: Option<impl Display>) -> String {
+    value.map_or_else(|| NONE.to_owned(), |value| value.to_string())
+}
+
+pub fn amounts(resources: &Resources) -> String {
+    or_none((!resources.is_zero()).then_some(resources))
+}
+
+/// `2/4`: how much of one resource is used, and how much there is.
+pub fn used_of(resource: &Resource, used: &Resources, capacity: &Resources) -> String {
+    format!("{}/{}", resource.show(used.get(resource)), resource.show(capacity.get(resource)))
+}
+
+/// A time to the second, in UTC.
+pub fn time(time: Timestamp) -> String {
+    let text = time.to_string();
+    text.split_once('.').map_or(text.clone(), |(seconds, _)| format!("{seconds}Z"))
+}

@@ -1,0 +1,53 @@
+//! `creel rm`
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use creel_common::server::termination;
+use creel_rm::{Config, Options, ResourceManager};
+
+use crate::daemon::{Logging, announce, host_and_port};
+
+/// Run the resource manager
+///
+/// The first start writes admin.token and node.token to the data directory. A later start
+/// carries on from the database there, while containers go on running.
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where the database and the first tokens are kept
+    #[arg(long, value_name = "DIR")]
+    data_dir: PathBuf,
+    #[command(flatten)]
+    server: Server,
+    #[command(flatten)]
+    logging: Logging,
+}
+
+/// The resource manager's flags that `creel dev` takes too.
+#[derive(clap::Args)]
+pub struct Server {
+    /// The resource manager's address; port 0 picks a free port
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8088", value_parser = host_and_port)]
+    listen: String,
+    /// A TOML file with locality_wait, timeouts and queues
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+impl Server {
+    pub async fn start(self, data_dir: PathBuf) -> Result<ResourceManager> {
+        let config = self.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
+        ResourceManager::start(Options { data_dir, listen: self.listen, config }).await
+    }
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    args.logging.start();
+    let terminated = termination()?;
+    let manager = args.server.start(args.data_dir).await?;
+    announce(manager.address());
+    tokio::select! {
+        result = manager.serve() => result,
+        () = terminated => Ok(()),
+    }
+}

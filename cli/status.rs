@@ -1,0 +1,180 @@
+//! `creel status`
+
+use anyhow::Result;
+use creel_client::all_pages;
+use creel_common::ids::AppId;
+use creel_common::wire::{
+    App, Container, ContainersQuery, MAX_PAGE_ITEMS, Page, RequestStatus, RequestsQuery,
+};
+use serde::Serialize;
+
+use crate::connection::Connection;
+use crate::output::{self, or_empty, or_none, row};
+
+const ROWS_SHOWN: usize = 50;
+
+/// Show an application: its requests, why any of them waits, and its containers
+#[derive(clap::Args)]
+pub struct Args {
+    /// The application's ID
+    app: AppId,
+    /// Show every request and container, not just the first 50 of each; --json always does
+    #[arg(long)]
+    all: bool,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(Serialize)]
+struct Status {
+    #[serde(flatten)]
+    app: App,
+    requests: Vec<RequestStatus>,
+    containers: Vec<Container>,
+}
+
+pub async fn run(Args { app: id, all, connection }: Args) -> Result<()> {
+    let client = connection.client()?;
+    let app = client.app(id).await?;
+    let is_whole = all || connection.json;
+    let limit = Some(if is_whole { MAX_PAGE_ITEMS } else { ROWS_SHOWN });
+    let requests = async |waiting| {
+        fetch(is_whole, RequestsQuery { waiting, limit, after: None }, async |query| {
+            client.requests(id, query).await
+        })
+        .await
+    };
+    let containers =
+        fetch(is_whole, ContainersQuery { limit, ..ContainersQuery::default() }, async |query| {
+            client.containers(id, query).await
+        })
+        .await?;
+    if connection.json {
+        return output::json(&Status {
+            app,
+            requests: requests(None).await?.items,
+            containers: containers.items,
+        });
+    }
+    show_app(&app)?;
+    let request_row = |request: RequestStatus| {
+        let outstanding = if request.cancelled {
+            "cancelled".to_owned()
+        } else {
+            request.outstanding.to_string()
+        };
+        row![
+            request.id,
+            request.count,
+            request.granted,
+            outstanding,
+            request.priority,
+            request.resources,
+            places(&request)
+        ]
+    };
+    section(
+        ["REQUEST", "COUNT", "GRANTED", "WAITING", "PRIORITY", "EACH", "WHERE"],
+        requests(None).await?,
+        request_row,
+    )?;
+    // A list of its own, so that what waits is shown however many requests are spent.
+    let wait_row =
+        |request: RequestStatus| row![request.id, or_none(request.reason), or_none(request.detail)];
+    section(["WAITING", "REASON", "DETAIL"], requests(Some(true)).await?, wait_row)?;
+    let container_row = |it: Container| {
+        row![it.id, it.request_id, it.index, it.node, it.locality, it.state, ending(&it)]
+    };
+    section(
+        ["CONTAINER", "REQUEST", "INDEX", "NODE", "LOCALITY", "STATE", "ENDING"],
+        containers,
+        container_row,
+    )
+}
+
+/// The first page of a list, or all of it as one page.
+async fn fetch<Q: creel_common::wire::Paged, T>(
+    is_whole: bool,
+    query: Q,
+    page: impl AsyncFn(&Q) -> Result<Page<T>, creel_client::Error>,
+) -> Result<Page<T>> {
+    Ok(if is_whole {
+        Page { items: all_pages(query, page).await?, next: None }
+    } else {
+        page(&query).await?
+    })
+}
+
+fn show_app(app: &App) -> Result<()> {
+    let total = |containers: u64, resources| {
+        if containers == 0 {
+            "nothing".to_owned()
+        } else {
+            format!("{resources}, in {containers} containers")
+        }
+    };
+    let fields = [
+        row!["ID", app.id],
+        row!["Name", app.name],
+        row!["User", app.user],
+        row!["Queue", app.queue],
+        row!["State", app.state],
+        row!["Final status", or_empty(app.final_status)],
+        row!["Diagnostics", app.diagnostics],
+        row![
+            "Progress",
+            or_empty((app.progress > 0.0).then(|| format!("{:.0}%", app.progress * 100.0)))
+        ],
+        row!["Tracking URL", or_empty(app.tracking_url.as_ref())],
+        row!["Tags", app.tags.join(", ")],
+        row!["Blacklist", app.blacklist.join(", ")],
+        row!["Holds", total(app.live_containers, &app.allocated)],
+        row!["Waits for", total(app.outstanding, &app.pending)],
+        row!["Submitted", output::time(app.submitted_at)],
+        row!["Ended", or_empty(app.finished_at.map(output::time))],
+    ];
+    output::fields(
+        fields
+            .into_iter()
+            .chain(app.warnings.iter().map(|warning| row!["Warning", warning.detail])),
+    )
+}
+
+fn section<T, const N: usize>(
+    header: [&str; N],
+    page: Page<T>,
+    row: impl Fn(T) -> [String; N],
+) -> Result<()> {
+    if page.items.is_empty() {
+        return Ok(());
+    }
+    output::line("")?;
+    output::table(header, page.items.into_iter().map(row))?;
+    page.next.map_or(Ok(()), |_| output::line("... and more, which --all shows"))
+}
+
+fn places(request: &RequestStatus) -> String {
+    const SHOWN: usize = 4;
+    let mut names: Vec<&str> = request
+        .nodes
+        .iter()
+        .map(|node| node.as_str())
+        .chain(request.racks.iter().map(|rack| rack.as_str()))
+        .collect();
+    if names.is_empty() {
+        return "anywhere".to_owned();
+    }
+    if names.len() > SHOWN {
+        names.splice(SHOWN.., ["..."]);
+    }
+    format!("{} {}", if request.relax_locality { "prefers" } else { "only" }, names.join(", "))
+}
+
+fn ending(container: &Container) -> String {
+    let Some(reason) = container.reason else { return output::NONE.to_owned() };
+    let code = or_empty(container.exit_code.map(|code| format!(", code {code}")));
+    let cause = or_empty(
+        (!container.diagnostics.is_empty()).then(|| format!(": {}", container.diagnostics)),
+    );
+    format!("{reason}{code}{cause}")
+}

@@ -1,0 +1,154 @@
+//! One method for each route.
+
+use std::time::Duration;
+
+use creel_common::ids::{AppId, ContainerId, RequestId};
+use creel_common::names::HostName;
+use creel_common::wire::{
+    AllocateCall, AllocateReply, App, AppsQuery, Check, Cluster, Container, ContainersQuery,
+    FinishCall, Heartbeat, IssuedToken, LogsQuery, Node, NodeRegistration, NodeSession, NodesQuery,
+    Orders, Page, PageQuery, Queue, RegisterCall, Registered, RequestStatus, RequestsQuery,
+    Submission, Submitted, TokenCall, TokenInfo,
+};
+use reqwest::{Method, RequestBuilder};
+
+use crate::transport::REPLY_TIMEOUT;
+use crate::{Client, Error, Log};
+
+/// Short, so that a node tries a dead connection again well before it is taken for lost.
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(5);
+
+impl Client {
+    fn get(&self, segments: &[&str]) -> RequestBuilder {
+        self.request(Method::GET, segments)
+    }
+
+    fn post(&self, segments: &[&str], body: &impl serde::Serialize) -> RequestBuilder {
+        self.request(Method::POST, segments).json(body)
+    }
+
+    /// With an `idempotency_key`, the call is safe to repeat.
+    pub async fn submit(
+        &self,
+        submission: &Submission,
+        idempotency_key: Option<&str>,
+    ) -> Result<Submitted, Error> {
+        let request = self.post(&["apps"], submission);
+        self.reply(match idempotency_key {
+            Some(key) => request.header("Idempotency-Key", key),
+            None => request,
+        })
+        .await
+    }
+
+    pub async fn register(&self, app: AppId, call: &RegisterCall) -> Result<Registered, Error> {
+        self.reply(self.post(&["apps", &app.to_string(), "register"], call)).await
+    }
+
+    pub async fn allocate(&self, app: AppId, call: &AllocateCall) -> Result<AllocateReply, Error> {
+        let timeout = REPLY_TIMEOUT + call.wait.unwrap_or_default().duration();
+        self.reply_within(timeout, self.post(&["apps", &app.to_string(), "allocate"], call)).await
+    }
+
+    pub async fn finish(&self, app: AppId, call: &FinishCall) -> Result<App, Error> {
+        self.reply(self.post(&["apps", &app.to_string(), "finish"], call)).await
+    }
+
+    pub async fn kill(&self, app: AppId) -> Result<App, Error> {
+        self.reply(self.request(Method::DELETE, &["apps", &app.to_string()])).await
+    }
+
+    pub async fn app(&self, app: AppId) -> Result<App, Error> {
+        self.reply(self.get(&["apps", &app.to_string()])).await
+    }
+
+    pub async fn apps(&self, query: &AppsQuery) -> Result<Page<App>, Error> {
+        self.reply(self.get(&["apps"]).query(query)).await
+    }
+
+    pub async fn request_status(&self, app: AppId, id: &RequestId) -> Result<RequestStatus, Error> {
+        self.reply(self.get(&["apps", &app.to_string(), "requests", id.as_str()])).await
+    }
+
+    pub async fn requests(
+        &self,
+        app: AppId,
+        query: &RequestsQuery,
+    ) -> Result<Page<RequestStatus>, Error> {
+        self.reply(self.get(&["apps", &app.to_string(), "requests"]).query(query)).await
+    }
+
+    pub async fn container(&self, id: ContainerId) -> Result<Container, Error> {
+        self.reply(self.get(&["containers", &id.to_string()])).await
+    }
+
+    pub async fn containers(
+        &self,
+        app: AppId,
+        query: &ContainersQuery,
+    ) -> Result<Page<Container>, Error> {
+        self.reply(self.get(&["apps", &app.to_string(), "containers"]).query(query)).await
+    }
+
+    /// It has no time limit, since a log may be long, or followed.
+    pub async fn logs(&self, id: ContainerId, query: &LogsQuery) -> Result<Log, Error> {
+        let response =
+            self.send(self.get(&["containers", &id.to_string(), "logs"]).query(query)).await?;
+        Ok(Log { client: self.clone(), response })
+    }
+
+    pub async fn cluster(&self) -> Result<Cluster, Error> {
+        self.reply(self.get(&["cluster"])).await
+    }
+
+    pub async fn node(&self, name: &HostName) -> Result<Node, Error> {
+        self.reply(self.get(&["nodes", name.as_str()])).await
+    }
+
+    pub async fn nodes(&self, query: &NodesQuery) -> Result<Page<Node>, Error> {
+        self.reply(self.get(&["nodes"]).query(query)).await
+    }
+
+    pub async fn queue(&self, path: &str) -> Result<Queue, Error> {
+        self.reply(self.get(&["queues", path])).await
+    }
+
+    pub async fn queues(&self, query: &PageQuery) -> Result<Page<Queue>, Error> {
+        self.reply(self.get(&["queues"]).query(query)).await
+    }
+
+    pub async fn issue_token(&self, call: &TokenCall) -> Result<IssuedToken, Error> {
+        self.reply(self.post(&["admin", "tokens"], call)).await
+    }
+
+    pub async fn tokens(&self, query: &PageQuery) -> Result<Page<TokenInfo>, Error> {
+        self.reply(self.get(&["admin", "tokens"]).query(query)).await
+    }
+
+    pub async fn revoke_token(&self, id: &str) -> Result<TokenInfo, Error> {
+        self.reply(self.request(Method::DELETE, &["admin", "tokens", id])).await
+    }
+
+    pub async fn check(&self) -> Result<Check, Error> {
+        self.reply(self.get(&["admin", "check"])).await
+    }
+
+    pub async fn remove_node(&self, name: &HostName) -> Result<(), Error> {
+        self.send(self.request(Method::DELETE, &["nodes", name.as_str()]).timeout(REPLY_TIMEOUT))
+            .await
+            .map(drop)
+    }
+
+    pub async fn register_node(
+        &self,
+        registration: &NodeRegistration,
+    ) -> Result<NodeSession, Error> {
+        self.reply(self.post(&["nodes"], registration)).await
+    }
+
+    pub async fn heartbeat(&self, name: &HostName, heartbeat: &Heartbeat) -> Result<Orders, Error> {
+        let timeout = HEARTBEAT_TIMEOUT + heartbeat.wait.unwrap_or_default().duration();
+        self.reply_within(timeout, self.post(&["nodes", name.as_str(), "heartbeat"], heartbeat))
+            .await
+    }
+}

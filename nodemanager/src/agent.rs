@@ -1,0 +1,95 @@
+//! Runs the state machine: feeds it what happens, and carries out its effects.
+
+use std::io::ErrorKind;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use creel_common::ids::ContainerId;
+use creel_common::node::ContainerReport;
+use tokio::sync::{mpsc, watch};
+
+use crate::launch::Launcher;
+use crate::layout::Layout;
+use crate::state::{Effect, NodeState};
+
+pub struct Agent {
+    state: watch::Sender<NodeState>,
+    launcher: Launcher,
+    layout: Layout,
+    observations: mpsc::UnboundedSender<ContainerReport>,
+}
+
+impl Agent {
+    /// Adopts the containers that an earlier node manager left.
+    pub fn start(launcher: Launcher, layout: Layout) -> Result<Arc<Self>> {
+        let (observations, mut observed) = mpsc::unbounded_channel();
+        let adopted = layout
+            .containers()?
+            .into_iter()
+            .filter_map(|id| launcher.adopt(id, observations.clone()))
+            .collect();
+        let state = watch::Sender::new(NodeState::adopting(adopted, layout.apps()?));
+        let agent = Arc::new(Self { state, launcher, layout, observations });
+        let observer = agent.clone();
+        tokio::spawn(async move {
+            while let Some(report) = observed.recv().await {
+                observer.apply(|state| state.on_observed(report));
+            }
+        });
+        Ok(agent)
+    }
+
+    /// Changes the state, and carries out the effects in order before anything else can change it.
+    pub fn apply<T: Default>(&self, change: impl FnOnce(&mut NodeState) -> T) -> T {
+        let mut result = T::default();
+        self.state.send_modify(|state| {
+            result = change(state);
+            state.take_effects().into_iter().for_each(|effect| self.carry_out(effect));
+        });
+        result
+    }
+
+    fn carry_out(&self, effect: Effect) {
+        match effect {
+            Effect::Launch(order) => self.launcher.launch(*order, self.observations.clone()),
+            Effect::Stop(id) => self.launcher.stop(id),
+            Effect::Forget(id) => warn_unless_gone(self.layout.markers(id).remove(), id),
+            Effect::Clean(app) => {
+                let directory = self.layout.app_root(app);
+                tokio::task::spawn_blocking(move || {
+                    warn_unless_gone(std::fs::remove_dir_all(directory), app)
+                });
+            }
+        }
+    }
+
+    pub fn is_running(&self, id: ContainerId) -> bool {
+        self.state.borrow().is_running(id)
+    }
+
+    /// Waits until there is something to report.
+    pub async fn unreported(&self) -> Vec<ContainerReport> {
+        self.until(NodeState::has_unreported).await;
+        self.state.borrow().unreported()
+    }
+
+    /// Stops every container, and gives the resource manager a moment to hear of it.
+    pub async fn stop_everything(&self) {
+        const TIME_TO_REPORT: Duration = Duration::from_secs(1);
+        self.apply(NodeState::on_leaving);
+        self.until(|state| state.running().next().is_none()).await;
+        let _ =
+            tokio::time::timeout(TIME_TO_REPORT, self.until(|state| !state.has_unreported())).await;
+    }
+
+    async fn until(&self, condition: impl FnMut(&NodeState) -> bool) {
+        drop(self.state.subscribe().wait_for(condition).await);
+    }
+}
+
+fn warn_unless_gone(removal: std::io::Result<()>, owner: impl std::fmt::Display) {
+    if let Some(error) = removal.err().filter(|error| error.kind() != ErrorKind::NotFound) {
+        tracing::warn!(%error, "cannot remove the directory of {owner}");
+    }
+}

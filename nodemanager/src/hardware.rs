@@ -1,0 +1,123 @@
+//! Finds out what the machine has, through hwloc.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow};
+use creel_common::resources::Offer;
+use creel_common::topology::{Core, NumaNode, Topology};
+use hwlocality::object::TopologyObject;
+use hwlocality::object::attributes::ObjectAttributes;
+use hwlocality::object::types::ObjectType;
+use hwlocality::topology::builder::BuildFlags;
+
+/// This machine's topology, as far as this process may use it, or the one exported to `file`.
+pub fn discover(file: Option<&Path>) -> Result<Topology> {
+    let Some(file) = file else {
+        // Without these, hwloc ignores an affinity that the node manager was started under.
+        let flags = BuildFlags::ASSUME_THIS_SYSTEM | BuildFlags::RESTRICT_CPU_TO_THIS_PROCESS;
+        let machine = hwlocality::Topology::builder().with_flags(flags)?.build();
+        return Ok(summarise(&machine.context("hwloc cannot read this machine's topology")?));
+    };
+    let read = || from_xml(&std::fs::read_to_string(file)?);
+    read().with_context(|| format!("cannot read a topology from {}", file.display()))
+}
+
+fn from_xml(xml: &str) -> Result<Topology> {
+    // hwloc gives the same bare error for every kind of bad file.
+    let not_an_export = || {
+        anyhow!(
+            "it is not a whole hwloc XML export of version 1 or 2; make one with `lstopo --of xml` of hwloc 2"
+        )
+    };
+    let builder = hwlocality::Topology::builder()
+        .from_xml(xml.trim_start_matches('\u{feff}'))
+        .map_err(|_| not_an_export())?;
+    Ok(summarise(&builder.build().map_err(|_| not_an_export())?))
+}
+
+fn summarise(machine: &hwlocality::Topology) -> Topology {
+    let all = |kind| machine.objects_with_type(kind);
+    let core_list: Vec<Core> = all(ObjectType::Core).map(core).collect();
+    let mut numa_nodes: Vec<NumaNode> = all(ObjectType::NUMANode).map(numa_node).collect();
+    numa_nodes.sort_by_key(|node| node.os_index);
+    Topology {
+        packages: all(ObjectType::Package).count() as u32,
+        cores: core_list.len() as u32,
+        pus: all(ObjectType::PU).count() as u32,
+        numa_nodes,
+        core_list,
+    }
+}
+
+fn core(object: &TopologyObject) -> Core {
+    let package = object.ancestors().find(|ancestor| ancestor.object_type() == ObjectType::Package);
+    Core {
+        package: package.map_or(0, |package| package.logical_index() as u32),
+        cpus: cpus(object),
+    }
+}
+
+fn numa_node(object: &TopologyObject) -> NumaNode {
+    let memory = match object.attributes() {
+        Some(ObjectAttributes::NUMANode(attributes)) => attributes.local_memory(),
+        _ => None,
+    };
+    NumaNode {
+        os_index: object.os_index().unwrap_or(0) as u32,
+        memory_bytes: memory.map_or(0, u64::from),
+        cpus: cpus(object),
+    }
+}
+
+fn cpus(object: &TopologyObject) -> Vec<u32> {
+    object
+        .cpuset()
+        .map(|set| set.iter_set().map(|cpu| usize::from(cpu) as u32).collect())
+        .unwrap_or_default()
+}
+
+/// Every hardware thread, and the memory near them. A NUMA node with no CPUs may be a GPU's memory.
+pub fn offer_of(topology: &Topology) -> Offer {
+    let near_cpus = topology.numa_nodes.iter().filter(|node| !node.cpus.is_empty());
+    Offer::machine(topology.pus.into(), near_cpus.map(|node| node.memory_bytes).sum::<u64>() >> 20)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn export(synthetic: &str) -> String {
+        let machine =
+            hwlocality::Topology::builder().from_synthetic(synthetic).unwrap().build().unwrap();
+        machine.export_xml(Default::default()).unwrap().to_string()
+    }
+
+    #[test]
+    fn reads_packages_numa_nodes_cores_and_threads() {
+        let topology =
+            from_xml(&export("package:2 numa:2(memory=1073741824) core:3 pu:2")).unwrap();
+        assert_eq!(
+            (topology.packages, topology.numa_nodes.len(), topology.cores, topology.pus),
+            (2, 4, 12, 24)
+        );
+        assert_eq!(
+            topology.numa_nodes[1],
+            NumaNode { os_index: 1, memory_bytes: 1 << 30, cpus: vec![6, 7, 8, 9, 10, 11] }
+        );
+        assert_eq!(topology.core_list[6], Core { package: 1, cpus: vec![12, 13] });
+        assert_eq!(offer_of(&topology).capacity().to_string(), "cpu 24, memory 4GiB, ports 1001");
+    }
+
+    #[test]
+    fn an_export_saved_on_windows_reads_the_same() {
+        let xml = export("package:1 core:2 pu:1");
+        let saved = format!("\u{feff}{}", xml.replace('\n', "\r\n"));
+        assert_eq!(from_xml(&saved).unwrap(), from_xml(&xml).unwrap());
+    }
+
+    #[test]
+    fn a_truncated_export_is_refused() {
+        let xml = export("package:1 core:2 pu:1");
+        assert!(from_xml(&xml[..xml.len() / 2]).unwrap_err().to_string().contains("lstopo"));
+    }
+}

@@ -1,0 +1,209 @@
+//! The node's side of the node protocol: register, then poll for orders and report changes.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, ensure};
+use creel_client::{Client, Error};
+use creel_common::credentials::Secret;
+use creel_common::node::NodeDescription;
+use creel_common::problem::Code;
+use creel_common::time::Span;
+use creel_common::wire::{Heartbeat, NodeRegistration, NodeSession, Orders};
+use parking_lot::Mutex;
+
+use crate::agent::Agent;
+use crate::identity::Identity;
+use crate::state::NodeState;
+
+const POLL_WAIT: Span = Span::from_secs(10);
+
+/// The connection to whichever resource manager answers.
+pub struct Link {
+    /// These hold the token for joining.
+    clients: Vec<Client>,
+    failures: AtomicUsize,
+    description: Arc<NodeDescription>,
+    identity: Identity,
+    agent: Arc<Agent>,
+    /// What the resource manager presents to this node. `None` until the node has joined.
+    rm_token: Mutex<Option<Secret>>,
+}
+
+impl Link {
+    pub fn new(
+        clients: Vec<Client>,
+        description: Arc<NodeDescription>,
+        identity: Identity,
+        agent: Arc<Agent>,
+    ) -> Result<Self> {
+        ensure!(!clients.is_empty(), "a node needs the URL of a resource manager");
+        Ok(Self {
+            clients,
+            failures: AtomicUsize::new(0),
+            description,
+            identity,
+            agent,
+            rm_token: Mutex::default(),
+        })
+    }
+
+    pub fn has_joined(&self) -> bool {
+        self.rm_token.lock().is_some()
+    }
+
+    pub fn is_rm_token(&self, token: &str) -> bool {
+        self.rm_token.lock().as_ref().is_some_and(|expected| expected.matches(token))
+    }
+
+    /// Keeps the node in the cluster through any outage. It returns only a final refusal.
+    pub async fn maintain(&self, after_first_try: impl FnOnce()) -> anyhow::Error {
+        let mut after_first_try = Some(after_first_try);
+        let mut backoff = Backoff::default();
+        for tries in 0.. {
+            let outcome = self.register(tries).await;
+            if let Some(error) = outcome
+                .as_ref()
+                .err()
+                .filter(|error| !error.is_transient() && error.code() != Some(Code::StaleCall))
+            {
+                return anyhow!("{} refused this node: {error}", self.client().origin());
+            }
+            after_first_try.take().into_iter().for_each(|announce| announce());
+            let end = match outcome {
+                Err(error) => error,
+                Ok(session) => {
+                    backoff = Backoff::default();
+                    tokio::select! {
+                        end = self.follow_orders(&session) => end,
+                        end = self.report_changes(&session) => end,
+                    }
+                }
+            };
+            match end.code() {
+                Some(Code::Superseded) => return end.into(),
+                Some(Code::RegisterAgain) => tracing::info!(node = %self.description.name, "{end}"),
+                _ => self.pause_after(&end, &mut backoff).await,
+            }
+        }
+        anyhow!("this node manager has used up its registrations; restart it")
+    }
+
+    async fn register(&self, tries: u32) -> Result<NodeSession, Error> {
+        let (containers, apps) = self.agent.apply(NodeState::on_registering);
+        let registration = NodeRegistration {
+            node: NodeDescription::clone(&self.description),
+            identity: self.identity.secret.clone(),
+            incarnation: self.identity.incarnation,
+            generation: self.identity.generation(tries),
+            boot_id: self.identity.boot_id.clone(),
+            containers,
+            apps,
+        };
+        let client = self.client();
+        // Its own credential goes first, so that revoking the joining token strands no node.
+        let rejoined = match self.identity.credential() {
+            Some(credential) => {
+                Some(client.with_token(credential).register_node(&registration).await)
+            }
+            None => None,
+        };
+        let is_disowned = |result: &Result<_, Error>| {
+            matches!(result, Err(Error::Refused { status: 401 | 403, .. }))
+        };
+        let session = match rejoined.filter(|result| !is_disowned(result)) {
+            Some(result) => result?,
+            None => client.register_node(&registration).await?,
+        };
+        if let Err(error) = self.identity.keep_credential(&session.token) {
+            tracing::warn!("the joining token will be needed again: {error:#}");
+        }
+        *self.rm_token.lock() = Some(session.rm_token.clone());
+        self.agent.apply(|state| state.on_registered(&registration.containers, &session.disowned));
+        tracing::info!(node = %self.description.name, containers = registration.containers.len(), "joined {}", client.origin());
+        Ok(session)
+    }
+
+    async fn follow_orders(&self, session: &NodeSession) -> Error {
+        let mut poll =
+            Heartbeat { ack: Some(0), wait: Some(POLL_WAIT), ..self.empty_heartbeat(session) };
+        loop {
+            match self.send(session, &poll).await {
+                Ok(orders) => {
+                    poll.ack = Some(orders.cursor);
+                    self.agent.apply(|state| state.on_orders(orders));
+                }
+                Err(end) => return end,
+            }
+        }
+    }
+
+    /// Runs beside the parked poll, so that an exit is reported at once.
+    async fn report_changes(&self, session: &NodeSession) -> Error {
+        loop {
+            let report = Heartbeat {
+                containers: self.agent.unreported().await,
+                ..self.empty_heartbeat(session)
+            };
+            match self.send(session, &report).await {
+                Ok(_) => self.agent.apply(|state| state.on_confirmed(&report.containers)),
+                Err(end) => return end,
+            }
+        }
+    }
+
+    fn empty_heartbeat(&self, session: &NodeSession) -> Heartbeat {
+        Heartbeat {
+            incarnation: self.identity.incarnation,
+            session: session.session,
+            ack: None,
+            wait: None,
+            containers: Vec::new(),
+        }
+    }
+
+    /// Repeats a heartbeat until it is answered. An error ends the session.
+    async fn send(&self, session: &NodeSession, heartbeat: &Heartbeat) -> Result<Orders, Error> {
+        let mut backoff = Backoff::default();
+        loop {
+            match self
+                .client()
+                .with_token(session.token.clone())
+                .heartbeat(&self.description.name, heartbeat)
+                .await
+            {
+                Err(error) if error.is_transient() => self.pause_after(&error, &mut backoff).await,
+                result => return result,
+            }
+        }
+    }
+
+    /// Each failure moves on to the next URL.
+    fn client(&self) -> &Client {
+        &self.clients[self.failures.load(Relaxed) % self.clients.len()]
+    }
+
+    async fn pause_after(&self, error: &Error, backoff: &mut Backoff) {
+        if backoff.pauses == 0 {
+            tracing::warn!(node = %self.description.name, "{error}; trying again, while containers go on running");
+        }
+        self.failures.fetch_add(1, Relaxed);
+        tokio::time::sleep(backoff.next_pause()).await;
+    }
+}
+
+#[derive(Default)]
+struct Backoff {
+    pauses: u32,
+}
+
+impl Backoff {
+    /// It doubles from 25 ms to 800 ms, less a random part, so that nodes do not return all at once.
+    fn next_pause(&mut self) -> Duration {
+        let longest = Duration::from_millis(25 << self.pauses.min(5));
+        self.pauses = self.pauses.saturating_add(1);
+        longest.mul_f64(1.0 - fastrand::f64() / 2.0)
+    }
+}

@@ -1,0 +1,91 @@
+//! Turns an order into all that a supervisor needs: tokens replaced, and the environment built.
+
+use std::collections::BTreeMap;
+
+use creel_common::launch::{LaunchContext, LaunchSpec};
+use creel_common::node::NodeDescription;
+use creel_common::problem::Problem;
+use creel_common::wire::LaunchOrder;
+
+use super::Account;
+use crate::layout::Layout;
+use crate::supervisor::Job;
+
+/// All that a container gets of the node manager's own environment, with `HOME` if they share an account.
+const INHERITED: [&str; 5] = ["PATH", "LANG", "LC_ALL", "TZ", "JAVA_HOME"];
+const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+
+pub fn prepare(
+    order: &LaunchOrder,
+    node: &NodeDescription,
+    account: &Account,
+    layout: &Layout,
+) -> Result<Job, Problem> {
+    let id = order.id;
+    let (work_dir, log_dir, app_dir) =
+        (layout.work_dir(id), layout.log_dir(id), layout.app_dir(id.app));
+    let spec = order.spec.expand(&LaunchContext {
+        node,
+        container: id,
+        request: &order.request_id,
+        index: order.index,
+        ports: &order.assigned.ports,
+        work_dir: &work_dir,
+        log_dir: &log_dir,
+        app_dir: &app_dir,
+    })?;
+
+    let mut env = base_environment(account, &work_dir);
+    env.extend(spec.env);
+    // Last, so that a container can always trust these.
+    env.extend(node.labels.iter().map(|(key, value)| (label_variable(key), value.to_owned())));
+    env.extend(
+        [
+            ("CREEL_APP_ID", id.app.to_string()),
+            ("CREEL_CONTAINER_ID", id.to_string()),
+            ("CREEL_REQUEST_ID", order.request_id.to_string()),
+            ("CREEL_INDEX", order.index.to_string()),
+            ("CREEL_NODE_NAME", node.name.to_string()),
+            ("CREEL_NODE_RACK", node.rack.to_string()),
+        ]
+        .map(|(name, value)| (name.to_owned(), value)),
+    );
+    Ok(Job {
+        id,
+        markers: layout.markers(id),
+        command: spec.command,
+        env,
+        discovery: spec.discovery,
+        timeout: spec.timeout,
+        stop_grace: spec.stop_grace.unwrap_or(LaunchSpec::DEFAULT_STOP_GRACE),
+        run_as: account.ids.clone(),
+        app_dir: app_dir.into(),
+        work_dir: work_dir.into(),
+        log_dir: log_dir.into(),
+    })
+}
+
+fn base_environment(account: &Account, work_dir: &str) -> BTreeMap<String, String> {
+    let defaults = [
+        ("PATH", DEFAULT_PATH),
+        ("HOME", work_dir),
+        ("PWD", work_dir),
+        ("USER", &account.name),
+        ("LOGNAME", &account.name),
+    ];
+    let inherited = INHERITED.into_iter().chain(account.ids.is_none().then_some("HOME"));
+    let inherited = inherited.filter_map(|name| Some((name.to_owned(), std::env::var(name).ok()?)));
+    defaults
+        .into_iter()
+        .map(|(name, value)| (name.to_owned(), value.to_owned()))
+        .chain(inherited)
+        .collect()
+}
+
+/// `cpu.model` becomes `CREEL_LABEL_CPU_MODEL`, which a shell can name.
+fn label_variable(key: &str) -> String {
+    format!(
+        "CREEL_LABEL_{}",
+        key.to_ascii_uppercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_")
+    )
+}

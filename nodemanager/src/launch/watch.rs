@@ -1,0 +1,123 @@
+//! Follows one container, by its markers and its supervisor, until it is gone.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use creel_common::ids::ContainerId;
+use creel_common::lifecycle::CompletionReason;
+use creel_common::node::{ContainerReport, Exit};
+use rustix::process::{Signal, pidfd_send_signal};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
+
+use super::Spawner;
+use crate::supervisor::{Claim, Job, Markers, kill_orphans};
+
+const RETRY_PAUSE: Duration = Duration::from_secs(2);
+
+pub enum Message {
+    /// The markers have changed.
+    Look,
+    /// No supervisor could take the job.
+    Failed(String),
+    Stop,
+}
+
+pub struct Watch {
+    pub id: ContainerId,
+    pub markers: Markers,
+    pub boot_id: Arc<str>,
+    pub messages: UnboundedReceiver<Message>,
+    pub observations: UnboundedSender<ContainerReport>,
+}
+
+impl Watch {
+    /// `job` is `None` for a container that was adopted.
+    pub async fn run(mut self, job: Option<Job>, spawner: &Spawner) {
+        let mut is_stopping = false;
+        if let Some(job) = job
+            && let Err(cause) = self.get_claimed(Arc::new(job), spawner, &mut is_stopping).await
+        {
+            return self.report(Some(Exit::new(CompletionReason::LaunchFailed, cause)));
+        }
+        let claim = self.markers.claim().filter(|claim| claim.boot_id == *self.boot_id);
+        if let Some(claim) = &claim {
+            // Out of descriptors, say. That is no reason to take a live container for dead.
+            while let Err(error) = self.follow(claim, &mut is_stopping).await {
+                tracing::warn!(container = %self.id, %error, "cannot watch the supervisor; trying again");
+                tokio::time::sleep(RETRY_PAUSE).await;
+            }
+        }
+        let exit = match (self.markers.exit(), claim) {
+            (Some(exit), _) => exit,
+            (None, None) => Exit::new(CompletionReason::NodeLost, "its node rebooted"),
+            (None, Some(claim)) => {
+                let id = self.id;
+                let _ = tokio::task::spawn_blocking(move || kill_orphans(id, &claim)).await;
+                Exit::new(
+                    CompletionReason::NodeLost,
+                    "its supervisor was killed, so how it ended is unknown",
+                )
+            }
+        };
+        self.report(Some(exit));
+    }
+
+    /// Sends the job until a supervisor has claimed it, since the spawner may die with it in hand.
+    async fn get_claimed(
+        &mut self,
+        job: Arc<Job>,
+        spawner: &Spawner,
+        is_stopping: &mut bool,
+    ) -> Result<(), String> {
+        let mut patience = RETRY_PAUSE;
+        spawner.send(job.clone());
+        loop {
+            match tokio::time::timeout(patience, self.messages.recv()).await {
+                Ok(Some(Message::Stop)) => *is_stopping = true,
+                // Withdrawing first makes sure that no copy of the job starts afterwards.
+                Ok(Some(Message::Failed(cause))) if self.markers.withdraw() => return Err(cause),
+                _ if self.markers.claim().is_some() => return Ok(()),
+                _ => {
+                    spawner.send(job.clone());
+                    patience *= 2;
+                }
+            }
+        }
+    }
+
+    /// Returns once the supervisor has exited.
+    async fn follow(&mut self, claim: &Claim, is_stopping: &mut bool) -> io::Result<()> {
+        let Some(supervisor) = claim.supervisor.open()? else { return Ok(()) };
+        // SAFETY: an `OwnedFd` stays open and unchanged for as long as the `AsyncFd` owns it.
+        let supervisor =
+            unsafe { AsyncFd::register_with_interest(supervisor, Interest::READABLE) }?;
+        loop {
+            if *is_stopping {
+                // It fails only if the supervisor has just exited.
+                let _ = pidfd_send_signal(&supervisor, Signal::TERM);
+            }
+            let has_started = self.markers.started().is_some();
+            if has_started {
+                self.report(None);
+            }
+            tokio::select! {
+                exited = supervisor.readable() => return exited.map(drop),
+                Some(message) = self.messages.recv() => *is_stopping |= matches!(message, Message::Stop),
+                // An adopted supervisor's notice went to the node manager before this one.
+                () = tokio::time::sleep(RETRY_PAUSE), if !has_started => {}
+            }
+        }
+    }
+
+    fn report(&self, exit: Option<Exit>) {
+        // The receiver lasts as long as the runtime.
+        let _ = self.observations.send(ContainerReport {
+            id: self.id,
+            started: self.markers.started(),
+            exit,
+        });
+    }
+}

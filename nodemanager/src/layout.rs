@@ -1,0 +1,78 @@
+//! Where things are in the data directory.
+//!
+//! ```text
+//! containers/CONTAINER/      markers, until the resource manager has stored the exit
+//! apps/APP/shared/           @app.dir@, until the application ends
+//! apps/APP/CONTAINER/        the working directory, likewise
+//! logs/APP/CONTAINER/        stdout and stderr
+//! ```
+
+use std::fs::{self, DirBuilder};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use creel_common::ids::{AppId, ContainerId};
+
+use crate::supervisor::Markers;
+
+/// Paths are text, because tokens expand to them.
+#[derive(Clone)]
+pub struct Layout {
+    root: Arc<str>,
+}
+
+impl Layout {
+    pub fn create(data_dir: &Path) -> Result<Self> {
+        let root = data_dir.to_str().context("the data directory's path must be UTF-8")?;
+        // Containers pass through `apps` and `logs` to their own directories, but cannot list them.
+        for (name, mode) in [("containers", 0o700), ("apps", 0o711), ("logs", 0o711)] {
+            let path = data_dir.join(name);
+            DirBuilder::new()
+                .recursive(true)
+                .mode(mode)
+                .create(&path)
+                .with_context(|| format!("cannot create {}", path.display()))?;
+        }
+        Ok(Self { root: root.into() })
+    }
+
+    pub fn markers(&self, id: ContainerId) -> Markers {
+        Markers::at(format!("{}/containers/{id}", self.root).into())
+    }
+
+    /// Holds the application's shared directory and its working directories.
+    pub fn app_root(&self, app: AppId) -> String {
+        format!("{}/apps/{app}", self.root)
+    }
+
+    pub fn app_dir(&self, app: AppId) -> String {
+        format!("{}/shared", self.app_root(app))
+    }
+
+    pub fn work_dir(&self, id: ContainerId) -> String {
+        format!("{}/{id}", self.app_root(id.app))
+    }
+
+    pub fn log_dir(&self, id: ContainerId) -> String {
+        format!("{}/logs/{}/{id}", self.root, id.app)
+    }
+
+    pub fn containers(&self) -> Result<Vec<ContainerId>> {
+        self.ids_in("containers")
+    }
+
+    pub fn apps(&self) -> Result<Vec<AppId>> {
+        self.ids_in("apps")
+    }
+
+    fn ids_in<Id: FromStr>(&self, name: &str) -> Result<Vec<Id>> {
+        let path = format!("{}/{name}", self.root);
+        let entries = fs::read_dir(&path)
+            .and_then(Iterator::collect::<Result<Vec<_>, _>>)
+            .with_context(|| format!("cannot list {path}"))?;
+        Ok(entries.iter().filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
+    }
+}

@@ -1,0 +1,252 @@
+//! What the node holds and what it owes the resource manager: a state machine with no I/O.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use creel_common::ids::{AppId, ContainerId};
+use creel_common::lifecycle::CompletionReason;
+use creel_common::node::{ContainerReport, Exit};
+use creel_common::wire::{LaunchOrder, Orders};
+
+const REPORTS_PER_HEARTBEAT: usize = 500;
+
+/// Something for the agent to do.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Effect {
+    Launch(Box<LaunchOrder>),
+    Stop(ContainerId),
+    /// Its exit is stored, so its markers can go.
+    Forget(ContainerId),
+    /// Remove the application's directories.
+    Clean(AppId),
+}
+
+#[derive(Debug, Default)]
+pub struct NodeState {
+    /// From launch until the resource manager has confirmed the exit.
+    containers: BTreeMap<ContainerId, ContainerReport>,
+    /// Changed since the resource manager last confirmed them.
+    unreported: BTreeSet<ContainerId>,
+    /// Still running, on resources that the resource manager counts as free.
+    disowned: BTreeSet<ContainerId>,
+    /// Launches that wait until the disowned are gone.
+    held: BTreeMap<ContainerId, LaunchOrder>,
+    /// Those with a directory here.
+    apps: BTreeSet<AppId>,
+    /// Those to clean up once nothing of theirs runs.
+    ended_apps: BTreeSet<AppId>,
+    is_leaving: bool,
+    effects: Vec<Effect>,
+}
+
+impl NodeState {
+    /// A node manager that starts with what the one before it left.
+    pub fn adopting(containers: Vec<ContainerReport>, apps: Vec<AppId>) -> Self {
+        let containers = containers.into_iter().map(|report| (report.id, report)).collect();
+        Self { containers, apps: apps.into_iter().collect(), ..Self::default() }
+    }
+
+    pub fn take_effects(&mut self) -> Vec<Effect> {
+        std::mem::take(&mut self.effects)
+    }
+
+    /// Everything that a registration must list. Held launches are dropped, to be ordered afresh.
+    pub fn on_registering(&mut self) -> (Vec<ContainerReport>, Vec<AppId>) {
+        self.held.clear();
+        (self.containers.values().cloned().collect(), self.apps.iter().copied().collect())
+    }
+
+    pub fn on_registered(&mut self, reported: &[ContainerReport], disowned: &[ContainerId]) {
+        self.on_confirmed(reported);
+        for id in disowned {
+            if self.is_running(*id) && self.disowned.insert(*id) {
+                self.effects.push(Effect::Stop(*id));
+            }
+        }
+    }
+
+    pub fn on_orders(&mut self, Orders { launch, stop, clean, .. }: Orders) {
+        for order in launch {
+            if !self.containers.contains_key(&order.id) {
+                self.held.entry(order.id).or_insert(order);
+            }
+        }
+        stop.into_iter().for_each(|id| self.stop(id));
+        self.ended_apps.extend(clean);
+        self.proceed();
+    }
+
+    /// A container has started or ended.
+    pub fn on_observed(&mut self, report: ContainerReport) {
+        let id = report.id;
+        if !self.is_running(id) || self.containers[&id] == report {
+            return;
+        }
+        if report.exit.is_some() {
+            self.disowned.remove(&id);
+        }
+        self.containers.insert(id, report);
+        self.unreported.insert(id);
+        self.proceed();
+    }
+
+    /// The resource manager has stored `reports`. A container may have changed again since.
+    pub fn on_confirmed(&mut self, reports: &[ContainerReport]) {
+        for report in reports {
+            if self.containers.get(&report.id) != Some(report) {
+                continue;
+            }
+            self.unreported.remove(&report.id);
+            if report.exit.is_some() {
+                self.containers.remove(&report.id);
+                self.effects.push(Effect::Forget(report.id));
+            }
+        }
+    }
+
+    /// Stops every container, and launches no more.
+    pub fn on_leaving(&mut self) {
+        self.is_leaving = true;
+        let ids: Vec<ContainerId> = self.containers.keys().copied().collect();
+        ids.into_iter().for_each(|id| self.stop(id));
+    }
+
+    pub fn unreported(&self) -> Vec<ContainerReport> {
+        self.unreported
+            .iter()
+            .take(REPORTS_PER_HEARTBEAT)
+            .map(|id| self.containers[id].clone())
+            .collect()
+    }
+
+    pub fn has_unreported(&self) -> bool {
+        !self.unreported.is_empty()
+    }
+
+    /// Whether the container may still have a process.
+    pub fn is_running(&self, id: ContainerId) -> bool {
+        self.containers.get(&id).is_some_and(|report| report.exit.is_none())
+    }
+
+    pub fn running(&self) -> impl Iterator<Item = ContainerId> {
+        self.containers.values().filter(|report| report.exit.is_none()).map(|report| report.id)
+    }
+
+    fn stop(&mut self, id: ContainerId) {
+        if self.held.remove(&id).is_some() {
+            let exit = Exit::new(CompletionReason::Killed, "it was stopped before it started");
+            self.containers.insert(id, ContainerReport { id, started: None, exit: Some(exit) });
+            self.unreported.insert(id);
+        } else if self.is_running(id) {
+            self.effects.push(Effect::Stop(id));
+        }
+    }
+
+    /// Does whatever was waiting and no longer needs to.
+    fn proceed(&mut self) {
+        if self.disowned.is_empty() && !self.is_leaving {
+            for (id, order) in std::mem::take(&mut self.held) {
+                self.containers.insert(id, ContainerReport { id, started: None, exit: None });
+                self.apps.insert(id.app);
+                self.effects.push(Effect::Launch(Box::new(order)));
+            }
+        }
+        for app in std::mem::take(&mut self.ended_apps) {
+            if self.running().any(|id| id.app == app) {
+                self.ended_apps.insert(app);
+            } else if self.apps.remove(&app) {
+                self.effects.push(Effect::Clean(app));
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn id(number: u64) -> ContainerId {
+        ContainerId { number, .."container_e01_1_0001_01_000001".parse().unwrap() }
+    }
+
+    fn order(number: u64) -> LaunchOrder {
+        let order = serde_json::json!({
+            "id": id(number), "request_id": "a", "index": 0, "user": "alice",
+            "resources": {}, "assigned": {}, "spec": {"command": ["true"]},
+        });
+        serde_json::from_value(order).unwrap()
+    }
+
+    fn launch(number: u64) -> Orders {
+        Orders { launch: vec![order(number)], ..Orders::default() }
+    }
+
+    fn started(number: u64) -> ContainerReport {
+        ContainerReport { id: id(number), started: Some(BTreeMap::new()), exit: None }
+    }
+
+    fn exited(number: u64) -> ContainerReport {
+        ContainerReport { exit: Some(Exit::new(CompletionReason::Exited, "")), ..started(number) }
+    }
+
+    /// A node that has come back with container 1 running, which nobody wants.
+    fn rejoined() -> NodeState {
+        let mut state = NodeState::adopting(vec![started(1)], vec![id(1).app]);
+        let (reported, _) = state.on_registering();
+        state.on_registered(&reported, &[id(1)]);
+        assert_eq!(state.take_effects(), [Effect::Stop(id(1))]);
+        state
+    }
+
+    #[test]
+    fn a_repeated_order_launches_nothing() {
+        let mut state = NodeState::default();
+        state.on_orders(launch(1));
+        state.on_orders(launch(1));
+        state.on_observed(exited(1));
+        state.on_orders(launch(1));
+        assert_eq!(state.take_effects(), [Effect::Launch(Box::new(order(1)))]);
+    }
+
+    #[test]
+    fn an_exit_is_kept_until_that_very_report_is_confirmed() {
+        let mut state =
+            NodeState::adopting(vec![ContainerReport { started: None, ..started(1) }], vec![]);
+        state.on_observed(started(1));
+        let in_flight = state.unreported();
+        state.on_observed(exited(1));
+        state.on_confirmed(&in_flight);
+        assert_eq!((state.unreported(), state.take_effects()), (vec![exited(1)], vec![]));
+        state.on_confirmed(&[exited(1)]);
+        assert_eq!(
+            (state.unreported(), state.take_effects()),
+            (vec![], vec![Effect::Forget(id(1))])
+        );
+    }
+
+    #[test]
+    fn nothing_starts_until_the_disowned_are_gone() {
+        let mut state = rejoined();
+        state.on_orders(launch(2));
+        assert_eq!(state.take_effects(), []);
+        state.on_observed(exited(1));
+        assert_eq!(state.take_effects(), [Effect::Launch(Box::new(order(2)))]);
+    }
+
+    #[test]
+    fn a_launch_that_is_stopped_while_held_never_runs() {
+        let mut state = rejoined();
+        state.on_orders(Orders { stop: vec![id(2)], ..launch(2) });
+        assert_eq!(state.unreported()[0].exit.as_ref().unwrap().reason, CompletionReason::Killed);
+        state.on_observed(exited(1));
+        assert_eq!(state.take_effects(), []);
+    }
+
+    #[test]
+    fn directories_outlast_an_ended_applications_processes() {
+        let mut state = rejoined();
+        state.on_orders(Orders { clean: vec![id(1).app], ..Orders::default() });
+        assert_eq!(state.take_effects(), []);
+        state.on_observed(exited(1));
+        assert_eq!(state.take_effects(), [Effect::Clean(id(1).app)]);
+    }
+}

@@ -1,0 +1,109 @@
+//! Each container's parent process, which lets the node manager restart without disturbing it.
+//!
+//! Supervisors are forked from one small, single-threaded process, the spawner: executing the
+//! binary afresh for each would halve the task rate. It reads [`Job`]s on its standard input, and
+//! supervisors write [`Notice`]s to its standard output. What must last is in [`Markers`].
+
+mod markers;
+mod processes;
+mod supervise;
+mod task;
+
+use std::collections::BTreeMap;
+use std::io::{self, BufRead};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use creel_common::ids::ContainerId;
+use creel_common::node::Discovery;
+use creel_common::time::Span;
+use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
+use nix::unistd::{ForkResult, fork};
+use serde::{Deserialize, Serialize};
+
+pub(crate) use markers::{Claim, Markers};
+pub(crate) use processes::{boot_id, kill_orphans};
+
+/// The binary's only argument when it is to be the spawner.
+pub const SPAWNER_ARGUMENT: &str = "__supervisor";
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Job {
+    pub id: ContainerId,
+    pub markers: Markers,
+    pub command: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    pub discovery: Discovery,
+    pub timeout: Option<Span>,
+    pub stop_grace: Span,
+    pub run_as: Option<Ids>,
+    pub app_dir: PathBuf,
+    pub work_dir: PathBuf,
+    pub log_dir: PathBuf,
+}
+
+/// Another account's user and groups.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Ids {
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+}
+
+/// Says that a container's markers are worth a look, or that it could not get any.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Notice {
+    pub id: ContainerId,
+    pub failure: Option<String>,
+}
+
+impl Notice {
+    /// One short write, which a pipe keeps whole among those of other supervisors.
+    fn send(&self) {
+        // It is only a hint, and the node manager may be gone.
+        let _ = serde_json::to_string(self)
+            .map(|json| nix::unistd::write(io::stdout(), (json + "\n").as_bytes()));
+    }
+}
+
+/// The spawner's `main`. It must be called before any thread is started.
+pub fn run_spawner() -> ExitCode {
+    match fork_supervisors() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("creel: cannot fork supervisors: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn fork_supervisors() -> io::Result<()> {
+    nix::sys::prctl::set_name(c"creel-spawner")?;
+    // Blocked from before the fork, so that an order to stop waits until a supervisor can obey it.
+    watched_signals().thread_block()?;
+    // SAFETY: ignoring a signal installs no handler. It has the kernel reap the supervisors.
+    unsafe { signal(Signal::SIGCHLD, SigHandler::SigIgn) }?;
+    let boot_id = boot_id()?;
+
+    for line in io::stdin().lock().split(b'\n') {
+        // A node manager that is killed can leave half a line.
+        let Ok(job) = serde_json::from_slice::<Job>(&line?) else { continue };
+        // SAFETY: this process has one thread, so the child may do anything that the parent could.
+        match unsafe { fork() } {
+            Ok(ForkResult::Parent { .. }) => {}
+            Ok(ForkResult::Child) => {
+                supervise::supervise(&job, boot_id);
+                std::process::exit(0);
+            }
+            Err(error) => {
+                Notice { id: job.id, failure: Some(format!("cannot fork a supervisor: {error}")) }
+                    .send()
+            }
+        }
+    }
+    Ok(())
+}
+
+fn watched_signals() -> SigSet {
+    SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM])
+}

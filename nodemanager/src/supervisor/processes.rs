@@ -1,0 +1,125 @@
+//! Finds processes in `/proc`, and makes sure of which one a PID means before signalling it.
+
+use std::fs;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use creel_common::ids::ContainerId;
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use serde::{Deserialize, Serialize};
+
+use super::Claim;
+
+pub fn boot_id() -> io::Result<String> {
+    Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
+}
+
+/// One process of one boot. PIDs are reused, but not with the same start time.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProcessIdentity {
+    pub pid: i32,
+    pub start_time: u64,
+}
+
+impl ProcessIdentity {
+    pub fn own() -> io::Result<Self> {
+        Stat::read(std::process::id().cast_signed()).map(|stat| stat.identity)
+    }
+
+    /// A handle that can only ever mean this process. `None` if it is gone.
+    pub fn open(self) -> io::Result<Option<OwnedFd>> {
+        let Some(pid) = Pid::from_raw(self.pid) else { return Ok(None) };
+        let handle = match pidfd_open(pid, PidfdFlags::empty()) {
+            // The last two mean that the number now belongs to a thread.
+            Err(Errno::SRCH | Errno::INVAL | Errno::NOENT) => return Ok(None),
+            result => result?,
+        };
+        // Checked after opening, when the handle can no longer change its meaning.
+        match Stat::read(self.pid) {
+            Ok(stat) => Ok((stat.identity == self).then_some(handle)),
+            Err(error)
+                if matches!(Errno::from_io_error(&error), Some(Errno::NOENT | Errno::SRCH)) =>
+            {
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
+    }
+}
+
+pub struct Stat {
+    pub identity: ProcessIdentity,
+    pub parent: i32,
+    pub group: i32,
+    session: i32,
+}
+
+impl Stat {
+    fn read(pid: i32) -> io::Result<Self> {
+        let bytes = fs::read(format!("/proc/{pid}/stat"))?;
+        Self::parse(pid, &String::from_utf8_lossy(&bytes))
+            .ok_or_else(|| io::Error::other(format!("cannot parse /proc/{pid}/stat")))
+    }
+
+    fn parse(pid: i32, stat: &str) -> Option<Self> {
+        // The command's name comes before this, and may hold anything.
+        let fields: Vec<&str> = stat.rsplit_once(')')?.1.split_whitespace().collect();
+        Some(Self {
+            identity: ProcessIdentity { pid, start_time: fields.get(19)?.parse().ok()? },
+            parent: fields.get(1)?.parse().ok()?,
+            group: fields.get(2)?.parse().ok()?,
+            session: fields.get(3)?.parse().ok()?,
+        })
+    }
+}
+
+pub fn all_processes() -> impl Iterator<Item = Stat> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| Stat::read(entry.file_name().to_str()?.parse().ok()?).ok())
+}
+
+/// Kills what a dead supervisor left: processes in its session that carry the container's ID.
+pub fn kill_orphans(container: ContainerId, claim: &Claim) {
+    let mark = format!("CREEL_CONTAINER_ID={container}");
+    let is_marked = |stat: &Stat| {
+        let environment =
+            fs::read(format!("/proc/{}/environ", stat.identity.pid)).unwrap_or_default();
+        environment.split(|byte| *byte == 0).any(|variable| variable == mark.as_bytes())
+    };
+    // Until a pass finds none, since one may fork while it is being killed.
+    loop {
+        let orphans =
+            all_processes().filter(|stat| stat.session == claim.supervisor.pid && is_marked(stat));
+        let handles = orphans.filter_map(|stat| stat.identity.open().ok()?);
+        if handles.filter(|handle| pidfd_send_signal(handle, Signal::KILL).is_ok()).count() == 0 {
+            return;
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pid_with_another_start_time_cannot_be_opened() {
+        let own = ProcessIdentity::own().unwrap();
+        assert!(own.open().unwrap().is_some());
+        assert!(
+            ProcessIdentity { start_time: own.start_time + 1, ..own }.open().unwrap().is_none()
+        );
+    }
+
+    #[test]
+    fn a_commands_name_cannot_pass_for_other_fields() {
+        let stat =
+            Stat::parse(7, "7 (a) R 1 1 1) S 2 3 4 0 -1 0 0 0 0 0 0 0 0 0 20 0 1 0 99 0").unwrap();
+        assert_eq!(
+            (stat.parent, stat.group, stat.session, stat.identity.start_time),
+            (2, 3, 4, 99)
+        );
+    }
+}
