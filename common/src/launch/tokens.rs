@@ -231,7 +231,7 @@ mod tests {
     #[test]
     fn a_token_that_cannot_resolve_is_an_error() {
         assert!(expand("@node.zone@").unwrap_err().contains("which node n1 lacks"));
-        assert!(expand(&"@container.id@".repeat(3)).unwrap_err().contains("expands to more than"));
+        assert!(expand(&"@container.id@".repeat(4)).unwrap_err().contains("expands to more than"));
         assert!(expand("@container.idx@").unwrap_err().contains("did you mean"));
         for text in [
             "@container.ports.2@",

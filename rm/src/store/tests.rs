@@ -1,1 +1,225 @@
+//! The store under a real scheduler: what is read back must rebuild it exactly.
 
+use std::collections::VecDeque;
+
+use creel_common::ids::AppId;
+use creel_common::lifecycle::CompletionReason;
+use creel_common::node::{ContainerReport, Exit};
+use creel_scheduler::{Allocation, Event, EventKind, Joining, NewApp, Scheduler, Settings};
+use serde_json::json;
+
+use super::*;
+
+const NOW: Timestamp = Timestamp(1_700_000_000_000);
+
+struct Run {
+    store: Store,
+    scheduler: Scheduler,
+    app: AppId,
+    session: u64,
+    unacknowledged: VecDeque<Event>,
+}
+
+async fn recover(store: &Store) -> (Scheduler, usize) {
+    let (last_app, journal) = store.read_live_state().await.unwrap();
+    let grants_read = journal.grants.len();
+    let epoch = store.begin_epoch(NOW).await.unwrap();
+    (Scheduler::recover(Settings::default(), epoch, last_app, journal).unwrap(), grants_read)
+}
+
+impl Run {
+    async fn start(directory: &Path) -> Self {
+        let store = Store::open(&directory.join("test.db")).await.unwrap();
+        let (mut scheduler, _) = recover(&store).await;
+        let description = json!({
+            "name": "a", "address": "a", "port": 1, "labels": {"Zone": "it's \"é\""},
+            "offer": {"scalars": {"cpu": 1000, "memory": 1000000}, "ranges": {"ports": [[1, 999]]}, "sets": {"gpu": [{"name": "g"}]}},
+        });
+        let joining = Joining {
+            description: serde_json::from_value(description).unwrap(),
+            identity: "a".to_owned(),
+            may_claim: true,
+            incarnation: uuid::Uuid::nil(),
+            generation: 1,
+            boot_id: "boot".to_owned(),
+            containers: Vec::new(),
+            apps: Vec::new(),
+        };
+        let session = scheduler.on_node_join(joining, NOW).unwrap().session;
+        let (name, user, tags) =
+            ("'; DROP TABLE apps; --".to_owned(), "alice".parse().unwrap(), vec!["t".to_owned()]);
+        let app = scheduler
+            .on_submit(
+                NewApp {
+                    name,
+                    user,
+                    queue: None,
+                    kind: None,
+                    priority: -3,
+                    tags,
+                    idempotency: None,
+                },
+                NOW,
+            )
+            .unwrap()
+            .id;
+        Self { store, scheduler, app, session, unacknowledged: VecDeque::new() }
+    }
+
+    async fn call(&mut self, call: Allocation) {
+        self.unacknowledged.retain(|event| Some(event.number) > call.ack);
+        self.scheduler.on_allocate(self.app, call, NOW).unwrap();
+        self.scheduler.schedule(NOW, usize::MAX);
+        let output = self.scheduler.take_output();
+        self.store.commit(&output.journal).await.unwrap();
+        self.unacknowledged.extend(output.messages.events);
+    }
+
+    /// Returns how many grants had to be read.
+    async fn assert_recovers(&self) -> usize {
+        let (mut recovered, grants_read) = recover(&self.store).await;
+        let state = |scheduler: &Scheduler| {
+            let inventory = scheduler.inventory(self.app, NOW).unwrap();
+            let containers: Vec<_> = inventory
+                .containers
+                .into_iter()
+                .map(|(history, node)| (history.container, node))
+                .collect();
+            (
+                inventory.record,
+                inventory.cursor,
+                inventory.last_event,
+                inventory.requests,
+                containers,
+                scheduler.queues(),
+            )
+        };
+        assert_eq!(state(&recovered), state(&self.scheduler));
+        assert_eq!(self.unacknowledged, recovered.take_output().messages.events);
+        assert_eq!(recovered.check(), Vec::<String>::new());
+        grants_read
+    }
+}
+
+fn asks(json: serde_json::Value) -> Vec<creel_common::resource_request::Ask> {
+    serde_json::from_value(json).unwrap()
+}
+
+#[tokio::test]
+async fn recovery_is_exact_at_every_point_and_reads_only_the_live_set() {
+    let directory = tempfile::tempdir().unwrap();
+    let mut run = Run::start(directory.path()).await;
+    let mut random = fastrand::Rng::with_seed(7);
+    let every_field = json!([{
+        "id": "full", "count": 3, "resources": {"cpu": 0.001, "ports": 2, "gpu": 0.5}, "nodes": ["A", "b"], "racks": ["r9"],
+        "relax_locality": false, "relax_to": "rack", "locality_wait": "1500ms", "priority": 4, "avoid_nodes": ["c"],
+        "needs_labels": ["zone"], "max_per_node": 5, "max_per_rack": 6,
+        "launch": {"command": ["a", "\"b\""], "env": {"K": "v"}, "discovery": {"d": "e"}, "timeout": "1h", "stop_grace": "1s"},
+    }]);
+    run.call(Allocation {
+        ask: asks(every_field),
+        blacklist_add: vec!["/r8".parse().unwrap()],
+        ..Allocation::default()
+    })
+    .await;
+
+    let mut live = Vec::new();
+    for round in 1..=60_u64 {
+        let mut call = Allocation {
+            seq: Some(round),
+            progress: Some(round as f64 / 61.0),
+            ..Allocation::default()
+        };
+        call.ack = random.choice(&run.unacknowledged).map(|event| event.number);
+        call.ask = asks(
+            json!([{"id": "bulk", "count": round * 100, "priority": round / 20}, {"id": format!("one-{round}")}]),
+        );
+        call.cancel = vec![format!("one-{}", random.u64(1..60)).parse().unwrap()];
+        random.shuffle(&mut live);
+        let leaving: Vec<_> = live.drain(..live.len().saturating_sub(100)).collect();
+        if let [launched, started, ..] = live[..] {
+            let spec =
+                Arc::new(creel_common::launch::LaunchSpec::command([format!("task-{round}")]));
+            call.launch = vec![(launched, spec.clone()), (started, spec)];
+        }
+        call.release = leaving.clone();
+        let seen = run.unacknowledged.back().map(|event| event.number);
+        run.call(call).await;
+        let granted = run.unacknowledged.iter().filter(|event| {
+            Some(event.number) > seen && matches!(event.kind, EventKind::Granted { .. })
+        });
+        live.extend(granted.map(|event| event.container));
+        run.assert_recovers().await;
+
+        let started = Some([("port".to_owned(), round.to_string())].into());
+        let exit = Exit {
+            reason: CompletionReason::Exited,
+            exit_code: Some(3),
+            diagnostics: "it's over".to_owned(),
+        };
+        let exits = leaving.iter().map(|id| ContainerReport {
+            id: *id,
+            started: None,
+            exit: Some(exit.clone()),
+        });
+        let reports = exits.chain([ContainerReport { id: live[1], started, exit: None }]).collect();
+        run.scheduler.on_node_reports(&"a".parse().unwrap(), run.session, reports, NOW).unwrap();
+    }
+    run.call(Allocation {
+        ack: run.unacknowledged.back().map(|event| event.number),
+        ..Allocation::default()
+    })
+    .await;
+    assert_eq!(
+        run.scheduler.request(run.app, &"bulk".parse().unwrap(), NOW).unwrap().unwrap().granted,
+        6000
+    );
+    // About 200 are live, and a checkpoint is at most about 1,024 events old.
+    assert!(run.assert_recovers().await < 1000);
+}
+
+#[tokio::test]
+async fn a_failed_commit_stores_nothing() {
+    let directory = tempfile::tempdir().unwrap();
+    let mut run = Run::start(directory.path()).await;
+    run.scheduler
+        .on_allocate(
+            run.app,
+            Allocation { ask: asks(json!([{"id": "x"}])), ..Allocation::default() },
+            NOW,
+        )
+        .unwrap();
+    run.scheduler.schedule(NOW, 10);
+    let mut journal = run.scheduler.take_output().journal;
+    journal.grants.push(journal.grants[0].clone());
+    assert!(run.store.commit(&journal).await.is_err());
+    assert!(run.store.read_live_state().await.unwrap().1.is_empty());
+    journal.grants.pop();
+    run.store.commit(&journal).await.unwrap();
+}
+
+#[tokio::test]
+async fn epochs_and_their_timestamps_rise_even_if_the_clock_goes_back() {
+    let directory = tempfile::tempdir().unwrap();
+    let store = Store::open(&directory.path().join("test.db")).await.unwrap();
+    assert_eq!(
+        store.begin_epoch(Timestamp(500)).await.unwrap(),
+        Epoch { number: 1, started_at: Timestamp(500) }
+    );
+    assert_eq!(
+        store.begin_epoch(Timestamp(100)).await.unwrap(),
+        Epoch { number: 2, started_at: Timestamp(501) }
+    );
+}
+
+#[tokio::test]
+async fn commits_are_synced_to_disk() {
+    let directory = tempfile::tempdir().unwrap();
+    let store = Store::open(&directory.path().join("test.db")).await.unwrap();
+    let settings = sqlx::query_as(
+        "SELECT journal_mode, synchronous FROM pragma_journal_mode, pragma_synchronous",
+    );
+    let (journal_mode, synchronous): (String, i64) =
+        settings.fetch_one(&mut *store.writer.lock().await).await.unwrap();
+    assert_eq!((journal_mode.as_str(), synchronous), ("wal", 2), "2 is FULL");
+}

@@ -1,0 +1,270 @@
+//! A builder that lets a test read as a scenario. It checks the invariants after every step.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use creel_common::ids::{AppId, ContainerId};
+use creel_common::labels::Labels;
+use creel_common::launch::LaunchSpec;
+use creel_common::lifecycle::{CompletionReason, WaitReason, Warning};
+use creel_common::node::{ContainerReport, Exit, NodeDescription};
+use creel_common::problem::Problem;
+use creel_common::resource_request::Ask;
+use creel_common::resources::Offer;
+use creel_common::time::{Span, Timestamp};
+use creel_scheduler::*;
+use serde_json::Value;
+
+pub struct Cluster {
+    pub scheduler: Scheduler,
+    pub now: Timestamp,
+    settings: Settings,
+    epoch: u32,
+    /// All that was ever stored.
+    journal: Journal,
+    pub events: BTreeMap<(AppId, u64), Event>,
+    pub orders: Vec<(String, Order)>,
+    sessions: BTreeMap<String, u64>,
+}
+
+/// An ask from its JSON, as a master would send it.
+pub fn ask(json: Value) -> Ask {
+    serde_json::from_value(json).unwrap()
+}
+
+pub fn spec() -> Arc<LaunchSpec> {
+    Arc::new(LaunchSpec::command(["true"]))
+}
+
+pub fn joining(name: &str, rack: &str, resources: &str, labels: &[&str]) -> Joining {
+    let mut offer = Offer::machine(0, 1 << 20);
+    offer.override_with(resources).unwrap();
+    Joining {
+        description: NodeDescription {
+            name: name.parse().unwrap(),
+            rack: rack.parse().unwrap(),
+            address: name.parse().unwrap(),
+            port: 1,
+            labels: Labels::from_flags(labels.iter().copied()).unwrap(),
+            offer,
+            topology: Default::default(),
+        },
+        identity: name.to_owned(),
+        may_claim: true,
+        incarnation: uuid::Uuid::nil(),
+        generation: 1,
+        boot_id: "first".to_owned(),
+        containers: Vec::new(),
+        apps: Vec::new(),
+    }
+}
+
+pub fn running(id: ContainerId) -> ContainerReport {
+    ContainerReport { id, started: Some(BTreeMap::new()), exit: None }
+}
+
+pub fn ended(id: ContainerId, reason: CompletionReason) -> ContainerReport {
+    ContainerReport { exit: Some(Exit::new(reason, "")), ..running(id) }
+}
+
+impl Cluster {
+    pub fn new() -> Self {
+        Self::with_queues(&["default"])
+    }
+
+    pub fn with_queues(queues: &[&str]) -> Self {
+        let settings = Settings {
+            queues: queues.iter().map(|path| path.to_string()).collect(),
+            ..Settings::default()
+        };
+        let now = Timestamp(1_000_000);
+        let scheduler = Scheduler::recover(
+            settings.clone(),
+            Epoch { number: 1, started_at: now },
+            0,
+            Journal::default(),
+        )
+        .unwrap();
+        let (journal, events, orders, sessions) = Default::default();
+        Self { scheduler, now, settings, epoch: 1, journal, events, orders, sessions }
+    }
+
+    /// Nodes a and b on /r1, and c on /r2, with `cpus` each.
+    pub fn three_nodes(cpus: u32) -> Self {
+        Self::new().node("a", "r1", cpus).node("b", "r1", cpus).node("c", "r2", cpus)
+    }
+
+    pub fn node(mut self, name: &str, rack: &str, cpus: u32) -> Self {
+        self.join(joining(name, rack, &format!("cpu:{cpus}"), &[])).unwrap();
+        self
+    }
+
+    pub fn join(&mut self, joining: Joining) -> Result<Joined, Problem> {
+        let name = joining.description.name.to_string();
+        let joined = self.scheduler.on_node_join(joining, self.now)?;
+        self.sessions.insert(name, joined.session);
+        self.settle();
+        Ok(joined)
+    }
+
+    pub fn lose(&mut self, node: &str) {
+        self.scheduler.on_node_silent(
+            &node.parse().unwrap(),
+            self.sessions.remove(node),
+            Span::from_secs(30),
+            self.now,
+        );
+        self.settle();
+    }
+
+    pub fn report(&mut self, node: &str, report: ContainerReport) -> Result<(), Problem> {
+        let session = self.sessions.get(node).copied().unwrap_or(0);
+        self.scheduler.on_node_reports(&node.parse().unwrap(), session, vec![report], self.now)?;
+        self.settle();
+        Ok(())
+    }
+
+    pub fn app(&mut self) -> AppId {
+        self.submit(None, 0).unwrap()
+    }
+
+    pub fn submit(&mut self, queue: Option<&str>, priority: i32) -> Result<AppId, Problem> {
+        let (name, user, queue) =
+            ("test".to_owned(), "alice".parse().unwrap(), queue.map(str::to_owned));
+        let new =
+            NewApp { name, user, queue, kind: None, priority, tags: Vec::new(), idempotency: None };
+        let id = self.scheduler.on_submit(new, self.now)?.id;
+        self.settle();
+        Ok(id)
+    }
+
+    pub fn call(&mut self, app: AppId, call: Allocation) -> Result<Vec<Warning>, Problem> {
+        let warnings = self.scheduler.on_allocate(app, call, self.now);
+        if warnings.is_err() {
+            assert!(
+                self.scheduler.take_output().journal.is_empty(),
+                "a refused call changed something"
+            );
+        }
+        self.settle();
+        warnings
+    }
+
+    /// Sends one ask or a list of them, and returns the codes of the warnings.
+    pub fn ask(&mut self, app: AppId, json: Value) -> Vec<String> {
+        let ask = if let Value::Array(items) = json {
+            items.into_iter().map(ask).collect()
+        } else {
+            vec![ask(json)]
+        };
+        self.call(app, Allocation { ask, ..Allocation::default() })
+            .unwrap()
+            .into_iter()
+            .map(|warning| warning.code)
+            .collect()
+    }
+
+    pub fn release(&mut self, container: ContainerId) {
+        self.call(container.app, Allocation { release: vec![container], ..Allocation::default() })
+            .unwrap();
+    }
+
+    /// Has another application take all the CPUs of `node`, in one container.
+    pub fn fill(&mut self, node: &str) -> ContainerId {
+        let cpus =
+            self.scheduler.node(&node.parse().unwrap()).unwrap().capacity.built_in()[0] / 1000;
+        let filler = self.app();
+        self.ask(filler, serde_json::json!({"id": "fill", "nodes": [node], "relax_locality": false, "resources": {"cpu": cpus}}));
+        self.containers(filler)[0]
+    }
+
+    /// Lets time pass, waking the scheduler only when it said that it would need to be.
+    pub fn advance(&mut self, millis: u64) {
+        let end = self.now + Span::from_millis(millis);
+        while let Some(deadline) =
+            self.scheduler.next_deadline().filter(|deadline| *deadline <= end)
+        {
+            self.now = self.now.max(deadline);
+            self.settle();
+        }
+        self.now = end;
+    }
+
+    pub fn settle(&mut self) {
+        loop {
+            self.scheduler.schedule(self.now, 7);
+            if self.scheduler.next_deadline().is_none_or(|deadline| deadline > self.now) {
+                break;
+            }
+        }
+        let Output { journal, messages } = self.scheduler.take_output();
+        self.journal.append(journal);
+        for event in messages.events {
+            let repeated = self.events.insert((event.container.app, event.number), event.clone());
+            assert!(repeated.is_none_or(
+                |first| (first.container, first.index) == (event.container, event.index)
+            ));
+        }
+        for (node, message) in messages.for_nodes {
+            if let NodeMessage::Order(order) = message {
+                self.orders.push((node.to_string(), order));
+            }
+        }
+        assert_eq!(self.scheduler.check(), Vec::<String>::new());
+    }
+
+    /// Starts again from what was stored, and returns the events that are to be sent again.
+    pub fn restart(&mut self) -> Vec<Event> {
+        self.epoch += 1;
+        self.sessions.clear();
+        let last_app = self.journal.apps.keys().map(|id| id.number).max().unwrap_or(0);
+        let epoch = Epoch { number: self.epoch, started_at: self.now };
+        self.scheduler =
+            Scheduler::recover(self.settings.clone(), epoch, last_app, self.journal.clone())
+                .unwrap();
+        let Output { journal, messages } = self.scheduler.take_output();
+        self.journal.append(journal);
+        self.settle();
+        messages.events
+    }
+
+    pub fn events_of(&self, app: AppId) -> impl Iterator<Item = &Event> {
+        self.events.range((app, 0)..(app, u64::MAX)).map(|(_, event)| event)
+    }
+
+    /// Each grant so far, as `REQUEST NODE LOCALITY`.
+    pub fn grants(&self, app: AppId) -> Vec<String> {
+        let grant = |event: &Event| match &event.kind {
+            EventKind::Granted { locality, .. } => {
+                Some(format!("{} {} {locality}", event.request_id, event.node.name))
+            }
+            _ => None,
+        };
+        self.events_of(app).filter_map(grant).collect()
+    }
+
+    /// Each completion so far, as `REQUEST REASON`.
+    pub fn completions(&self, app: AppId) -> Vec<String> {
+        let completion = |event: &Event| match &event.kind {
+            EventKind::Completed(exit) => Some(format!("{} {}", event.request_id, exit.reason)),
+            _ => None,
+        };
+        self.events_of(app).filter_map(completion).collect()
+    }
+
+    /// Every container ever granted.
+    pub fn containers(&self, app: AppId) -> Vec<ContainerId> {
+        self.events_of(app)
+            .filter(|event| matches!(event.kind, EventKind::Granted { .. }))
+            .map(|event| event.container)
+            .collect()
+    }
+
+    pub fn request(&self, app: AppId, id: &str) -> RequestView {
+        self.scheduler.request(app, &id.parse().unwrap(), self.now).unwrap().unwrap()
+    }
+
+    pub fn reason(&self, app: AppId, id: &str) -> WaitReason {
+        self.request(app, id).wait.unwrap().reason
+    }
+}

@@ -1,0 +1,224 @@
+//! The `creel` commands.
+
+use std::fs;
+use std::path::Path;
+use std::process::Output;
+
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+
+use crate::harness::{
+    Api, Cluster, Daemon, Master, creel, each, is_alive, items, text, until, until_some,
+};
+
+#[track_caller]
+fn stdout(output: Output) -> String {
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[track_caller]
+fn json(output: Output) -> Value {
+    serde_json::from_str(&stdout(output)).unwrap()
+}
+
+#[track_caller]
+fn assert_fails(output: Output, code: i32, message: &str) {
+    assert!(
+        output.status.code() == Some(code)
+            && String::from_utf8_lossy(&output.stderr).contains(message),
+        "{output:?}"
+    );
+}
+
+/// Each line with its columns one space apart.
+fn lines(output: Output) -> Vec<String> {
+    stdout(output)
+        .lines()
+        .map(|line| line.split_whitespace().collect::<Vec<_>>().join(" "))
+        .collect()
+}
+
+pub fn start_dev(home: &Path) -> (Daemon, Api) {
+    let mut command = creel(home);
+    let dev = Daemon::try_start(
+        command.args(["dev", "--listen", "127.0.0.1:0", "--data-dir", "dev"]),
+        home.join("dev.log"),
+    )
+    .unwrap();
+    let admin =
+        Api::new(&dev.url, Some(fs::read_to_string(home.join("dev/admin.token")).unwrap().trim()));
+    (dev, admin)
+}
+
+#[test]
+fn dev_starts_a_cluster_that_commands_find_and_that_ends_with_all_its_processes() {
+    let home = tempfile::tempdir().unwrap();
+    let run = |arguments: &[&str]| creel(home.path()).args(arguments).output().unwrap();
+    for (signal, exit_code) in [(Signal::SIGINT, Some(0)), (Signal::SIGKILL, None)] {
+        let (mut dev, admin) = start_dev(home.path());
+        let expected = [
+            "NAME RACK STATE CPU MEMORY CONTAINERS LABELS",
+            "node1 /rack1 running 0/4 0MiB/8GiB 0 rack_id=R1N1",
+            "node2 /rack1 running 0/4 0MiB/8GiB 0 rack_id=R1N2",
+            "node3 /rack2 running 0/4 0MiB/8GiB 0 rack_id=R2N3",
+            "node4 /rack2 running 0/4 0MiB/8GiB 0 rack_id=R2N4",
+        ];
+        assert_eq!(lines(run(&["nodes"])), expected);
+        let mut master = Master::submit(&admin, json!({"name": "service"}));
+        let launch = json!({"command": ["sh", "-c", "echo $$; exec sleep 100"]});
+        let grant = master.ask(json!({"id": "x", "launch": launch}))["allocated"][0].clone();
+        let pid = until_some("it has printed", || {
+            Some(admin.logs(&grant, "")).filter(|log| !log.is_empty())
+        });
+
+        assert_eq!(dev.end(signal), exit_code);
+        until("the container is gone", || !is_alive(&pid));
+        until("the nodes are gone", || {
+            (1..=4).all(|node| {
+                fs::File::open(home.path().join(format!("dev/node{node}/lock")))
+                    .unwrap()
+                    .try_lock()
+                    .is_ok()
+            })
+        });
+        assert_fails(run(&["nodes"]), 1, "start one on this machine with `creel dev`");
+    }
+}
+
+#[test]
+fn commands_show_applications_in_tables_and_json_and_kill_them() {
+    let cluster = Cluster::one_node(2);
+    let mut master = Master::submit(&cluster.admin, json!({"name": "red\u{1b}[31m\nname"}));
+    let done = master.run(json!({"command": ["sh", "-c", "echo out; echo err >&2; exit 3"]}));
+    master.ask(json!({"id": "rest", "count": 5}));
+    let (app, container) = (master.id.as_str(), text(&done["id"]));
+
+    assert!(
+        lines(cluster.creel(&["apps"]))[1]
+            .starts_with(&format!(r"{app} red\u{{1b}}[31m\nname admin default running 2 3 "))
+    );
+    assert_eq!(
+        lines(cluster.creel(&["queues"]))[1],
+        "default 1 2 3 cpu 2, memory 1GiB cpu 3, memory 1.5GiB"
+    );
+    let status = lines(cluster.creel(&["status", app]));
+    for line in [
+        "State: running",
+        "rest busy no node that it may use has cpu 1, memory 512MiB free",
+        &format!("{container} run-0 0 a any completed exited, code 3"),
+    ] {
+        assert!(status.iter().any(|shown| shown == line), "{line} is not in {status:#?}");
+    }
+    for (command, path) in [("apps", "/v1/apps"), ("nodes", "/v1/nodes"), ("queues", "/v1/queues")]
+    {
+        assert_eq!(json(cluster.creel(&[command, "--json"])), cluster.admin.get(path));
+    }
+    assert_eq!(
+        each(items(&json(cluster.creel(&["status", app, "--json"]))["requests"]), "id"),
+        ["run-0", "rest"]
+    );
+
+    let logs = cluster.creel(&["logs", container, "--follow"]);
+    assert_eq!((&logs.stdout[..], &logs.stderr[..]), (&b"out\n"[..], &b"err\n"[..]));
+    assert_eq!(stdout(cluster.creel(&["logs", app, "--stream", "stderr"])), "err\n");
+    assert_eq!(json(cluster.creel(&["logs", app, "--json"]))["items"][0]["stdout"], "out\n");
+
+    assert_eq!(stdout(cluster.creel(&["kill", app])), format!("{app} is killed\n"));
+    assert_eq!(lines(cluster.creel(&["apps", "--state", "running"])).len(), 1);
+    assert_eq!(stdout(cluster.creel(&["admin", "check"])), "ok: every total matches a recount\n");
+}
+
+#[test]
+fn a_node_reports_this_machines_hardware_or_an_exports() {
+    let mut cluster = Cluster::start("");
+    cluster.add_node("real", &["--label", "ssd"]);
+    let real = json(cluster.creel(&["nodes", "real", "--json"]));
+    let topology = &real["topology"];
+    let allowed = fs::read_to_string("/proc/self/status").unwrap();
+    let mask = allowed.lines().find_map(|line| line.strip_prefix("Cpus_allowed:")).unwrap();
+    let threads: u32 =
+        mask.chars().filter_map(|digit| digit.to_digit(16)).map(u32::count_ones).sum();
+    let in_cores: usize =
+        items(&topology["core_list"]).iter().map(|core| items(&core["cpus"]).len()).sum();
+    assert_eq!([&topology["pus"], &real["capacity"]["cpu"]], [in_cores; 2]);
+    assert!(
+        (1..=threads as usize).contains(&in_cores)
+            && topology["packages"] != 0
+            && real["capacity"]["memory"] != 0,
+        "{real}"
+    );
+    assert_eq!(
+        [&real["rack"], &real["labels"]["ssd"], &real["capacity"]["ports"]],
+        [&json!("/default-rack"), &json!("true"), &json!(1001)]
+    );
+
+    cluster.add_node(
+        "exported",
+        &["--topology", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/integration/two-packages.xml")],
+    );
+    let shown = lines(cluster.creel(&["nodes", "exported"])).join("\n");
+    assert!(shown.contains("Offers: cpu 8, memory 4GiB, ports 1001"), "{shown}");
+    assert!(shown.ends_with("Packages: 2\nCores: 4\nThreads: 8\nNUMA node 0: 4 threads, 2GiB\nNUMA node 1: 4 threads, 2GiB"), "{shown}");
+}
+
+#[test]
+fn admins_issue_list_and_revoke_tokens() {
+    let cluster = Cluster::start("");
+    let token =
+        stdout(cluster.creel(&["admin", "token", "create", "--user", "alice", "--ttl", "1d"]));
+    stdout(cluster.creel(&["apps", "--token", &token]));
+    assert_fails(
+        cluster.creel(&["admin", "check", "--token", &token]),
+        1,
+        "takes an admin's token",
+    );
+    let listed = json(cluster.creel(&["admin", "token", "list", "--json"]));
+    let alices = items(&listed["items"]).iter().find(|token| token["user"] == "alice").unwrap();
+    stdout(cluster.creel(&["admin", "token", "revoke", text(&alices["id"])]));
+    assert_fails(cluster.creel(&["apps", "--token", &token]), 1, "revoked");
+}
+
+#[test]
+fn bad_usage_exits_2_and_failed_calls_exit_1_with_the_cause() {
+    let mut cluster = Cluster::start("");
+    assert_fails(cluster.creel(&["status", "7"]), 2, "not an application ID");
+    assert_fails(cluster.creel(&["apps", "--state", "runing"]), 2, "did you mean `running`?");
+    assert_fails(cluster.creel(&["apps", "--url", "ftp://x"]), 2, "speaks only http");
+    assert_fails(cluster.creel(&["admin", "token", "create"]), 2, "--user");
+    for (flags, message) in [
+        (["--resources", "cpu=4"], "cpu:8;memory:16GiB"),
+        (["--label", "a b=c"], "not a label key"),
+    ] {
+        assert_fails(cluster.node_command("a", "a").args(flags).output().unwrap(), 2, message);
+    }
+    fs::write(cluster.path("bad.toml"), "[timeouts]\nnodes = \"1s\"").unwrap();
+    assert_fails(
+        cluster.creel(&["rm", "--data-dir", "new", "--config", "bad.toml"]),
+        1,
+        "line 2: timeouts.nodes",
+    );
+    assert_fails(
+        cluster.creel(&["kill", "application_1_0001"]),
+        1,
+        "there is no application application_1_0001",
+    );
+    cluster.kill_rm();
+    assert_fails(cluster.creel(&["apps"]), 1, "Connection refused");
+}
+
+#[test]
+fn help_shows_the_loopback_defaults_and_never_the_token() {
+    let cluster = Cluster::start("");
+    for (command, shown) in [
+        ("rm", "[default: 127.0.0.1:8088]"),
+        ("node", "[default: 127.0.0.1:8042]"),
+        ("apps", "CREEL_TOKEN"),
+    ] {
+        let help = lines(cluster.creel(&[command, "--help"])).join(" ");
+        assert!(
+            help.contains(shown) && !help.contains(cluster.admin.token.as_ref().unwrap()),
+            "{help}"
+        );
+    }
+}

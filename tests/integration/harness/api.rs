@@ -1,0 +1,114 @@
+//! Plain HTTP and untyped JSON, so that the tests hold the server to the names in its contract.
+
+use std::sync::LazyLock;
+
+use reqwest::header::HeaderMap;
+use serde_json::Value;
+
+static RUNTIME: LazyLock<tokio::runtime::Runtime> =
+    LazyLock::new(|| tokio::runtime::Runtime::new().unwrap());
+
+#[derive(Clone)]
+pub struct Api {
+    pub url: String,
+    pub token: Option<String>,
+    http: reqwest::Client,
+}
+
+#[derive(Debug)]
+pub struct Reply {
+    pub status: u16,
+    pub headers: HeaderMap,
+    pub text: String,
+}
+
+impl Reply {
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        assert!((200..300).contains(&self.status), "{self:?}");
+        serde_json::from_str(&self.text).unwrap()
+    }
+
+    /// Checks that this is a whole problem document with `status`, and returns it.
+    #[track_caller]
+    pub fn problem(&self, status: u16) -> Value {
+        assert_eq!(self.status, status, "{}", self.text);
+        assert_eq!(self.headers["content-type"], "application/problem+json");
+        let problem: Value = serde_json::from_str(&self.text).unwrap();
+        assert_eq!(problem["status"], status);
+        assert!(
+            ["type", "title", "code", "detail"].iter().all(|field| problem[field].is_string()),
+            "{problem}"
+        );
+        problem
+    }
+}
+
+impl Api {
+    pub fn new(url: &str, token: Option<&str>) -> Self {
+        // No idle connections, which a restart would leave dead.
+        let http = reqwest::Client::builder()
+            .no_proxy()
+            .pool_max_idle_per_host(0)
+            .timeout(super::PATIENCE)
+            .build()
+            .unwrap();
+        Self { url: url.to_owned(), token: token.map(str::to_owned), http }
+    }
+
+    pub fn with_token(&self, token: Option<&str>) -> Self {
+        Self { token: token.map(str::to_owned), ..self.clone() }
+    }
+
+    pub fn send_with(
+        &self,
+        method: &str,
+        path: &str,
+        headers: &[(&str, &str)],
+        body: impl ToString,
+    ) -> Reply {
+        let mut request = self
+            .http
+            .request(method.parse().unwrap(), format!("{}{path}", self.url))
+            .body(body.to_string());
+        if let Some(token) = &self.token {
+            request = request.bearer_auth(token);
+        }
+        for (name, value) in headers {
+            request = request.header(*name, *value);
+        }
+        RUNTIME.block_on(async {
+            let response = request.send().await.unwrap();
+            Reply {
+                status: response.status().as_u16(),
+                headers: response.headers().clone(),
+                text: response.text().await.unwrap(),
+            }
+        })
+    }
+
+    pub fn send(&self, method: &str, path: &str, body: impl ToString) -> Reply {
+        self.send_with(method, path, &[], body)
+    }
+
+    #[track_caller]
+    pub fn get(&self, path: &str) -> Value {
+        self.send("GET", path, "").json()
+    }
+
+    #[track_caller]
+    pub fn post(&self, path: &str, body: Value) -> Value {
+        self.send("POST", path, body).json()
+    }
+
+    #[track_caller]
+    pub fn logs(&self, container: &Value, query: &str) -> String {
+        let reply = self.send(
+            "GET",
+            &format!("/v1/containers/{}/logs{query}", super::text(&container["id"])),
+            "",
+        );
+        assert_eq!(reply.status, 200, "{}", reply.text);
+        reply.text
+    }
+}

@@ -1,0 +1,132 @@
+//! A resource manager and its node managers, each a process of its own.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::PathBuf;
+use std::process::{Command, Output};
+
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::{Api, Daemon, Master, creel, text};
+
+/// Its fields are dropped in this order: the nodes stop their containers first.
+pub struct Cluster {
+    pub nodes: BTreeMap<String, Daemon>,
+    pub rm: Daemon,
+    pub admin: Api,
+    directory: TempDir,
+}
+
+fn start_rm(directory: &TempDir, listen: &str) -> Daemon {
+    let mut command = creel(directory.path());
+    command.args(["rm", "--data-dir", "rm", "--config", "creel.toml", "--listen", listen]);
+    Daemon::try_start(&mut command, directory.path().join("rm.log")).unwrap()
+}
+
+impl Cluster {
+    /// A resource manager with this configuration, and no nodes.
+    pub fn start(config: &str) -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        fs::write(directory.path().join("creel.toml"), config).unwrap();
+        let rm = start_rm(&directory, "127.0.0.1:0");
+        let token = fs::read_to_string(directory.path().join("rm/admin.token")).unwrap();
+        Self { nodes: BTreeMap::new(), admin: Api::new(&rm.url, Some(token.trim())), rm, directory }
+    }
+
+    /// Nodes with these names and racks, and `cpus` each.
+    pub fn with_nodes(config: &str, nodes: &[(&str, &str)], cpus: u32) -> Self {
+        let mut cluster = Self::start(config);
+        for (name, rack) in nodes {
+            cluster.add_node(
+                name,
+                &["--rack", rack, "--resources", &format!("cpu:{cpus};memory:64GiB")],
+            );
+        }
+        cluster
+    }
+
+    pub fn one_node(cpus: u32) -> Self {
+        Self::with_nodes("", &[("a", "r1")], cpus)
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    pub fn node_command(&self, name: &str, data_dir: &str) -> Command {
+        let mut command = creel(self.directory.path());
+        command.args([
+            "node",
+            "--rm",
+            &self.rm.url,
+            "--token-file",
+            "rm/node.token",
+            "--listen",
+            "127.0.0.1:0",
+        ]);
+        command
+            .args(["--name", name, "--data-dir", data_dir, "--stop-containers-on-exit"])
+            .env("NOT_FOR_CONTAINERS", "secret");
+        command
+    }
+
+    /// Starts a node, or starts it again, with containers running as the tests' own account.
+    pub fn add_node(&mut self, name: &str, flags: &[&str]) {
+        let mut command = self.node_command(name, name);
+        if nix::unistd::Uid::effective().is_root() {
+            command.arg("--run-as=root");
+        }
+        let node =
+            Daemon::try_start(command.args(flags), self.path(&format!("{name}.log"))).unwrap();
+        self.nodes.insert(name.to_owned(), node);
+    }
+
+    pub fn node(&mut self, name: &str) -> &mut Daemon {
+        self.nodes.get_mut(name).unwrap()
+    }
+
+    pub fn kill_rm(&mut self) {
+        self.rm.end(Signal::SIGKILL);
+    }
+
+    pub fn restart_rm(&mut self) {
+        self.kill_rm();
+        self.rm = start_rm(&self.directory, self.admin.url.trim_start_matches("http://"));
+    }
+
+    pub fn master(&self) -> Master {
+        Master::submit(&self.admin, json!({"name": "test"}))
+    }
+
+    pub fn issue(&self, token: Value) -> Api {
+        self.admin.with_token(Some(text(&self.admin.post("/v1/admin/tokens", token)["token"])))
+    }
+
+    /// Runs a client command as the admin.
+    pub fn creel(&self, arguments: &[&str]) -> Output {
+        let mut command = creel(self.directory.path());
+        command
+            .env("CREEL_URL", &self.rm.url)
+            .env("CREEL_TOKEN", self.admin.token.as_ref().unwrap());
+        command.args(arguments).output().unwrap()
+    }
+
+    /// Shell code that waits until the gate is opened, or the test is over.
+    pub fn wait_at(&self, gate: &str) -> String {
+        format!(
+            "while [ -d '{0}' ] && [ ! -e '{0}/{gate}' ]; do sleep 0.02; done",
+            self.directory.path().display()
+        )
+    }
+
+    pub fn open(&self, gate: &str) {
+        fs::write(self.path(gate), "").unwrap();
+    }
+
+    #[track_caller]
+    pub fn assert_consistent(&self) {
+        assert_eq!(self.admin.get("/v1/admin/check"), json!({"ok": true, "problems": []}));
+    }
+}

@@ -1,0 +1,94 @@
+//! An application master that acknowledges as it goes, and keeps every event.
+
+use serde_json::{Value, json};
+
+use super::{Api, items, text, until};
+
+pub struct Master {
+    pub id: String,
+    /// With the application's own token.
+    pub api: Api,
+    pub cursor: u64,
+    pub allocated: Vec<Value>,
+    pub started: Vec<Value>,
+    pub completed: Vec<Value>,
+}
+
+impl Master {
+    pub fn submit(api: &Api, submission: Value) -> Self {
+        let submitted = api.post("/v1/apps", submission);
+        let (allocated, started, completed) = Default::default();
+        Self {
+            id: text(&submitted["id"]).to_owned(),
+            api: api.with_token(Some(text(&submitted["token"]))),
+            cursor: 0,
+            allocated,
+            started,
+            completed,
+        }
+    }
+
+    pub fn path(&self, rest: &str) -> String {
+        format!("/v1/apps/{}{rest}", self.id)
+    }
+
+    #[track_caller]
+    pub fn get(&self, rest: &str) -> Value {
+        self.api.get(&self.path(rest))
+    }
+
+    /// Fails if an event is skipped, or comes again after it was acknowledged.
+    #[track_caller]
+    pub fn allocate(&mut self, mut call: Value) -> Value {
+        call["ack"] = self.cursor.into();
+        let reply = self.api.post(&self.path("/allocate"), call);
+        let mut numbers = Vec::new();
+        for (kind, kept) in [
+            ("allocated", &mut self.allocated),
+            ("started", &mut self.started),
+            ("completed", &mut self.completed),
+        ] {
+            numbers
+                .extend(items(&reply[kind]).iter().map(|event| event["event"].as_u64().unwrap()));
+            kept.extend_from_slice(items(&reply[kind]));
+        }
+        numbers.sort_unstable();
+        assert_eq!(numbers, Vec::from_iter(self.cursor + 1..=reply["cursor"].as_u64().unwrap()));
+        self.cursor += numbers.len() as u64;
+        reply
+    }
+
+    #[track_caller]
+    pub fn ask(&mut self, ask: Value) -> Value {
+        self.allocate(json!({"ask": if ask.is_array() { ask } else { json!([ask]) }}))
+    }
+
+    #[track_caller]
+    pub fn until(&mut self, what: &str, condition: impl Fn(&Self) -> bool) {
+        until(what, || {
+            if !condition(self) {
+                self.allocate(json!({"wait": "1s"}));
+            }
+            condition(self)
+        });
+    }
+
+    /// Runs one container of `spec` to its end, and returns its completion.
+    #[track_caller]
+    pub fn run(&mut self, spec: Value) -> Value {
+        let id = format!("run-{}", self.allocated.len());
+        self.ask(json!({"id": id, "launch": spec}));
+        self.until("it completes", |master| {
+            master.completed.iter().any(|event| event["request_id"] == id)
+        });
+        self.completed.iter().find(|event| event["request_id"] == id).unwrap().clone()
+    }
+
+    /// Takes a grant of `cpus` on `node`, and returns its ID.
+    #[track_caller]
+    pub fn occupy(&mut self, node: &str, cpus: u32) -> Value {
+        let reply = self.ask(json!({"id": format!("occupy-{node}"), "nodes": [node], "relax_locality": false, "resources": {"cpu": cpus}}));
+        assert_eq!(reply["allocated"][0]["node"], node);
+        reply["allocated"][0]["id"].clone()
+    }
+}

@@ -1,0 +1,256 @@
+//! What a container's process gets, and how it is stopped.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::{Pid, Uid, User};
+use serde_json::{Value, json};
+
+use crate::harness::{Cluster, Daemon, Master, each, is_alive, text, until, until_some};
+
+/// Starts `script`, and returns its grant and the first line that it prints.
+fn start(master: &mut Master, script: &str, stop_grace: &str) -> (Value, String) {
+    let id = format!("script-{}", master.allocated.len());
+    let grant = master.ask(
+        json!({"id": id, "launch": {"command": ["sh", "-c", script], "stop_grace": stop_grace}}),
+    )["allocated"][0]
+        .clone();
+    let line = until_some("it has printed", || {
+        Some(master.api.logs(&grant, "").split_once('\n')?.0.to_owned())
+    });
+    (grant, line)
+}
+
+#[test]
+fn four_containers_on_four_labelled_nodes_log_four_values() {
+    let mut cluster = Cluster::start("");
+    for (name, rack_id) in
+        [("a", "DC131R57"), ("b", "DC131R58"), ("c", "DC2 R1"), ("d", "@node.name@")]
+    {
+        cluster.add_node(name, &["--label", &format!("rack_id={rack_id}"), "--resources", "cpu:4"]);
+    }
+    cluster.add_node("bare", &["--resources", "cpu:64"]);
+    let mut master = cluster.master();
+    master.ask(json!({"id": "racks", "count": 4, "max_per_node": 1, "launch": {"command": ["echo", "RACK_@node.RACK_ID@"]}}));
+    master.until("all have run", |master| master.completed.len() == 4);
+    let logs: BTreeSet<String> =
+        master.completed.iter().map(|event| master.api.logs(event, "")).collect();
+    // The node with no such label is passed over, and a value is never expanded again.
+    assert_eq!(
+        logs,
+        ["RACK_DC131R57\n", "RACK_DC131R58\n", "RACK_DC2 R1\n", "RACK_@node.name@\n"]
+            .map(String::from)
+            .into()
+    );
+
+    let launch = json!({"command": ["echo", "@node.RACK_ID:-none@", "@@node.x@", "me@example.com", "$HOME"]});
+    master.ask(json!({"id": "default", "nodes": ["bare"], "launch": launch}));
+    master.until("it has run", |master| master.completed.len() == 5);
+    assert_eq!(master.api.logs(&master.completed[4], ""), "none @node.x@ me@example.com $HOME\n");
+
+    let unknown =
+        json!({"ask": [{"id": "x", "launch": {"command": ["echo", "@container.rack@"]}}]});
+    assert_eq!(
+        master.api.send("POST", &master.path("/allocate"), unknown).problem(422)["field"],
+        "ask[0].launch.command[1]"
+    );
+}
+
+#[test]
+fn a_launch_that_cannot_work_fails_with_its_cause() {
+    let cluster = Cluster::one_node(2);
+    let mut master = cluster.master();
+    let missing = master.run(json!({"command": ["/no/such/program"]}));
+    assert_eq!(
+        [&missing["reason"], &missing["exit_code"]],
+        [&json!("launch_failed"), &json!(null)]
+    );
+    assert!(
+        text(&missing["diagnostics"]).contains("\"/no/such/program\": No such file"),
+        "{missing}"
+    );
+
+    let granted = master.occupy("a", 1);
+    master.allocate(json!({"launch": [{"container_id": granted, "spec": {"command": ["echo", "@node.zone@"]}}]}));
+    master.until("it has failed", |master| master.completed.len() == 2);
+    assert!(
+        text(&master.completed[1]["diagnostics"]).contains("the label zone, which node a lacks")
+    );
+    assert_eq!(
+        (master.started.len(), master.api.logs(&master.completed[1], "")),
+        (0, String::new())
+    );
+}
+
+#[test]
+fn a_container_gets_its_own_environment_ports_and_discovery() {
+    let mut cluster = Cluster::start("");
+    cluster.add_node(
+        "a",
+        &[
+            "--rack",
+            "r7",
+            "--label",
+            "disk.kind=ssd",
+            "--resources",
+            "cpu:2;ports:[9000-9002];licences:1",
+        ],
+    );
+    let mut master = cluster.master();
+    let launch = json!({
+        "command": ["env"], "files": [],
+        "env": {"WHO": "@app.id@ @request.id@ @container.index@ @node.rack@", "DIR": "@container.work_dir@"},
+        "discovery": {"web": "@node.address@:@container.ports.1@"},
+    });
+    master.ask(json!({"id": "web", "resources": {"cpu": 0.5, "ports": 2, "licences": 1}, "launch": launch}));
+    master.until("it has run", |master| master.completed.len() == 1);
+
+    let grant = &master.allocated[0];
+    assert_eq!(grant["resources"], json!({"cpu": 0.5, "memory": 512, "ports": 2, "licences": 1}));
+    assert_eq!(
+        grant["assigned"],
+        json!({"cpus": [], "numa_nodes": [], "gpus": [], "ports": [9000, 9001]})
+    );
+    assert_eq!(grant["labels"], json!({"disk.kind": "ssd"}));
+    assert_eq!(master.started[0]["discovery"], json!({"web": "127.0.0.1:9001"}));
+    assert_eq!(
+        master.api.get(&format!("/v1/containers/{}", text(&grant["id"])))["discovery"],
+        master.started[0]["discovery"]
+    );
+
+    let log = master.api.logs(grant, "");
+    let mut env: BTreeMap<&str, &str> =
+        log.lines().map(|line| line.split_once('=').unwrap()).collect();
+    assert_eq!(env.remove("DIR"), env.remove("PWD"));
+    env.retain(|name, _| {
+        !["PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "TZ", "JAVA_HOME"].contains(name)
+    });
+    let expected = json!({
+        "CREEL_APP_ID": master.id, "CREEL_CONTAINER_ID": grant["id"], "CREEL_REQUEST_ID": "web", "CREEL_INDEX": "0",
+        "CREEL_NODE_NAME": "a", "CREEL_NODE_RACK": "/r7", "CREEL_LABEL_DISK_KIND": "ssd", "WHO": format!("{} web 0 /r7", master.id),
+    });
+    assert_eq!(json!(env), expected);
+}
+
+#[test]
+fn the_applications_directory_lasts_until_it_ends_and_logs_outlast_it() {
+    let cluster = Cluster::one_node(1);
+    let mut master = cluster.master();
+    master.run(json!({"command": ["sh", "-c", "echo @app.dir@ > @app.dir@/note"]}));
+    let reader = master.run(json!({"command": ["cat", "@app.dir@/note"]}));
+    let directory = master.api.logs(&reader, "");
+    assert!(Path::new(directory.trim()).is_dir());
+    master.api.post(&master.path("/finish"), json!({"status": "succeeded"}));
+    until("it is removed", || !Path::new(directory.trim()).exists());
+    assert_eq!(master.api.logs(&reader, ""), directory);
+}
+
+#[test]
+fn a_stopped_container_gets_term_and_then_kill_and_leaves_nothing() {
+    let cluster = Cluster::one_node(1);
+    let mut master = cluster.master();
+    let wait = cluster.wait_at("never");
+    // Its grace outlasts the test's patience, so only TERM can end it.
+    let (polite, _) =
+        start(&mut master, &format!("trap 'echo bye; exit 7' TERM; echo ready; {wait}"), "1h");
+    master.allocate(json!({"release": [polite["id"]]}));
+    master.until("it has stopped", |master| master.completed.len() == 1);
+    assert_eq!(
+        (&master.completed[0]["exit_code"], master.api.logs(&polite, "").as_str()),
+        (&json!(7), "ready\nbye\n")
+    );
+
+    let (stubborn, detached) = start(
+        &mut master,
+        &format!("trap '' TERM; setsid sh -c \"{wait}\" & echo $!; {wait}"),
+        "100ms",
+    );
+    master.allocate(json!({"release": [stubborn["id"]]}));
+    master.until("it has been killed", |master| master.completed.len() == 2);
+    assert_eq!(
+        (each(&master.completed, "reason"), &master.completed[1]["exit_code"]),
+        (vec!["released"; 2], &json!(137))
+    );
+    assert!(!is_alive(&detached));
+}
+
+#[test]
+fn what_a_finished_task_leaves_running_is_killed_and_a_timeout_stops_one() {
+    let cluster = Cluster::one_node(1);
+    let mut master = cluster.master();
+    let wait = cluster.wait_at("never");
+    let parent = master.run(
+        json!({"command": ["sh", "-c", format!("setsid sh -c \"{wait}\" & echo $!; exit 5")]}),
+    );
+    assert_eq!([&parent["reason"], &parent["exit_code"]], [&json!("exited"), &json!(5)]);
+    assert!(!is_alive(&master.api.logs(&parent, "")));
+
+    let slow = master.run(json!({"command": ["sh", "-c", wait], "timeout": "100ms"}));
+    assert_eq!([&slow["reason"], &slow["exit_code"]], [&json!("timed_out"), &json!(143)]);
+}
+
+#[test]
+fn killing_a_supervisor_or_the_spawner_leaves_no_process_and_a_working_node() {
+    let cluster = Cluster::one_node(1);
+    let mut master = cluster.master();
+    let wait = cluster.wait_at("never");
+    let (_, pids) = start(
+        &mut master,
+        &format!("({wait}) & echo $! $$ $PPID $(cut -d' ' -f4 /proc/$PPID/stat); wait"),
+        "1s",
+    );
+    let [child, task, supervisor, spawner] = pids.split(' ').collect::<Vec<_>>()[..] else {
+        panic!("{pids}")
+    };
+    for pid in [spawner, supervisor] {
+        kill(Pid::from_raw(pid.parse().unwrap()), Signal::SIGKILL).unwrap();
+    }
+    master.until("it has completed", |master| master.completed.len() == 1);
+    assert!(text(&master.completed[0]["diagnostics"]).contains("supervisor was killed"));
+    until("its processes are gone", || !is_alive(child) && !is_alive(task));
+    assert_eq!(master.run(json!({"command": ["true"]}))["exit_code"], 0);
+}
+
+#[test]
+fn logs_are_read_by_stream_and_offset_and_followed_to_the_end() {
+    let cluster = Cluster::one_node(1);
+    let mut master = cluster.master();
+    let (grant, _) = start(
+        &mut master,
+        &format!("echo one; echo oops >&2; {}; echo two", cluster.wait_at("go")),
+        "1s",
+    );
+    let api = master.api.clone();
+    std::thread::scope(|scope| {
+        let followers = ["?follow=true", "?follow=true&offset=5"]
+            .map(|query| scope.spawn(|| api.logs(&grant, query)));
+        until("it has complained", || api.logs(&grant, "?stream=stderr") == "oops\n");
+        assert_eq!([api.logs(&grant, "?offset=1"), api.logs(&grant, "?offset=99")], ["ne\n", ""]);
+        cluster.open("go");
+        assert_eq!(followers.map(|follower| follower.join().unwrap()), ["one\ntwo\n", "wo\n"]);
+    });
+}
+
+#[test]
+fn containers_never_run_as_root_unless_the_node_is_told_to() {
+    let mut cluster = Cluster::start("");
+    std::fs::set_permissions(cluster.path(""), PermissionsExt::from_mode(0o755)).unwrap();
+    let node =
+        Daemon::try_start(&mut cluster.node_command("a", "a"), cluster.path("a.log")).unwrap();
+    cluster.nodes.insert("a".to_owned(), node);
+    let mut master = cluster.master();
+    let script = format!(
+        "id -u > own && cat own > /dev/stdout; cat '{}' > /dev/null",
+        cluster.path("a/credential").display()
+    );
+    let done = master.run(json!({"command": ["sh", "-c", script]}));
+
+    let is_root = Uid::effective().is_root();
+    let account =
+        if is_root { User::from_name("nobody").unwrap().unwrap().uid } else { Uid::effective() };
+    assert_eq!(master.api.logs(&done, ""), format!("{account}\n"));
+    // Only another account keeps a container from the node's credential.
+    assert_eq!(done["exit_code"], i32::from(is_root));
+}
