@@ -11,7 +11,7 @@ scratch=$(mktemp -d -t creel-builder.XXXXXX)
 run=creel-test-$$-$RANDOM
 clean_up() {
     rm -rf "$scratch"
-    # The Dockerfile's builder stage inherits the label, so it goes too.
+    # Every stage of the Dockerfile inherits the label from its base.
     docker image prune --all --force --filter "label=creel.test=$run" >/dev/null
 }
 trap clean_up EXIT
@@ -36,9 +36,10 @@ stage_toolchain() {
 case $bases in
 local)
     scripts/prerequisites.sh
-    RUNTIME_IMAGE=$(scripts/debootstrap-image.sh)
-    BUILDER_IMAGE=$run-builder
-    export RUNTIME_IMAGE BUILDER_IMAGE
+    base=$(scripts/debootstrap-image.sh)
+    export RUNTIME_IMAGE=$run-runtime BUILDER_IMAGE=$run-builder
+    printf '%s\n' "FROM $base" "LABEL creel.test=$run" |
+        docker build --quiet --tag "$RUNTIME_IMAGE" - >/dev/null
     if [ "${FROM_SOURCE:-0}" = 1 ]; then
         say "Local base images; the Dockerfile builds from source"
         stage_toolchain
@@ -47,7 +48,7 @@ local)
         stage_binary
     fi
     chmod -R a+rX "$scratch/root"
-    printf '%s\n' "FROM $RUNTIME_IMAGE" "LABEL creel.test=$run" 'COPY root /' >"$scratch/Dockerfile"
+    printf '%s\n' "FROM $RUNTIME_IMAGE" 'COPY root /' >"$scratch/Dockerfile"
     docker build --quiet --tag "$BUILDER_IMAGE" "$scratch" >/dev/null
     ;;
 public) say "The Dockerfile's own base images; it builds from source" ;;
