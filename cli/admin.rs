@@ -50,7 +50,7 @@ enum TokenCommand {
     },
     /// List tokens, without their secrets
     List,
-    /// Make a token stop working, at once
+    /// Make a token stop working, at once; applications submitted with it go on until killed
     Revoke {
         /// The token's ID, as `list` shows it
         id: String,

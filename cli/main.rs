@@ -96,3 +96,8 @@ fn run(command: Command) -> Result<()> {
         }
     })
 }
+
+/// Parses a flag that Creel's contract has and this version lacks, so that it is refused as such.
+fn unsupported(_: &str) -> Result<String, &'static str> {
+    Err("this version of Creel does not support the flag")
+}

@@ -40,6 +40,8 @@ pub struct Args {
     /// Overrides what is detected, key by key, as in 'cpu:8;memory:16GiB;ports:[31000-32000];licences:2'
     #[arg(long, value_name = "LIST", value_parser = resource_list)]
     resources: Option<String>,
+    #[arg(long, hide = true, value_parser = crate::unsupported)]
+    resources_info: Option<String>,
     /// An hwloc export (`lstopo --of xml`) to report in place of this machine's hardware
     #[arg(long, value_name = "FILE")]
     topology: Option<PathBuf>,

@@ -17,6 +17,8 @@ pub struct Args {
     /// Where the database and the first tokens are kept
     #[arg(long, value_name = "DIR")]
     data_dir: PathBuf,
+    #[arg(long, hide = true, value_parser = crate::unsupported)]
+    database_url: Option<String>,
     #[command(flatten)]
     server: Server,
     #[command(flatten)]

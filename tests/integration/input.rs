@@ -95,6 +95,12 @@ fn bad_input_names_its_field_and_changes_nothing() {
         ("launch", json!({"command": "echo hi"}), "launch.command", "expected a list"),
         ("launch", json!({"command": ["a\0"]}), "launch.command[0]", "NUL"),
         ("launch", json!({"command": ["x"], "env": {"A=B": ""}}), "launch.env", "holds `=`"),
+        (
+            "launch",
+            json!({"command": ["x"], "env": {"CREEL_INDEX": ""}}),
+            "launch.env",
+            "the node sets",
+        ),
         ("launch", json!({"command": ["x"], "files": [{}]}), "launch.files", "not supported"),
     ] {
         let mut ask = json!({"id": "bad"});

@@ -153,8 +153,10 @@ fn a_stopped_container_gets_term_and_then_kill_and_leaves_nothing() {
     let mut master = cluster.master();
     let wait = cluster.wait_at("never");
     // Its grace outlasts the test's patience, so only TERM can end it.
+    // The innermost shell is in a session of its own.
+    let inner = format!("trap 'echo bye; exit' TERM; echo ready; {wait}");
     let (polite, _) =
-        start(&mut master, &format!("trap 'echo bye; exit 7' TERM; echo ready; {wait}"), "1h");
+        start(&mut master, &format!("trap 'exit 7' TERM; setsid sh -c \"{inner}\"; true"), "1h");
     master.allocate(json!({"release": [polite["id"]]}));
     master.until("it has stopped", |master| master.completed.len() == 1);
     assert_eq!(
@@ -196,12 +198,13 @@ fn killing_a_supervisor_or_the_spawner_leaves_no_process_and_a_working_node() {
     let cluster = Cluster::one_node(1);
     let mut master = cluster.master();
     let wait = cluster.wait_at("never");
-    let (_, pids) = start(
-        &mut master,
-        &format!("({wait}) & echo $! $$ $PPID $(cut -d' ' -f4 /proc/$PPID/stat); wait"),
-        "1s",
+    let parents = "$$ $PPID $(cut -d' ' -f4 /proc/$PPID/stat)";
+    let script = format!(
+        "setsid sh -c \"{wait}\" & A=$!; env -i sh -c \"{wait}\" & echo $A $! {parents}; wait"
     );
-    let [child, task, supervisor, spawner] = pids.split(' ').collect::<Vec<_>>()[..] else {
+    let (_, pids) = start(&mut master, &script, "1s");
+    let [detached, unmarked, task, supervisor, spawner] = pids.split(' ').collect::<Vec<_>>()[..]
+    else {
         panic!("{pids}")
     };
     for pid in [spawner, supervisor] {
@@ -209,7 +212,7 @@ fn killing_a_supervisor_or_the_spawner_leaves_no_process_and_a_working_node() {
     }
     master.until("it has completed", |master| master.completed.len() == 1);
     assert!(text(&master.completed[0]["diagnostics"]).contains("supervisor was killed"));
-    until("its processes are gone", || !is_alive(child) && !is_alive(task));
+    until("its processes are gone", || ![detached, unmarked, task].into_iter().any(is_alive));
     assert_eq!(master.run(json!({"command": ["true"]}))["exit_code"], 0);
 }
 

@@ -78,3 +78,15 @@ fn requests_and_containers_read_the_same_after_their_application_has_left_memory
         cluster.restart_rm();
     }
 }
+
+#[test]
+fn a_page_ends_early_rather_than_repeat_a_large_spec_without_bound() {
+    let cluster = Cluster::one_node(8);
+    let mut master = cluster.master();
+    let command: Vec<String> =
+        ["true".to_owned()].into_iter().chain(vec!["x".repeat(100_000); 6]).collect();
+    master.ask(json!({"id": "large", "count": 8, "launch": {"command": command}}));
+    master.until("all have run", |master| master.completed.len() == 8);
+    let page = master.get("/containers?limit=1000");
+    assert_eq!((items(&page["items"]).len(), &page["next"]), (2, &json!("2")));
+}

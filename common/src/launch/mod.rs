@@ -75,6 +75,12 @@ impl LaunchSpec {
                 return Err(Problem::invalid(field, detail));
             }
         }
+        if let Some(name) = self.env.keys().find(|name| is_set_by_node(name)) {
+            return Err(Problem::invalid(
+                "env",
+                format!("the node sets {} itself; use another name", quoted(name)),
+            ));
+        }
         self.check_size()?;
 
         let ports = resources.map_or(u64::MAX, |resources| resources.get(&Resource::Ports));
@@ -116,14 +122,23 @@ impl LaunchSpec {
         Ok(expanded)
     }
 
+    /// Roughly how much text it has. A reply that repeats specs ends when they add up.
+    pub fn bytes(&self) -> usize {
+        self.process_bytes() + bytes_in(&self.discovery)
+    }
+
+    fn process_bytes(&self) -> usize {
+        bytes_in(&self.env) + self.command.iter().map(|word| word.len() + 1).sum::<usize>()
+    }
+
     fn check_size(&self) -> Result<(), Problem> {
-        let bytes = |values: &BTreeMap<String, String>| -> usize {
-            values.iter().map(|(name, value)| name.len() + value.len()).sum()
-        };
-        Problem::check_limit("discovery", bytes(&self.discovery), MAX_DISCOVERY_BYTES, "bytes")?;
-        let total =
-            bytes(&self.env) + self.command.iter().map(|word| word.len() + 1).sum::<usize>();
-        Problem::check_limit("command", total, MAX_SPEC_BYTES, "bytes of command and env")
+        Problem::check_limit("discovery", bytes_in(&self.discovery), MAX_DISCOVERY_BYTES, "bytes")?;
+        Problem::check_limit(
+            "command",
+            self.process_bytes(),
+            MAX_SPEC_BYTES,
+            "bytes of command and env",
+        )
     }
 
     /// The words of `command`, then the values of `env`, then those of `discovery`.
@@ -137,6 +152,31 @@ impl LaunchSpec {
         );
         words.chain(values)
     }
+}
+
+/// The first of `items`, and as many more as keep their `bytes` within what one message should hold.
+pub fn within_message<T>(
+    items: impl IntoIterator<Item = T>,
+    bytes: impl Fn(&T) -> usize,
+) -> impl Iterator<Item = T> {
+    const SPEC_BYTES_PER_MESSAGE: usize = 1 << 20;
+    let mut total = 0;
+    items.into_iter().take_while(move |item| {
+        let has_room = total < SPEC_BYTES_PER_MESSAGE;
+        total += bytes(item);
+        has_room
+    })
+}
+
+fn bytes_in(values: &BTreeMap<String, String>) -> usize {
+    values.iter().map(|(name, value)| name.len() + value.len()).sum()
+}
+
+/// Whether the node sets this variable, so that a container can trust it.
+fn is_set_by_node(name: &str) -> bool {
+    let fixed = ["APP_ID", "CONTAINER_ID", "REQUEST_ID", "INDEX", "NODE_NAME", "NODE_RACK"];
+    name.strip_prefix("CREEL_")
+        .is_some_and(|rest| fixed.contains(&rest) || rest.starts_with("LABEL_"))
 }
 
 fn check_template(text: &str, ports: u64) -> Result<(), String> {

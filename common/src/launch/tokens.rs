@@ -46,12 +46,19 @@ impl<'a> Written<'a> {
             Some((name, default)) => (name, Some(default)),
             None => (rest, None),
         };
-        let is_name = name.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c));
+        // `@node.zone:x@` is a slip for `:-`, and is refused. `me@node.lan:/a b@host` is text.
+        let is_slip = name
+            .split_once(':')
+            .is_some_and(|(key, rest)| !key.contains('.') && !rest.contains([' ', '/']));
+        let is_name = is_slip || name.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c));
         is_name.then_some(Self { whole: &text[..body.len() + 2], scope, name, default })
     }
 
     fn token(&self) -> Result<Token<'a>, ParseError> {
         let (whole, name) = (quoted(self.whole), self.name.to_ascii_lowercase());
+        if name.contains(':') {
+            refuse!("{whole} is not a token; a default follows `:-`, as in @node.zone:-none@");
+        }
         if self.default.is_some() && self.scope != "node" {
             refuse!("{whole} has a default, which only @node.KEY@ tokens take");
         }
@@ -220,6 +227,7 @@ mod tests {
             "@",
             "@@",
             "a@b.c@d",
+            "scp me@node.lan:/a you@host:",
             "me@node.example.com",
             "me@node.example.com, you@host",
             "\"$@\" \"$@\"",
@@ -240,6 +248,7 @@ mod tests {
             "@task.index@",
             "@app.id:-x@",
             "@node.@",
+            "@node.zone:x@",
         ] {
             assert!(expand(text).is_err(), "{text}");
         }

@@ -136,8 +136,9 @@ pub struct Registered {
     pub last_event: u64,
     /// The highest `seq` seen.
     pub seq: u64,
+    /// Only the first 1,000 that wait have a `reason` here.
     pub requests: Vec<RequestStatus>,
-    /// The live containers.
+    /// The live containers, without their launch specs.
     pub containers: Vec<Container>,
     pub blacklist: Vec<String>,
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use creel_common::labels::{LabelKey, Labels};
 use creel_common::launch::{LaunchContext, LaunchSpec};
 use creel_common::node::NodeDescription;
 use creel_common::problem::Problem;
@@ -37,7 +38,6 @@ pub fn prepare(
 
     let mut env = base_environment(account, &work_dir);
     env.extend(spec.env);
-    // Last, so that a container can always trust these.
     env.extend(node.labels.iter().map(|(key, value)| (label_variable(key), value.to_owned())));
     env.extend(
         [
@@ -88,4 +88,19 @@ fn label_variable(key: &str) -> String {
         "CREEL_LABEL_{}",
         key.to_ascii_uppercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_")
     )
+}
+
+/// Warns of labels that a container would not see as their owner expects.
+pub fn warn_of_hidden_labels(labels: &Labels) {
+    let mut variables = BTreeMap::new();
+    for key in labels.keys().map(LabelKey::as_str) {
+        if ["name", "rack", "address"].contains(&key) {
+            tracing::warn!("@node.{key}@ gives the node's own {key}, and not the label {key}");
+        } else if key == "partition" {
+            tracing::warn!("this version has no partitions, so that label is an ordinary one");
+        }
+        if let Some(hidden) = variables.insert(label_variable(key), key) {
+            tracing::warn!("{} has the label {key}, and not {hidden}", label_variable(key));
+        }
+    }
 }

@@ -50,6 +50,7 @@ impl Launcher {
         layout: Layout,
         boot_id: String,
     ) -> Result<Self> {
+        job::warn_of_hidden_labels(&node.labels);
         let watches = Watches::default();
         let told = watches.clone();
         let spawner = Spawner::start(move |Notice { id, failure }| {

@@ -43,19 +43,27 @@ impl Watch {
             return self.report(Some(Exit::new(CompletionReason::LaunchFailed, cause)));
         }
         let claim = self.markers.claim().filter(|claim| claim.boot_id == *self.boot_id);
-        if let Some(claim) = &claim {
-            // Out of descriptors, say. That is no reason to take a live container for dead.
-            while let Err(error) = self.follow(claim, &mut is_stopping).await {
-                tracing::warn!(container = %self.id, %error, "cannot watch the supervisor; trying again");
-                tokio::time::sleep(RETRY_PAUSE).await;
+        let mut just_died = false;
+        while let Some(claim) = &claim {
+            match self.follow(claim, &mut is_stopping).await {
+                Ok(was_alive) => {
+                    just_died = was_alive;
+                    break;
+                }
+                // Out of descriptors, say. That is no reason to take a live container for dead.
+                Err(error) => {
+                    tracing::warn!(container = %self.id, %error, "cannot watch the supervisor; trying again")
+                }
             }
+            tokio::time::sleep(RETRY_PAUSE).await;
         }
         let exit = match (self.markers.exit(), claim) {
             (Some(exit), _) => exit,
             (None, None) => Exit::new(CompletionReason::NodeLost, "its node rebooted"),
             (None, Some(claim)) => {
                 let id = self.id;
-                let _ = tokio::task::spawn_blocking(move || kill_orphans(id, &claim)).await;
+                let _ =
+                    tokio::task::spawn_blocking(move || kill_orphans(id, &claim, just_died)).await;
                 Exit::new(
                     CompletionReason::NodeLost,
                     "its supervisor was killed, so how it ended is unknown",
@@ -88,9 +96,9 @@ impl Watch {
         }
     }
 
-    /// Returns once the supervisor has exited.
-    async fn follow(&mut self, claim: &Claim, is_stopping: &mut bool) -> io::Result<()> {
-        let Some(supervisor) = claim.supervisor.open()? else { return Ok(()) };
+    /// Returns once the supervisor has exited. False if it already had.
+    async fn follow(&mut self, claim: &Claim, is_stopping: &mut bool) -> io::Result<bool> {
+        let Some(supervisor) = claim.supervisor.open()? else { return Ok(false) };
         // SAFETY: an `OwnedFd` stays open and unchanged for as long as the `AsyncFd` owns it.
         let supervisor =
             unsafe { AsyncFd::register_with_interest(supervisor, Interest::READABLE) }?;
@@ -104,7 +112,7 @@ impl Watch {
                 self.report(None);
             }
             tokio::select! {
-                exited = supervisor.readable() => return exited.map(drop),
+                exited = supervisor.readable() => return exited.map(|_| true),
                 Some(message) = self.messages.recv() => *is_stopping |= matches!(message, Message::Stop),
                 // An adopted supervisor's notice went to the node manager before this one.
                 () = tokio::time::sleep(RETRY_PAUSE), if !has_started => {}

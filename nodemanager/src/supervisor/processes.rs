@@ -28,6 +28,11 @@ impl ProcessIdentity {
         Stat::read(std::process::id().cast_signed()).map(|stat| stat.identity)
     }
 
+    /// False if it is gone.
+    pub fn signal(self, signal: Signal) -> bool {
+        matches!(self.open(), Ok(Some(handle)) if pidfd_send_signal(&handle, signal).is_ok())
+    }
+
     /// A handle that can only ever mean this process. `None` if it is gone.
     pub fn open(self) -> io::Result<Option<OwnedFd>> {
         let Some(pid) = Pid::from_raw(self.pid) else { return Ok(None) };
@@ -54,6 +59,7 @@ pub struct Stat {
     pub parent: i32,
     pub group: i32,
     session: i32,
+    is_zombie: bool,
 }
 
 impl Stat {
@@ -71,31 +77,49 @@ impl Stat {
             parent: fields.get(1)?.parse().ok()?,
             group: fields.get(2)?.parse().ok()?,
             session: fields.get(3)?.parse().ok()?,
+            is_zombie: *fields.first()? == "Z",
         })
     }
 }
 
-pub fn all_processes() -> impl Iterator<Item = Stat> {
+fn all_processes() -> impl Iterator<Item = Stat> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     entries.filter_map(|entry| Stat::read(entry.file_name().to_str()?.parse().ok()?).ok())
 }
 
-/// Kills what a dead supervisor left: processes in its session that carry the container's ID.
-pub fn kill_orphans(container: ContainerId, claim: &Claim) {
+pub fn descendants_of(ancestor: i32) -> Vec<Stat> {
+    let mut others: Vec<Stat> = all_processes().collect();
+    let (mut found, mut parents) = (Vec::new(), vec![ancestor]);
+    while let Some(parent) = parents.pop() {
+        for child in others.extract_if(.., |stat| stat.parent == parent) {
+            parents.push(child.identity.pid);
+            found.push(child);
+        }
+    }
+    found
+}
+
+/// Kills what a dead supervisor left: later processes that carry the container's ID, and those in
+/// its session. The session counts only if it has `just_died`, since its ID may be reused after.
+pub fn kill_orphans(container: ContainerId, claim: &Claim, just_died: bool) {
     let mark = format!("CREEL_CONTAINER_ID={container}");
-    let is_marked = |stat: &Stat| {
+    let is_orphan = |stat: &Stat| {
         let environment =
-            fs::read(format!("/proc/{}/environ", stat.identity.pid)).unwrap_or_default();
-        environment.split(|byte| *byte == 0).any(|variable| variable == mark.as_bytes())
+            || fs::read(format!("/proc/{}/environ", stat.identity.pid)).unwrap_or_default();
+        !stat.is_zombie
+            && stat.identity.start_time >= claim.supervisor.start_time
+            && (just_died && stat.session == claim.supervisor.pid
+                || environment()
+                    .split(|byte| *byte == 0)
+                    .any(|variable| variable == mark.as_bytes()))
     };
     // Until a pass finds none, since one may fork while it is being killed.
-    loop {
-        let orphans =
-            all_processes().filter(|stat| stat.session == claim.supervisor.pid && is_marked(stat));
-        let handles = orphans.filter_map(|stat| stat.identity.open().ok()?);
-        if handles.filter(|handle| pidfd_send_signal(handle, Signal::KILL).is_ok()).count() == 0 {
-            return;
-        }
+    while all_processes()
+        .filter(is_orphan)
+        .filter(|stat| stat.identity.signal(Signal::KILL))
+        .count()
+        > 0
+    {
         std::thread::sleep(Duration::from_millis(10));
     }
 }

@@ -1,5 +1,6 @@
 //! One supervisor's life: claim the container, run it, clear up after it, and record its exit.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
@@ -8,12 +9,12 @@ use std::time::{Duration, Instant};
 use creel_common::lifecycle::CompletionReason;
 use creel_common::node::Exit;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::signal::{SigHandler, Signal, kill, killpg, signal};
+use nix::sys::signal::{SigHandler, Signal as NamedSignal, signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setsid};
-use rustix::process::{WaitOptions, WaitStatus, wait};
+use rustix::process::{Signal, WaitOptions, WaitStatus, getpid, kill_process_group, wait};
 
-use super::processes::{ProcessIdentity, all_processes};
+use super::processes::{ProcessIdentity, descendants_of};
 use super::{Claim, Job, Notice, task, watched_signals};
 
 /// How often to look again for processes that are being killed.
@@ -60,7 +61,7 @@ fn detach() -> io::Result<SignalFd> {
     nix::sys::prctl::set_name(c"creel-supervise")?;
     nix::sys::prctl::set_child_subreaper(true)?;
     // SAFETY: restoring the default installs no handler. Ignoring it would lose the exit status.
-    unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
+    unsafe { signal(NamedSignal::SIGCHLD, SigHandler::SigDfl) }?;
     let null = File::options().read(true).write(true).open("/dev/null")?;
     dup2_stdin(&null)?;
     dup2_stderr(&null)?;
@@ -98,12 +99,12 @@ impl Family {
             notes.push(format!("it was still running {} after SIGTERM", job.stop_grace));
         }
         while self.reap() {
-            self.signal(Signal::SIGKILL);
+            self.signal(Signal::KILL);
             self.pause(Some(Instant::now() + KILL_INTERVAL));
         }
 
         let signal = self.status.and_then(WaitStatus::terminating_signal);
-        notes.extend(signal.map(|number| match Signal::try_from(number) {
+        notes.extend(signal.map(|number| match NamedSignal::try_from(number) {
             Ok(name) => format!("it was ended by {name}"),
             Err(_) => format!("it was ended by signal {number}"),
         }));
@@ -115,7 +116,7 @@ impl Family {
     /// Sends TERM, and says whether every process was gone within `grace`.
     fn ends_on_term(&mut self, grace: Duration) -> bool {
         let deadline = Instant::now() + grace;
-        self.signal(Signal::SIGTERM);
+        self.signal(Signal::TERM);
         while self.reap() {
             if deadline <= Instant::now() {
                 return false;
@@ -141,18 +142,19 @@ impl Family {
         }
     }
 
-    /// Signals this process's children and their groups. Until a child is reaped, neither its
-    /// PID nor its group's can pass to a stranger.
+    /// Signals every descendant once, by group where it can, which also reaches one that is
+    /// just being forked. Until a child is reaped, its group's ID cannot pass to a stranger.
     fn signal(&self, signal: Signal) {
-        let own = Pid::this().as_raw();
-        let mut groups = std::collections::BTreeSet::new();
+        let own = getpid().as_raw_pid();
+        let descendants = descendants_of(own);
+        let children = descendants.iter().filter(|stat| stat.parent == own && stat.group != own);
+        let groups: BTreeSet<i32> = children.map(|child| child.group).collect();
         // Errors mean that the process has just ended.
-        for child in all_processes().filter(|stat| stat.parent == own) {
-            if child.group == own {
-                let _ = kill(Pid::from_raw(child.identity.pid), signal);
-            } else if groups.insert(child.group) {
-                let _ = killpg(Pid::from_raw(child.group), signal);
-            }
+        for group in groups.iter().filter_map(|group| rustix::process::Pid::from_raw(*group)) {
+            let _ = kill_process_group(group, signal);
+        }
+        for other in descendants.iter().filter(|stat| !groups.contains(&stat.group)) {
+            other.identity.signal(signal);
         }
     }
 
@@ -166,6 +168,6 @@ impl Family {
             left.map_or(PollTimeout::NONE, |left| left.try_into().unwrap_or(PollTimeout::MAX));
         let _ = poll(&mut [PollFd::new(self.signals.as_fd(), PollFlags::POLLIN)], timeout);
         let received = std::iter::from_fn(|| self.signals.read_signal().ok()?);
-        received.filter(|info| info.ssi_signo == Signal::SIGTERM as u32).count() > 0
+        received.filter(|info| info.ssi_signo == Signal::TERM.as_raw().cast_unsigned()).count() > 0
     }
 }

@@ -69,8 +69,24 @@ impl Placer<'_> {
             self.request.nodes.iter().filter_map(|name| name_warning(self.nodes, name));
         let obstacle =
             self.obstacle().map(|(reason, detail)| Warning::new(reason.as_str(), detail));
-        let warnings = obstacle.into_iter().chain(absent_nodes).chain(absent_racks);
+        let warnings =
+            obstacle.into_iter().chain(self.idle_field()).chain(absent_nodes).chain(absent_racks);
         warnings.map(|warning| warning.about(&self.request.id)).collect()
+    }
+
+    /// A field that does nothing here, which is probably not what was meant.
+    fn idle_field(&self) -> Option<Warning> {
+        let terms = &self.request.terms;
+        let detail = match (terms.relax_locality, self.request.has_locality()) {
+            (false, false) => {
+                "relax_locality is false, but no nodes or racks are named, so it may land anywhere"
+            }
+            (false, true) if terms.relax_to != LocalityLevel::Any => {
+                "relax_to does nothing while relax_locality is false"
+            }
+            _ => return None,
+        };
+        Some(Warning::new("no_effect", detail))
     }
 
     /// Why no present node could ever serve the request, if that is so.
@@ -87,6 +103,7 @@ impl Placer<'_> {
             _ => format!("no node that it may use ({})", self.places()),
         };
         let labels_alone = Shape { labels: shape.labels.clone(), ..Shape::default() };
+        let with_size = Shape { resources: shape.resources.clone(), ..labels_alone.clone() };
         let (reason, cause) = if !self.any_node_passes(&Shape::default(), Stage::Shape) {
             (WaitReason::UnknownNode, format!("{among} is running"))
         } else if !self.any_node_passes(&labels_alone, Stage::Shape) {
@@ -95,7 +112,7 @@ impl Placer<'_> {
                 WaitReason::MissingLabel,
                 format!("{among} has the {noun} {}", listed(shape.labels.iter())),
             )
-        } else if !self.any_node_passes(shape, Stage::Shape) {
+        } else if !self.any_node_passes(&with_size, Stage::Shape) {
             let hint = excess(self.nodes, &shape.resources).unwrap_or_default();
             (
                 WaitReason::FitsNoNode,

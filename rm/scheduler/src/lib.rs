@@ -24,13 +24,12 @@ use creel_common::ids::AppId;
 use creel_common::time::{Span, Timestamp};
 use foldhash::HashMap;
 
-pub use apps::Exclusion;
 pub use messages::*;
 pub use nodes::NodeKey;
 pub use reactor::{Allocation, Joined, Joining, MAX_UNACKNOWLEDGED_EVENTS, NewApp};
 pub use records::*;
 pub use recovery::RecoveryError;
-pub use requests::{MAX_REQUEST_IDS, RequestKey};
+pub use requests::{Exclusion, MAX_REQUEST_IDS, RequestKey};
 pub use views::*;
 
 use apps::App;

@@ -247,6 +247,10 @@ impl Scheduler {
         }
 
         self.requests.add_app(id);
+        self.requests.set_blacklist(
+            id,
+            app.record.blacklist.iter().filter_map(|entry| entry.parse().ok()).collect(),
+        );
         for (position, (key, (mut entry, since))) in requests.into_iter().enumerate() {
             if key.0 as usize != position {
                 return Err(RecoveryError(format!("a request of {id} is missing")));

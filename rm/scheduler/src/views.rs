@@ -25,6 +25,9 @@ use crate::{
     AppRecord, Checkpoint, Cursor, Epoch, RecoveryError, RequestKey, RequestRecord, Scheduler,
 };
 
+/// In one [`Inventory`].
+const MAX_EXPLAINED_REQUESTS: usize = 1000;
+
 /// What some applications hold and want.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Usage {
@@ -218,6 +221,12 @@ impl Scheduler {
 
     pub fn inventory(&self, id: AppId, now: Timestamp) -> Option<Inventory> {
         let app = self.apps.get(&id)?;
+        // Copying a request is cheap, and explaining one is not.
+        let mut explanations = 0..MAX_EXPLAINED_REQUESTS;
+        let request = |entry: &PendingRequest| {
+            let is_explained = entry.waiting.is_some() && explanations.next().is_some();
+            RequestView::new(entry, is_explained.then(|| self.explain(app, entry, now)).flatten())
+        };
         let containers = app.containers.values().map(|container| {
             let request = self.requests[id][container.request].request.clone();
             let node = self.nodes[container.grant.node].description().clone();
@@ -227,7 +236,7 @@ impl Scheduler {
             record: app.record.clone(),
             cursor: app.cursor,
             last_event: app.last_event,
-            requests: self.requests(id, RequestKey(0), None, now)?.collect(),
+            requests: self.requests[id].all().iter().map(request).collect(),
             containers: containers.collect(),
         })
     }

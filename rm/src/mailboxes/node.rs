@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use creel_common::launch::within_message;
 use creel_common::names::HostName;
 use creel_common::time::Span;
 use creel_scheduler::{Order, Session};
@@ -65,7 +66,11 @@ impl NodeMailbox {
         if let Some(why) = contents.closed {
             return Err(why);
         }
-        let orders: Vec<Order> = contents.orders.iter().take(ORDERS_PER_REPLY).cloned().collect();
+        let bytes = |order: &&Order| {
+            if let Order::Launch(details) = order { details.spec.bytes() } else { 0 }
+        };
+        let orders: Vec<Order> =
+            within_message(&contents.orders, bytes).take(ORDERS_PER_REPLY).cloned().collect();
         let cursor = contents.acknowledged + orders.len() as u64;
         Ok((orders, cursor))
     }

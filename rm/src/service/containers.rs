@@ -74,6 +74,8 @@ impl Service {
                 _ => break,
             }
         }
+        let paging =
+            paging.fitted_to(found.iter().map(|(history, _)| history.container.launch.as_deref()));
         Ok(paging.page(
             found,
             |(history, _)| history.container.grant.id.number,

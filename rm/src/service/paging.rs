@@ -2,6 +2,7 @@
 
 use std::str::FromStr;
 
+use creel_common::launch::{LaunchSpec, within_message};
 use creel_common::problem::{Code, Problem};
 use creel_common::wire::{DEFAULT_PAGE_ITEMS, MAX_PAGE_ITEMS, Page};
 
@@ -32,6 +33,12 @@ impl<P: FromStr + ToString + Default> Paging<P> {
     /// How many to fetch: one more than fits shows whether there is a next page.
     pub fn wanted(&self) -> usize {
         self.limit + 1
+    }
+
+    /// Shortens the page if the launch specs that its items repeat would make it huge.
+    pub fn fitted_to<'a>(self, specs: impl Iterator<Item = Option<&'a LaunchSpec>>) -> Self {
+        let fitting = within_message(specs, |spec| spec.map_or(0, LaunchSpec::bytes)).count();
+        Self { limit: self.limit.min(fitting), ..self }
     }
 
     pub fn page<T, Item>(

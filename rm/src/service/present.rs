@@ -56,7 +56,7 @@ pub fn registered(
         requests: requests.into_iter().map(|view| request(view, true)).collect(),
         containers: containers
             .into_iter()
-            .map(|(history, node)| container(history, &node, true))
+            .map(|(history, node)| container(history, &node, false))
             .collect(),
         blacklist: record.blacklist,
     }

@@ -20,11 +20,13 @@ impl Service {
         let live = self.call(move |scheduler, now| {
             Some(scheduler.requests(app, first, waiting, now)?.take(wanted).collect())
         });
-        let views = match live.await? {
+        let views: Vec<RequestView> = match live.await? {
             Some(views) => views,
             None if waiting == Some(true) => Vec::new(),
             None => self.store.settled_requests(app, first, wanted).await.map_err(store_failed)?,
         };
+        let paging =
+            paging.fitted_to(views.iter().map(|view| view.request.terms.launch.as_deref()));
         Ok(paging.page(
             views,
             |view: &RequestView| view.key.0 + 1,

@@ -1,7 +1,6 @@
 //! An application and its live containers. Its requests are in `PendingRequests`.
 
 mod container;
-mod exclusions;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,7 +8,6 @@ use creel_common::ids::ContainerId;
 use creel_common::resources::Resources;
 
 pub use container::Container;
-pub use exclusions::{Exclusion, Exclusions};
 
 use crate::queues::{QueueKey, Turn};
 use crate::{AppRecord, Cursor, NodeKey};
@@ -19,7 +17,6 @@ pub struct App {
     pub record: AppRecord,
     pub cursor: Cursor,
     pub queue: QueueKey,
-    pub blacklist: Exclusions,
     /// By number, which is also the order of granting.
     pub containers: BTreeMap<u64, Container>,
     pub allocated: Resources,
@@ -38,7 +35,6 @@ pub struct App {
 impl App {
     pub fn new(record: AppRecord, queue: QueueKey) -> Self {
         Self {
-            blacklist: record.blacklist.iter().filter_map(|entry| entry.parse().ok()).collect(),
             record,
             cursor: Cursor::default(),
             queue,

@@ -19,7 +19,7 @@ pub use fit_tree::{Rank, Room};
 pub use ledger::Held;
 pub use pools::Measure;
 
-use crate::requests::{Place, Shape};
+use crate::requests::{Exclusions, Place, Shape};
 use crate::{ContainerKey, NodeRecord, Session};
 use directory::Directory;
 use fit_tree::Summary;
@@ -68,6 +68,7 @@ impl Node {
                 Measure::Capacity => self.ledger.could_hold(&shape.resources),
             }
             && shape.labels.iter().all(|key| labels.get(key).is_some())
+            && !shape.avoided.covers(self)
     }
 
     pub fn rank(&self) -> Rank {
@@ -299,16 +300,16 @@ impl Nodes {
         })
     }
 
-    /// Whether any node of `place` has room for `shape` now.
-    pub fn has_room(&self, place: &Place, shape: &Shape) -> bool {
+    /// Whether any node of `place` that is not in `blacklist` has room for `shape` now.
+    pub fn has_room(&self, place: &Place, shape: &Shape, blacklist: &Exclusions) -> bool {
+        let accept = |node: &Node| !blacklist.covers(node);
         match place {
-            Place::Host(stem) => self
-                .directory
-                .with_stem(stem)
-                .iter()
-                .any(|key| self[*key].fits(shape, Measure::Free)),
-            Place::Rack(rack) => self.best(Some(rack), shape, Measure::Free, |_| true).is_some(),
-            Place::Anywhere => self.best(None, shape, Measure::Free, |_| true).is_some(),
+            Place::Host(stem) => {
+                let mut nodes = self.directory.with_stem(stem).iter().map(|key| &self[*key]);
+                nodes.any(|node| node.fits(shape, Measure::Free) && accept(node))
+            }
+            Place::Rack(rack) => self.best(Some(rack), shape, Measure::Free, accept).is_some(),
+            Place::Anywhere => self.best(None, shape, Measure::Free, accept).is_some(),
             Place::NewNode => false,
         }
     }

@@ -8,9 +8,9 @@ use creel_common::resource_request::{LocalityLevel, ResourceRequest};
 use creel_common::resources::Assignment;
 use creel_common::time::{Span, Timestamp};
 
-use crate::apps::{App, Exclusions};
+use crate::apps::App;
 use crate::nodes::{Measure, Node, Nodes, Rank};
-use crate::requests::{Occupancy, Parking, PendingRequest, Shape, Waiting};
+use crate::requests::{Exclusions, Occupancy, Parking, PendingRequest, Shape, Waiting};
 use crate::{NodeKey, Scheduler};
 
 #[derive(Debug)]
@@ -23,9 +23,9 @@ pub struct Plan {
 /// How much of a request a search honours. Each stage includes those before it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
-    /// The node has the labels and the size.
+    /// The node has the labels and the size, and is not avoided.
     Shape,
-    /// It is neither blacklisted nor avoided, so it is able some day to hold the request.
+    /// It is not blacklisted, so it is able some day to hold the request.
     Exclusions,
     MaxPerNode,
     MaxPerRack,
@@ -54,7 +54,7 @@ impl Scheduler {
             nodes: &self.nodes,
             request: &entry.request,
             waiting: entry.waiting.as_deref()?,
-            blacklist: &app.blacklist,
+            blacklist: &self.requests[app.record.id].blacklist,
             occupancy: entry.occupancy.as_deref(),
             locality_wait: entry.request.terms.locality_wait.unwrap_or(self.settings.locality_wait),
         })
@@ -122,8 +122,7 @@ impl Placer<'_> {
         let is_below = |most: Option<u32>, count: fn(&Occupancy, &Node) -> u32| {
             most.zip(self.occupancy).is_none_or(|(most, occupancy)| count(occupancy, node) < most)
         };
-        (stage < Stage::Exclusions
-            || !(self.blacklist.covers(node) || self.waiting.avoided.covers(node)))
+        (stage < Stage::Exclusions || !self.blacklist.covers(node))
             && (stage < Stage::MaxPerNode || is_below(terms.max_per_node, Occupancy::on_node))
             && (stage < Stage::MaxPerRack || is_below(terms.max_per_rack, Occupancy::on_rack))
     }

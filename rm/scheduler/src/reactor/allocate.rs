@@ -10,9 +10,10 @@ use creel_common::resource_request::{Ask, ResourceRequest};
 use creel_common::time::Timestamp;
 use foldhash::HashSet;
 
-use crate::apps::{App, Exclusion, Exclusions};
+use crate::apps::App;
 use crate::explain::name_warning;
-use crate::{Cursor, MAX_REQUEST_IDS, Scheduler};
+use crate::requests::{Exclusion, Exclusions};
+use crate::{Cursor, MAX_REQUEST_IDS, RequestKey, Scheduler};
 
 const MAX_BLACKLIST_ENTRIES: usize = 10_000;
 const MAX_WARNINGS: usize = 1000;
@@ -52,7 +53,7 @@ impl Scheduler {
         let app = self.active_app(id)?;
         let cursor = next_cursor(app, &call)?;
         self.check_containers(app, &call)?;
-        let blacklist = next_blacklist(app, &call)?;
+        let blacklist = next_blacklist(&self.requests[id].blacklist, &call)?;
         let asks = self.resolve_asks(id, std::mem::take(&mut call.ask))?;
 
         let mut warnings = Warnings::default();
@@ -72,9 +73,14 @@ impl Scheduler {
                 warnings.extend(name_warning(&self.nodes, name));
             }
         }
-        for request in asks {
-            self.ask(id, request, now, &mut warnings);
-        }
+        let asked: Vec<RequestKey> = asks
+            .into_iter()
+            .filter_map(|request| self.ask(id, request, now, &mut warnings))
+            .collect();
+        let is_uncounted = |key: &RequestKey| {
+            self.requests[id][*key].has_maximum() && self.requests[id][*key].occupancy.is_none()
+        };
+        self.recount_occupancies(id, asked.into_iter().filter(is_uncounted).collect());
         for (container, spec) in call.launch {
             warnings.extend(self.launch(container, spec));
         }
@@ -149,9 +155,7 @@ impl Scheduler {
 
     fn set_blacklist(&mut self, id: AppId, blacklist: Exclusions) {
         self.change_record(id, |record| record.blacklist = blacklist.entries());
-        self.apps.entry(id).and_modify(|app| app.blacklist = blacklist);
-        // An addition matters too: it can leave a level with nothing to wait for.
-        self.requests.wake_all_of(id);
+        self.requests.set_blacklist(id, blacklist);
     }
 
     fn cancel(&mut self, app: AppId, id: &RequestId) -> Option<Warning> {
@@ -184,18 +188,15 @@ impl Scheduler {
         request: ResourceRequest,
         now: Timestamp,
         warnings: &mut Warnings,
-    ) {
+    ) -> Option<RequestKey> {
         let id = &request.id;
         if self.requests[app].get(id).is_some_and(|known| known.cancelled) {
             let detail = format!("{id} was cancelled for good; ask under a new ID");
-            return warnings.extend([Warning::new("already_cancelled", detail).about(id)]);
+            warnings.extend([Warning::new("already_cancelled", detail).about(id)]);
+            return None;
         }
         let (key, record) = self.requests.ask(app, request, &self.nodes, now);
         self.output.journal.requests.extend(record);
-        let entry = &self.requests[app][key];
-        if entry.has_maximum() && entry.occupancy.is_none() {
-            self.recount_occupancy(app, key);
-        }
         let entry = &self.requests[app][key];
         if let Some(waiting) = &entry.waiting {
             self.nodes.index_for(&waiting.shape);
@@ -205,6 +206,7 @@ impl Scheduler {
                 self.placer(&self.apps[&app], entry).iter().flat_map(|placer| placer.warnings()),
             );
         }
+        Some(key)
     }
 
     fn release(&mut self, id: ContainerId, now: Timestamp) -> Option<Warning> {
@@ -258,7 +260,7 @@ fn next_cursor(app: &App, call: &Allocation) -> Result<Cursor, Problem> {
 }
 
 /// `None` if the call leaves the blacklist as it is.
-fn next_blacklist(app: &App, call: &Allocation) -> Result<Option<Exclusions>, Problem> {
+fn next_blacklist(old: &Exclusions, call: &Allocation) -> Result<Option<Exclusions>, Problem> {
     if call.blacklist_add.is_empty() && call.blacklist_remove.is_empty() {
         return Ok(None);
     }
@@ -267,11 +269,11 @@ fn next_blacklist(app: &App, call: &Allocation) -> Result<Option<Exclusions>, Pr
     };
     check_size("blacklist.add", call.blacklist_add.len())?;
     check_size("blacklist.remove", call.blacklist_remove.len())?;
-    let mut blacklist = app.blacklist.clone();
+    let mut blacklist = old.clone();
     call.blacklist_remove.iter().for_each(|entry| blacklist.remove(entry));
     call.blacklist_add.iter().for_each(|entry| blacklist.add(entry.clone()));
     check_size("blacklist.add", blacklist.entries().len())?;
-    Ok((blacklist != app.blacklist).then_some(blacklist))
+    Ok((blacklist != *old).then_some(blacklist))
 }
 
 fn check_ownership(app: &App, id: ContainerId) -> Result<(), Problem> {

@@ -1,5 +1,6 @@
 //! The life of a container: granted, launched, started, stopped and completed.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use creel_common::ids::{AppId, ContainerId};
@@ -209,18 +210,16 @@ impl Scheduler {
         }
     }
 
-    pub(crate) fn count_occupancy(&self, app: AppId, request: RequestKey) -> Occupancy {
-        // Spares each new ID a pass over all its application's containers.
-        if self.requests[app][request].granted == 0 {
-            return Occupancy::default();
+    /// Counts where the containers of these requests are, in one pass over the application's.
+    pub(super) fn recount_occupancies(&mut self, app: AppId, requests: Vec<RequestKey>) {
+        let has_grants = requests.iter().any(|key| self.requests[app][*key].granted > 0);
+        let mut counts: BTreeMap<_, _> =
+            requests.into_iter().map(|key| (key, Occupancy::default())).collect();
+        for container in self.apps[&app].containers.values().take_while(|_| has_grants) {
+            counts
+                .entry(container.request)
+                .and_modify(|count| count.add(&self.nodes[container.grant.node]));
         }
-        let containers =
-            self.apps[&app].containers.values().filter(|container| container.request == request);
-        containers.map(|container| &self.nodes[container.grant.node]).collect()
-    }
-
-    pub(super) fn recount_occupancy(&mut self, app: AppId, request: RequestKey) {
-        let occupancy = self.count_occupancy(app, request);
-        self.requests.set_occupancy(app, request, occupancy);
+        counts.into_iter().for_each(|(key, count)| self.requests.set_occupancy(app, key, count));
     }
 }

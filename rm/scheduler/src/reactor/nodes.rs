@@ -1,6 +1,6 @@
 //! Nodes join, report, fall silent and are removed.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use creel_common::ids::{AppId, ContainerId};
@@ -13,7 +13,9 @@ use uuid::Uuid;
 
 use crate::nodes::Node;
 use crate::reconcile::{Coverage, Step, reconcile};
-use crate::{ContainerKey, NodeKey, NodeMessage, NodeRecord, Order, Scheduler, Session};
+use crate::{
+    ContainerKey, NodeKey, NodeMessage, NodeRecord, Order, RequestKey, Scheduler, Session,
+};
 
 /// A node's registration.
 #[derive(Debug, Clone)]
@@ -167,15 +169,16 @@ impl Scheduler {
 
     /// A node that moves to another rack takes its containers with it.
     fn recount_racks(&mut self, node: NodeKey) {
-        let containers =
-            self.nodes[node].containers.iter().filter_map(|key| self.live_container(*key));
-        let requests: BTreeSet<_> =
-            containers.map(|container| (container.grant.id.app, container.request)).collect();
-        for (app, request) in requests {
-            if self.requests[app][request].has_maximum() {
-                self.recount_occupancy(app, request);
+        let mut limited: BTreeMap<AppId, Vec<RequestKey>> = BTreeMap::new();
+        for container in
+            self.nodes[node].containers.iter().filter_map(|key| self.live_container(*key))
+        {
+            let app = container.grant.id.app;
+            if self.requests[app][container.request].has_maximum() {
+                limited.entry(app).or_default().push(container.request);
             }
         }
+        limited.into_iter().for_each(|(app, requests)| self.recount_occupancies(app, requests));
     }
 
     pub(crate) fn expect_heartbeats(&mut self, key: NodeKey) {

@@ -10,9 +10,8 @@ use creel_common::resources::Resources;
 use creel_common::time::Timestamp;
 use foldhash::HashMap;
 
-use super::{Occupancy, Place, Shape};
+use super::{Exclusion, Exclusions, Occupancy, Place, Shape};
 use crate::RequestCheckpoint;
-use crate::apps::{Exclusion, Exclusions};
 
 /// Numbers an application's requests from 0, in the order first asked. It is the request's turn.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -88,7 +87,6 @@ pub struct Waiting {
     /// When the request last went from nothing outstanding to something.
     pub since: Timestamp,
     pub shape: Arc<Shape>,
-    pub avoided: Exclusions,
     pub parking: Parking,
 }
 
@@ -99,8 +97,8 @@ impl Waiting {
             shape: Arc::new(Shape {
                 resources: terms.resources.clone(),
                 labels: terms.required_labels(),
+                avoided: terms.avoid_nodes.iter().cloned().map(Exclusion::Node).collect(),
             }),
-            avoided: terms.avoid_nodes.iter().cloned().map(Exclusion::Node).collect(),
             parking: Parking::default(),
         }
     }
@@ -115,6 +113,7 @@ pub struct Parking {
 
 #[derive(Debug, Default)]
 pub struct AppRequests {
+    pub blacklist: Exclusions,
     pub(super) keys: HashMap<RequestId, RequestKey>,
     pub(super) entries: Vec<PendingRequest>,
     /// Worth trying: new, changed or woken.

@@ -1,6 +1,7 @@
 //! The cross-reference map, which is the one truth for demand, and the indexes into it.
 
 mod app_requests;
+mod exclusions;
 mod occupancy;
 mod wait_lists;
 
@@ -13,6 +14,7 @@ use creel_common::time::Timestamp;
 use foldhash::HashMap;
 
 pub use app_requests::{AppRequests, Parking, PendingRequest, RequestKey, Urgency, Waiting};
+pub use exclusions::{Exclusion, Exclusions};
 pub use occupancy::Occupancy;
 pub use wait_lists::{Place, Shape};
 
@@ -211,7 +213,7 @@ impl PendingRequests {
             // It may have been woken on behalf of those behind it.
             if was_ready
                 && let Some((_, next)) = self.wait_lists.next_after(place, &waiting.shape, waiter)
-                && nodes.has_room(place, &waiting.shape)
+                && nodes.has_room(place, &waiting.shape, &requests.blacklist)
             {
                 requests.ready.insert(next);
             }
@@ -246,7 +248,10 @@ impl PendingRequests {
         }
     }
 
-    pub fn wake_all_of(&mut self, app: AppId) {
+    /// Wakes all the application's requests: even an addition can leave a level with nothing
+    /// to wait for.
+    pub fn set_blacklist(&mut self, app: AppId, blacklist: Exclusions) {
+        self.of(app).blacklist = blacklist;
         for key in 0..self[app].all().len() {
             self.wake_if_waiting(app, RequestKey(key as u32));
         }

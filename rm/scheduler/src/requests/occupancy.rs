@@ -33,14 +33,6 @@ impl Occupancy {
     }
 }
 
-impl<'a> FromIterator<&'a Node> for Occupancy {
-    fn from_iter<I: IntoIterator<Item = &'a Node>>(nodes: I) -> Self {
-        let mut occupancy = Self::default();
-        nodes.into_iter().for_each(|node| occupancy.add(node));
-        occupancy
-    }
-}
-
 /// Lowers a count, and drops it at zero.
 pub fn count_down<K: Ord, N: Copy + Ord + std::ops::SubAssign>(
     counts: &mut BTreeMap<K, N>,

@@ -10,7 +10,7 @@ use creel_common::names::Rack;
 use creel_common::resources::{Resource, Resources};
 use foldhash::HashMap;
 
-use super::Urgency;
+use super::{Exclusions, Urgency};
 use crate::nodes::{Measure, Node};
 
 /// What a request needs of a node. Requests of one shape share a verdict on it.
@@ -19,6 +19,7 @@ pub struct Shape {
     /// First, so that shapes sort by CPU.
     pub resources: Resources,
     pub labels: BTreeSet<LabelKey>,
+    pub avoided: Exclusions,
 }
 
 /// Where room would have to appear.

@@ -92,3 +92,36 @@ fn a_maximum_added_later_counts_what_already_runs() {
     cluster.ask(app, json!({"id": "x", "count": 9, "max_per_node": 1}));
     assert_eq!(cluster.grants(app), ["x a any", "x b any", "x c any"]);
 }
+
+#[test]
+fn an_idle_node_that_is_excluded_does_not_make_freed_space_retry_every_request() {
+    for (blacklist, avoid_nodes) in
+        [(vec!["idle".parse().unwrap()], json!([])), (vec![], json!(["idle"]))]
+    {
+        let mut cluster = Cluster::new().node("a", "r1", 1).node("idle", "r1", 1);
+        let app = cluster.app();
+        cluster
+            .call(app, Allocation { blacklist_add: blacklist, ..Allocation::default() })
+            .unwrap();
+        cluster.ask(
+            app,
+            (0..500).map(|id| json!({"id": id.to_string(), "avoid_nodes": avoid_nodes})).collect(),
+        );
+        let release = Allocation { release: cluster.containers(app), ..Allocation::default() };
+        cluster.scheduler.on_allocate(app, release, cluster.now).unwrap();
+        // Two attempts are enough to grant the next, and to leave nothing more to try.
+        cluster.scheduler.schedule(cluster.now, 2);
+        assert!(cluster.scheduler.next_deadline() > Some(cluster.now));
+        assert_eq!(cluster.request(app, "1").granted, 1);
+    }
+}
+
+#[test]
+fn strictness_that_has_nothing_to_hold_to_is_warned_of() {
+    let mut cluster = Cluster::three_nodes(1);
+    let app = cluster.app();
+    assert_eq!(
+        cluster.ask(app, json!({"id": "x", "nodes": [], "relax_locality": false})),
+        ["no_effect"]
+    );
+}

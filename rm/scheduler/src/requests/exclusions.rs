@@ -1,7 +1,6 @@
 //! Nodes and racks that must not be used: a blacklist, or a request's `avoid_nodes`.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 use std::str::FromStr;
 
 use creel_common::names::{HostName, Rack};
@@ -29,51 +28,51 @@ impl FromStr for Exclusion {
 }
 
 /// An ambiguous short name excludes every node that it might mean.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Exclusions {
-    hosts_by_stem: BTreeMap<Box<str>, Vec<HostName>>,
+    /// Whole names in lower case, by their stem.
+    hosts: BTreeMap<Box<str>, BTreeSet<Box<str>>>,
     racks: BTreeSet<Rack>,
 }
 
 impl Exclusions {
     pub fn add(&mut self, exclusion: Exclusion) {
         match exclusion {
-            Exclusion::Rack(rack) => drop(self.racks.insert(rack)),
+            Exclusion::Rack(rack) => self.racks.insert(rack),
             Exclusion::Node(name) => {
-                let hosts = self.hosts_by_stem.entry(name.stem().into()).or_default();
-                if !hosts.iter().any(|host| host.folded() == name.folded()) {
-                    hosts.push(name);
-                }
+                self.hosts.entry(name.stem().into()).or_default().insert(name.folded().into())
             }
-        }
+        };
     }
 
+    /// Removes a node under any name that might mean it.
     pub fn remove(&mut self, exclusion: &Exclusion) {
         match exclusion {
             Exclusion::Rack(rack) => drop(self.racks.remove(rack)),
             Exclusion::Node(name) => {
                 let stem = name.stem();
-                let mut hosts = self.hosts_by_stem.remove(&*stem).unwrap_or_default();
-                hosts.retain(|host| !may_be_one_host(host, name));
-                if !hosts.is_empty() {
-                    self.hosts_by_stem.insert(stem.into(), hosts);
+                let mut names = self.hosts.remove(&*stem).unwrap_or_default();
+                names.remove(&*name.folded());
+                names.remove(&*stem);
+                if !name.is_short() && !names.is_empty() {
+                    self.hosts.insert(stem.into(), names);
                 }
             }
         }
     }
 
     pub fn covers(&self, node: &Node) -> bool {
-        let hosts = self.hosts_by_stem.get(&*node.stem);
-        hosts.is_some_and(|hosts| hosts.iter().any(|host| may_be_one_host(host, node.name())))
-            || self.racks.contains(node.rack())
+        let is_named = |names: &BTreeSet<Box<str>>| {
+            node.name().is_short()
+                || names.contains(&*node.stem)
+                || names.contains(&*node.name().folded())
+        };
+        self.hosts.get(&*node.stem).is_some_and(is_named) || self.racks.contains(node.rack())
     }
 
     pub fn entries(&self) -> Vec<String> {
-        let hosts = self.hosts_by_stem.values().flatten().map(|host| host as &dyn fmt::Display);
-        hosts
-            .chain(self.racks.iter().map(|rack| rack as &dyn fmt::Display))
-            .map(ToString::to_string)
-            .collect()
+        let hosts = self.hosts.values().flatten().map(ToString::to_string);
+        hosts.chain(self.racks.iter().map(ToString::to_string)).collect()
     }
 }
 
@@ -83,9 +82,4 @@ impl FromIterator<Exclusion> for Exclusions {
         entries.into_iter().for_each(|entry| exclusions.add(entry));
         exclusions
     }
-}
-
-/// For two names with the same stem.
-fn may_be_one_host(a: &HostName, b: &HostName) -> bool {
-    a.is_short() || b.is_short() || a.folded() == b.folded()
 }
