@@ -19,9 +19,9 @@ RUN test -x /usr/local/bin/creel || { \
 
 FROM ${RUNTIME_IMAGE}
 ARG DEBIAN_FRONTEND=noninteractive
-# curl is for health checks, and python3 for the example and its tasks.
+# Certificates are for https: files, curl for health checks, and python3 for the example and its tasks.
 RUN apt-get update && \
-    apt-get install -y --no-install-recommends curl libhwloc15 libudev1 python3 && \
+    apt-get install -y --no-install-recommends ca-certificates curl libhwloc15 libudev1 python3 && \
     rm -rf /var/lib/apt/lists/* && \
     useradd --system --user-group --home-dir /var/lib/creel creel && \
     install -d -o creel -g creel /var/lib/creel /var/lib/creel-join

@@ -7,11 +7,13 @@ use anyhow::{Result, ensure};
 use creel_client::{Client, all_pages};
 use creel_common::ids::{AppId, ContainerId};
 use creel_common::text::ParseError;
-use creel_common::wire::{Container, ContainersQuery, LogStream, LogsQuery, MAX_PAGE_ITEMS};
+use creel_common::wire::{App, Container, ContainersQuery, LogStream, LogsQuery, MAX_PAGE_ITEMS};
 use serde_json::json;
 
 use crate::connection::Connection;
-use crate::{UsageError, output};
+use crate::console::Console;
+use crate::output;
+use crate::streams::Streams;
 
 /// Print what a container wrote, or what each of an application's containers did
 ///
@@ -21,7 +23,7 @@ use crate::{UsageError, output};
 pub struct Args {
     /// A container's ID, or an application's
     id: Subject,
-    /// Keep printing until the container ends
+    /// Keep printing until the container, or the application, ends
     #[arg(short, long, conflicts_with = "json")]
     follow: bool,
     /// Print only stdout, or only stderr, on stdout
@@ -56,11 +58,8 @@ pub async fn run(args: Args) -> Result<()> {
             return output::json(&as_json(&client, &client.container(id).await?, &args).await?);
         }
         Subject::Container(id) => return print(&client, id, &args).await,
-        Subject::App(_) if args.follow => {
-            return Err(UsageError(
-                "--follow takes a container's ID; `creel status` lists them".to_owned(),
-            )
-            .into());
+        Subject::App(app) if args.follow => {
+            return follow_app(&client, app, args.stream, false).await.map(drop);
         }
         Subject::App(app) => app,
     };
@@ -91,6 +90,27 @@ pub async fn run(args: Args) -> Result<()> {
     }
     ensure!(unread == 0, "the logs of {unread} containers could not be read");
     Ok(())
+}
+
+/// Streams all of an application's output until it has ended, and returns how it did.
+pub async fn follow_app(
+    client: &Client,
+    id: AppId,
+    only: Option<LogStream>,
+    stdout_is_taken: bool,
+) -> Result<App> {
+    // Asked once without retries, so that a wrong URL is an error and not an outage.
+    client.app(id).await?;
+    let (console, closed) = Console::open(stdout_is_taken)?;
+    let mut streams = Streams::new(client.clone(), console.clone(), only);
+    let follow = async {
+        let app = streams.follow_app(id).await?;
+        let drained = streams.drain().await;
+        console.close();
+        anyhow::Ok(drained.map(|()| app))
+    };
+    let (app, ()) = tokio::try_join!(follow, async { Ok(closed.await??) })?;
+    app
 }
 
 async fn print(client: &Client, id: ContainerId, args: &Args) -> Result<()> {

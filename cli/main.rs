@@ -1,8 +1,11 @@
 //! The `creel` command. Each subcommand has a file that wires the crates together.
 
 mod admin;
+mod am;
 mod apps;
+mod completions;
 mod connection;
+mod console;
 mod daemon;
 #[cfg(feature = "node")]
 mod dev;
@@ -15,7 +18,10 @@ mod nodes;
 mod output;
 mod queues;
 mod rm;
+mod run;
 mod status;
+mod streams;
+mod submit;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -31,7 +37,7 @@ use clap::Parser;
 #[command(
     name = "creel",
     version,
-    after_help = "Exit codes: 0 done, 1 the call failed, 2 bad usage."
+    after_help = "Exit codes: 0 done, 1 the job or the call failed, 2 bad usage."
 )]
 enum Command {
     Rm(rm::Args),
@@ -39,6 +45,8 @@ enum Command {
     Node(node::Args),
     #[cfg(feature = "node")]
     Dev(dev::Args),
+    Run(Box<run::Args>),
+    Submit(submit::Args),
     Apps(apps::Args),
     Status(status::Args),
     Logs(logs::Args),
@@ -46,6 +54,10 @@ enum Command {
     Nodes(nodes::Args),
     Queues(queues::Args),
     Admin(admin::Args),
+    Completions(completions::Args),
+    /// The built-in master, which a node starts for a submitted job
+    #[command(hide = true)]
+    Am,
 }
 
 /// The command line is at fault, in a way that its parser could not see.
@@ -86,6 +98,10 @@ fn run(command: Command) -> Result<()> {
             Command::Node(args) => node::run(args).await,
             #[cfg(feature = "node")]
             Command::Dev(args) => dev::run(args).await,
+            Command::Run(args) => run::run(*args).await,
+            Command::Submit(args) => submit::run(args).await,
+            Command::Completions(args) => completions::run(args),
+            Command::Am => am::run().await,
             Command::Apps(args) => apps::run(args).await,
             Command::Status(args) => status::run(args).await,
             Command::Logs(args) => logs::run(args).await,

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use creel_common::labels::Labels;
 use creel_common::names::{Address, HostName, Rack};
-use creel_common::resources::Offer;
+use creel_common::resources::{Offer, Resource};
 use creel_common::server::{read_secret, termination};
 use creel_common::text::ParseError;
 use creel_nodemanager::Options;
@@ -54,6 +54,9 @@ pub struct Args {
     /// The account that containers run as [default: nobody under root, and otherwise the invoking user]
     #[arg(long, value_name = "USER")]
     run_as: Option<String>,
+    /// The most that one of a launch's files may be, or that an archive may unpack to
+    #[arg(long, value_name = "SIZE", default_value = "8GiB", value_parser = |text: &str| Resource::Memory.parse_amount(text))]
+    max_file_size: u64,
     /// Stop the containers on TERM or INT, instead of leaving them to be adopted
     #[arg(long)]
     stop_containers_on_exit: bool,
@@ -81,6 +84,7 @@ pub async fn run(args: Args) -> Result<()> {
         resources: args.resources.unwrap_or_default(),
         topology_file: args.topology,
         run_as: args.run_as,
+        max_file_bytes: args.max_file_size << 20,
         stop_containers_on_exit: args.stop_containers_on_exit,
     };
     creel_nodemanager::run(options, announce, termination()?).await

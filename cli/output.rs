@@ -52,7 +52,7 @@ pub fn fields(fields: impl IntoIterator<Item = [String; 2]>) -> Result<()> {
         fields
             .into_iter()
             .filter(|[_, value]| !value.is_empty())
-            .map(|[name, value]| [name + ":", value]),
+            .map(|[name, value]| [if name.is_empty() { name } else { name + ":" }, value]),
     )
 }
 

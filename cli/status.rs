@@ -3,6 +3,7 @@
 use anyhow::Result;
 use creel_client::all_pages;
 use creel_common::ids::AppId;
+use creel_common::node::Exit;
 use creel_common::wire::{
     App, Container, ContainersQuery, MAX_PAGE_ITEMS, Page, RequestStatus, RequestsQuery,
 };
@@ -83,10 +84,10 @@ pub async fn run(Args { app: id, all, connection }: Args) -> Result<()> {
         |request: RequestStatus| row![request.id, or_none(request.reason), or_none(request.detail)];
     section(["WAITING", "REASON", "DETAIL"], requests(Some(true)).await?, wait_row)?;
     let container_row = |it: Container| {
-        row![it.id, it.request_id, it.index, it.node, it.locality, it.state, ending(&it)]
+        row![it.id, it.request_id, it.index, it.node, it.locality, it.state, detail(&it)]
     };
     section(
-        ["CONTAINER", "REQUEST", "INDEX", "NODE", "LOCALITY", "STATE", "ENDING"],
+        ["CONTAINER", "REQUEST", "INDEX", "NODE", "LOCALITY", "STATE", "DETAIL"],
         containers,
         container_row,
     )
@@ -110,7 +111,10 @@ fn show_app(app: &App) -> Result<()> {
         if containers == 0 {
             "nothing".to_owned()
         } else {
-            format!("{resources}, in {containers} containers")
+            format!(
+                "{resources}, in {containers} {}",
+                if containers == 1 { "container" } else { "containers" }
+            )
         }
     };
     let fields = [
@@ -119,8 +123,9 @@ fn show_app(app: &App) -> Result<()> {
         row!["User", app.user],
         row!["Queue", app.queue],
         row!["State", app.state],
+        row!["Attempt", or_empty((app.attempt.attempt > 1).then_some(app.attempt.attempt))],
+        row!["Master", or_empty(app.am_container)],
         row!["Final status", or_empty(app.final_status)],
-        row!["Diagnostics", app.diagnostics],
         row![
             "Progress",
             or_empty((app.progress > 0.0).then(|| format!("{:.0}%", app.progress * 100.0)))
@@ -133,9 +138,15 @@ fn show_app(app: &App) -> Result<()> {
         row!["Submitted", output::time(app.submitted_at)],
         row!["Ended", or_empty(app.finished_at.map(output::time))],
     ];
+    let diagnostics = app
+        .diagnostics
+        .lines()
+        .enumerate()
+        .map(|(at, line)| row![if at == 0 { "Diagnostics" } else { "" }, line]);
     output::fields(
         fields
             .into_iter()
+            .chain(diagnostics)
             .chain(app.warnings.iter().map(|warning| row!["Warning", warning.detail])),
     )
 }
@@ -170,11 +181,13 @@ fn places(request: &RequestStatus) -> String {
     format!("{} {}", if request.relax_locality { "prefers" } else { "only" }, names.join(", "))
 }
 
-fn ending(container: &Container) -> String {
-    let Some(reason) = container.reason else { return output::NONE.to_owned() };
-    let code = or_empty(container.exit_code.map(|code| format!(", code {code}")));
-    let cause = or_empty(
-        (!container.diagnostics.is_empty()).then(|| format!(": {}", container.diagnostics)),
-    );
-    format!("{reason}{code}{cause}")
+/// How it ended or, while it runs, what it has published.
+fn detail(container: &Container) -> String {
+    let Some(reason) = container.reason else {
+        let values: Vec<String> =
+            container.discovery.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        return or_none((!values.is_empty()).then(|| values.join(", ")));
+    };
+    Exit { reason, exit_code: container.exit_code, diagnostics: container.diagnostics.clone() }
+        .to_string()
 }

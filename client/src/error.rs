@@ -7,6 +7,8 @@ use creel_common::problem::{Code, Problem};
 pub enum Error {
     #[error("{url} is not a resource manager's URL, such as http://127.0.0.1:8088: {cause}")]
     BadUrl { url: String, cause: String },
+    #[error("{0} is missing or invalid; it is set for a master that Creel starts")]
+    Environment(&'static str),
     /// The resource manager said no.
     #[error("{problem}")]
     Refused { status: u16, problem: Problem },
@@ -31,7 +33,7 @@ impl Error {
         match self {
             Self::NoReply { .. } => true,
             Self::Refused { status, .. } | Self::BadReply { status, .. } => *status >= 500,
-            Self::BadUrl { .. } => false,
+            Self::BadUrl { .. } | Self::Environment(_) => false,
         }
     }
 }

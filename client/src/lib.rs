@@ -1,29 +1,22 @@
-//! A typed client for Creel's REST API.
+//! A typed client for Creel's REST API, the allocate loop, and the built-in application master.
 //!
-//! ```no_run
-//! use creel_client::Client;
-//! use creel_client::model::launch::LaunchSpec;
-//! use creel_client::model::resource_request::Ask;
-//! use creel_client::model::wire::{AllocateCall, Submission};
+//! [`Client`] has a method for each route. [`Master`] adds what makes a master exact: it
+//! acknowledges events, numbers its calls, retries through a restart of the resource manager, and
+//! hands each event over once. This is `client/examples/greet.rs`:
 //!
-//! # async fn example(token: &str) -> Result<(), Box<dyn std::error::Error>> {
-//! let client = Client::new("http://127.0.0.1:8088", token.parse()?)?;
-//! let app = client.submit(&Submission { name: "hello".into(), ..Default::default() }, None).await?;
-//! let launch = LaunchSpec::command(["echo", "hello from @node.name@"]);
-//! let ask = Ask { count: Some(2), launch: Some(launch.into()), ..Ask::new("greeters".parse()?) };
-//! let call = AllocateCall { ask: vec![ask], wait: Some("10s".parse()?), ..Default::default() };
-//! for grant in client.allocate(app.id, &call).await?.allocated {
-//!     println!("{} got {} on {}", grant.request_id, grant.id, grant.node);
-//! }
-//! # Ok(())
-//! # }
-//! ```
+#![doc = concat!("```no_run\n", include_str!("../examples/greet.rs"), "```")]
 
 mod error;
+pub mod http;
+pub mod job;
+mod master;
+mod retry;
 mod routes;
 mod transport;
 
 /// The values and bodies that the calls take and return.
 pub use creel_common as model;
 pub use error::Error;
+pub use master::{Event, Master, Update};
+pub use retry::{Backoff, retrying};
 pub use transport::{Client, Log, all_pages};

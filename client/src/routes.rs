@@ -13,7 +13,7 @@ use creel_common::wire::{
 use reqwest::{Method, RequestBuilder};
 
 use crate::transport::REPLY_TIMEOUT;
-use crate::{Client, Error, Log};
+use crate::{Backoff, Client, Error, Log};
 
 /// Short, so that a node tries a dead connection again well before it is taken for lost.
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -39,6 +39,19 @@ impl Client {
             None => request,
         })
         .await
+    }
+
+    /// Submits under a new idempotency key, and tries again for a moment if no reply comes.
+    pub async fn submit_once(&self, submission: &Submission) -> Result<Submitted, Error> {
+        const RETRIES: usize = 6;
+        let (key, mut backoff) = (uuid::Uuid::new_v4().to_string(), Backoff::default());
+        for _ in 0..RETRIES {
+            match self.submit(submission, Some(&key)).await {
+                Err(error) if error.is_transient() => backoff.pause().await,
+                result => return result,
+            }
+        }
+        self.submit(submission, Some(&key)).await
     }
 
     pub async fn register(&self, app: AppId, call: &RegisterCall) -> Result<Registered, Error> {

@@ -35,8 +35,7 @@ impl Client {
         if base.scheme() != "http" {
             return Err(bad_url("this version speaks only http".to_owned()));
         }
-        // A proxy from the environment is for the outside world, and must not see the token.
-        let http = reqwest::Client::builder().no_proxy().connect_timeout(CONNECT_TIMEOUT).build();
+        let http = crate::http::plain().connect_timeout(CONNECT_TIMEOUT).build();
         Ok(Self { http: http.map_err(|error| bad_url(root_cause(&error)))?, base, token })
     }
 

@@ -61,6 +61,12 @@ pub fn fingerprint(bytes: &[u8]) -> String {
     BASE64.encode(Sha256::digest(bytes))
 }
 
+impl PartialEq for Secret {
+    fn eq(&self, other: &Self) -> bool {
+        self.matches(&other.0)
+    }
+}
+
 impl fmt::Debug for Secret {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Secret(..)")

@@ -123,6 +123,19 @@ impl FromStr for ContainerId {
     }
 }
 
+impl RequestId {
+    const MASTER: &str = "creel:am";
+
+    /// The reserved ID under which the resource manager asks for a master's own container.
+    pub fn master() -> Self {
+        Self(Self::MASTER.into())
+    }
+
+    pub fn is_master(&self) -> bool {
+        &*self.0 == Self::MASTER
+    }
+}
+
 impl FromStr for RequestId {
     type Err = ParseError;
 

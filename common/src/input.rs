@@ -1,7 +1,6 @@
 //! Reads callers' input, and turns a parser's complaint into a problem that names the field.
 
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Deserializer};
 
 use crate::problem::{Code, Problem};
 use crate::text::{quoted, suggestion};
@@ -10,20 +9,15 @@ use crate::text::{quoted, suggestion};
 /// so that nobody hunts for a typing mistake.
 const UNSUPPORTED_FIELDS: &[&str] = &[
     "admins",
-    "am",
-    "attempt_window",
     "constraint",
     "exclusive_cpus",
     "gang",
     "gpu_link",
     "groups",
     "guaranteed",
-    "keep_containers",
     "max",
     "max_app_weight",
-    "max_attempts",
     "max_container",
-    "max_lifetime",
     "may_act_for",
     "numa",
     "on_behalf_of",
@@ -36,7 +30,6 @@ const UNSUPPORTED_FIELDS: &[&str] = &[
     "prefer",
     "reserve_after",
     "same_rack",
-    "start_deadline",
     "submit",
     "weight",
 ];
@@ -49,15 +42,12 @@ pub fn parse_json<T: DeserializeOwned>(body: &[u8]) -> Result<T, Problem> {
     };
     // serde would fill a struct from an array, by position.
     if !body.trim_ascii_start().starts_with(b"{") {
-        return Err(Problem::new(Code::MalformedJson, "the body must be a JSON object"));
+        return Err(Problem::new(Code::MalformedJson, "this must be a JSON object"));
     }
     // Tracking the path slows parsing, so it is done only to explain a failure.
     serde_json::from_slice(body).map_err(|error| {
         if !error.is_data() {
-            return Problem::new(
-                Code::MalformedJson,
-                format!("the body is not valid JSON: {error}"),
-            );
+            return Problem::new(Code::MalformedJson, format!("this is not valid JSON: {error}"));
         }
         let path = serde_path_to_error::deserialize::<_, T>(
             &mut serde_json::Deserializer::from_slice(body),
@@ -78,6 +68,13 @@ pub fn explain(path: &str, message: &str) -> Problem {
         let (name, expected) =
             rest.rsplit_once("`, expected ").or(rest.rsplit_once("`, ")).unwrap_or((rest, ""));
         unknown_field(name, expected)
+    } else if let Some((value, expected)) =
+        message.strip_prefix("unknown variant `").and_then(|rest| rest.rsplit_once("`, expected "))
+    {
+        Problem::new(
+            Code::InvalidField,
+            format!("{} is not a known value; {}", quoted(value), nearest_of(value, expected)),
+        )
     } else if let Some(name) = named("missing field `") {
         inside(&path, Problem::invalid(name, format!("`{name}` is required")))
     } else if let Some(name) = named("duplicate field `") {
@@ -96,13 +93,19 @@ fn unknown_field(name: &str, expected: &str) -> Problem {
     if UNSUPPORTED_FIELDS.contains(&name) {
         return unsupported(name);
     }
-    let known: Vec<&str> = expected.split('`').skip(1).step_by(2).collect();
-    let detail = format!("{} is not a known field; {}", quoted(name), suggestion(name, &known));
-    Problem::new(Code::UnknownField, detail)
+    Problem::new(
+        Code::UnknownField,
+        format!("{} is not a known field; {}", quoted(name), nearest_of(name, expected)),
+    )
+}
+
+/// Suggests one of the names in backquotes in `expected`.
+fn nearest_of(typed: &str, expected: &str) -> String {
+    suggestion(typed, &expected.split('`').skip(1).step_by(2).collect::<Vec<_>>())
 }
 
 /// The refusal of a field that the contract has and this version lacks.
-pub fn unsupported(name: &str) -> Problem {
+fn unsupported(name: &str) -> Problem {
     Problem::new(
         Code::UnsupportedField,
         format!("`{name}` is not supported by this version of Creel; leave it out"),
@@ -130,23 +133,6 @@ fn in_plain_words(message: &str) -> String {
 /// Keeps a message short although it repeats the caller's text.
 fn clipped(text: &str) -> String {
     text[..text.floor_char_boundary(500)].to_owned()
-}
-
-/// Reads a struct that refuses unknown fields from callers, ignoring them instead.
-///
-/// For replies and the node protocol, whose sender may be of a newer release.
-pub fn ignoring_unknown_fields<'de, D, T>(deserializer: D) -> Result<Option<T>, D::Error>
-where
-    D: Deserializer<'de>,
-    T: Deserialize<'de>,
-{
-    // A flattened struct is shown only the fields that it declares.
-    #[derive(Deserialize)]
-    struct Tolerant<T> {
-        #[serde(flatten)]
-        value: T,
-    }
-    Ok(Option::<Tolerant<T>>::deserialize(deserializer)?.map(|tolerant| tolerant.value))
 }
 
 #[cfg(test)]

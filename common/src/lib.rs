@@ -1,6 +1,7 @@
 //! The values that every part of Creel shares, and their JSON forms.
 
 pub mod credentials;
+pub mod document;
 pub mod ids;
 pub mod input;
 pub mod labels;

@@ -24,7 +24,8 @@ impl AppState {
     fn successors(self) -> &'static [Self] {
         match self {
             Self::Accepted => &[Self::Running, Self::Finished, Self::Failed, Self::Killed],
-            Self::Running => &[Self::Finished, Self::Failed, Self::Killed],
+            // A new attempt begins as accepted.
+            Self::Running => &[Self::Accepted, Self::Finished, Self::Failed, Self::Killed],
             Self::Finished | Self::Failed | Self::Killed | Self::Unknown => &[],
         }
     }

@@ -62,3 +62,14 @@ impl Exit {
         Self { reason, exit_code: None, diagnostics: diagnostics.into() }
     }
 }
+
+impl std::fmt::Display for Exit {
+    /// `exited, code 137: it was ended by SIGKILL`
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}", self.reason)?;
+        if let Some(code) = self.exit_code {
+            write!(f, ", code {code}")?;
+        }
+        if self.diagnostics.is_empty() { Ok(()) } else { write!(f, ": {}", self.diagnostics) }
+    }
+}

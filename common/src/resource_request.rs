@@ -155,6 +155,26 @@ impl Ask {
         }
     }
 
+    /// The one ask that does what this one and then `later` would.
+    pub fn followed_by(self, later: Self) -> Self {
+        Self {
+            id: later.id,
+            count: later.count.or(self.count),
+            resources: later.resources.or(self.resources),
+            nodes: later.nodes.or(self.nodes),
+            racks: later.racks.or(self.racks),
+            relax_locality: later.relax_locality.or(self.relax_locality),
+            relax_to: later.relax_to.or(self.relax_to),
+            locality_wait: later.locality_wait.or(self.locality_wait),
+            priority: later.priority.or(self.priority),
+            avoid_nodes: later.avoid_nodes.or(self.avoid_nodes),
+            needs_labels: later.needs_labels.or(self.needs_labels),
+            max_per_node: later.max_per_node.or(self.max_per_node),
+            max_per_rack: later.max_per_rack.or(self.max_per_rack),
+            launch: later.launch.or(self.launch),
+        }
+    }
+
     /// The request that results from this ask, given what is `known` under its ID.
     pub fn resolve(self, known: Option<&ResourceRequest>) -> Result<ResourceRequest, Problem> {
         let old = known.map_or_else(Terms::default, |known| Terms::clone(&known.terms));

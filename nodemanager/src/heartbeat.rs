@@ -3,10 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
-use creel_client::{Client, Error};
+use creel_client::{Backoff, Client, Error};
 use creel_common::credentials::Secret;
 use creel_common::node::NodeDescription;
 use creel_common::problem::Code;
@@ -131,7 +130,13 @@ impl Link {
             Heartbeat { ack: Some(0), wait: Some(POLL_WAIT), ..self.empty_heartbeat(session) };
         loop {
             match self.send(session, &poll).await {
-                Ok(orders) => {
+                Ok(mut orders) => {
+                    // Only the node knows a URL at which the resource manager can be reached from here.
+                    for master in
+                        orders.launch.iter_mut().filter(|order| order.master_token.is_some())
+                    {
+                        master.spec.env.insert("CREEL_URL".to_owned(), self.client().origin());
+                    }
                     poll.ack = Some(orders.cursor);
                     self.agent.apply(|state| state.on_orders(orders));
                 }
@@ -186,24 +191,10 @@ impl Link {
     }
 
     async fn pause_after(&self, error: &Error, backoff: &mut Backoff) {
-        if backoff.pauses == 0 {
+        if backoff.is_fresh() {
             tracing::warn!(node = %self.description.name, "{error}; trying again, while containers go on running");
         }
         self.failures.fetch_add(1, Relaxed);
-        tokio::time::sleep(backoff.next_pause()).await;
-    }
-}
-
-#[derive(Default)]
-struct Backoff {
-    pauses: u32,
-}
-
-impl Backoff {
-    /// It doubles from 25 ms to 800 ms, less a random part, so that nodes do not return all at once.
-    fn next_pause(&mut self) -> Duration {
-        let longest = Duration::from_millis(25 << self.pauses.min(5));
-        self.pauses = self.pauses.saturating_add(1);
-        longest.mul_f64(1.0 - fastrand::f64() / 2.0)
+        backoff.pause().await;
     }
 }

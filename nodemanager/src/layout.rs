@@ -4,12 +4,15 @@
 //! containers/CONTAINER/      markers, until the resource manager has stored the exit
 //! apps/APP/shared/           @app.dir@, until the application ends
 //! apps/APP/CONTAINER/        the working directory, likewise
+//! apps/APP/downloads/        files fetched with no checksum, likewise
+//! cache/SHA256               files fetched with one
+//! incoming/                  files that are being fetched
 //! logs/APP/CONTAINER/        stdout and stderr
 //! ```
 
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::DirBuilderExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -27,8 +30,16 @@ pub struct Layout {
 impl Layout {
     pub fn create(data_dir: &Path) -> Result<Self> {
         let root = data_dir.to_str().context("the data directory's path must be UTF-8")?;
+        // What was being fetched when the last node manager ended is of no use.
+        let _ = fs::remove_dir_all(data_dir.join("incoming"));
         // Containers pass through `apps` and `logs` to their own directories, but cannot list them.
-        for (name, mode) in [("containers", 0o700), ("apps", 0o711), ("logs", 0o711)] {
+        for (name, mode) in [
+            ("containers", 0o700),
+            ("cache", 0o700),
+            ("incoming", 0o700),
+            ("apps", 0o711),
+            ("logs", 0o711),
+        ] {
             let path = data_dir.join(name);
             DirBuilder::new()
                 .recursive(true)
@@ -58,6 +69,18 @@ impl Layout {
 
     pub fn log_dir(&self, id: ContainerId) -> String {
         format!("{}/logs/{}/{id}", self.root, id.app)
+    }
+
+    pub fn downloads_dir(&self, app: AppId) -> PathBuf {
+        Path::new(&self.app_root(app)).join("downloads")
+    }
+
+    pub fn cache_dir(&self) -> PathBuf {
+        Path::new(&*self.root).join("cache")
+    }
+
+    pub fn incoming_dir(&self) -> PathBuf {
+        Path::new(&*self.root).join("incoming")
     }
 
     pub fn containers(&self) -> Result<Vec<ContainerId>> {

@@ -5,6 +5,7 @@
 
 mod agent;
 mod api;
+mod files;
 mod hardware;
 mod heartbeat;
 mod identity;
@@ -48,6 +49,8 @@ pub struct Options {
     /// An hwloc XML export to use in place of this machine's hardware.
     pub topology_file: Option<PathBuf>,
     pub run_as: Option<String>,
+    /// The most that a launch's file may be, or that an archive may unpack to.
+    pub max_file_bytes: u64,
     /// By default containers go on running, for the next node manager to adopt.
     pub stop_containers_on_exit: bool,
 }
@@ -73,8 +76,13 @@ pub async fn run(
     let identity = Identity::load(data_dir.path())?;
     let layout = Layout::create(data_dir.path())?;
     account.warn_if_shut_out_of(data_dir.path());
-    let launcher =
-        Launcher::start(description.clone(), account, layout.clone(), identity.boot_id.clone())?;
+    let launcher = Launcher::start(
+        description.clone(),
+        account,
+        layout.clone(),
+        identity.boot_id.clone(),
+        options.max_file_bytes,
+    )?;
     let agent = Agent::start(launcher, layout.clone())?;
     let link = Arc::new(Link::new(clients, description, identity, agent.clone())?);
 

@@ -3,9 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow};
-use creel_common::input::explain;
-use creel_common::problem::{Code, Problem};
+use creel_common::document::{Document, DocumentError};
 use creel_common::text::{deserialize_parsed, quoted};
 use creel_common::time::Span;
 use creel_scheduler::Settings;
@@ -34,6 +32,9 @@ pub(crate) struct Timeouts {
     pub am: Span,
     #[serde(deserialize_with = "timeout")]
     pub unlaunched: Span,
+    /// How long an application's token works after the application has ended.
+    #[serde(deserialize_with = "timeout")]
+    pub app_token: Span,
 }
 
 impl Default for Timeouts {
@@ -41,6 +42,7 @@ impl Default for Timeouts {
         Self {
             node: Span::from_secs(30),
             am: Span::from_secs(120),
+            app_token: Span::from_secs(600),
             unlaunched: Settings::default().unlaunched_timeout,
         }
     }
@@ -54,9 +56,22 @@ fn timeout<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Span, D::Error>
         .ok_or_else(|| de::Error::custom(format!("a timeout must be at least {SHORTEST}")))
 }
 
+/// A queue has no settings. What looks like one may be a child whose path lacks its quotes.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Queue {}
+#[serde(transparent)]
+struct Queue(BTreeMap<QueueSetting, ()>);
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum QueueSetting {}
+
+impl<'de> Deserialize<'de> for QueueSetting {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let name = quoted(&String::deserialize(deserializer)?);
+        Err(de::Error::custom(format!(
+            "{name} is not supported: this version's queues have no settings, and a child is written [queues.\"prod.etl\"]"
+        )))
+    }
+}
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 struct QueuePath(String);
@@ -89,29 +104,8 @@ impl<'de> Deserialize<'de> for QueuePath {
 }
 
 impl Config {
-    pub fn load(path: &Path) -> Result<Self> {
-        let text = std::fs::read_to_string(path)
-            .with_context(|| format!("cannot read {}", path.display()))?;
-        Self::parse(&text).with_context(|| format!("cannot use {}", path.display()))
-    }
-
-    fn parse(text: &str) -> Result<Self> {
-        let located = |error: &toml::de::Error, problem: Problem| {
-            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-            anyhow!("line {}: {problem}", before.matches('\n').count() + 1)
-        };
-        let document = toml::Deserializer::parse(text)
-            .map_err(|error| located(&error, explain("", error.message())))?;
-        serde_path_to_error::deserialize(document).map_err(|error| {
-            let path = error.path().to_string();
-            let mut problem = explain(&path, error.inner().message());
-            if let Some(child) =
-                path.strip_prefix("queues.").filter(|_| problem.code == Code::UnknownField)
-            {
-                problem.detail += &format!(", or write [queues.\"{child}\"] for a child queue");
-            }
-            located(error.inner(), problem)
-        })
+    pub fn load(path: &Path) -> Result<Self, DocumentError> {
+        Document::read(path)?.parse()
     }
 
     pub(crate) fn settings(&self) -> Settings {
@@ -129,21 +123,25 @@ impl Config {
 mod tests {
     use super::*;
 
+    fn parse(text: &str) -> Result<Config, DocumentError> {
+        Document::new("creel.toml".to_owned(), text).parse()
+    }
+
     const FILE: &str = "[scheduler]\nlocality_wait = \"500ms\"\n\n[timeouts]\nam = \"1m\"\n\n[queues.dev]\n[queues.\"root.prod.etl\"]\n";
 
     #[test]
     fn what_is_not_set_keeps_its_default() {
-        let config = Config::parse(FILE).unwrap();
+        let config = parse(FILE).unwrap();
         assert_eq!(config.timeouts, Timeouts { am: Span::from_secs(60), ..Timeouts::default() });
         assert_eq!(config.settings().locality_wait, Span::from_millis(500));
         assert_eq!(config.settings().queues, ["dev", "prod.etl"]);
-        assert_eq!(Config::parse("").unwrap().settings(), Settings::default());
+        assert_eq!(parse("").unwrap().settings(), Settings::default());
     }
 
     #[test]
     fn a_file_saved_on_windows_reads_the_same() {
         let saved = format!("\u{feff}{}", FILE.replace('\n', "\r\n"));
-        assert_eq!(Config::parse(&saved).unwrap(), Config::parse(FILE).unwrap());
+        assert_eq!(parse(&saved).unwrap(), parse(FILE).unwrap());
     }
 
     #[test]
@@ -161,8 +159,8 @@ mod tests {
             ("[queues.\"a b\"]", "line 1", "not a queue's path"),
             ("\n\n[timeouts", "line 3", "]"),
         ] {
-            let message = Config::parse(text).unwrap_err().to_string();
-            assert!(message.starts_with(line) && message.contains(cure), "{message}");
+            let message = parse(text).unwrap_err().to_string();
+            assert!(message.contains(line) && message.contains(cure), "{message}");
         }
     }
 }

@@ -5,9 +5,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
+use creel_common::ids::AttemptId;
 use creel_common::time::Span;
 
 use crate::config::Timeouts;
+use crate::mailboxes::AppMailbox;
 use crate::term::Term;
 
 /// How long one master or node has been silent.
@@ -68,12 +70,13 @@ pub async fn watch(term: Weak<Term>, timeouts: Timeouts) {
         let Some(term) = term.upgrade() else { return };
 
         // If the engine's queue is full, the next sweep finds them again.
-        for app in
-            term.mailboxes.apps_where(|mailbox| mailbox.pulse.has_expired(elapsed, timeouts.am))
-        {
-            let _ = term
-                .engine
-                .tell(move |scheduler, now| scheduler.on_master_silent(app, timeouts.am, now));
+        let is_silent = |mailbox: &AppMailbox| {
+            mailbox.pulse_if_due().is_some_and(|pulse| pulse.has_expired(elapsed, timeouts.am))
+        };
+        for AttemptId { app, attempt } in term.mailboxes.attempts_where(is_silent) {
+            let _ = term.engine.tell(move |scheduler, now| {
+                scheduler.on_master_silent(app, attempt, timeouts.am, now)
+            });
         }
         for node in
             term.mailboxes.nodes_where(|mailbox| mailbox.pulse.has_expired(elapsed, timeouts.node))

@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
-use creel_common::time::Span;
 use creel_scheduler::Scheduler;
 use tokio::sync::oneshot;
 
 use crate::clock::Clock;
-use crate::config::Config;
+use crate::config::{Config, Timeouts};
 use crate::engine::Engine;
 use crate::liveness;
 use crate::mailboxes::Mailboxes;
@@ -17,7 +16,7 @@ use crate::store::Store;
 pub struct Term {
     pub engine: Engine,
     pub mailboxes: Arc<Mailboxes>,
-    pub node_timeout: Span,
+    pub timeouts: Timeouts,
 }
 
 /// Tells why a term ended.
@@ -53,7 +52,7 @@ impl Term {
         let (engine, failure) = Engine::start(scheduler, store.clone(), mailboxes.clone(), clock)?;
         // The first batch fills the mailboxes, which must happen before any caller looks in one.
         engine.call(|_, _| ()).await?;
-        let term = Arc::new(Self { engine, mailboxes, node_timeout: config.timeouts.node });
+        let term = Arc::new(Self { engine, mailboxes, timeouts: config.timeouts });
         tokio::spawn(liveness::watch(Arc::downgrade(&term), config.timeouts));
         Ok((term, Failure(failure)))
     }

@@ -35,7 +35,21 @@ fn bad_input_names_its_field_and_changes_nothing() {
     refused("/v1/apps", json!({"name": "x", "qeueu": "default"}), "qeueu", "did you mean `queue`?");
     refused("/v1/apps", json!({"name": "x", "queue": "prod"}), "queue", "name one of: default");
     refused("/v1/apps", json!({"name": "x", "tags": "a"}), "tags", "expected a list");
-    refused("/v1/apps", json!({"name": "x", "am": {}}), "am", "not supported");
+    refused("/v1/apps", json!({"name": "x", "weight": 2}), "weight", "not supported");
+    refused("/v1/apps", json!({"name": "x", "am": {}}), "am.launch", "required");
+    refused(
+        "/v1/apps",
+        json!({"name": "x", "am": {"launch": {"command": []}}}),
+        "am.launch.command",
+        "a program",
+    );
+    refused(
+        "/v1/apps",
+        json!({"name": "x", "keep_containers": true}),
+        "keep_containers",
+        "needs `am`",
+    );
+    refused("/v1/apps", json!({"name": "x", "max_attempts": 0}), "max_attempts", "from 1");
     refused("/v1/admin/tokens", json!({"role": "root"}), "role", "admin, user, viewer, node");
     refused("/v1/admin/tokens", json!({"role": "user"}), "user", "must name its user");
     refused(
@@ -81,6 +95,7 @@ fn bad_input_names_its_field_and_changes_nothing() {
     }
     for (field, value, at, advice) in [
         ("id", json!("x".repeat(129)), "id", "1 to 128"),
+        ("id", json!("creel:am"), "id", "reserved"),
         ("count", json!(-1), "count", "0 or more"),
         ("count", json!(1.5), "count", "whole number"),
         ("count", json!(u64::MAX), "count", "10^12"),
@@ -101,7 +116,7 @@ fn bad_input_names_its_field_and_changes_nothing() {
             "launch.env",
             "the node sets",
         ),
-        ("launch", json!({"command": ["x"], "files": [{}]}), "launch.files", "not supported"),
+        ("launch", json!({"command": ["x"], "files": [{}]}), "launch.files[0]", "exactly one of"),
     ] {
         let mut ask = json!({"id": "bad"});
         ask[field] = value;
@@ -113,8 +128,9 @@ fn bad_input_names_its_field_and_changes_nothing() {
         );
     }
 
-    let nested = format!(r#"{{"ask": [{{"id": "a", "launch": {{"files": {}"#, "[".repeat(100_000));
-    for body in ["{", "[]", "null", r#"{"ask": [{"id": "good"}]} junk"#, &nested] {
+    let nested = format!(r#"{{"ask": {}"#, "[".repeat(100_000));
+    master.api.send("POST", &allocate, nested).problem(422);
+    for body in ["{", "[]", "null", r#"{"ask": [{"id": "good"}]} junk"#] {
         assert_eq!(master.api.send("POST", &allocate, body).problem(400)["code"], "malformed_json");
     }
     for (path, field) in [

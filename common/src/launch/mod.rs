@@ -1,16 +1,17 @@
 //! What to run in a container.
 
+mod files;
 mod tokens;
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
 
+pub use files::{FileSpec, MAX_INLINE_BYTES, Placement, Source, archive_stem, contained};
 pub use tokens::LaunchContext;
 use tokens::Token;
 
-use crate::input::unsupported;
 use crate::labels::LabelKey;
 use crate::problem::Problem;
 use crate::resources::{Resource, Resources};
@@ -22,6 +23,8 @@ pub const MAX_SPEC_BYTES: usize = 1 << 20;
 /// A node repeats every running container's discovery values when it registers.
 const MAX_DISCOVERY_BYTES: usize = 8 << 10;
 
+const TASK_VARIABLE: &str = "CREEL_TASK";
+
 /// A process to run. `command`, and the values of `env` and `discovery`, may hold tokens such
 /// as `@node.KEY@`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -31,9 +34,12 @@ pub struct LaunchSpec {
     pub command: Vec<String>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub env: BTreeMap<String, String>,
-    /// Must be empty: this version places no files.
+    /// Placed in the working directory first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub files: Vec<serde_json::Value>,
+    pub files: Vec<FileSpec>,
+    /// Where the process starts, if not in its own working directory. It may hold tokens.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub chdir: Option<String>,
     /// Published, expanded, on the container's record and its `started` event.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub discovery: BTreeMap<String, String>,
@@ -57,9 +63,7 @@ impl LaunchSpec {
         if self.command.first().is_none_or(String::is_empty) {
             return Err(Problem::invalid("command", "command must begin with a program to run"));
         }
-        if !self.files.is_empty() {
-            return Err(unsupported("files").at("files"));
-        }
+        self.placements()?;
         if self.timeout == Some(Span::ZERO) {
             return Err(Problem::invalid(
                 "timeout",
@@ -91,6 +95,43 @@ impl LaunchSpec {
         Ok(())
     }
 
+    /// Its files, checked, and with their defaults filled in.
+    pub fn placements(&self) -> Result<Vec<Placement>, Problem> {
+        files::placements(&self.files)
+    }
+
+    /// The spec for one task of a job: `@task.index@` is replaced, and `CREEL_TASK` is set.
+    pub fn for_task(&self, task: u64) -> Self {
+        let mut spec =
+            self.with_texts(self.templates().map(|(_, text)| tokens::fill_task_index(text, task)));
+        spec.env.insert(TASK_VARIABLE.to_owned(), task.to_string());
+        spec
+    }
+
+    /// The task that [`Self::for_task`] made this for.
+    pub fn task(&self) -> Option<u64> {
+        self.env.get(TASK_VARIABLE)?.parse().ok()
+    }
+
+    /// Reads a spec from a resource manager, which may be of a newer release with more fields.
+    pub fn deserialize_tolerantly<'de, D: Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<Option<Self>, D::Error> {
+        // A flattened struct is shown only the fields that it declares.
+        #[derive(Deserialize)]
+        struct Tolerant<T> {
+            #[serde(flatten)]
+            known: T,
+            #[serde(default)]
+            files: Vec<Tolerant<FileSpec>>,
+        }
+        let spec = Option::<Tolerant<Self>>::deserialize(deserializer)?;
+        Ok(spec.map(|spec| Self {
+            files: spec.files.into_iter().map(|file| file.known).collect(),
+            ..spec.known
+        }))
+    }
+
     /// The labels that its tokens use without a default.
     pub fn required_labels(&self) -> impl Iterator<Item = LabelKey> {
         let tokens = self.templates().flat_map(|(_, text)| tokens::tokens(text));
@@ -109,26 +150,35 @@ impl LaunchSpec {
                 .expand(text, &mut room)
                 .map_err(|error| Problem::invalid(field.to_string(), error))
         });
-        let mut texts = texts.collect::<Result<Vec<String>, Problem>>()?.into_iter();
-        let expanded = Self {
-            command: texts.by_ref().take(self.command.len()).collect(),
-            env: self.env.keys().cloned().zip(texts.by_ref()).collect(),
-            discovery: self.discovery.keys().cloned().zip(texts).collect(),
-            files: self.files.clone(),
-            timeout: self.timeout,
-            stop_grace: self.stop_grace,
-        };
+        let expanded =
+            self.with_texts(texts.collect::<Result<Vec<String>, Problem>>()?.into_iter());
         expanded.check_size()?;
         Ok(expanded)
     }
 
+    /// The spec with `texts` in the places of its templates.
+    fn with_texts(&self, mut texts: impl Iterator<Item = String>) -> Self {
+        Self {
+            command: texts.by_ref().take(self.command.len()).collect(),
+            env: self.env.keys().cloned().zip(texts.by_ref()).collect(),
+            discovery: self.discovery.keys().cloned().zip(texts.by_ref()).collect(),
+            chdir: texts.next(),
+            files: self.files.clone(),
+            timeout: self.timeout,
+            stop_grace: self.stop_grace,
+        }
+    }
+
     /// Roughly how much text it has. A reply that repeats specs ends when they add up.
     pub fn bytes(&self) -> usize {
-        self.process_bytes() + bytes_in(&self.discovery)
+        self.process_bytes()
+            + bytes_in(&self.discovery)
+            + self.files.iter().map(FileSpec::bytes).sum::<usize>()
     }
 
     fn process_bytes(&self) -> usize {
-        bytes_in(&self.env) + self.command.iter().map(|word| word.len() + 1).sum::<usize>()
+        bytes_in(&self.env)
+            + self.command.iter().chain(&self.chdir).map(|word| word.len() + 1).sum::<usize>()
     }
 
     fn check_size(&self) -> Result<(), Problem> {
@@ -141,7 +191,7 @@ impl LaunchSpec {
         )
     }
 
-    /// The words of `command`, then the values of `env`, then those of `discovery`.
+    /// The words of `command`, then the values of `env`, then those of `discovery`, then `chdir`.
     fn templates(&self) -> impl Iterator<Item = (Field<'_>, &str)> {
         let words =
             self.command.iter().enumerate().map(|(at, word)| (Field::Word(at), word.as_str()));
@@ -150,7 +200,7 @@ impl LaunchSpec {
                 values.iter().map(move |(name, value)| (Field::Value(map, name), value.as_str()))
             },
         );
-        words.chain(values)
+        words.chain(values).chain(self.chdir.iter().map(|path| (Field::Chdir, path.as_str())))
     }
 }
 
@@ -198,12 +248,14 @@ fn check_template(text: &str, ports: u64) -> Result<(), String> {
 /// Where in a spec a piece of text is.
 enum Field<'a> {
     Word(usize),
+    Chdir,
     Value(&'static str, &'a str),
 }
 
 impl std::fmt::Display for Field<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
+            Self::Chdir => f.write_str("chdir"),
             Self::Word(at) => write!(f, "command[{at}]"),
             Self::Value(map, name) => write!(f, "{map}.{name}"),
         }

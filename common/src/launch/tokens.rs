@@ -26,6 +26,8 @@ pub(super) enum Token<'a> {
 
 enum Piece<'a> {
     Text(&'a str),
+    /// A token after a second `@`, without that `@`.
+    Escaped(&'a str),
     Token(Written<'a>),
 }
 
@@ -84,9 +86,10 @@ impl<'a> Written<'a> {
             ("request", "id") => Token::RequestId,
             ("request", _) => return Err(unknown(&["id"])),
             ("gang", _) => refuse!("{whole} needs a gang, and this version of Creel has none"),
-            _ => refuse!(
-                "{whole} is for a master to fill in; a request's own number is @container.index@"
-            ),
+            (_, "index") => {
+                refuse!("{whole} is filled in only for jobs; a grant's number is @container.index@")
+            }
+            _ => return Err(unknown(&["index"])),
         })
     }
 }
@@ -95,7 +98,7 @@ fn pieces(mut rest: &str) -> impl Iterator<Item = Piece<'_>> {
     std::iter::from_fn(move || {
         let escaped = rest.strip_prefix('@').and_then(Written::at_start_of);
         let (piece, length) = if let Some(written) = escaped {
-            (Piece::Text(written.whole), written.whole.len() + 1)
+            (Piece::Escaped(written.whole), written.whole.len() + 1)
         } else if let Some(written) = Written::at_start_of(rest) {
             let length = written.whole.len();
             (Piece::Token(written), length)
@@ -111,9 +114,20 @@ fn pieces(mut rest: &str) -> impl Iterator<Item = Piece<'_>> {
 
 pub(super) fn tokens(text: &str) -> impl Iterator<Item = Result<Token<'_>, ParseError>> {
     pieces(text).filter_map(|piece| match piece {
-        Piece::Text(_) => None,
+        Piece::Text(_) | Piece::Escaped(_) => None,
         Piece::Token(written) => Some(written.token()),
     })
+}
+
+/// Replaces `@task.index@`, and leaves all else as it is written, for the node.
+pub(super) fn fill_task_index(text: &str, task: u64) -> String {
+    let written = |piece| match piece {
+        Piece::Text(text) => text.to_owned(),
+        Piece::Escaped(token) => format!("@{token}"),
+        Piece::Token(token) if token.whole.eq_ignore_ascii_case("@task.index@") => task.to_string(),
+        Piece::Token(token) => token.whole.to_owned(),
+    };
+    pieces(text).map(written).collect()
 }
 
 /// The values of the tokens, for one container.
@@ -134,7 +148,7 @@ impl LaunchContext<'_> {
         let mut expanded = String::with_capacity(text.len());
         for piece in pieces(text) {
             match piece {
-                Piece::Text(text) => expanded.push_str(text),
+                Piece::Text(text) | Piece::Escaped(text) => expanded.push_str(text),
                 Piece::Token(written) => expanded.push_str(&self.value(&written)?),
             }
             if expanded.len() > *room {
@@ -213,6 +227,14 @@ mod tests {
         ] {
             assert_eq!(expand(text).unwrap(), expanded);
         }
+    }
+
+    #[test]
+    fn filling_in_a_task_leaves_the_rest_for_the_node() {
+        assert_eq!(
+            fill_task_index("@task.index@ @@task.index@ @node.a@ a@b", 7),
+            "7 @@task.index@ @node.a@ a@b"
+        );
     }
 
     #[test]

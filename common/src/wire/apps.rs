@@ -5,17 +5,16 @@ use utoipa::ToSchema;
 
 use super::Container;
 use crate::credentials::Secret;
-use crate::ids::{AppId, AttemptId, RequestId};
-use crate::input::ignoring_unknown_fields;
+use crate::ids::{AppId, AttemptId, ContainerId, RequestId};
 use crate::labels::LabelKey;
 use crate::launch::LaunchSpec;
 use crate::lifecycle::{AppState, FinalStatus, WaitReason, Warning};
 use crate::names::{HostName, Rack, UserName};
-use crate::resource_request::LocalityLevel;
+use crate::resource_request::{Ask, LocalityLevel};
 use crate::resources::Resources;
 use crate::time::{Span, Timestamp};
 
-/// A new application, whose master is the caller.
+/// A new application. Without `am`, the caller is its master.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Submission {
@@ -31,6 +30,81 @@ pub struct Submission {
     pub priority: Option<i32>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tags: Vec<String>,
+    /// A master for the resource manager to start, with `CREEL_URL`, `CREEL_TOKEN` and `CREEL_APP_ID` set.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub am: Option<MasterSpec>,
+    /// The application fails when this many of its masters have. Default 2.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_attempts: Option<u32>,
+    /// Failures older than this do not count.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub attempt_window: Option<Span>,
+    /// Whether a new attempt inherits the requests, containers and unacknowledged events.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keep_containers: Option<bool>,
+    /// It is killed if it is still waiting for its first container this long after submission.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start_deadline: Option<Span>,
+    /// It is killed this long after submission.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_lifetime: Option<Span>,
+}
+
+/// A master's container. The fields mean what they do in a `ResourceRequest`.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct MasterSpec {
+    #[serde(
+        deserialize_with = "Resources::deserialize_task",
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub resources: Option<Resources>,
+    /// Required.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub launch: Option<LaunchSpec>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub nodes: Option<Vec<HostName>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub racks: Option<Vec<Rack>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub relax_locality: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub relax_to: Option<LocalityLevel>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub locality_wait: Option<Span>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub avoid_nodes: Option<Vec<HostName>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub needs_labels: Option<Vec<LabelKey>>,
+}
+
+impl From<MasterSpec> for Ask {
+    fn from(spec: MasterSpec) -> Self {
+        let MasterSpec {
+            resources,
+            launch,
+            nodes,
+            racks,
+            relax_locality,
+            relax_to,
+            locality_wait,
+            avoid_nodes,
+            needs_labels,
+        } = spec;
+        let (launch, unnamed) = (launch.map(Into::into), Self::new(RequestId::master()));
+        Self {
+            resources,
+            launch,
+            nodes,
+            racks,
+            relax_locality,
+            relax_to,
+            locality_wait,
+            avoid_nodes,
+            needs_labels,
+            ..unnamed
+        }
+    }
 }
 
 /// An accepted application.
@@ -71,7 +145,12 @@ pub struct App {
     pub live_containers: u64,
     /// Containers asked for and not yet granted.
     pub outstanding: u64,
+    /// The container of the master that the resource manager started, while that is live.
+    pub am_container: Option<ContainerId>,
+    pub start_deadline: Option<Span>,
+    pub max_lifetime: Option<Span>,
     pub blacklist: Vec<String>,
+    /// Among them, why its master has no container yet.
     pub warnings: Vec<Warning>,
     pub submitted_at: Timestamp,
     /// When its master first called.
@@ -110,7 +189,7 @@ pub struct RequestStatus {
     /// Not shown to viewers.
     #[serde(
         default,
-        deserialize_with = "ignoring_unknown_fields",
+        deserialize_with = "LaunchSpec::deserialize_tolerantly",
         skip_serializing_if = "Option::is_none"
     )]
     pub launch: Option<LaunchSpec>,

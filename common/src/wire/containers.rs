@@ -6,7 +6,6 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use crate::ids::{AppId, ContainerId, RequestId};
-use crate::input::ignoring_unknown_fields;
 use crate::launch::LaunchSpec;
 use crate::lifecycle::{CompletionReason, ContainerState};
 use crate::names::{Address, HostName, Rack};
@@ -41,7 +40,7 @@ pub struct Container {
     /// Not shown to viewers.
     #[serde(
         default,
-        deserialize_with = "ignoring_unknown_fields",
+        deserialize_with = "LaunchSpec::deserialize_tolerantly",
         skip_serializing_if = "Option::is_none"
     )]
     pub launch: Option<LaunchSpec>,

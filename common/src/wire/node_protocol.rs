@@ -7,7 +7,6 @@ use uuid::Uuid;
 use super::Assigned;
 use crate::credentials::Secret;
 use crate::ids::{AppId, ContainerId, RequestId};
-use crate::input::ignoring_unknown_fields;
 use crate::launch::LaunchSpec;
 use crate::names::UserName;
 use crate::node::{ContainerReport, NodeDescription};
@@ -89,10 +88,13 @@ pub struct LaunchOrder {
     pub assigned: Assigned,
     #[serde(deserialize_with = "tolerant_spec")]
     pub spec: LaunchSpec,
+    /// For an application's master: its `CREEL_TOKEN`. The node adds `CREEL_URL`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub master_token: Option<Secret>,
 }
 
 fn tolerant_spec<'de, D: Deserializer<'de>>(deserializer: D) -> Result<LaunchSpec, D::Error> {
-    ignoring_unknown_fields(deserializer)?
+    LaunchSpec::deserialize_tolerantly(deserializer)?
         .ok_or_else(|| de::Error::custom("a launch order needs a spec"))
 }
 
@@ -107,10 +109,11 @@ mod tests {
             "launch": [{
                 "id": "container_e01_5_0001_01_000001", "request_id": "a", "index": 0, "user": "alice",
                 "resources": {"cpu": 1}, "assigned": {"novel": 1}, "novel": 1,
-                "spec": {"command": ["true"], "timeout": "1s", "novel": 1},
+                "spec": {"command": ["true"], "timeout": "1s", "novel": 1, "files": [{"url": "file:///a", "novel": 1}]},
             }],
         });
         let orders: Orders = serde_json::from_value(orders).unwrap();
+        assert_eq!(orders.launch[0].spec.files[0].url.as_deref(), Some("file:///a"));
         assert_eq!(orders.launch[0].spec.command, ["true"]);
         assert_eq!(orders.launch[0].spec.timeout, Some(Span::from_secs(1)));
     }

@@ -1,6 +1,7 @@
 //! Turns an order into all that a supervisor needs: tokens replaced, and the environment built.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use creel_common::labels::{LabelKey, Labels};
 use creel_common::launch::{LaunchContext, LaunchSpec};
@@ -37,7 +38,16 @@ pub fn prepare(
     })?;
 
     let mut env = base_environment(account, &work_dir);
+    if spec.chdir.is_some() {
+        env.remove("PWD");
+    }
     env.extend(spec.env);
+    env.extend(
+        order
+            .master_token
+            .iter()
+            .map(|token| ("CREEL_TOKEN".to_owned(), token.expose().to_owned())),
+    );
     env.extend(node.labels.iter().map(|(key, value)| (label_variable(key), value.to_owned())));
     env.extend(
         [
@@ -54,6 +64,7 @@ pub fn prepare(
         id,
         markers: layout.markers(id),
         command: spec.command,
+        chdir: spec.chdir.map(|path| Path::new(&work_dir).join(path)),
         env,
         discovery: spec.discovery,
         timeout: spec.timeout,

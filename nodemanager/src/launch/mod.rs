@@ -8,7 +8,7 @@ mod watch;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use creel_common::ids::ContainerId;
 use creel_common::lifecycle::CompletionReason;
 use creel_common::node::{ContainerReport, Exit, NodeDescription};
@@ -18,10 +18,11 @@ use tokio::sync::mpsc::{self, UnboundedSender};
 
 pub use account::Account;
 
+use crate::files::Cache;
 use crate::layout::Layout;
-use crate::supervisor::{Job, Notice};
+use crate::supervisor::Notice;
 use spawner::Spawner;
-use watch::{Message, Watch};
+use watch::{Launch, Message, Watch};
 
 /// The way to each container's [`Watch`].
 #[derive(Clone, Default)]
@@ -41,6 +42,7 @@ pub struct Launcher {
     boot_id: Arc<str>,
     spawner: Spawner,
     watches: Watches,
+    cache: Arc<Cache>,
 }
 
 impl Launcher {
@@ -49,6 +51,7 @@ impl Launcher {
         account: Account,
         layout: Layout,
         boot_id: String,
+        max_file_bytes: u64,
     ) -> Result<Self> {
         job::warn_of_hidden_labels(&node.labels);
         let watches = Watches::default();
@@ -56,27 +59,32 @@ impl Launcher {
         let spawner = Spawner::start(move |Notice { id, failure }| {
             told.tell(id, failure.map_or(Message::Look, Message::Failed))
         })?;
-        Ok(Self { node, account, layout, boot_id: boot_id.into(), spawner, watches })
+        let cache = Arc::new(Cache::new(layout.clone(), account.ids.clone(), max_file_bytes));
+        Ok(Self { node, account, layout, boot_id: boot_id.into(), spawner, watches, cache })
     }
 
     /// Sends `observations` the container's start, if it gets that far, and then its end.
     pub fn launch(&self, order: LaunchOrder, observations: UnboundedSender<ContainerReport>) {
         let id = order.id;
-        let job = job::prepare(&order, &self.node, &self.account, &self.layout)
-            .map_err(|problem| problem.to_string());
-        let job = job.and_then(|job| {
-            job.markers
-                .create()
-                .map(|()| job)
-                .map_err(|error| format!("cannot record the launch: {error}"))
-        });
-        match job {
-            Ok(job) => self.watch(id, Some(job), observations),
+        match self.prepare(&order) {
+            Ok(launch) => self.watch(id, Some(launch), observations),
             Err(cause) => {
-                let exit = Exit::new(CompletionReason::LaunchFailed, cause);
+                let exit = Exit::new(CompletionReason::LaunchFailed, format!("{cause:#}"));
                 let _ = observations.send(ContainerReport { id, started: None, exit: Some(exit) });
             }
         }
+    }
+
+    fn prepare(&self, order: &LaunchOrder) -> Result<Launch> {
+        let job = job::prepare(order, &self.node, &self.account, &self.layout)?;
+        let files = order.spec.placements()?;
+        job.markers.create().context("cannot record the launch")?;
+        Ok(Launch {
+            job: Arc::new(job),
+            files,
+            cache: self.cache.clone(),
+            spawner: self.spawner.clone(),
+        })
     }
 
     /// Takes over a container of an earlier node manager. `None` if it never began, and now never will.
@@ -100,7 +108,7 @@ impl Launcher {
     fn watch(
         &self,
         id: ContainerId,
-        job: Option<Job>,
+        launch: Option<Launch>,
         observations: UnboundedSender<ContainerReport>,
     ) {
         let (sender, messages) = mpsc::unbounded_channel();
@@ -112,9 +120,9 @@ impl Launcher {
             messages,
             observations,
         };
-        let (watches, spawner) = (self.watches.clone(), self.spawner.clone());
+        let watches = self.watches.clone();
         tokio::spawn(async move {
-            watch.run(job, &spawner).await;
+            watch.run(launch).await;
             watches.0.lock().remove(&id);
         });
     }

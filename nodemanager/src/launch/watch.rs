@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use creel_common::ids::ContainerId;
+use creel_common::launch::Placement;
 use creel_common::lifecycle::CompletionReason;
 use creel_common::node::{ContainerReport, Exit};
 use rustix::process::{Signal, pidfd_send_signal};
@@ -13,6 +14,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 
 use super::Spawner;
+use crate::files::{Cache, place_all};
 use crate::supervisor::{Claim, Job, Markers, kill_orphans};
 
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
@@ -25,6 +27,14 @@ pub enum Message {
     Stop,
 }
 
+/// What a new container needs in order to start.
+pub struct Launch {
+    pub job: Arc<Job>,
+    pub files: Vec<Placement>,
+    pub cache: Arc<Cache>,
+    pub spawner: Spawner,
+}
+
 pub struct Watch {
     pub id: ContainerId,
     pub markers: Markers,
@@ -34,13 +44,13 @@ pub struct Watch {
 }
 
 impl Watch {
-    /// `job` is `None` for a container that was adopted.
-    pub async fn run(mut self, job: Option<Job>, spawner: &Spawner) {
+    /// `launch` is `None` for a container that was adopted.
+    pub async fn run(mut self, launch: Option<Launch>) {
         let mut is_stopping = false;
-        if let Some(job) = job
-            && let Err(cause) = self.get_claimed(Arc::new(job), spawner, &mut is_stopping).await
+        if let Some(launch) = launch
+            && let Err(exit) = self.launch(launch, &mut is_stopping).await
         {
-            return self.report(Some(Exit::new(CompletionReason::LaunchFailed, cause)));
+            return self.report(Some(exit));
         }
         let claim = self.markers.claim().filter(|claim| claim.boot_id == *self.boot_id);
         let mut just_died = false;
@@ -71,6 +81,31 @@ impl Watch {
             }
         };
         self.report(Some(exit));
+    }
+
+    /// Places the files, and hands the job to a supervisor. The error is how it ended instead.
+    async fn launch(
+        &mut self,
+        Launch { job, files, cache, spawner }: Launch,
+        is_stopping: &mut bool,
+    ) -> Result<(), Exit> {
+        let failed = |cause: String| Exit::new(CompletionReason::LaunchFailed, cause);
+        if !files.is_empty() {
+            let fetched = tokio::select! {
+                fetched = cache.fetch_all(files, self.id.app) => fetched.map_err(|error| failed(format!("{error:#}")))?,
+                // No other message can come before there is a supervisor.
+                _ = self.messages.recv() => return Err(Exit::new(CompletionReason::Killed, "it was stopped while its files were fetched")),
+            };
+            let job = job.clone();
+            let placed = tokio::task::spawn_blocking(move || {
+                place_all(fetched, &job.work_dir, job.run_as.as_ref(), cache.limit_bytes)
+            });
+            placed
+                .await
+                .unwrap_or_else(|panic| Err(panic.into()))
+                .map_err(|error| failed(format!("{error:#}")))?;
+        }
+        self.get_claimed(job, &spawner, is_stopping).await.map_err(failed)
     }
 
     /// Sends the job until a supervisor has claimed it, since the spawner may die with it in hand.

@@ -27,11 +27,13 @@ pub(crate) use processes::{boot_id, kill_orphans};
 /// The binary's only argument when it is to be the spawner.
 pub const SPAWNER_ARGUMENT: &str = "__supervisor";
 
-#[derive(Debug, Serialize, Deserialize)]
+/// It has no `Debug`, since its environment may hold secrets.
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Job {
     pub id: ContainerId,
     pub markers: Markers,
     pub command: Vec<String>,
+    pub chdir: Option<PathBuf>,
     pub env: BTreeMap<String, String>,
     pub discovery: Discovery,
     pub timeout: Option<Span>,

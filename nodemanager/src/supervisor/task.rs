@@ -43,12 +43,18 @@ pub fn start(job: &Job) -> Result<Pid> {
     command.stdin(Stdio::null()).stdout(log(LogStream::Stdout)?).stderr(log(LogStream::Stderr)?);
     let groups: Vec<Gid> =
         job.run_as.iter().flat_map(|ids| &ids.groups).map(|group| Gid::from_raw(*group)).collect();
+    let chdir = job.chdir.clone();
+    if let Some(path) = &chdir {
+        // A failure after the fork could not be told from a missing program.
+        fs::read_dir(path).with_context(|| format!("cannot enter {} (chdir)", path.display()))?;
+    }
     let become_the_task = move || {
         if let Some((uid, gid)) = uid.zip(gid) {
             setgroups(&groups)?;
             setgid(Gid::from_raw(gid))?;
             setuid(Uid::from_raw(uid))?;
         }
+        chdir.iter().try_for_each(std::env::set_current_dir)?;
         // After the change of account, which would clear it.
         nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
         reset_signals()

@@ -159,8 +159,10 @@ impl Scheduler {
             );
             expect!(
                 problems,
-                !app.record.state.has_ended() || container.stop.is_some(),
-                "{} outlives its application",
+                app.is_current(entry.key)
+                    || container.stop.is_some()
+                    || app.master_container == Some(grant.id.number),
+                "{} outlives its attempt",
                 grant.id
             );
             if entry.has_maximum() {
@@ -173,7 +175,7 @@ impl Scheduler {
             granted += entry.granted;
             outstanding += entry.outstanding();
             pending.add_times(&entry.request.terms.resources, entry.outstanding());
-            let should_wait = entry.wants_more() && !app.record.state.has_ended();
+            let should_wait = entry.wants_more() && app.is_current(entry.key);
             expect!(
                 problems,
                 entry.waiting.is_some() == should_wait,

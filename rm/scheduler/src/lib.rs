@@ -26,7 +26,9 @@ use foldhash::HashMap;
 
 pub use messages::*;
 pub use nodes::NodeKey;
-pub use reactor::{Allocation, Joined, Joining, MAX_UNACKNOWLEDGED_EVENTS, NewApp};
+pub use reactor::{
+    Allocation, Joined, Joining, MAX_UNACKNOWLEDGED_EVENTS, NewApp, attempt_is_over,
+};
 pub use records::*;
 pub use recovery::RecoveryError;
 pub use requests::{Exclusion, MAX_REQUEST_IDS, RequestKey};
@@ -77,6 +79,8 @@ pub struct Scheduler {
     queues: QueueTree,
     /// When each application next has to be checked for grants that were never launched.
     expiries: BTreeSet<(Timestamp, AppId)>,
+    /// Start deadlines, lifetimes, and the times by which finished masters must have exited.
+    deadlines: BTreeSet<(Timestamp, AppId)>,
     /// Applications whose status must go out with the next output.
     changed_apps: BTreeSet<AppId>,
     /// Shares are fractions of the cluster, so they all go stale when its size changes.

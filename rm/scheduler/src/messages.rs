@@ -37,6 +37,9 @@ pub struct AppStatus {
     pub app: AppId,
     pub user: UserName,
     pub state: AppState,
+    pub attempt: u32,
+    /// Its master has yet to be started, so no call is due.
+    pub awaits_master: bool,
     pub cursor: Cursor,
     pub outstanding: u64,
 }
@@ -50,6 +53,8 @@ pub struct Event {
     pub index: u64,
     pub node: Arc<NodeDescription>,
     pub kind: EventKind,
+    /// It is about the master's own container or an earlier attempt's, and only uses up a number.
+    pub is_hidden: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]

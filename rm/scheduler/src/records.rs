@@ -10,7 +10,7 @@ use creel_common::names::{HostName, UserName};
 use creel_common::node::{Discovery, Exit, NodeDescription};
 use creel_common::resource_request::{LocalityLevel, Terms};
 use creel_common::resources::Assignment;
-use creel_common::time::Timestamp;
+use creel_common::time::{Span, Timestamp};
 
 use crate::{NodeKey, RequestKey};
 
@@ -74,6 +74,14 @@ pub struct NodeRecord {
 pub struct AppRecord {
     pub id: AppId,
     pub attempt: u32,
+    /// Present where the resource manager starts the master.
+    pub master: Option<MasterPolicy>,
+    /// When the attempts that count towards `max_attempts` failed.
+    pub failures: Vec<Timestamp>,
+    /// Requests before this one are the master's own, or an earlier attempt's. It sees neither.
+    pub first_request: RequestKey,
+    pub start_deadline: Option<Span>,
+    pub max_lifetime: Option<Span>,
     pub name: String,
     pub user: UserName,
     pub queue: String,
@@ -93,6 +101,13 @@ pub struct AppRecord {
     pub idempotency: Option<Idempotency>,
     /// It has ended and its last container is gone, so recovery can leave it out.
     pub settled: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct MasterPolicy {
+    pub max_attempts: u32,
+    pub attempt_window: Option<Span>,
+    pub keep_containers: bool,
 }
 
 /// The key that a submission was made under, and the fingerprint of what was submitted.

@@ -153,6 +153,7 @@ impl Scheduler {
             apps: HashMap::default(),
             requests: PendingRequests::default(),
             expiries: Default::default(),
+            deadlines: Default::default(),
             changed_apps: Default::default(),
             capacity_changed: false,
             output: Output::default(),
@@ -224,11 +225,12 @@ impl Scheduler {
             let completed = completion.iter().map(|completion| {
                 (completion.event, EventKind::Completed(completion.exit.clone()))
             });
-            let later = started
-                .chain(completed)
-                .map(|(number, kind)| container.event(number, &request, node.description(), kind));
+            let later = started.chain(completed).map(|(number, kind)| {
+                container.event(&app.record, number, &request, node.description(), kind)
+            });
             for event in
-                std::iter::once(container.grant_event(&request, node.description())).chain(later)
+                std::iter::once(container.grant_event(&app.record, &request, node.description()))
+                    .chain(later)
             {
                 app.last_event = app.last_event.max(event.number);
                 if event.number > cursor.acknowledged {
@@ -258,8 +260,10 @@ impl Scheduler {
             if entry.has_maximum() {
                 entry.occupancy.get_or_insert_with(Box::<Occupancy>::default);
             }
-            self.requests.restore(id, entry, since.filter(|_| !app.record.state.has_ended()));
+            self.requests.restore(id, entry, since.filter(|_| app.is_current(key)));
         }
+        self.requests.retire_before(id, app.record.first_request, &self.nodes);
+        self.deadlines.extend(app.record.deadlines());
         self.apps.insert(id, app);
         self.changed_apps.insert(id);
         live.into_iter().for_each(|container| self.hold(container));

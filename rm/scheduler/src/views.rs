@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use creel_common::ids::{AppId, RequestId};
+use creel_common::ids::{AppId, ContainerId, RequestId};
 use creel_common::lifecycle::{ContainerState, NodeState, WaitReason, Warning};
 use creel_common::names::HostName;
 use creel_common::node::NodeDescription;
@@ -15,7 +15,7 @@ use creel_common::time::Timestamp;
 pub use crate::apps::Container;
 pub use crate::recovery::ContainerHistory;
 
-use crate::apps::App;
+use crate::apps::{App, MASTER_REQUEST};
 use crate::explain::name_warning;
 use crate::nodes::Node;
 use crate::queues::QueueKey;
@@ -53,6 +53,7 @@ pub struct AppView {
     pub record: AppRecord,
     pub cursor: Cursor,
     pub usage: Usage,
+    pub master_container: Option<ContainerId>,
     pub warnings: Vec<Warning>,
 }
 
@@ -161,14 +162,28 @@ impl Scheduler {
     }
 
     /// `None`, here and below, for an application that has settled or never was.
-    pub fn app(&self, id: AppId) -> Option<AppView> {
+    pub fn app(&self, id: AppId, now: Timestamp) -> Option<AppView> {
         let app = self.apps.get(&id)?;
-        let warnings =
-            if app.record.state.has_ended() { Vec::new() } else { self.cluster_warnings() };
+        let master_wait = app
+            .record
+            .master
+            .and_then(|_| self.explain(app, &self.requests[id][MASTER_REQUEST], now));
+        let warnings = match master_wait {
+            Some(Wait { reason, detail, .. }) => {
+                vec![
+                    Warning::new(reason.as_str(), format!("its master waits: {detail}"))
+                        .about(&RequestId::master()),
+                ]
+            }
+            None if app.record.state.has_ended() => Vec::new(),
+            None => self.cluster_warnings(),
+        };
+        let master_container = app.master().map(|master| master.grant.id);
         Some(AppView {
             record: app.record.clone(),
             cursor: app.cursor,
             usage: self.usage(app),
+            master_container,
             warnings,
         })
     }
@@ -187,7 +202,7 @@ impl Scheduler {
         )
     }
 
-    /// The requests from `first` on: all of them, or those that do or do not wait.
+    /// The current attempt's requests from `first` on: all of them, or those that do or do not wait.
     pub fn requests(
         &self,
         id: AppId,
@@ -196,7 +211,8 @@ impl Scheduler {
         now: Timestamp,
     ) -> Option<impl Iterator<Item = RequestView>> {
         let app = self.apps.get(&id)?;
-        let entries = self.requests[id].all().iter().skip(first.0 as usize);
+        let entries =
+            self.requests[id].all().iter().skip(first.max(app.record.first_request).0 as usize);
         let selected = entries
             .filter(move |entry| waiting.is_none_or(|waiting| waiting == entry.waiting.is_some()));
         Some(selected.map(move |entry| RequestView::new(entry, self.explain(app, entry, now))))
@@ -227,16 +243,21 @@ impl Scheduler {
             let is_explained = entry.waiting.is_some() && explanations.next().is_some();
             RequestView::new(entry, is_explained.then(|| self.explain(app, entry, now)).flatten())
         };
-        let containers = app.containers.values().map(|container| {
-            let request = self.requests[id][container.request].request.clone();
-            let node = self.nodes[container.grant.node].description().clone();
-            (ContainerHistory { container: container.clone(), request, completion: None }, node)
-        });
+        let first = app.record.first_request;
+        let containers = app
+            .containers
+            .values()
+            .filter(|container| container.request >= first)
+            .map(|container| {
+                let request = self.requests[id][container.request].request.clone();
+                let node = self.nodes[container.grant.node].description().clone();
+                (ContainerHistory { container: container.clone(), request, completion: None }, node)
+            });
         Some(Inventory {
             record: app.record.clone(),
             cursor: app.cursor,
             last_event: app.last_event,
-            requests: self.requests[id].all().iter().map(request).collect(),
+            requests: self.requests[id].all().iter().skip(first.0 as usize).map(request).collect(),
             containers: containers.collect(),
         })
     }

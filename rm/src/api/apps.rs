@@ -28,7 +28,7 @@ pub fn routes() -> Routes {
 
 /// Submit an application
 ///
-/// The caller is its master, and must call `register` or `allocate` within the AM timeout.
+/// Without `am`, the caller is its master, and must call `register` or `allocate` within the AM timeout.
 #[utoipa::path(post, path = "/v1/apps", tag = "apps", request_body = Submission,
     params(("Idempotency-Key" = Option<String>, Header, description = "The same user, key and body get the first reply again.")),
     responses((status = 201, description = "It is accepted, and stored.", body = Submitted)))]

@@ -14,8 +14,8 @@ use crate::service::access::{AppManager, AppReader, Caller, Right};
 
 const MAX_IDEMPOTENCY_KEY_BYTES: usize = 255;
 
-fn caller(parts: &Parts, service: &Service) -> Result<Caller, Problem> {
-    service.tokens.authenticate(bearer_token(&parts.headers)?)
+async fn caller(parts: &Parts, service: &Service) -> Result<Caller, Problem> {
+    service.authenticate(bearer_token(&parts.headers)?).await
 }
 
 /// The caller has the right `R`.
@@ -28,7 +28,7 @@ impl<R: Right> FromRequestParts<Arc<Service>> for As<R> {
         parts: &mut Parts,
         service: &Arc<Service>,
     ) -> Result<Self, Problem> {
-        R::of(caller(parts, service)?).map(Self)
+        R::of(caller(parts, service).await?).map(Self)
     }
 }
 
@@ -48,7 +48,7 @@ impl FromRequestParts<Arc<Service>> for AppReader {
         parts: &mut Parts,
         service: &Arc<Service>,
     ) -> Result<Self, Problem> {
-        service.app_reader(caller(parts, service)?, app_in_path(parts).await).await
+        service.app_reader(caller(parts, service).await?, app_in_path(parts).await).await
     }
 }
 
@@ -59,7 +59,7 @@ impl FromRequestParts<Arc<Service>> for AppManager {
         parts: &mut Parts,
         service: &Arc<Service>,
     ) -> Result<Self, Problem> {
-        service.app_manager(caller(parts, service)?, app_in_path(parts).await).await
+        service.app_manager(caller(parts, service).await?, app_in_path(parts).await).await
     }
 }
 

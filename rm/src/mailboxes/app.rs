@@ -1,4 +1,4 @@
-//! One application's unacknowledged events.
+//! One attempt's unacknowledged events.
 
 use std::collections::VecDeque;
 
@@ -13,6 +13,7 @@ use crate::liveness::Pulse;
 
 pub struct AppMailbox {
     pub user: UserName,
+    pub attempt: u32,
     pub pulse: Pulse,
     contents: watch::Sender<Contents>,
 }
@@ -20,6 +21,7 @@ pub struct AppMailbox {
 #[derive(Default)]
 struct Contents {
     is_registered: bool,
+    awaits_master: bool,
     cursor: Cursor,
     outstanding: u64,
     events: VecDeque<Event>,
@@ -36,12 +38,33 @@ pub struct Delivery {
 
 impl AppMailbox {
     pub(super) fn new(status: &AppStatus) -> Self {
-        Self { user: status.user.clone(), pulse: Pulse::new(), contents: watch::Sender::default() }
+        Self {
+            user: status.user.clone(),
+            attempt: status.attempt,
+            pulse: Pulse::new(),
+            contents: watch::Sender::default(),
+        }
+    }
+
+    /// Closes this mailbox, and gives its events to one for the next attempt.
+    pub(super) fn hand_over(&self, status: &AppStatus) -> Self {
+        let next = Self::new(status);
+        self.contents.send_modify(|contents| {
+            contents.closed = Some(Closed::Ended);
+            next.deliver(status, contents.events.drain(..));
+        });
+        next
+    }
+
+    /// `None` while the master has yet to be started, when silence is no fault.
+    pub fn pulse_if_due(&self) -> Option<&Pulse> {
+        (!self.contents.borrow().awaits_master).then_some(&self.pulse)
     }
 
     pub(super) fn deliver(&self, status: &AppStatus, events: impl Iterator<Item = Event>) {
         self.contents.send_modify(|contents| {
             contents.is_registered = status.state == AppState::Running;
+            contents.awaits_master = status.awaits_master;
             contents.cursor = status.cursor;
             contents.outstanding = status.outstanding;
             contents.events.extend(events);
@@ -68,8 +91,9 @@ impl AppMailbox {
     pub async fn poll(&self, wait: Span) -> Result<Delivery, Closed> {
         if wait > Span::ZERO {
             let mut changes = self.contents.subscribe();
-            let news = changes
-                .wait_for(|contents| !contents.events.is_empty() || contents.closed.is_some());
+            let news = changes.wait_for(|contents| {
+                contents.events.iter().any(|event| !event.is_hidden) || contents.closed.is_some()
+            });
             drop(tokio::time::timeout(wait.duration(), news).await);
         }
         let contents = self.contents.borrow();

@@ -5,7 +5,7 @@ mod node;
 
 use std::sync::Arc;
 
-use creel_common::ids::AppId;
+use creel_common::ids::{AppId, AttemptId};
 use creel_common::names::HostName;
 use creel_common::resources::Resources;
 use creel_scheduler::{Messages, NodeMessage};
@@ -18,7 +18,7 @@ pub use node::NodeMailbox;
 /// Why a mailbox will get nothing more.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Closed {
-    /// Its application or its session has ended.
+    /// Its attempt or its session has ended.
     Ended,
     /// The term has, and the next one will have a new mailbox.
     TermOver,
@@ -46,8 +46,12 @@ impl Mailboxes {
         self.headroom.read().clone()
     }
 
-    pub fn apps_where(&self, test: impl Fn(&AppMailbox) -> bool) -> Vec<AppId> {
-        self.apps.iter().filter(|entry| test(entry)).map(|entry| *entry.key()).collect()
+    pub fn attempts_where(&self, test: impl Fn(&AppMailbox) -> bool) -> Vec<AttemptId> {
+        self.apps
+            .iter()
+            .filter(|entry| test(entry))
+            .map(|entry| AttemptId { app: *entry.key(), attempt: entry.attempt })
+            .collect()
     }
 
     pub fn nodes_where(&self, test: impl Fn(&NodeMailbox) -> bool) -> Vec<Arc<NodeMailbox>> {
@@ -68,11 +72,11 @@ impl Mailboxes {
                 its_events.for_each(drop);
                 self.apps.remove(&id).inspect(|(_, mailbox)| mailbox.close(Closed::Ended));
             } else {
-                let mailbox = self
-                    .apps
-                    .entry(id)
-                    .or_insert_with(|| Arc::new(AppMailbox::new(&status)))
-                    .clone();
+                let mut mailbox =
+                    self.apps.entry(id).or_insert_with(|| Arc::new(AppMailbox::new(&status)));
+                if mailbox.attempt != status.attempt {
+                    *mailbox = Arc::new(mailbox.hand_over(&status));
+                }
                 mailbox.deliver(&status, its_events);
             }
         }

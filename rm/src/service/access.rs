@@ -133,9 +133,35 @@ pub struct AppManager {
     pub(super) app: AppId,
     /// Who this is, for the application's diagnostics.
     pub(super) actor: String,
+    /// The attempt that a master's token is for. Only the current one may change anything.
+    pub(super) attempt: Option<u32>,
 }
 
 impl Service {
+    /// An application's token is renewed for as long as the application is active, with nothing
+    /// for its master to do. It lapses `timeouts.app_token` after that.
+    pub async fn authenticate(&self, token: &str) -> Result<Caller, Problem> {
+        let caller = self.tokens.authenticate(token)?;
+        let Caller::App(AttemptId { app, .. }) = caller else { return Ok(caller) };
+        let term = self.term()?;
+        if term.mailboxes.app(app).is_some() {
+            return Ok(caller);
+        }
+        let lapses_at = self
+            .stored_app(app)
+            .await?
+            .record
+            .finished_at
+            .map(|time| time + term.timeouts.app_token);
+        match lapses_at.filter(|time| *time <= self.clock.now()) {
+            Some(time) => Err(Problem::new(
+                Code::Unauthenticated,
+                format!("the token lapsed at {time}, since {app} had ended"),
+            )),
+            None => Ok(caller),
+        }
+    }
+
     /// Checks the role before `app`, so that the wrong role is refused whatever it names.
     pub async fn app_reader(
         &self,
@@ -173,7 +199,8 @@ impl Service {
                 format!("{app} is not this token's application"),
             ));
         }
-        Ok(AppManager { app, actor })
+        let attempt = if let Caller::App(id) = caller { Some(id.attempt) } else { None };
+        Ok(AppManager { app, actor, attempt })
     }
 
     async fn owner_of(&self, app: AppId) -> Result<UserName, Problem> {

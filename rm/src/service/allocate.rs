@@ -6,7 +6,7 @@ use creel_common::ids::AppId;
 use creel_common::problem::{Code, Problem};
 use creel_common::time::Span;
 use creel_common::wire::{AllocateCall, AllocateReply, RegisterCall, Registered};
-use creel_scheduler::{Allocation, Exclusion};
+use creel_scheduler::{Allocation, Exclusion, attempt_is_over};
 
 use super::access::AppManager;
 use super::{Service, present};
@@ -22,7 +22,7 @@ const MAX_URL_BYTES: usize = 2048;
 impl Service {
     pub async fn register(
         &self,
-        AppManager { app, .. }: AppManager,
+        AppManager { app, attempt, .. }: AppManager,
         RegisterCall { tracking_url }: RegisterCall,
     ) -> Result<Registered, Problem> {
         if let Some(url) = &tracking_url {
@@ -35,21 +35,23 @@ impl Service {
             }
         }
         let term = self.term()?;
-        let mailbox = self.mailbox(&term, app).await?;
+        let mailbox = self.mailbox(&term, app, attempt).await?;
         let _presence = mailbox.pulse.presence();
+        let attempt = mailbox.attempt;
         let inventory = term.engine.call(move |scheduler, now| {
+            scheduler.check_attempt(app, Some(attempt)).ok()?;
             scheduler.on_register(app, tracking_url, now).ok()?;
             scheduler.inventory(app, now)
         });
         match inventory.await? {
             Some(inventory) => Ok(present::registered(inventory)),
-            None => Err(self.ended(app).await),
+            None => Err(self.attempt_ended(&term, app, attempt).await),
         }
     }
 
     pub async fn allocate(
         &self,
-        AppManager { app, .. }: AppManager,
+        AppManager { app, attempt, .. }: AppManager,
         call: AllocateCall,
     ) -> Result<AllocateReply, Problem> {
         let wait = call.wait.unwrap_or_default();
@@ -62,7 +64,7 @@ impl Service {
         }
         let allocation = allocation(call)?;
         let term = self.term()?;
-        let mailbox = self.mailbox(&term, app).await?;
+        let mailbox = self.mailbox(&term, app, attempt).await?;
         let _presence = mailbox.pulse.presence();
 
         let Allocation { ack, seq, progress, .. } = allocation;
@@ -71,7 +73,11 @@ impl Service {
         } else {
             match term
                 .engine
-                .call(move |scheduler, now| scheduler.on_allocate(app, allocation, now))
+                .call(move |scheduler, now| {
+                    scheduler
+                        .check_attempt(app, attempt)
+                        .and_then(|()| scheduler.on_allocate(app, allocation, now))
+                })
                 .await?
             {
                 Err(problem) if problem.code == Code::AppEnded => {
@@ -88,20 +94,36 @@ impl Service {
                 headroom: term.mailboxes.headroom(),
                 ..present::events(delivery.events)
             }),
-            Err(Closed::Ended) => Err(self.ended(app).await),
+            Err(Closed::Ended) => Err(self.attempt_ended(&term, app, mailbox.attempt).await),
             Err(Closed::TermOver) => Err(recovering()),
         }
     }
 
-    async fn mailbox(&self, term: &Term, app: AppId) -> Result<Arc<AppMailbox>, Problem> {
-        if let Some(mailbox) = term.mailboxes.app(app) {
-            return Ok(mailbox);
+    async fn mailbox(
+        &self,
+        term: &Term,
+        app: AppId,
+        attempt: Option<u32>,
+    ) -> Result<Arc<AppMailbox>, Problem> {
+        if term.mailboxes.app(app).is_none() {
+            // A list can show a new application just before its mailbox is made.
+            term.engine.call(|_, _| ()).await?;
         }
-        // A list can show a new application just before its mailbox is made.
-        term.engine.call(|_, _| ()).await?;
-        match term.mailboxes.app(app) {
-            Some(mailbox) => Ok(mailbox),
-            None => Err(self.ended(app).await),
+        match (term.mailboxes.app(app), attempt) {
+            // Refused here too, so that an old master's calls are no sign of the new one's life.
+            (Some(mailbox), Some(attempt)) if attempt != mailbox.attempt => {
+                Err(attempt_is_over(attempt))
+            }
+            (Some(mailbox), _) => Ok(mailbox),
+            (None, _) => Err(self.ended(app).await),
+        }
+    }
+
+    async fn attempt_ended(&self, term: &Term, app: AppId, attempt: u32) -> Problem {
+        if term.mailboxes.app(app).is_some() {
+            attempt_is_over(attempt)
+        } else {
+            self.ended(app).await
         }
     }
 }

@@ -4,11 +4,12 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use creel_common::credentials::fingerprint;
-use creel_common::ids::AppId;
+use creel_common::ids::{AppId, AttemptId};
 use creel_common::lifecycle::AppState;
 use creel_common::problem::{Code, Problem};
+use creel_common::time::Span;
 use creel_common::wire::{App, AppsQuery, FinishCall, Page, Submission, Submitted};
-use creel_scheduler::{AppRecord, AppView, Cursor, Idempotency, NewApp, Usage};
+use creel_scheduler::{AppRecord, AppView, Cursor, Idempotency, MasterPolicy, NewApp, Usage};
 
 use super::access::{AppManager, AppReader, Reader, Submitter};
 use super::paging::Paging;
@@ -16,6 +17,8 @@ use super::{Service, present, store_failed, to_completion};
 use crate::store::AppFilter;
 
 const MAX_NAME_CHARS: usize = 256;
+const DEFAULT_ATTEMPTS: u32 = 2;
+const MOST_ATTEMPTS: u32 = 10_000;
 const MAX_TAGS: usize = 64;
 const MAX_DIAGNOSTICS_BYTES: usize = 64 << 10;
 
@@ -31,13 +34,39 @@ impl Service {
             let submitted = serde_json::to_vec(&submission).unwrap_or_default();
             Idempotency { key, fingerprint: fingerprint(&submitted) }
         });
-        let Submission { name, queue, r#type: kind, priority, tags } = submission;
-        let new =
-            NewApp { name, user, queue, kind, priority: priority.unwrap_or(0), tags, idempotency };
+        let policy = MasterPolicy {
+            max_attempts: submission.max_attempts.unwrap_or(DEFAULT_ATTEMPTS),
+            attempt_window: submission.attempt_window,
+            keep_containers: submission.keep_containers.unwrap_or(false),
+        };
+        let Submission {
+            name,
+            queue,
+            r#type: kind,
+            priority,
+            tags,
+            am,
+            start_deadline,
+            max_lifetime,
+            ..
+        } = submission;
+        let (priority, master) = (priority.unwrap_or(0), am.map(|am| (am.into(), policy)));
+        let new = NewApp {
+            name,
+            user,
+            queue,
+            kind,
+            priority,
+            tags,
+            idempotency,
+            master,
+            start_deadline,
+            max_lifetime,
+        };
         let service = self.clone();
         let record = to_completion(async move { service.submit_once(new).await }).await?;
         Ok(Submitted {
-            token: self.tokens.for_app(present::attempt(&record)),
+            token: self.tokens.for_app(AttemptId { app: record.id, attempt: 1 }),
             id: record.id,
             state: AppState::Accepted,
             name: record.name,
@@ -78,21 +107,32 @@ impl Service {
         self.present_app(reader.app).await
     }
 
-    pub async fn kill(&self, AppManager { app, actor }: AppManager) -> Result<App, Problem> {
-        self.call(move |scheduler, now| scheduler.on_kill(app, &actor, now)).await?;
+    pub async fn kill(
+        &self,
+        AppManager { app, actor, attempt }: AppManager,
+    ) -> Result<App, Problem> {
+        self.call(move |scheduler, now| {
+            scheduler.check_attempt(app, attempt).map(|()| scheduler.on_kill(app, &actor, now))
+        })
+        .await??;
         self.present_app(app).await
     }
 
     /// Repeating it is no error, but finishing an application that ended in another way is.
     pub async fn finish(
         &self,
-        AppManager { app, .. }: AppManager,
+        AppManager { app, attempt, .. }: AppManager,
         FinishCall { status, diagnostics }: FinishCall,
     ) -> Result<App, Problem> {
         let mut diagnostics = diagnostics.unwrap_or_default();
         // A master that is failing should not fail to say so because its stack trace is long.
         diagnostics.truncate(diagnostics.floor_char_boundary(MAX_DIAGNOSTICS_BYTES));
-        self.call(move |scheduler, now| scheduler.on_finish(app, status, diagnostics, now)).await?;
+        self.call(move |scheduler, now| {
+            scheduler
+                .check_attempt(app, attempt)
+                .map(|()| scheduler.on_finish(app, status, diagnostics, now))
+        })
+        .await??;
         let finished = self.present_app(app).await?;
         if finished.final_status == Some(status) {
             Ok(finished)
@@ -130,9 +170,9 @@ impl Service {
         };
         let stored =
             self.store.apps(&filter, paging.after, paging.wanted()).await.map_err(store_failed)?;
-        let views = self.call(|scheduler, _| {
+        let views = self.call(|scheduler, now| {
             // The stored record is what matched the filter, so only the live figures are added.
-            let view = |(record, cursor): (AppRecord, Cursor)| match scheduler.app(record.id) {
+            let view = |(record, cursor): (AppRecord, Cursor)| match scheduler.app(record.id, now) {
                 Some(live) => AppView { record, ..live },
                 None => settled_view(record, cursor),
             };
@@ -142,7 +182,7 @@ impl Service {
     }
 
     async fn present_app(&self, id: AppId) -> Result<App, Problem> {
-        match self.call(move |scheduler, _| scheduler.app(id)).await? {
+        match self.call(move |scheduler, now| scheduler.app(id, now)).await? {
             Some(view) => Ok(present::app(view)),
             None => self.stored_app(id).await.map(present::app),
         }
@@ -169,10 +209,55 @@ impl Service {
 }
 
 fn settled_view(record: AppRecord, cursor: Cursor) -> AppView {
-    AppView { record, cursor, usage: Usage::default(), warnings: Vec::new() }
+    AppView {
+        record,
+        cursor,
+        usage: Usage::default(),
+        master_container: None,
+        warnings: Vec::new(),
+    }
 }
 
 fn check_submission(submission: &Submission) -> Result<(), Problem> {
+    let Submission {
+        am,
+        max_attempts,
+        attempt_window,
+        keep_containers,
+        start_deadline,
+        max_lifetime,
+        ..
+    } = submission;
+    if max_attempts.is_some_and(|most| !(1..=MOST_ATTEMPTS).contains(&most)) {
+        return Err(Problem::invalid(
+            "max_attempts",
+            format!("max_attempts must be from 1 to {MOST_ATTEMPTS}"),
+        ));
+    }
+    for (field, span) in [
+        ("attempt_window", attempt_window),
+        ("start_deadline", start_deadline),
+        ("max_lifetime", max_lifetime),
+    ] {
+        if *span == Some(Span::ZERO) {
+            return Err(Problem::invalid(
+                field,
+                format!("{field} must be above 0; leave it out for no limit"),
+            ));
+        }
+    }
+    let about_attempts = [
+        ("max_attempts", *max_attempts > Some(1)),
+        ("attempt_window", attempt_window.is_some()),
+        ("keep_containers", *keep_containers == Some(true)),
+    ];
+    if let Some((field, _)) = about_attempts.into_iter().find(|(_, is_set)| *is_set && am.is_none())
+    {
+        return Err(Problem::invalid(
+            field,
+            format!("{field} needs `am`: only a master that Creel starts can be started again"),
+        ));
+    }
     Problem::check_limit("tags", submission.tags.len(), MAX_TAGS, "tags")?;
     let named = [("name".to_owned(), &submission.name)]
         .into_iter()

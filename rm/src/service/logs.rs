@@ -23,11 +23,7 @@ pub struct NodeClient(reqwest::Client);
 
 impl NodeClient {
     pub fn new() -> reqwest::Result<Self> {
-        reqwest::Client::builder()
-            .no_proxy()
-            .redirect(reqwest::redirect::Policy::none())
-            .build()
-            .map(Self)
+        creel_client::http::plain().redirect(reqwest::redirect::Policy::none()).build().map(Self)
     }
 }
 

@@ -101,10 +101,10 @@ impl Service {
         let Some(ack) = ack else { return Ok(Orders::default()) };
         let wait = wait
             .unwrap_or_default()
-            .min(Span::from_millis(term.node_timeout.millis() / 3))
+            .min(Span::from_millis(term.timeouts.node.millis() / 3))
             .min(LONGEST_POLL);
         match mailbox.poll(ack, wait).await {
-            Ok((orders, cursor)) => Ok(present::orders(orders, cursor)),
+            Ok((orders, cursor)) => Ok(present::orders(orders, cursor, &self.tokens)),
             Err(Closed::Ended) => Err(register_again()),
             Err(Closed::TermOver) => Err(recovering()),
         }

@@ -13,11 +13,13 @@ use creel_scheduler::{
     Order, QueueView, RequestView,
 };
 
-pub fn attempt(record: &AppRecord) -> AttemptId {
+use super::tokens::Tokens;
+
+fn attempt(record: &AppRecord) -> AttemptId {
     AttemptId { app: record.id, attempt: record.attempt }
 }
 
-pub fn app(AppView { record, cursor, usage, warnings }: AppView) -> App {
+pub fn app(AppView { record, cursor, usage, master_container, warnings }: AppView) -> App {
     App {
         id: record.id,
         attempt: attempt(&record),
@@ -36,6 +38,9 @@ pub fn app(AppView { record, cursor, usage, warnings }: AppView) -> App {
         pending: usage.pending,
         live_containers: usage.live_containers,
         outstanding: usage.outstanding,
+        am_container: master_container,
+        start_deadline: record.start_deadline,
+        max_lifetime: record.max_lifetime,
         blacklist: record.blacklist,
         warnings,
         submitted_at: record.submitted_at,
@@ -122,7 +127,9 @@ pub fn container(history: ContainerHistory, node: &NodeDescription, sees_specs: 
 /// A reply with only its lists of events filled in.
 pub fn events(events: Vec<Event>) -> AllocateReply {
     let mut reply = AllocateReply::default();
-    for Event { number: event, container: id, request_id, index, node: described, kind } in events {
+    for Event { number: event, container: id, request_id, index, node: described, kind, .. } in
+        events.into_iter().filter(|event| !event.is_hidden)
+    {
         let node = described.name.clone();
         match kind {
             EventKind::Granted { locality, terms, assignment } => reply.allocated.push(Grant {
@@ -158,12 +165,15 @@ pub fn events(events: Vec<Event>) -> AllocateReply {
     reply
 }
 
-pub fn orders(orders: Vec<Order>, cursor: u64) -> Orders {
+pub fn orders(orders: Vec<Order>, cursor: u64, tokens: &Tokens) -> Orders {
     let mut reply = Orders { cursor, ..Orders::default() };
     for order in orders {
         match order {
             Order::Launch(details) => reply.launch.push(LaunchOrder {
                 id: details.id,
+                master_token: (details.request_id.is_master()).then(|| {
+                    tokens.for_app(AttemptId { app: details.id.app, attempt: details.id.attempt })
+                }),
                 request_id: details.request_id,
                 index: details.index,
                 user: details.user,

@@ -23,7 +23,10 @@ impl Service {
         let views: Vec<RequestView> = match live.await? {
             Some(views) => views,
             None if waiting == Some(true) => Vec::new(),
-            None => self.store.settled_requests(app, first, wanted).await.map_err(store_failed)?,
+            None => {
+                let first = first.max(self.stored_app(app).await?.record.first_request);
+                self.store.settled_requests(app, first, wanted).await.map_err(store_failed)?
+            }
         };
         let paging =
             paging.fitted_to(views.iter().map(|view| view.request.terms.launch.as_deref()));

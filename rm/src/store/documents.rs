@@ -36,6 +36,14 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 #[serde(default)]
 pub struct AppDetails {
     pub attempt: u32,
+    /// Present where the resource manager starts the master.
+    pub max_attempts: Option<u32>,
+    pub attempt_window_ms: Option<u64>,
+    pub keep_containers: bool,
+    pub failures: Vec<u64>,
+    pub first_request: u32,
+    pub start_deadline_ms: Option<u64>,
+    pub max_lifetime_ms: Option<u64>,
     pub priority: i32,
     pub tags: Vec<String>,
     pub final_status: Option<FinalStatus>,

@@ -97,7 +97,7 @@ impl Store {
 
     pub async fn request_key(&self, app: AppId, id: &RequestId) -> Result<Option<RequestKey>> {
         let query = sqlx::query_scalar(
-            "SELECT request FROM requests WHERE app = ? AND request_id = ? LIMIT 1",
+            "SELECT request FROM requests WHERE app = ? AND request_id = ? ORDER BY revision DESC LIMIT 1",
         );
         Ok(query
             .bind(app.number)

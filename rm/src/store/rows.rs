@@ -7,11 +7,11 @@ use anyhow::Result;
 use creel_common::ids::{AppId, ContainerId};
 use creel_common::node::Exit;
 use creel_common::resources::Assignment;
-use creel_common::time::Timestamp;
+use creel_common::time::{Span, Timestamp};
 use creel_scheduler::{
     AppRecord, Checkpoint, CompletionRecord, ContainerKey, Cursor, GrantRecord, Idempotency,
-    LaunchRecord, NodeKey, NodeRecord, RequestCheckpoint, RequestKey, RequestRecord, StartRecord,
-    StopRecord,
+    LaunchRecord, MasterPolicy, NodeKey, NodeRecord, RequestCheckpoint, RequestKey, RequestRecord,
+    StartRecord, StopRecord,
 };
 
 use super::documents::{
@@ -20,7 +20,7 @@ use super::documents::{
 use super::sql::{Kind, row};
 
 /// For rows that can hold megabytes of a caller's text.
-const WIDE: Kind = Kind::Appended { chunk_rows: 48 };
+const WIDE: Kind = Kind::Appended { chunk_rows: 24 };
 const NARROW: Kind = Kind::Appended { chunk_rows: 1024 };
 
 /// The name of an enum's value.
@@ -90,6 +90,16 @@ impl From<&AppRecord> for AppRow {
             record.idempotency.map(|made| (made.key, made.fingerprint)).unzip();
         let details = AppDetails {
             attempt: record.attempt,
+            max_attempts: record.master.map(|policy| policy.max_attempts),
+            attempt_window_ms: record
+                .master
+                .and_then(|policy| policy.attempt_window)
+                .map(Span::millis),
+            keep_containers: record.master.is_some_and(|policy| policy.keep_containers),
+            failures: record.failures.iter().map(|time| time.0).collect(),
+            first_request: record.first_request.0,
+            start_deadline_ms: record.start_deadline.map(Span::millis),
+            max_lifetime_ms: record.max_lifetime.map(Span::millis),
             priority: record.priority,
             tags: record.tags,
             final_status: record.final_status,
@@ -127,6 +137,15 @@ impl AppRow {
                 cluster_timestamp: self.cluster_timestamp.cast_unsigned(),
             },
             attempt: details.attempt,
+            master: details.max_attempts.map(|max_attempts| MasterPolicy {
+                max_attempts,
+                attempt_window: details.attempt_window_ms.map(Span::from_millis),
+                keep_containers: details.keep_containers,
+            }),
+            failures: details.failures.into_iter().map(Timestamp).collect(),
+            first_request: RequestKey(details.first_request),
+            start_deadline: details.start_deadline_ms.map(Span::from_millis),
+            max_lifetime: details.max_lifetime_ms.map(Span::from_millis),
             name: self.name,
             user: self.user_name.parse()?,
             queue: self.queue,

@@ -51,13 +51,10 @@ impl Run {
         let app = scheduler
             .on_submit(
                 NewApp {
-                    name,
-                    user,
-                    queue: None,
-                    kind: None,
                     priority: -3,
                     tags,
-                    idempotency: None,
+                    max_lifetime: Some("1d".parse().unwrap()),
+                    ..NewApp::new(name, user)
                 },
                 NOW,
             )

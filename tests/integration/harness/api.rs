@@ -47,8 +47,7 @@ impl Reply {
 impl Api {
     pub fn new(url: &str, token: Option<&str>) -> Self {
         // No idle connections, which a restart would leave dead.
-        let http = reqwest::Client::builder()
-            .no_proxy()
+        let http = creel_client::http::plain()
             .pool_max_idle_per_host(0)
             .timeout(super::PATIENCE)
             .build()

@@ -7,7 +7,7 @@ use creel_common::lifecycle::{CompletionReason, ContainerState};
 use creel_common::node::NodeDescription;
 use creel_common::resource_request::ResourceRequest;
 
-use crate::{Event, EventKind, GrantRecord, RequestKey, StartRecord};
+use crate::{AppRecord, Event, EventKind, GrantRecord, RequestKey, StartRecord};
 
 /// What has been decided and reported of one container. Its state follows from that.
 #[derive(Debug, Clone, PartialEq)]
@@ -31,6 +31,7 @@ impl Container {
 
     pub(crate) fn event(
         &self,
+        app: &AppRecord,
         number: u64,
         request: &ResourceRequest,
         node: &Arc<NodeDescription>,
@@ -43,11 +44,13 @@ impl Container {
             index: self.grant.index,
             node: node.clone(),
             kind,
+            is_hidden: self.request < app.first_request,
         }
     }
 
     pub(crate) fn grant_event(
         &self,
+        app: &AppRecord,
         request: &ResourceRequest,
         node: &Arc<NodeDescription>,
     ) -> Event {
@@ -57,6 +60,6 @@ impl Container {
             terms: request.terms.clone(),
             assignment: assignment.clone(),
         };
-        self.event(*event, request, node, kind)
+        self.event(app, *event, request, node, kind)
     }
 }

@@ -10,7 +10,11 @@ use creel_common::resources::Resources;
 pub use container::Container;
 
 use crate::queues::{QueueKey, Turn};
-use crate::{AppRecord, Cursor, NodeKey};
+use crate::requests::Exclusions;
+use crate::{AppRecord, Cursor, NodeKey, RequestKey};
+
+/// Where the resource manager starts the master, its request is the first.
+pub const MASTER_REQUEST: RequestKey = RequestKey(0);
 
 #[derive(Debug)]
 pub struct App {
@@ -30,6 +34,10 @@ pub struct App {
     pub expiring_from: Option<u64>,
     /// The nodes that may hold a directory for it.
     pub launched_on: BTreeSet<NodeKey>,
+    /// The number of the current attempt's master's container, while it is live.
+    pub master_container: Option<u64>,
+    /// Nodes where its master has failed, which the next one keeps off if it can.
+    pub shunned: Exclusions,
 }
 
 impl App {
@@ -46,12 +54,35 @@ impl App {
             turn: None,
             expiring_from: None,
             launched_on: BTreeSet::new(),
+            master_container: None,
+            shunned: Exclusions::default(),
         }
     }
 
-    /// The live container with this whole ID: a restored database may reuse its number.
+    /// The current attempt's live container with this whole ID.
     pub fn container(&self, id: ContainerId) -> Option<&Container> {
-        self.containers.get(&id.number).filter(|container| container.grant.id == id)
+        let container = self.containers.get(&id.number);
+        container.filter(|container| {
+            container.grant.id == id && container.request >= self.record.first_request
+        })
+    }
+
+    pub fn is_master_request(&self, key: RequestKey) -> bool {
+        self.record.master.is_some() && key == MASTER_REQUEST
+    }
+
+    /// Whether the request may still be granted containers.
+    pub fn is_current(&self, key: RequestKey) -> bool {
+        !self.record.state.has_ended()
+            && (key >= self.record.first_request || self.is_master_request(key))
+    }
+
+    pub fn master(&self) -> Option<&Container> {
+        self.containers.get(&self.master_container?)
+    }
+
+    pub fn awaits_master(&self) -> bool {
+        self.record.master.is_some() && self.master().is_none_or(|master| master.start.is_none())
     }
 
     pub fn next_event(&mut self) -> u64 {

@@ -10,7 +10,9 @@ use creel_common::time::{Span, Timestamp};
 
 use crate::apps::App;
 use crate::nodes::{Measure, Node, Nodes, Rank};
-use crate::requests::{Exclusions, Occupancy, Parking, PendingRequest, Shape, Waiting};
+use crate::requests::{
+    Exclusions, NO_EXCLUSIONS, Occupancy, Parking, PendingRequest, Shape, Waiting,
+};
 use crate::{NodeKey, Scheduler};
 
 #[derive(Debug)]
@@ -50,14 +52,21 @@ impl Scheduler {
         app: &'a App,
         entry: &'a PendingRequest,
     ) -> Option<Placer<'a>> {
-        Some(Placer {
+        let mut placer = Placer {
             nodes: &self.nodes,
             request: &entry.request,
             waiting: entry.waiting.as_deref()?,
             blacklist: &self.requests[app.record.id].blacklist,
             occupancy: entry.occupancy.as_deref(),
             locality_wait: entry.request.terms.locality_wait.unwrap_or(self.settings.locality_wait),
-        })
+        };
+        if app.is_master_request(entry.key) {
+            placer.blacklist = &app.shunned;
+            if !placer.any_node_passes(&placer.waiting.shape, Stage::Exclusions) {
+                placer.blacklist = &NO_EXCLUSIONS;
+            }
+        }
+        Some(placer)
     }
 }
 

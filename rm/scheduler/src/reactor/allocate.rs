@@ -52,6 +52,9 @@ impl Scheduler {
     ) -> Result<Vec<Warning>, Problem> {
         let app = self.active_app(id)?;
         let cursor = next_cursor(app, &call)?;
+        for (at, request) in call.cancel.iter().enumerate() {
+            check_unreserved(request).map_err(|problem| problem.at(format!("cancel[{at}]")))?;
+        }
         self.check_containers(app, &call)?;
         let blacklist = next_blacklist(&self.requests[id].blacklist, &call)?;
         let asks = self.resolve_asks(id, std::mem::take(&mut call.ask))?;
@@ -110,6 +113,7 @@ impl Scheduler {
         let mut ids_in_use = requests.all().len();
         let mut seen = HashSet::default();
         let resolve = |ask: Ask| {
+            check_unreserved(&ask.id)?;
             if !seen.insert(ask.id.clone()) {
                 return Err(Problem::invalid(
                     "id",
@@ -146,7 +150,7 @@ impl Scheduler {
             .collect()
     }
 
-    fn set_cursor(&mut self, id: AppId, cursor: Cursor) {
+    pub(super) fn set_cursor(&mut self, id: AppId, cursor: Cursor) {
         if let Some(app) = self.apps.get_mut(&id).filter(|app| app.cursor != cursor) {
             app.cursor = cursor;
             self.output.journal.cursors.insert(id, cursor);
@@ -280,8 +284,24 @@ fn check_ownership(app: &App, id: ContainerId) -> Result<(), Problem> {
     if id.app != app.record.id {
         return Err(Problem::new(Code::Forbidden, format!("{id} belongs to another application")));
     }
+    if app.master_container == Some(id.number) {
+        return Err(Problem::new(
+            Code::InvalidField,
+            format!("{id} is the master's own container"),
+        ));
+    }
     if !(1..=app.last_container).contains(&id.number) {
         return Err(Problem::new(Code::InvalidField, format!("{id} was never granted")));
+    }
+    Ok(())
+}
+
+fn check_unreserved(id: &RequestId) -> Result<(), Problem> {
+    if id.is_master() {
+        return Err(Problem::invalid(
+            "id",
+            format!("{id} is reserved for the master's own container"),
+        ));
     }
     Ok(())
 }

@@ -4,10 +4,12 @@ use creel_common::ids::AppId;
 use creel_common::lifecycle::{AppState, CompletionReason, FinalStatus};
 use creel_common::names::UserName;
 use creel_common::problem::{Code, Problem};
+use creel_common::resource_request::Ask;
 use creel_common::time::{Span, Timestamp};
 
-use crate::apps::App;
-use crate::{AppRecord, ContainerKey, Idempotency, Scheduler};
+use super::attempts::master_request;
+use crate::apps::{App, MASTER_REQUEST};
+use crate::{AppRecord, ContainerKey, Idempotency, MasterPolicy, RequestKey, Scheduler};
 
 #[derive(Debug, Clone)]
 pub struct NewApp {
@@ -18,11 +20,35 @@ pub struct NewApp {
     pub priority: i32,
     pub tags: Vec<String>,
     pub idempotency: Option<Idempotency>,
+    /// The ask for a master that the resource manager is to start.
+    pub master: Option<(Ask, MasterPolicy)>,
+    pub start_deadline: Option<Span>,
+    pub max_lifetime: Option<Span>,
+}
+
+impl NewApp {
+    /// One in the default queue, whose master is its submitter.
+    pub fn new(name: String, user: UserName) -> Self {
+        Self {
+            name,
+            user,
+            queue: None,
+            kind: None,
+            priority: 0,
+            tags: Vec::new(),
+            idempotency: None,
+            master: None,
+            start_deadline: None,
+            max_lifetime: None,
+        }
+    }
 }
 
 impl Scheduler {
     pub fn on_submit(&mut self, new: NewApp, now: Timestamp) -> Result<AppRecord, Problem> {
         let queue = self.queues.admit(new.queue.as_deref())?;
+        let (ask, master) = new.master.unzip();
+        let request = ask.map(master_request).transpose()?;
         let Some(number) = self.last_app_number.checked_add(1) else {
             return Err(Problem::new(
                 Code::LimitExceeded,
@@ -34,6 +60,11 @@ impl Scheduler {
         let record = AppRecord {
             id,
             attempt: 1,
+            master,
+            failures: Vec::new(),
+            first_request: RequestKey(master.is_some().into()),
+            start_deadline: new.start_deadline,
+            max_lifetime: new.max_lifetime,
             name: new.name,
             user: new.user,
             queue: self.queues[queue].path.clone(),
@@ -48,15 +79,22 @@ impl Scheduler {
             submitted_at: now,
             started_at: None,
             finished_at: None,
-            submission_warnings: self.cluster_warnings(),
+            submission_warnings: Vec::new(),
             idempotency: new.idempotency,
             settled: false,
         };
-        self.apps.insert(id, App::new(record.clone(), queue));
+        self.deadlines.extend(record.deadlines());
+        self.apps.insert(id, App::new(record, queue));
         self.requests.add_app(id);
-        self.output.journal.apps.insert(id, record.clone());
-        self.changed_apps.insert(id);
-        Ok(record)
+        let mut warnings = self.cluster_warnings();
+        if let Some(request) = request {
+            let (_, record) = self.requests.ask(id, request, &self.nodes, now);
+            self.output.journal.requests.extend(record);
+            let placer = self.placer(&self.apps[&id], &self.requests[id][MASTER_REQUEST]);
+            warnings = placer.map(|placer| placer.warnings()).unwrap_or_default();
+        }
+        self.change_record(id, |record| record.submission_warnings = warnings);
+        Ok(self.apps[&id].record.clone())
     }
 
     /// The master announces itself. It may do so again.
@@ -78,7 +116,7 @@ impl Scheduler {
         Ok(())
     }
 
-    /// Like the two that follow, it does nothing to an application that has ended.
+    /// Like `on_kill`, it does nothing to an application that has ended.
     pub fn on_finish(
         &mut self,
         id: AppId,
@@ -97,13 +135,7 @@ impl Scheduler {
         self.end_app(id, AppState::Killed, None, format!("killed by {by}"), now);
     }
 
-    pub fn on_master_silent(&mut self, id: AppId, timeout: Span, now: Timestamp) {
-        let diagnostics =
-            format!("its master expired: it made no call for {timeout} (timeouts.am)");
-        self.end_app(id, AppState::Failed, None, diagnostics, now);
-    }
-
-    fn end_app(
+    pub(super) fn end_app(
         &mut self,
         id: AppId,
         state: AppState,
@@ -114,13 +146,17 @@ impl Scheduler {
         let Some(app) = self.apps.get(&id).filter(|app| app.record.state.may_become(state)) else {
             return;
         };
-        let containers: Vec<u64> = app.containers.keys().copied().collect();
+        // A master that has called `finish` is still reading the reply.
+        let spared = app.master_container.filter(|_| status.is_some());
+        let containers: Vec<u64> =
+            app.containers.keys().copied().filter(|number| Some(*number) != spared).collect();
         self.change_record(id, |record| {
             record.state = state;
             record.final_status = status;
             record.diagnostics = diagnostics;
             record.finished_at = Some(now);
         });
+        self.deadlines.extend(self.apps[&id].record.deadlines());
         self.requests.close_all(id, &self.nodes);
         for number in containers {
             self.stop(ContainerKey { app: id, number }, CompletionReason::Killed, now);

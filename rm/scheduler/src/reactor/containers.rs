@@ -47,7 +47,11 @@ impl Scheduler {
         let launch = entry.request.terms.launch.clone();
         let is_launched = launch.is_some();
         let container = Container { grant, request, launch, start: None, stop: None };
-        self.output.messages.events.push(container.grant_event(&entry.request, node.description()));
+        self.output.messages.events.push(container.grant_event(
+            &app.record,
+            &entry.request,
+            node.description(),
+        ));
         self.hold(container);
         if is_launched {
             self.send_launch(id.into());
@@ -65,6 +69,9 @@ impl Scheduler {
         if container.launch.is_none() && app.expiring_from.is_none() {
             app.expiring_from = Some(id.number);
             self.expiries.insert((container.grant.at + self.settings.unlaunched_timeout, id.app));
+        }
+        if app.is_master_request(container.request) && id.attempt == app.record.attempt {
+            app.master_container = Some(id.number);
         }
         app.containers.insert(id.number, container);
         self.changed_apps.insert(id.app);
@@ -125,6 +132,7 @@ impl Scheduler {
         let (request, node) =
             (&self.requests[key.app][container.request].request, &self.nodes[container.grant.node]);
         self.output.messages.events.push(container.event(
+            &app.record,
             start.event,
             request,
             node.description(),
@@ -169,18 +177,22 @@ impl Scheduler {
 
         let (event, node) = (app.next_event(), &self.nodes[*node]);
         self.output.messages.events.push(container.event(
+            &app.record,
             event,
             request,
             node.description(),
             EventKind::Completed(exit.clone()),
         ));
+        self.requests.count_completion(key.app, container.request, node);
+        if app.master_container.take_if(|number| *number == key.number).is_some() {
+            self.master_ended(key.app, container.grant.node, &exit, now);
+        }
         self.output.journal.completions.push(CompletionRecord {
             container: key,
             event,
             exit,
             at: now,
         });
-        self.requests.count_completion(key.app, container.request, node);
         self.changed_apps.insert(key.app);
         self.refresh_turn(key.app);
     }

@@ -4,6 +4,7 @@
 
 mod allocate;
 mod apps;
+mod attempts;
 mod containers;
 mod nodes;
 mod output;
@@ -11,5 +12,6 @@ mod schedule;
 
 pub use allocate::Allocation;
 pub use apps::NewApp;
+pub use attempts::attempt_is_over;
 pub use nodes::{Joined, Joining};
 pub use schedule::MAX_UNACKNOWLEDGED_EVENTS;

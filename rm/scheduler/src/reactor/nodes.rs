@@ -124,6 +124,7 @@ impl Scheduler {
             NodeRecord { state: NodeState::Lost, ..self.nodes[key].record.clone() },
         );
         self.nodes.set_session(key, None);
+        self.wake_shunning_masters();
         self.output.messages.for_nodes.push((name.clone(), NodeMessage::Lost));
     }
 
@@ -220,6 +221,12 @@ impl Scheduler {
             match step {
                 Step::RecordStart(discovery) => self.record_start(id.into(), discovery, now),
                 Step::Complete(exit) => self.complete(id.into(), exit, now),
+                // An earlier step may have ended the attempt that wanted it.
+                Step::SendLaunch
+                    if self.live_container(id.into()).is_some_and(|live| live.stop.is_some()) =>
+                {
+                    self.complete(id.into(), Exit::new(CompletionReason::Killed, ""), now);
+                }
                 Step::SendLaunch => self.send_launch(id.into()),
                 Step::SendStop => self.order(node, Order::Stop(id)),
                 Step::Disown => disowned.push(id),

@@ -17,6 +17,8 @@ impl Scheduler {
                 app: id,
                 user: app.record.user.clone(),
                 state: app.record.state,
+                attempt: app.record.attempt,
+                awaits_master: app.awaits_master(),
                 cursor: app.cursor,
                 outstanding: self.requests[id].outstanding(),
             });
@@ -62,6 +64,9 @@ impl Scheduler {
         self.requests.remove_app(id);
         let Some(mut app) = self.apps.remove(&id) else { return };
         app.record.settled = true;
+        for deadline in app.record.deadlines() {
+            self.deadlines.remove(&deadline);
+        }
         self.output.journal.apps.insert(id, app.record);
         for node in app.launched_on {
             self.order(node, Order::Clean(id));

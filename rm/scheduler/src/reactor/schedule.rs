@@ -1,5 +1,7 @@
 //! The scheduling loop: the fairest application's most urgent request, one container at a time.
 
+use std::collections::BTreeSet;
+
 use creel_common::ids::AppId;
 use creel_common::time::Timestamp;
 
@@ -30,16 +32,16 @@ impl Scheduler {
         {
             return Some(Timestamp::default());
         }
-        let next_expiry = self.expiries.first().map(|(time, _)| *time);
-        next_expiry.into_iter().chain(self.requests.next_widening()).min()
+        let timers = [&self.expiries, &self.deadlines].into_iter().filter_map(BTreeSet::first);
+        timers.map(|(time, _)| *time).chain(self.requests.next_widening()).min()
     }
 
     /// Makes ready the requests that time, or freed space, may now serve.
     fn wake(&mut self, now: Timestamp) {
-        while let Some((time, app)) = self.expiries.first().copied()
-            && time <= now
-        {
-            self.expiries.pop_first();
+        while let Some(app) = pop_due(&mut self.deadlines, now) {
+            self.enforce_deadlines(app, now);
+        }
+        while let Some(app) = pop_due(&mut self.expiries, now) {
             self.expire_unlaunched(app, now);
         }
         self.requests.wake_widened(now);
@@ -80,11 +82,18 @@ impl Scheduler {
     /// Puts an application in line by its dominant share, or out of line if it has nothing to try.
     pub(crate) fn refresh_turn(&mut self, id: AppId) {
         let Some(app) = self.apps.get_mut(&id) else { return };
-        let is_in_line = app.unacknowledged() < MAX_UNACKNOWLEDGED_EVENTS
-            && self.requests[id].next_to_try().is_some();
+        // Only a master can acknowledge, so its own container is never held up for that.
+        let may_be_granted =
+            |key| app.unacknowledged() < MAX_UNACKNOWLEDGED_EVENTS || app.is_master_request(key);
+        let is_in_line = self.requests[id].next_to_try().is_some_and(may_be_granted);
         let turn = is_in_line.then(|| {
             Turn::new(id, app.record.priority, app.allocated.dominant_share(self.nodes.capacity()))
         });
         self.queues.replace_turn(app.queue, std::mem::replace(&mut app.turn, turn), turn);
     }
+}
+
+fn pop_due(timers: &mut BTreeSet<(Timestamp, AppId)>, now: Timestamp) -> Option<AppId> {
+    timers.first().filter(|(time, _)| *time <= now)?;
+    timers.pop_first().map(|(_, app)| app)
 }

@@ -35,6 +35,9 @@ pub struct Exclusions {
     racks: BTreeSet<Rack>,
 }
 
+pub static NO_EXCLUSIONS: Exclusions =
+    Exclusions { hosts: BTreeMap::new(), racks: BTreeSet::new() };
+
 impl Exclusions {
     pub fn add(&mut self, exclusion: Exclusion) {
         match exclusion {

@@ -14,7 +14,7 @@ use creel_common::time::Timestamp;
 use foldhash::HashMap;
 
 pub use app_requests::{AppRequests, Parking, PendingRequest, RequestKey, Urgency, Waiting};
-pub use exclusions::{Exclusion, Exclusions};
+pub use exclusions::{Exclusion, Exclusions, NO_EXCLUSIONS};
 pub use occupancy::Occupancy;
 pub use wait_lists::{Place, Shape};
 
@@ -101,6 +101,16 @@ impl PendingRequests {
     pub fn close_all(&mut self, app: AppId, nodes: &Nodes) {
         for key in 0..self[app].all().len() {
             self.close(app, RequestKey(key as u32), nodes);
+        }
+    }
+
+    /// Ends the requests before `first`, except for the master's own, and frees their IDs.
+    pub fn retire_before(&mut self, app: AppId, first: RequestKey, nodes: &Nodes) {
+        let retired = self.of(app).keys.extract_if(|id, key| *key < first && !id.is_master());
+        let mut keys: Vec<RequestKey> = retired.map(|(_, key)| key).collect();
+        keys.sort_unstable();
+        for key in keys {
+            self.close(app, key, nodes);
         }
     }
 
@@ -241,7 +251,7 @@ impl PendingRequests {
         self.woken_apps.insert(app);
     }
 
-    fn wake_if_waiting(&mut self, app: AppId, key: RequestKey) {
+    pub fn wake_if_waiting(&mut self, app: AppId, key: RequestKey) {
         let entry = &self[app][key];
         if entry.waiting.is_some() {
             self.wake((app, entry.urgency()));

@@ -32,6 +32,23 @@ pub fn ask(json: Value) -> Ask {
     serde_json::from_value(json).unwrap()
 }
 
+pub fn new_app() -> NewApp {
+    NewApp::new("test".to_owned(), "alice".parse().unwrap())
+}
+
+/// An application whose master, which takes no CPU, is started for it.
+pub fn managed(max_attempts: u32, keep_containers: bool) -> NewApp {
+    let master =
+        ask(serde_json::json!({"id": "x", "resources": {"cpu": 0}, "launch": {"command": ["am"]}}));
+    NewApp {
+        master: Some((
+            master,
+            MasterPolicy { max_attempts, attempt_window: None, keep_containers },
+        )),
+        ..new_app()
+    }
+}
+
 pub fn spec() -> Arc<LaunchSpec> {
     Arc::new(LaunchSpec::command(["true"]))
 }
@@ -129,10 +146,10 @@ impl Cluster {
     }
 
     pub fn submit(&mut self, queue: Option<&str>, priority: i32) -> Result<AppId, Problem> {
-        let (name, user, queue) =
-            ("test".to_owned(), "alice".parse().unwrap(), queue.map(str::to_owned));
-        let new =
-            NewApp { name, user, queue, kind: None, priority, tags: Vec::new(), idempotency: None };
+        self.submit_new(NewApp { queue: queue.map(str::to_owned), priority, ..new_app() })
+    }
+
+    pub fn submit_new(&mut self, new: NewApp) -> Result<AppId, Problem> {
         let id = self.scheduler.on_submit(new, self.now)?.id;
         self.settle();
         Ok(id)
@@ -258,6 +275,15 @@ impl Cluster {
             .filter(|event| matches!(event.kind, EventKind::Granted { .. }))
             .map(|event| event.container)
             .collect()
+    }
+
+    pub fn view(&self, app: AppId) -> AppView {
+        self.scheduler.app(app, self.now).unwrap()
+    }
+
+    /// As it was last stored, which outlasts the application.
+    pub fn record(&self, app: AppId) -> &AppRecord {
+        &self.journal.apps[&app]
     }
 
     pub fn request(&self, app: AppId, id: &str) -> RequestView {

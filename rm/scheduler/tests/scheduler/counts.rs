@@ -56,7 +56,7 @@ fn a_low_count_pauses_and_cancel_ends_for_good() {
     cluster
         .call(app, Allocation { cancel: vec!["x".parse().unwrap()], ..Allocation::default() })
         .unwrap();
-    assert_eq!(cluster.scheduler.app(app).unwrap().usage.live_containers, 1);
+    assert_eq!(cluster.view(app).usage.live_containers, 1);
     cluster.release(cluster.containers(app)[1]);
     assert_eq!(cluster.ask(app, json!({"id": "x", "count": 9})), ["already_cancelled"]);
     assert_eq!(cluster.grants(app).len(), 2);

@@ -43,7 +43,7 @@ fn freed_space_goes_to_the_application_that_holds_least() {
     for container in cluster.containers(early) {
         cluster.release(container);
     }
-    let live = |app| cluster.scheduler.app(app).unwrap().usage.live_containers;
+    let live = |app| cluster.view(app).usage.live_containers;
     assert_eq!((live(early), live(late)), (2, 2));
 }
 

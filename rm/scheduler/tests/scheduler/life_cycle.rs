@@ -118,9 +118,9 @@ fn a_killed_application_leaves_memory_once_its_containers_are_gone() {
     cluster.scheduler.on_kill(app, "bob", cluster.now);
     cluster.settle();
     assert_eq!(cluster.call(app, Allocation::default()).unwrap_err().code, Code::AppEnded);
-    assert_eq!(cluster.scheduler.app(app).unwrap().usage.live_containers, 1);
+    assert_eq!(cluster.view(app).usage.live_containers, 1);
     cluster.report("a", ended(container, Killed)).unwrap();
-    assert_eq!((cluster.grants(app).len(), cluster.scheduler.app(app)), (1, None));
+    assert_eq!((cluster.grants(app).len(), cluster.scheduler.app(app, cluster.now)), (1, None));
     assert_eq!(cluster.orders.last().unwrap().1, Order::Clean(app));
 }
 

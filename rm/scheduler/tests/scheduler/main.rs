@@ -1,6 +1,7 @@
 //! The scheduler through its public interface, with time under the tests' control.
 #![allow(clippy::unwrap_used)]
 
+mod attempts;
 mod cluster;
 mod counts;
 mod fairness;

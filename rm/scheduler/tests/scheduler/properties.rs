@@ -9,7 +9,7 @@ use creel_scheduler::{Allocation, Event, EventKind, Joining, RequestKey};
 use fastrand::Rng;
 use serde_json::json;
 
-use crate::cluster::{Cluster, ask, ended, joining, running, spec};
+use crate::cluster::{Cluster, ask, ended, joining, managed, running, spec};
 
 const SEEDS: u64 = 100;
 const STEPS: usize = 150;
@@ -92,10 +92,13 @@ fn step(cluster: &mut Cluster, apps: &mut Vec<AppId>, random: &mut Rng) {
         (0..=9, _) => call.ask = vec![ask(random_ask(random))],
         (10..=16, Some(grant)) => call.release = vec![grant.container],
         (17..=18, Some(grant)) => call.launch = vec![(grant.container, spec())],
-        (19..=25, Some(grant)) => drop(
-            cluster
-                .report(grant.node.name.as_str(), ended(grant.container, CompletionReason::Killed)),
-        ),
+        (19..=25, Some(grant)) => drop(cluster.report(
+            grant.node.name.as_str(),
+            ended(
+                grant.container,
+                pick(random, &[CompletionReason::Killed, CompletionReason::Exited]),
+            ),
+        )),
         (26, _) => call.cancel = vec![format!("r{}", random.u8(..12)).parse().unwrap()],
         (27, _) => (call.blacklist_add, call.blacklist_remove) = (entries(random), entries(random)),
         (28, _) => call.ack = Some(random.u64(..=cluster.events_of(app).count() as u64)),
@@ -116,7 +119,9 @@ fn step(cluster: &mut Cluster, apps: &mut Vec<AppId>, random: &mut Rng) {
 }
 
 fn assert_allowed(cluster: &Cluster, event: &Event) {
-    let EventKind::Granted { locality, terms, .. } = &event.kind else { return };
+    let (EventKind::Granted { locality, terms, .. }, false) = (&event.kind, event.is_hidden) else {
+        return;
+    };
     let request = cluster.request(event.container.app, event.request_id.as_str()).request;
     let is_among = |names: &[creel_common::names::HostName]| {
         names.iter().any(|name| name.stem() == event.node.name.stem())
@@ -167,7 +172,7 @@ fn history(seed: u64, after_each_step: impl Fn(&Cluster, &[AppId])) -> Cluster {
     println!("seed {seed}");
     let mut random = Rng::with_seed(seed);
     let mut cluster = Cluster::new();
-    let mut apps = vec![cluster.app(), cluster.app()];
+    let mut apps = vec![cluster.app(), cluster.submit_new(managed(50, random.bool())).unwrap()];
     for _ in 0..4 {
         cluster.join(random_joining(&cluster, &apps, &mut random)).unwrap();
     }
@@ -198,12 +203,21 @@ fn nothing_waits_while_it_could_run_and_every_container_completes_at_most_once()
                 );
             }
         });
+        // An attempt that inherits nothing counts each ID from 0 again.
+        let series = |event: &Event| {
+            let starts_afresh = cluster
+                .record(event.container.app)
+                .master
+                .is_some_and(|policy| !policy.keep_containers);
+            (starts_afresh && !event.request_id.is_master()).then_some(event.container.attempt)
+        };
         let (mut live, mut next_index) = (BTreeSet::new(), BTreeMap::new());
         for event in cluster.events.values() {
             match event.kind {
                 EventKind::Granted { .. } => {
-                    let next =
-                        next_index.entry((event.container.app, &event.request_id)).or_insert(0);
+                    let next = next_index
+                        .entry((event.container.app, series(event), &event.request_id))
+                        .or_insert(0);
                     assert!(live.insert(event.container) && event.index == *next);
                     *next += 1;
                     grants += 1;

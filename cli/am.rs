@@ -1,0 +1,29 @@
+//! `creel am`
+
+use std::path::Path;
+
+use anyhow::Result;
+use creel_client::Master;
+use creel_client::job::{self, JobFile, MASTER_JOB_FILE, Next, Report};
+use creel_common::document::Document;
+
+use crate::output;
+
+/// The built-in master, which a node starts for `creel submit`. The summary goes to the application's diagnostics.
+pub async fn run() -> Result<()> {
+    // It was started through /proc/self/exe, and would show as `exe`.
+    #[cfg(target_os = "linux")]
+    nix::sys::prctl::set_name(c"creel-am")?;
+    let job: JobFile = Document::read(Path::new(MASTER_JOB_FILE))?.parse()?;
+    let (mut master, registered) = Master::register_from_env().await?;
+    master.on_outage(|error| output::note(format_args!("creel: {error}; trying again")));
+    let log = |report| match report {
+        Report::Ended(end, Next::RunAgain) => {
+            output::note(format_args!("creel: {end}; running it again"))
+        }
+        Report::Note(note) => output::note(format_args!("creel: {note}")),
+        _ => {}
+    };
+    job::run(&mut master, registered, job.groups, log).await?;
+    Ok(())
+}

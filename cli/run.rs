@@ -1,0 +1,239 @@
+//! `creel run`
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail};
+use creel_client::job::{self, FileEntry, Group, Next, Report, Summary};
+use creel_client::{Client, Master};
+use creel_common::ids::AppId;
+use creel_common::lifecycle::CompletionReason;
+use creel_common::names::{HostName, Rack};
+use creel_common::resources::{Resource, Resources};
+use creel_common::server::termination;
+use creel_common::text::ParseError;
+use creel_common::time::Span;
+use creel_common::wire::Submission;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::connection::Connection;
+use crate::console::Console;
+use crate::streams::Streams;
+use crate::{UsageError, output};
+
+/// Run a command on the cluster, any number of times
+///
+/// The tasks' output is streamed here, whole line by whole line. It exits 0 only if every task
+/// did, and Ctrl-C kills them all. Each task has its number, from 0, in CREEL_TASK. The command
+/// may hold tokens such as @task.index@, @node.name@ and @node.LABEL@.
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example: creel run -n 4 --max-per-node 1 -- echo task @task.index@ on @node.name@"
+)]
+pub struct Args {
+    /// The number of tasks
+    #[arg(short = 'n', long, default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..))]
+    count: u64,
+    /// Hardware threads for each task, to 0.001 [default: 1]
+    #[arg(long, value_parser = |text: &str| Resource::Cpu.parse_amount(text))]
+    cpu: Option<u64>,
+    /// Memory for each task, such as 4GiB [default: 512MiB]
+    #[arg(long, value_parser = |text: &str| Resource::Memory.parse_amount(text))]
+    memory: Option<u64>,
+    /// GPUs for each task, or a share of one
+    #[arg(long, value_parser = |text: &str| Resource::Gpu.parse_amount(text))]
+    gpu: Option<u64>,
+    /// Ports for each task, which it finds in @container.ports.0@ and up
+    #[arg(long, value_name = "COUNT", value_parser = |text: &str| Resource::Ports.parse_amount(text))]
+    ports: Option<u64>,
+    /// A node to prefer. Repeat it for more
+    #[arg(long = "node", value_name = "NODE")]
+    nodes: Vec<HostName>,
+    /// A rack to prefer. Repeat it for more
+    #[arg(long = "rack", value_name = "RACK")]
+    racks: Vec<Rack>,
+    /// Use only the named nodes and racks
+    #[arg(long)]
+    strict: bool,
+    /// The most tasks at once on one node
+    #[arg(long, value_name = "TASKS")]
+    max_per_node: Option<u32>,
+    /// How many more times to run a task that fails
+    #[arg(long, default_value_t = 0)]
+    retries: u32,
+    /// A variable for the tasks. Repeat it for more
+    #[arg(long, value_name = "NAME=VALUE", value_parser = variable)]
+    env: Vec<(String, String)>,
+    /// A local file of up to 1 MiB, or a URL, to place in each task's directory; archives are unpacked
+    #[arg(long = "file", value_name = "FILE")]
+    files: Vec<String>,
+    /// Start the tasks here, and not in their own directories; the nodes must have this path
+    #[arg(long, value_name = "DIR")]
+    chdir: Option<PathBuf>,
+    /// Stop a task that has run this long
+    #[arg(long, value_name = "DURATION")]
+    timeout: Option<Span>,
+    /// Give up if no task has a container after this long
+    #[arg(long, value_name = "DURATION")]
+    start_deadline: Option<Span>,
+    /// The queue to run in
+    #[arg(long)]
+    queue: Option<String>,
+    /// The application's name [default: the program's]
+    #[arg(long)]
+    name: Option<String>,
+    #[arg(long = "where", hide = true, value_parser = crate::unsupported)]
+    constraint: Option<String>,
+    #[arg(long, hide = true, num_args = 0, default_missing_value = "all", value_parser = crate::unsupported)]
+    gang: Option<String>,
+    /// The program and its arguments; no shell is involved unless you name one
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<String>,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+fn variable(text: &str) -> Result<(String, String), ParseError> {
+    let (name, value) =
+        text.split_once('=').ok_or_else(|| ParseError("give NAME=VALUE".to_owned()))?;
+    Ok((name.to_owned(), value.to_owned()))
+}
+
+impl Args {
+    fn group(&self) -> Result<Group> {
+        if self.strict && self.nodes.is_empty() && self.racks.is_empty() {
+            bail!(UsageError("--strict needs a --node or a --rack".to_owned()));
+        }
+        let mut resources = Resources::task_default();
+        for (resource, amount) in [
+            (Resource::Cpu, self.cpu),
+            (Resource::Memory, self.memory),
+            (Resource::Gpu, self.gpu),
+            (Resource::Ports, self.ports),
+        ] {
+            amount.inspect(|amount| resources.set(&resource, *amount));
+        }
+        // A token is left for the node to turn into a path.
+        let absolute = |path: &PathBuf| {
+            if path.to_string_lossy().starts_with('@') {
+                Ok(path.clone())
+            } else {
+                std::path::absolute(path)
+            }
+        };
+        let mut group = Group {
+            count: Some(self.count),
+            retries: self.retries,
+            resources: Some(resources),
+            nodes: Some(self.nodes.clone()),
+            racks: Some(self.racks.clone()),
+            relax_locality: Some(!self.strict),
+            max_per_node: self.max_per_node,
+            env: self.env.iter().cloned().collect(),
+            files: self.files.iter().cloned().map(FileEntry::Named).collect(),
+            chdir: self
+                .chdir
+                .as_ref()
+                .map(absolute)
+                .transpose()?
+                .map(|path| path.to_string_lossy().into_owned()),
+            timeout: self.timeout,
+            ..Group::new("task".parse()?, self.command.clone())
+        };
+        group.prepare(Path::new("")).map_err(|problem| UsageError(problem.to_string()))?;
+        Ok(group)
+    }
+
+    fn submission(&self) -> Submission {
+        // Not the arguments, which may hold secrets, while a name is shown to viewers.
+        let program = self
+            .command
+            .first()
+            .and_then(|program| Path::new(program).file_name()?.to_str())
+            .unwrap_or("run");
+        Submission {
+            name: self.name.clone().unwrap_or_else(|| program.to_owned()),
+            queue: self.queue.clone(),
+            r#type: Some("run".to_owned()),
+            start_deadline: self.start_deadline,
+            ..Submission::default()
+        }
+    }
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    const TIME_TO_KILL: Span = Span::from_secs(5);
+    let group = args.group()?;
+    let client = args.connection.client()?;
+    let app = client.submit_once(&args.submission()).await?.id;
+    let (terminated, mut hung_up) = (termination()?, signal(SignalKind::hangup())?);
+    let (console, mut closed) = Console::open(args.connection.json)?;
+
+    let result = tokio::select! {
+        result = run_job(&client, app, group, &console) => result,
+        unwritable = &mut closed => Err(unwritable?.err().map_or_else(|| anyhow!("the output was closed"), Into::into)),
+        () = terminated => Err(anyhow!("interrupted, so {app} is killed")),
+        _ = hung_up.recv() => Err(anyhow!("the terminal hung up, so {app} is killed")),
+    };
+    console.close();
+    let (summary, output_read) = match result {
+        Ok(ended) => ended,
+        Err(error) => {
+            let killed = tokio::time::timeout(TIME_TO_KILL.duration(), client.kill(app)).await;
+            killed
+                .unwrap_or_else(|_| {
+                    Err(creel_client::Error::NoReply {
+                        url: client.origin(),
+                        cause: "it timed out".to_owned(),
+                    })
+                })
+                .with_context(|| {
+                    format!("{error}; but it could not be reached, and will expire by itself")
+                })?;
+            return Err(error);
+        }
+    };
+    // Signals are still caught, so the wait for a stalled reader must heed them too.
+    tokio::select! {
+        written = closed => written??,
+        () = termination()? => bail!("interrupted"),
+    }
+    if args.connection.json {
+        let mut report = serde_json::to_value(&summary)?;
+        report["id"] = app.to_string().into();
+        output::json(&report)?;
+    }
+    if !summary.is_success() {
+        bail!("{app}: {summary}");
+    }
+    output::note(format_args!("creel: {app}: {summary}"));
+    output_read
+}
+
+/// How the job went, and whether all its output could be read.
+async fn run_job(
+    client: &Client,
+    app: AppId,
+    group: Group,
+    console: &Console,
+) -> Result<(Summary, Result<()>)> {
+    let (mut master, registered) = Master::register(client.clone(), app).await?;
+    let told = console.clone();
+    master.on_outage(move |error| told.note(format_args!("{error}; trying again")));
+    let mut streams = Streams::new(client.clone(), console.clone(), None);
+    let summary = job::run(&mut master, registered, vec![group], |report| match report {
+        Report::Started(container) => streams.follow(container),
+        Report::Ended(end, next) => {
+            if end.exit.reason == CompletionReason::NodeLost {
+                streams.abandon(end.container);
+            }
+            if next == Next::RunAgain {
+                console.note(format_args!("{end}; running it again"));
+            }
+        }
+        Report::Progress(progress) => console.progress(progress),
+        Report::Note(note) => console.note(note),
+        _ => {}
+    });
+    let summary = summary.await?;
+    Ok((summary, streams.drain().await))
+}

@@ -1,0 +1,179 @@
+//! Follows the output of many containers at once, whole line by whole line.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use creel_client::{Backoff, Client, Error, retrying};
+use creel_common::ids::{AppId, ContainerId};
+use creel_common::lifecycle::CompletionReason;
+use creel_common::problem::Code;
+use creel_common::wire::{App, ContainersQuery, LogStream, LogsQuery, MAX_PAGE_ITEMS};
+use tokio::sync::Semaphore;
+use tokio::task::{AbortHandle, JoinSet};
+
+use crate::console::Console;
+
+/// Each takes two connections. The output of others follows as these end.
+const CONTAINERS_AT_ONCE: usize = 400;
+/// A longer line is passed on in pieces, so that memory stays bounded.
+const LONGEST_WHOLE_LINE: usize = 1 << 20;
+/// About 20 seconds' worth, which outlasts a node manager's restart.
+const TRIES_AT_A_NODE: u32 = 36;
+const LIST_INTERVAL: Duration = Duration::from_millis(200);
+
+pub struct Streams {
+    client: Client,
+    console: Console,
+    /// Only this stream, shown on stdout.
+    only: Option<LogStream>,
+    room: Arc<Semaphore>,
+    followers: JoinSet<(ContainerId, bool)>,
+    by_container: HashMap<ContainerId, AbortHandle>,
+    unread: u64,
+}
+
+impl Streams {
+    pub fn new(client: Client, console: Console, only: Option<LogStream>) -> Self {
+        creel_common::server::raise_open_file_limit();
+        let room = Arc::new(Semaphore::new(CONTAINERS_AT_ONCE));
+        Self {
+            client,
+            console,
+            only,
+            room,
+            followers: JoinSet::new(),
+            by_container: HashMap::new(),
+            unread: 0,
+        }
+    }
+
+    pub fn follow(&mut self, id: ContainerId) {
+        while let Some(ended) = self.followers.try_join_next() {
+            self.count(ended.ok());
+        }
+        let (client, console, room, only) =
+            (self.client.clone(), self.console.clone(), self.room.clone(), self.only);
+        let follower = self.followers.spawn(async move {
+            let _room = room.acquire().await;
+            let copy = |stream, shown_on| copy_lines(&client, id, stream, &console, shown_on);
+            let result = match only {
+                Some(stream) => copy(stream, LogStream::Stdout).await,
+                None => tokio::try_join!(
+                    copy(LogStream::Stdout, LogStream::Stdout),
+                    copy(LogStream::Stderr, LogStream::Stderr)
+                )
+                .map(drop),
+            };
+            (
+                id,
+                result
+                    .inspect_err(|error| {
+                        console.note(format_args!("the output of {id} is cut short: {error}"))
+                    })
+                    .is_ok(),
+            )
+        });
+        self.by_container.insert(id, follower);
+    }
+
+    /// Stops waiting for a container whose node is lost, and may never close the connection.
+    pub fn abandon(&mut self, id: ContainerId) {
+        self.by_container.remove(&id).inspect(|follower| follower.abort());
+    }
+
+    /// Waits for the end of all the output. It is an error if any was cut short.
+    pub async fn drain(&mut self) -> Result<()> {
+        while let Some(ended) = self.followers.join_next().await {
+            self.count(ended.ok());
+        }
+        ensure!(self.unread == 0, "the output of {} containers could not all be read", self.unread);
+        Ok(())
+    }
+
+    fn count(&mut self, ended: Option<(ContainerId, bool)>) {
+        if let Some((id, is_whole)) = ended {
+            self.by_container.remove(&id);
+            self.unread += u64::from(!is_whole);
+        }
+    }
+
+    /// Follows each of an application's containers as it appears. Returns once the last is gone.
+    pub async fn follow_app(&mut self, id: AppId) -> Result<App, Error> {
+        let (client, console) = (self.client.clone(), self.console.clone());
+        let on_outage = |error: &Error| console.note(format_args!("{error}; trying again"));
+        let mut query =
+            ContainersQuery { limit: Some(MAX_PAGE_ITEMS), ..ContainersQuery::default() };
+        let mut last_warning = None;
+        loop {
+            // Read first, so that the list has every container of an application that has ended.
+            let app = retrying(|| client.app(id), on_outage).await?;
+            let page = retrying(|| client.containers(id, &query), on_outage).await?;
+            for container in page.items {
+                query.after = Some(container.id.number.to_string());
+                if container.reason.is_none()
+                    || container.started_at.is_some()
+                        && container.reason != Some(CompletionReason::NodeLost)
+                {
+                    self.follow(container.id);
+                }
+            }
+            let warning = app.warnings.first();
+            if warning.map(|warning| &warning.code) != last_warning.as_ref() {
+                last_warning = warning
+                    .inspect(|warning| console.note(&warning.detail))
+                    .map(|warning| warning.code.clone());
+            }
+            match page.next {
+                Some(_) => {}
+                None if app.state.has_ended() && app.live_containers == 0 => return Ok(app),
+                None => tokio::time::sleep(LIST_INTERVAL).await,
+            }
+        }
+    }
+}
+
+/// Copies one stream to its end, picking up where it was if the connection breaks.
+async fn copy_lines(
+    client: &Client,
+    id: ContainerId,
+    stream: LogStream,
+    console: &Console,
+    shown_on: LogStream,
+) -> Result<(), Error> {
+    let mut query = LogsQuery { stream, offset: 0, follow: true };
+    let (mut partial, mut backoff, mut tries_at_node) = (Vec::new(), Backoff::default(), 0);
+    let result = loop {
+        let copy = async {
+            let mut log = client.logs(id, &query).await?;
+            tries_at_node = 0;
+            while let Some(piece) = log.next_piece().await? {
+                query.offset += piece.len() as u64;
+                let line_end =
+                    piece.iter().rposition(|byte| *byte == b'\n').map(|at| partial.len() + at + 1);
+                partial.extend_from_slice(&piece);
+                if let Some(end) =
+                    line_end.or((partial.len() >= LONGEST_WHOLE_LINE).then_some(partial.len()))
+                {
+                    let rest = partial.split_off(end);
+                    console.lines(shown_on, std::mem::replace(&mut partial, rest)).await;
+                }
+            }
+            Ok::<(), Error>(())
+        };
+        match copy.await {
+            Err(error) if error.is_transient() && tries_at_node < TRIES_AT_A_NODE => {
+                tries_at_node += u32::from(error.code() == Some(Code::NodeUnreachable));
+                backoff.pause().await;
+            }
+            result => break result,
+        }
+    };
+    if !partial.is_empty() {
+        // Ended here, or the next task's line would be joined to it.
+        partial.push(b'\n');
+        console.lines(shown_on, partial).await;
+    }
+    result
+}

@@ -1,0 +1,71 @@
+//! Keeps work off a node that keeps failing, for a while. Times are since the master started.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use creel_common::names::HostName;
+
+const FAILURES_IN_A_ROW: u32 = 3;
+const LONG: Duration = Duration::from_secs(60);
+/// Enough for a retry to land elsewhere if there is room, and little to lose if there is not.
+const BRIEF: Duration = Duration::from_secs(5);
+
+/// How much one failure says about its node.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Evidence {
+    /// The task never started, which is seldom a matter of chance.
+    LaunchFailed,
+    /// The task failed, and its retry is all that is left to place, so avoiding the node is free.
+    OnlyRetryLeft,
+    TaskFailed,
+}
+
+#[derive(Debug, Default)]
+pub struct Avoidance {
+    failures_in_a_row: BTreeMap<HostName, u32>,
+    avoided_until: BTreeMap<HostName, Duration>,
+    /// Nodes that were avoided, but turned out to be all there is.
+    needed_until: BTreeMap<HostName, Duration>,
+}
+
+impl Avoidance {
+    pub fn on_success(&mut self, node: &HostName) {
+        self.failures_in_a_row.remove(node);
+        self.needed_until.remove(node);
+    }
+
+    pub fn on_failure(&mut self, node: &HostName, evidence: Evidence, now: Duration) {
+        let failures = self.failures_in_a_row.entry(node.clone()).or_default();
+        *failures += 1;
+        let span = match evidence {
+            _ if self.needed_until.contains_key(node) => return,
+            _ if *failures >= FAILURES_IN_A_ROW => LONG,
+            Evidence::LaunchFailed => LONG,
+            Evidence::OnlyRetryLeft => BRIEF,
+            Evidence::TaskFailed => return,
+        };
+        let until = self.avoided_until.entry(node.clone()).or_default();
+        *until = (now + span).max(*until);
+    }
+
+    /// Some task has nowhere else to go.
+    pub fn on_stuck(&mut self, now: Duration) {
+        self.needed_until.extend(
+            std::mem::take(&mut self.avoided_until).into_keys().map(|node| (node, now + LONG)),
+        );
+    }
+
+    pub fn is_needed(&self, node: &HostName) -> bool {
+        self.needed_until.contains_key(node)
+    }
+
+    pub fn avoided(&mut self, now: Duration) -> BTreeSet<String> {
+        self.avoided_until.retain(|_, until| *until > now);
+        self.needed_until.retain(|_, until| *until > now);
+        self.avoided_until.keys().map(ToString::to_string).collect()
+    }
+
+    pub fn next_change(&self) -> Option<Duration> {
+        self.avoided_until.values().min().copied()
+    }
+}

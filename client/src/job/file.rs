@@ -1,0 +1,224 @@
+//! Job files, and the submissions that they turn into.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use creel_common::document::{Document, DocumentError};
+use creel_common::ids::RequestId;
+use creel_common::launch::{FileSpec, LaunchSpec};
+use creel_common::problem::Problem;
+use creel_common::resources::{Resource, Resources};
+use creel_common::text::suggestion;
+use creel_common::time::Span;
+use creel_common::wire::{MasterSpec, Submission};
+use serde::{Deserialize, Serialize};
+
+use super::Group;
+
+/// The file in which the built-in master finds its groups, when it runs in the cluster.
+pub const MASTER_JOB_FILE: &str = "job.json";
+
+const MAX_GROUPS: usize = 1000;
+
+/// Groups for the built-in master or, with `am.launch` and no groups, a master of the user's own.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct JobFile {
+    /// By default, the file's name.
+    pub name: Option<String>,
+    pub queue: Option<String>,
+    pub r#type: Option<String>,
+    pub priority: Option<i32>,
+    pub tags: Vec<String>,
+    pub am: Option<MasterSpec>,
+    pub max_attempts: Option<u32>,
+    pub attempt_window: Option<Span>,
+    pub keep_containers: Option<bool>,
+    pub start_deadline: Option<Span>,
+    pub max_lifetime: Option<Span>,
+    pub groups: Vec<Group>,
+}
+
+impl JobFile {
+    /// Parses and checks a job, and reads the local files that it names, which are beside `path`.
+    pub fn load(document: &Document, path: &Path) -> Result<Self, DocumentError> {
+        let mut job: Self = document.parse()?;
+        job.name = job.name.or_else(|| Some(path.file_stem()?.to_string_lossy().into_owned()));
+        job.prepare(path.parent().unwrap_or(path)).map_err(|problem| document.locate(&problem))?;
+        Ok(job)
+    }
+
+    fn prepare(&mut self, base: &Path) -> Result<(), Problem> {
+        let has_own_master = self.am.as_ref().is_some_and(|am| am.launch.is_some());
+        match (self.groups.is_empty(), has_own_master) {
+            (true, false) => {
+                return Err(Problem::invalid(
+                    "groups",
+                    "a job needs [[groups]], or else am.launch for a master of your own",
+                ));
+            }
+            (false, true) => {
+                return Err(Problem::invalid(
+                    "am.launch",
+                    "groups are run by the built-in master; leave out one or the other",
+                ));
+            }
+            (false, false) if self.keep_containers == Some(false) => {
+                return Err(Problem::invalid(
+                    "keep_containers",
+                    "the built-in master always keeps its containers; leave this out",
+                ));
+            }
+            _ => {}
+        }
+        Problem::check_limit("groups", self.groups.len(), MAX_GROUPS, "groups")?;
+        for at in 0..self.groups.len() {
+            let checked =
+                self.groups[at].prepare(base).and_then(|()| check_names(&self.groups, at));
+            checked.map_err(|problem| problem.within(format_args!("groups[{at}]")))?;
+        }
+        check_order(&self.groups)
+    }
+
+    /// What to submit, so that the job runs in the cluster.
+    pub fn into_submission(self) -> Submission {
+        let mut submission = Submission {
+            name: self.name.unwrap_or_default(),
+            queue: self.queue,
+            r#type: self.r#type,
+            priority: self.priority,
+            tags: self.tags,
+            am: self.am,
+            max_attempts: self.max_attempts,
+            attempt_window: self.attempt_window,
+            keep_containers: self.keep_containers,
+            start_deadline: self.start_deadline,
+            max_lifetime: self.max_lifetime,
+        };
+        if !self.groups.is_empty() {
+            use_built_in_master(&mut submission, self.groups);
+        }
+        submission
+    }
+}
+
+fn use_built_in_master(submission: &mut Submission, groups: Vec<Group>) {
+    let content = serde_json::to_string(&JobFile { groups, ..JobFile::default() }).ok();
+    let job = FileSpec { path: Some(MASTER_JOB_FILE.to_owned()), content, ..FileSpec::default() };
+    let am = submission.am.get_or_insert_default();
+    // A supervisor starts it, so that path is the node's own `creel`, wherever it is installed.
+    am.launch =
+        Some(LaunchSpec { files: vec![job], ..LaunchSpec::command(["/proc/self/exe", "am"]) });
+    // It is all but idle, and a share of a CPU would keep a task that needs them all off its node.
+    am.resources.get_or_insert_with(|| {
+        let mut resources = Resources::default();
+        resources.set(&Resource::Memory, 64);
+        resources
+    });
+    submission.r#type.get_or_insert_with(|| "job".to_owned());
+    submission.keep_containers = Some(true);
+    submission.max_attempts.get_or_insert(5);
+    submission.attempt_window.get_or_insert(Span::from_secs(600));
+}
+
+fn check_names(groups: &[Group], at: usize) -> Result<(), Problem> {
+    let group = &groups[at];
+    if groups[..at].iter().any(|earlier| earlier.name == group.name) {
+        return Err(Problem::invalid(
+            "name",
+            format!("there is already a group named {}", group.name),
+        ));
+    }
+    for (position, name) in group.after.iter().enumerate() {
+        let detail = match groups.iter().find(|other| other.name == *name) {
+            Some(other) if other.is_service() => {
+                format!("{name} is always restarted, so it never succeeds")
+            }
+            Some(_) => continue,
+            None => {
+                let others: Vec<&str> = groups
+                    .iter()
+                    .map(|other| other.name.as_str())
+                    .filter(|other| *other != group.name.as_str())
+                    .collect();
+                format!("there is no group {name}; {}", suggestion(name.as_str(), &others))
+            }
+        };
+        return Err(Problem::invalid(format!("after[{position}]"), detail));
+    }
+    Ok(())
+}
+
+fn check_order(groups: &[Group]) -> Result<(), Problem> {
+    let mut reachable: BTreeSet<&RequestId> = BTreeSet::new();
+    let mut stuck: Vec<(usize, &Group)> = groups.iter().enumerate().collect();
+    while let Some(at) =
+        stuck.iter().position(|(_, group)| group.after.iter().all(|name| reachable.contains(name)))
+    {
+        reachable.insert(&stuck.remove(at).1.name);
+    }
+    let Some((first, _)) = stuck.first() else { return Ok(()) };
+    let names: Vec<&str> = stuck.iter().map(|(_, group)| group.name.as_str()).collect();
+    Err(Problem::invalid(
+        format!("groups[{first}].after"),
+        format!("`after` goes in a circle, so these could never start: {}", names.join(", ")),
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const JOB: &str = "[[groups]]\nname = \"prepare\"\nresources = { memory = \"2GiB\" }\ncommand = [\"sh\", \"-c\", \"\"\"\necho one\necho two\"\"\"]\n\n\
+                       [[groups]]\nname = \"train\"\ncommand = [\"true\"]\nafter = [\"prepare\"]\n";
+
+    fn load(text: &str) -> Result<Vec<Group>, String> {
+        let job = JobFile::load(&Document::new("job".to_owned(), text), Path::new("job"));
+        job.map(|job| job.groups).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_job_reads_the_same_however_it_was_saved_or_spelt_and_as_its_master_gets_it() {
+        let clean = load(JOB).unwrap();
+        let sent = JobFile { groups: clean.clone(), ..JobFile::default() }
+            .into_submission()
+            .am
+            .unwrap()
+            .launch
+            .unwrap();
+        for text in [
+            format!("\u{feff}{}", JOB.replace('\n', "\r\n")),
+            JOB.replace("\"2GiB\"", "2048"),
+            JOB.replace("2GiB", "2 g"),
+            sent.files[0].content.clone().unwrap(),
+        ] {
+            assert_eq!(load(&text).unwrap(), clean);
+        }
+    }
+
+    #[test]
+    fn a_mistake_is_reported_with_its_line_and_the_nearest_name() {
+        let json = "{\"groups\": [\n{\"name\": \"a\", \"command\": [\"x\"]},\n{\"name\": \"b\", \"command\": [\"x\"],\n\"after\": [\"a\"]}\n]}";
+        for (text, line, advice) in [
+            (JOB.replace("after", "aftre"), 11, "did you mean `after`?"),
+            (JOB.replace("[\"prepare\"]", "[\"prepair\"]"), 11, "did you mean `prepare`?"),
+            (JOB.replace("[\"prepare\"]", "[\"train\"]"), 11, "in a circle"),
+            (JOB.replace("[\"true\"]", "[\"@task.indx@\"]"), 10, "did you mean `index`?"),
+            (JOB.replace("\"train\"", "\"prepare\""), 9, "already a group"),
+            (JOB.replace("2GiB", "2 gigs"), 3, "such as 512MiB"),
+            (format!("{JOB}restart = \"allways\""), 12, "did you mean `always`?"),
+            (format!("{JOB}files = [\"no-such-file\"]"), 12, "No such file"),
+            (format!("{JOB}files = [{{ ulr = \"x\" }}]"), 12, "files[0].ulr"),
+            (format!("{JOB}gang = \"all\""), 12, "not supported"),
+            (json.replace("after", "aftre"), 4, "did you mean `after`?"),
+            (json.replace("[\"a\"]", "[\"c\"]"), 4, "there is no group c"),
+            (String::new(), 1, "a job needs [[groups]]"),
+        ] {
+            let message = load(&text).unwrap_err();
+            assert!(
+                message.starts_with(&format!("job, line {line}: ")) && message.contains(advice),
+                "{message}"
+            );
+        }
+    }
+}

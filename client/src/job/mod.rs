@@ -1,0 +1,14 @@
+//! The built-in application master, which runs groups of tasks.
+
+mod avoidance;
+mod file;
+mod group;
+mod outcome;
+mod run;
+mod state;
+mod tasks;
+
+pub use file::{JobFile, MASTER_JOB_FILE};
+pub use group::{FileEntry, Group, Restart};
+pub use outcome::{Next, Progress, Summary, TaskEnd};
+pub use run::{Report, run};

@@ -1,0 +1,206 @@
+//! Runs a job: carries its decisions to the resource manager, and the events back.
+
+use std::collections::{BTreeSet, HashMap};
+use std::time::{Duration, Instant};
+
+use creel_common::ids::{ContainerId, RequestId};
+use creel_common::lifecycle::{FinalStatus, WaitReason, Warning};
+use creel_common::node::Exit;
+use creel_common::time::Span;
+use creel_common::wire::{
+    Completion, ContainersQuery, Grant, MAX_PAGE_ITEMS, Registered, RequestsQuery,
+};
+
+use super::state::{Job, Use, ask_for};
+use super::{Group, Next, Progress, Summary, TaskEnd};
+use crate::{Error, Event, Master, retrying};
+
+/// How long nothing may happen, while tasks wait, before the reason is looked up.
+const QUIET: Duration = Duration::from_secs(2);
+const LONGEST_POLL: Duration = Duration::from_secs(10);
+
+/// News of a job that is running.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub enum Report {
+    /// A task has started, so it has output to read.
+    Started(ContainerId),
+    Ended(TaskEnd, Next),
+    Progress(Progress),
+    /// Something for the person to read, such as why nothing starts.
+    Note(String),
+}
+
+/// Runs `groups` until nothing more will run, and finishes the application.
+///
+/// With containers from an earlier attempt, it carries on from there, and runs no finished task again.
+pub async fn run(
+    master: &mut Master,
+    registered: Registered,
+    groups: Vec<Group>,
+    report: impl FnMut(Report),
+) -> Result<Summary, Error> {
+    let mut runner = Runner {
+        master,
+        job: Job::new(groups),
+        report,
+        started: Instant::now(),
+        asked: HashMap::new(),
+        blacklist: registered.blacklist.into_iter().collect(),
+        noted: BTreeSet::new(),
+    };
+    if !registered.requests.is_empty() {
+        runner.read_history().await?;
+    }
+    let summary = runner.run().await?;
+    let status = if summary.is_success() { FinalStatus::Succeeded } else { FinalStatus::Failed };
+    master.finish(status, summary.to_string()).await?;
+    Ok(summary)
+}
+
+struct Runner<'a, R> {
+    master: &'a mut Master,
+    job: Job,
+    report: R,
+    started: Instant,
+    /// The count last asked for each group.
+    asked: HashMap<RequestId, u64>,
+    blacklist: BTreeSet<String>,
+    /// What has been said of each request, by code, so that it is not said again.
+    noted: BTreeSet<(RequestId, String)>,
+}
+
+impl<R: FnMut(Report)> Runner<'_, R> {
+    /// The history may be ahead of the events to come, which the job then ignores.
+    async fn read_history(&mut self) -> Result<(), Error> {
+        let mut query =
+            ContainersQuery { limit: Some(MAX_PAGE_ITEMS), ..ContainersQuery::default() };
+        let mut unused = Vec::new();
+        loop {
+            let page =
+                retrying(|| self.master.client().containers(self.master.app(), &query), |_| ())
+                    .await?;
+            unused
+                .extend(page.items.into_iter().filter(|container| self.job.on_history(container)));
+            query.after = page.next;
+            if query.after.is_none() {
+                break;
+            }
+        }
+        for container in unused {
+            let found = self.job.find_use(
+                container.id,
+                &container.request_id,
+                &container.node,
+                Duration::ZERO,
+            );
+            self.put_to_use(container.id, found);
+        }
+        Ok(())
+    }
+
+    async fn run(&mut self) -> Result<Summary, Error> {
+        let (mut last_event, mut is_waiting) = (Instant::now(), true);
+        loop {
+            let progress = self.job.progress();
+            (self.report)(Report::Progress(progress));
+            if let Some(summary) = self.job.summary() {
+                return Ok(summary);
+            }
+            self.master.set_progress(
+                (progress.succeeded + progress.failed) as f64 / progress.total as f64,
+            );
+            let now = self.started.elapsed();
+            is_waiting |= self.state_wants(now);
+            let longest = if is_waiting { QUIET } else { LONGEST_POLL };
+            let wait = self
+                .job
+                .next_change()
+                .map_or(longest, |time| time.saturating_sub(now).min(longest));
+
+            let update = self.master.next(Span::from_millis(wait.as_millis() as u64 + 1)).await?;
+            is_waiting = update.outstanding > 0;
+            if !update.events.is_empty() {
+                last_event = Instant::now();
+            } else if is_waiting && progress.running == 0 && last_event.elapsed() >= QUIET {
+                // Being kept waiting by its own running tasks is not worth a word.
+                self.explain_waiting().await;
+            }
+            update.warnings.into_iter().for_each(|warning| self.on_warning(warning));
+            update.events.into_iter().for_each(|event| self.on_event(event));
+        }
+    }
+
+    /// Notes the changes to the blacklist and the counts. True if any group has tasks to place.
+    fn state_wants(&mut self, now: Duration) -> bool {
+        let avoided = self.job.avoided_nodes(now);
+        // Asking again is how the master learns that it has left a group with nowhere to go.
+        let has_grown = !avoided.is_subset(&self.blacklist);
+        for node in avoided.symmetric_difference(&self.blacklist) {
+            self.master.set_blacklisted(node, avoided.contains(node));
+        }
+        self.blacklist = avoided;
+        let demand = self.job.demand(now);
+        for (group, count) in &demand {
+            let before = self.asked.insert(group.name.clone(), *count);
+            if has_grown || before != Some(*count) {
+                self.master.ask(ask_for(group, *count, before.is_some()));
+            }
+        }
+        !demand.is_empty()
+    }
+
+    fn on_event(&mut self, event: Event) {
+        let now = self.started.elapsed();
+        match event {
+            Event::Granted(Grant { id, request_id, index, node, .. }) => {
+                let found = self.job.on_grant(id, &request_id, index, &node, now);
+                self.put_to_use(id, found);
+            }
+            Event::Started(started) => (self.report)(Report::Started(started.id)),
+            Event::Completed(Completion { id, reason, exit_code, diagnostics, .. }) => {
+                if let Some((end, next)) =
+                    self.job.on_completion(id, Exit { reason, exit_code, diagnostics }, now)
+                {
+                    (self.report)(Report::Ended(end, next));
+                }
+            }
+        }
+    }
+
+    fn put_to_use(&mut self, container: ContainerId, found: Use) {
+        match found {
+            Use::Launch(spec) => self.master.launch(container, *spec),
+            Use::Release => self.master.release(container),
+            Use::Ignore => {}
+        }
+    }
+
+    fn on_warning(&mut self, Warning { code, detail, request_id }: Warning) {
+        if code == WaitReason::Excluded.as_str() && !self.blacklist.is_empty() {
+            self.job.on_excluded(self.started.elapsed());
+        } else if let Some(request) = request_id {
+            // Those about no request are of lost races, which the job has already allowed for.
+            self.note(&request, &code, &detail);
+        }
+    }
+
+    async fn explain_waiting(&mut self) {
+        let query = RequestsQuery { waiting: Some(true), limit: Some(10), after: None };
+        // The next allocate call deals with an outage.
+        let Ok(page) = self.master.client().requests(self.master.app(), &query).await else {
+            return;
+        };
+        for request in &page.items {
+            if let Some((reason, detail)) = request.reason.zip(request.detail.as_ref()) {
+                self.note(&request.id, reason.as_str(), detail);
+            }
+        }
+    }
+
+    fn note(&mut self, request: &RequestId, code: &str, detail: &str) {
+        if self.noted.insert((request.clone(), code.to_owned())) {
+            (self.report)(Report::Note(format!("{request}: {detail} ({code})")));
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! The tasks of one group: which wait, which run, and what a failure costs each.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use creel_common::launch::LaunchSpec;
+use creel_common::lifecycle::CompletionReason;
+
+use super::{Group, Next, TaskEnd};
+
+/// Beyond this, the fault is taken to be the task's and not its nodes'.
+const FREE_LAUNCH_FAILURES: u32 = 4;
+const FIRST_RESTART_DELAY: Duration = Duration::from_millis(500);
+/// A service that has run this long starts its back-off again.
+const LONGEST_RESTART_DELAY: Duration = Duration::from_secs(32);
+
+#[derive(Debug, Default)]
+struct Record {
+    failures: u32,
+    launch_failures: u32,
+}
+
+/// It holds nothing for a task that has not started, or has succeeded.
+#[derive(Debug)]
+pub struct Tasks {
+    pub group: Group,
+    pub spec: LaunchSpec,
+    /// Grants seen under the group's ID.
+    pub granted: u64,
+    pub running: u64,
+    pub succeeded: u64,
+    pub failed: BTreeMap<u64, TaskEnd>,
+    /// This task and those after it have never had a container.
+    first_fresh: u64,
+    requeued: BTreeSet<u64>,
+    /// When each of a service's stopped tasks may start again.
+    resting: BTreeMap<u64, Duration>,
+    records: BTreeMap<u64, Record>,
+}
+
+impl Tasks {
+    pub fn new(group: Group) -> Self {
+        let (failed, requeued, resting, records) = Default::default();
+        Self {
+            spec: group.spec(),
+            group,
+            granted: 0,
+            running: 0,
+            succeeded: 0,
+            failed,
+            first_fresh: 0,
+            requeued,
+            resting,
+            records,
+        }
+    }
+
+    /// How many need a container now.
+    pub fn queued(&self) -> u64 {
+        self.group.tasks().saturating_sub(self.first_fresh) + self.requeued.len() as u64
+    }
+
+    pub fn first_queued(&self) -> Option<u64> {
+        self.requeued
+            .first()
+            .copied()
+            .or((self.first_fresh < self.group.tasks()).then_some(self.first_fresh))
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.succeeded + self.failed.len() as u64 >= self.group.tasks()
+    }
+
+    /// Marks a task as running, whatever it was. A master that reads its history may meet tasks
+    /// out of order, where a launch never arrived.
+    pub fn start(&mut self, task: u64) {
+        self.requeued.extend(self.first_fresh..task);
+        self.first_fresh = self.first_fresh.max(task + 1);
+        self.requeued.remove(&task);
+        self.resting.remove(&task);
+        self.failed.remove(&task);
+        self.running += 1;
+    }
+
+    /// `has_other_nodes` says whether a task that could not be launched may fare better elsewhere.
+    pub fn end(
+        &mut self,
+        end: &TaskEnd,
+        ran_for: Duration,
+        has_other_nodes: bool,
+        now: Duration,
+    ) -> Next {
+        self.running -= 1;
+        let record = self.records.entry(end.task).or_default();
+        record.launch_failures += u32::from(end.exit.reason == CompletionReason::LaunchFailed);
+        let is_free = match end.exit.reason {
+            CompletionReason::LaunchFailed => {
+                has_other_nodes && record.launch_failures <= FREE_LAUNCH_FAILURES
+            }
+            reason => !is_own_doing(reason),
+        };
+        if is_free {
+            self.requeued.insert(end.task);
+        } else if self.group.is_service() {
+            record.failures = if ran_for >= LONGEST_RESTART_DELAY { 0 } else { record.failures };
+            let delay = FIRST_RESTART_DELAY
+                .saturating_mul(2_u32.saturating_pow(record.failures))
+                .min(LONGEST_RESTART_DELAY);
+            record.failures += 1;
+            self.resting.insert(end.task, now + delay);
+        } else if end.is_success() {
+            self.records.remove(&end.task);
+            self.succeeded += 1;
+            return Next::Succeeded;
+        } else if record.failures < self.group.retries {
+            record.failures += 1;
+            self.requeued.insert(end.task);
+        } else {
+            self.failed.insert(end.task, end.clone());
+            return Next::Failed;
+        }
+        Next::RunAgain
+    }
+
+    pub fn wake_rested(&mut self, now: Duration) {
+        self.requeued
+            .extend(self.resting.extract_if(.., |_, until| *until <= now).map(|(task, _)| task));
+    }
+
+    pub fn next_rested(&self) -> Option<Duration> {
+        self.resting.values().min().copied()
+    }
+}
+
+/// Whether the task ended itself, rather than having its container taken away.
+pub fn is_own_doing(reason: CompletionReason) -> bool {
+    use CompletionReason::{Drained, Expired, Killed, NodeLost, Preempted, Released};
+    !matches!(reason, Drained | Expired | Killed | NodeLost | Preempted | Released)
+}

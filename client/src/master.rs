@@ -1,0 +1,247 @@
+//! The allocate loop, which makes a master exact with no care on its part.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use creel_common::ids::{AppId, ContainerId, RequestId};
+use creel_common::launch::{LaunchSpec, within_message};
+use creel_common::lifecycle::{FinalStatus, Warning};
+use creel_common::resource_request::Ask;
+use creel_common::resources::Resources;
+use creel_common::time::Span;
+use creel_common::wire::{
+    AllocateCall, App, BlacklistChange, Completion, FinishCall, Grant, Launch, RegisterCall,
+    Registered, Started,
+};
+
+use crate::{Client, Error, retrying};
+
+/// With the limit on specs, this keeps a call well within what the resource manager takes.
+const ITEMS_PER_LIST: usize = 2000;
+
+/// Something that happened to one of the application's containers.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+#[allow(
+    clippy::large_enum_variant,
+    reason = "most events are grants, and a box would hinder matching"
+)]
+pub enum Event {
+    Granted(Grant),
+    Started(Started),
+    Completed(Completion),
+}
+
+/// The result of one turn of the loop.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Update {
+    /// In order. None of them has been handed over before.
+    pub events: Vec<Event>,
+    pub warnings: Vec<Warning>,
+    /// Containers asked for and not yet granted.
+    pub outstanding: u64,
+    pub headroom: Resources,
+}
+
+/// An application's master.
+///
+/// Its methods note what is wanted, and [`Master::next`] sends that until it is confirmed, through
+/// dropped replies and restarts of the resource manager. See the [crate's example](crate).
+pub struct Master {
+    client: Client,
+    app: AppId,
+    cursor: u64,
+    seq: u64,
+    unconfirmed: Changes,
+    on_outage: Box<dyn Fn(&Error) + Send + Sync>,
+}
+
+#[derive(Default)]
+struct Changes {
+    /// In the order first asked, which decides their turns.
+    asks: Vec<Ask>,
+    ask_positions: HashMap<RequestId, usize>,
+    cancel: Vec<RequestId>,
+    release: Vec<ContainerId>,
+    launch: Vec<Launch>,
+    /// Whether each place is to be in the blacklist.
+    blacklist: BTreeMap<String, bool>,
+    progress: Option<f64>,
+}
+
+impl Master {
+    /// Announces the master, and learns where the application stands.
+    pub async fn register(client: Client, app: AppId) -> Result<(Self, Registered), Error> {
+        let call = RegisterCall::default();
+        let registered = retrying(|| client.register(app, &call), |_| ()).await?;
+        let Registered { cursor, seq, .. } = registered;
+        Ok((
+            Self {
+                client,
+                app,
+                cursor,
+                seq,
+                unconfirmed: Changes::default(),
+                on_outage: Box::new(|_| ()),
+            },
+            registered,
+        ))
+    }
+
+    /// Likewise, for a master that the resource manager started.
+    pub async fn register_from_env() -> Result<(Self, Registered), Error> {
+        fn variable<T: std::str::FromStr>(name: &'static str) -> Result<T, Error> {
+            std::env::var(name)
+                .ok()
+                .and_then(|text| text.parse().ok())
+                .ok_or(Error::Environment(name))
+        }
+        let client = Client::new(&variable::<String>("CREEL_URL")?, variable("CREEL_TOKEN")?)?;
+        Self::register(client, variable("CREEL_APP_ID")?).await
+    }
+
+    pub fn app(&self) -> AppId {
+        self.app
+    }
+
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
+
+    /// Has `report` told whenever a call first fails and is about to be repeated.
+    pub fn on_outage(&mut self, report: impl Fn(&Error) + Send + Sync + 'static) {
+        self.on_outage = Box::new(report);
+    }
+
+    pub fn ask(&mut self, ask: Ask) {
+        let Changes { asks, ask_positions, .. } = &mut self.unconfirmed;
+        match ask_positions.get(&ask.id) {
+            Some(at) => asks[*at] = asks[*at].clone().followed_by(ask),
+            None => {
+                ask_positions.insert(ask.id.clone(), asks.len());
+                asks.push(ask);
+            }
+        }
+    }
+
+    pub fn cancel(&mut self, request: RequestId) {
+        // A call cancels before it asks, so an ask that is not yet confirmed would live on.
+        if let Some(at) = self.unconfirmed.ask_positions.get(&request) {
+            self.unconfirmed.asks[*at].count = Some(0);
+        }
+        self.unconfirmed.cancel.push(request);
+    }
+
+    pub fn release(&mut self, container: ContainerId) {
+        self.unconfirmed.release.push(container);
+    }
+
+    pub fn launch(&mut self, container: ContainerId, spec: impl Into<Arc<LaunchSpec>>) {
+        self.unconfirmed.launch.push(Launch { container_id: container, spec: spec.into() });
+    }
+
+    /// Puts a node, or a rack's path, in the blacklist or takes it out.
+    pub fn set_blacklisted(&mut self, place: impl Into<String>, is_blacklisted: bool) {
+        self.unconfirmed.blacklist.insert(place.into(), is_blacklisted);
+    }
+
+    /// From 0 to 1.
+    pub fn set_progress(&mut self, progress: f64) {
+        self.unconfirmed.progress = Some(progress);
+    }
+
+    /// Sends what has been noted, acknowledges the last update, and waits up to `wait` for events.
+    /// It is also the heartbeat, so call it more often than the cluster's AM timeout.
+    ///
+    /// Dropping the future loses nothing, so it may be a branch of a `select!`. If the call is
+    /// refused, the changes in it are dropped, so that the next one can succeed.
+    pub async fn next(&mut self, wait: Span) -> Result<Update, Error> {
+        let (mut call, is_whole) = self.unconfirmed.next_call();
+        // An abandoned call may yet arrive, and must not undo this one.
+        self.seq += 1;
+        (call.seq, call.ack, call.wait) =
+            (Some(self.seq), Some(self.cursor), is_whole.then_some(wait));
+        let result = retrying(|| self.client.allocate(self.app, &call), &self.on_outage).await;
+        if !result.as_ref().is_err_and(Error::is_transient) {
+            self.unconfirmed.forget(&call);
+        }
+        let reply = result?;
+
+        let granted = reply.allocated.into_iter().map(|event| (event.event, Event::Granted(event)));
+        let started = reply.started.into_iter().map(|event| (event.event, Event::Started(event)));
+        let completed =
+            reply.completed.into_iter().map(|event| (event.event, Event::Completed(event)));
+        let events: BTreeMap<u64, Event> = granted
+            .chain(started)
+            .chain(completed)
+            .filter(|(number, _)| *number > self.cursor)
+            .collect();
+        self.cursor = self.cursor.max(reply.cursor);
+        Ok(Update {
+            events: events.into_values().collect(),
+            warnings: reply.warnings,
+            outstanding: reply.outstanding,
+            headroom: reply.headroom,
+        })
+    }
+
+    /// Ends the application. Containers that still run are stopped.
+    pub async fn finish(
+        &self,
+        status: FinalStatus,
+        diagnostics: impl Into<String>,
+    ) -> Result<App, Error> {
+        let call = FinishCall { status, diagnostics: Some(diagnostics.into()) };
+        retrying(|| self.client.finish(self.app, &call), &self.on_outage).await
+    }
+}
+
+impl Changes {
+    /// The oldest changes that fit in one call, and whether that is all of them.
+    fn next_call(&self) -> (AllocateCall, bool) {
+        fn oldest<T: Clone>(items: &[T], bytes: impl Fn(&&T) -> usize) -> Vec<T> {
+            within_message(items, bytes).take(ITEMS_PER_LIST).cloned().collect()
+        }
+        let names = |ask: &Ask| {
+            ask.nodes
+                .iter()
+                .chain(&ask.avoid_nodes)
+                .flatten()
+                .map(|name| name.as_str().len())
+                .sum::<usize>()
+        };
+        let places = |wanted: bool| {
+            self.blacklist
+                .iter()
+                .filter(|(_, is_in)| **is_in == wanted)
+                .map(|(place, _)| place.clone())
+                .collect()
+        };
+        let call = AllocateCall {
+            ask: oldest(&self.asks, |ask| {
+                names(ask) + ask.launch.as_deref().map_or(0, LaunchSpec::bytes)
+            }),
+            cancel: oldest(&self.cancel, |_| 0),
+            release: oldest(&self.release, |_| 0),
+            launch: oldest(&self.launch, |launch| launch.spec.bytes()),
+            blacklist: (!self.blacklist.is_empty())
+                .then(|| BlacklistChange { add: places(true), remove: places(false) }),
+            progress: self.progress,
+            ..AllocateCall::default()
+        };
+        let sent = [call.ask.len(), call.cancel.len(), call.release.len(), call.launch.len()];
+        (call, sent == [self.asks.len(), self.cancel.len(), self.release.len(), self.launch.len()])
+    }
+
+    fn forget(&mut self, sent: &AllocateCall) {
+        self.asks.drain(..sent.ask.len());
+        self.ask_positions =
+            self.asks.iter().enumerate().map(|(at, ask)| (ask.id.clone(), at)).collect();
+        self.cancel.drain(..sent.cancel.len());
+        self.release.drain(..sent.release.len());
+        self.launch.drain(..sent.launch.len());
+        self.blacklist.clear();
+        self.progress = None;
+    }
+}

@@ -1,0 +1,166 @@
+//! Reads a file that a person wrote, in TOML or JSON. A mistake is reported with its line.
+
+use std::fmt;
+use std::io::Read;
+use std::path::Path;
+
+use serde::de::{
+    self, DeserializeOwned, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor,
+};
+use serde::{Deserialize, Deserializer};
+
+use crate::input::{explain, parse_json};
+use crate::problem::Problem;
+
+const MAX_FILE_BYTES: u64 = 4 << 20;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct DocumentError(String);
+
+pub struct Document {
+    name: String,
+    text: String,
+}
+
+impl Document {
+    pub fn read(path: &Path) -> Result<Self, DocumentError> {
+        let name = path.display().to_string();
+        let mut text = String::new();
+        let bytes = std::fs::File::open(path)
+            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text));
+        match bytes {
+            Ok(bytes) if bytes as u64 <= MAX_FILE_BYTES => Ok(Self::new(name, &text)),
+            Ok(_) => Err(DocumentError(format!(
+                "{name} is larger than the limit of {} MiB",
+                MAX_FILE_BYTES >> 20
+            ))),
+            Err(error) => Err(DocumentError(format!("cannot read {name}: {error}"))),
+        }
+    }
+
+    pub fn new(name: String, text: &str) -> Self {
+        // TOML would keep the carriage returns inside a multi-line string, and so in a script.
+        Self { name, text: text.trim_start_matches('\u{feff}').replace("\r\n", "\n") }
+    }
+
+    /// No TOML document starts with a brace.
+    fn is_json(&self) -> bool {
+        self.text.trim_start().starts_with('{')
+    }
+
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, DocumentError> {
+        if self.is_json() {
+            let line = serde_json::from_str::<T>(&self.text).err().map(|error| error.line());
+            return parse_json(self.text.as_bytes())
+                .map_err(|problem| self.error_at(line, &problem));
+        }
+        let table = toml::Deserializer::parse(&self.text)
+            .map_err(|error| self.error_at(self.line_of(&error), &explain("", error.message())))?;
+        serde_path_to_error::deserialize(table).map_err(|error| {
+            self.error_at(
+                self.line_of(error.inner()),
+                &explain(&error.path().to_string(), error.inner().message()),
+            )
+        })
+    }
+
+    /// The error for a problem that was found after parsing, at the line of its field.
+    pub fn locate(&self, problem: &Problem) -> DocumentError {
+        let steps: Vec<&str> = problem
+            .field
+            .iter()
+            .flat_map(|field| field.split(['.', '[', ']']))
+            .filter(|step| !step.is_empty())
+            .collect();
+        // Both parsers say where an error arose, so one is raised on arriving at the field.
+        let line = if self.is_json() {
+            FailAt(&steps)
+                .deserialize(&mut serde_json::Deserializer::from_str(&self.text))
+                .err()
+                .map(|error| error.line())
+        } else {
+            toml::Deserializer::parse(&self.text)
+                .and_then(|table| FailAt(&steps).deserialize(table))
+                .err()
+                .and_then(|error| self.line_of(&error))
+        };
+        self.error_at(line, problem)
+    }
+
+    fn line_of(&self, error: &toml::de::Error) -> Option<usize> {
+        Some(self.text.get(..error.span()?.start)?.matches('\n').count() + 1)
+    }
+
+    fn error_at(&self, line: Option<usize>, problem: &Problem) -> DocumentError {
+        DocumentError(format!("{}, line {}: {problem}", self.name, line.unwrap_or(1)))
+    }
+}
+
+/// Follows a path of keys and positions as far as the document has it, and fails there.
+struct FailAt<'a>(&'a [&'a str]);
+
+impl<'de> DeserializeSeed<'de> for FailAt<'_> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
+        deserializer.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for FailAt<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("nothing")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
+        while let [step, rest @ ..] = self.0
+            && let Some(key) = map.next_key::<String>()?
+        {
+            if key == *step {
+                map.next_value_seed(FailAt(rest))?
+            } else {
+                map.next_value::<IgnoredAny>().map(drop)?
+            }
+        }
+        Err(de::Error::custom("here"))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
+        if let [step, rest @ ..] = self.0 {
+            for _ in 0..step.parse().unwrap_or(0) {
+                items.next_element::<IgnoredAny>()?;
+            }
+            items.next_element_seed(FailAt(rest))?;
+        }
+        Err(de::Error::custom("here"))
+    }
+}
+
+/// Reads a `T` from a string or from a table, keeping the table's own errors.
+pub fn text_or_table<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    deserializer: D,
+    from_text: fn(&str) -> T,
+) -> Result<T, D::Error> {
+    struct Either<T>(fn(&str) -> T);
+
+    impl<'de, T: Deserialize<'de>> Visitor<'de> for Either<T> {
+        type Value = T;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("a string or an object")
+        }
+
+        fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+            Ok(self.0(text))
+        }
+
+        fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<T, A::Error> {
+            T::deserialize(de::value::MapAccessDeserializer::new(map))
+        }
+    }
+
+    deserializer.deserialize_any(Either(from_text))
+}

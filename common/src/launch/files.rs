@@ -1,0 +1,239 @@
+//! Files to place in a container's working directory before it starts.
+
+use std::path::{Component, Path, PathBuf};
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use serde::{Deserialize, Serialize};
+use url::Url;
+use utoipa::ToSchema;
+
+use crate::problem::Problem;
+use crate::text::quoted;
+
+const MAX_FILES: usize = 256;
+/// Inline content is stored with every launch, so anything larger belongs behind a URL.
+pub const MAX_INLINE_BYTES: usize = 2 << 20;
+
+/// One file or archive. It has exactly one of `content`, `content_base64` and `url`.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct FileSpec {
+    /// Where it goes in the working directory: for an archive, the folder to unpack into.
+    /// By default, the last part of the URL, less an archive's suffix.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub content: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub content_base64: Option<String>,
+    /// An `http:` or `https:` URL, or a `file:` URL on the node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub url: Option<String>,
+    /// The SHA-256 of the bytes, in hex. With it, a node fetches them once for all applications.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sha256: Option<String>,
+    /// Whether it is a tar, gzipped tar or zip archive to unpack. By default, true where the URL
+    /// ends in `.tar`, `.tar.gz`, `.tgz` or `.zip`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unpack: Option<bool>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub executable: bool,
+}
+
+/// A [`FileSpec`] that has been checked, with its defaults filled in.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Placement {
+    /// Relative, and never outside the working directory.
+    pub path: PathBuf,
+    pub source: Source,
+    /// In lower case.
+    pub sha256: Option<String>,
+    pub unpack: bool,
+    pub executable: bool,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Source {
+    Inline(Vec<u8>),
+    Url(Url),
+}
+
+/// `name` less its suffix, if that is an archive's.
+pub fn archive_stem(name: &str) -> Option<&str> {
+    let suffix = [".tar.gz", ".tgz", ".tar", ".zip"]
+        .into_iter()
+        .find(|suffix| name.to_ascii_lowercase().ends_with(suffix))?;
+    Some(&name[..name.len() - suffix.len()])
+}
+
+/// `path` without its `.` parts, unless it is absolute or has `..`.
+pub fn contained(path: &Path) -> Option<PathBuf> {
+    let parts = path.components().filter(|part| *part != Component::CurDir);
+    parts.map(|part| matches!(part, Component::Normal(_)).then_some(part)).collect()
+}
+
+impl FileSpec {
+    /// Sends `bytes` along with the launch.
+    pub fn inline(path: &str, bytes: &[u8]) -> Self {
+        Self {
+            path: Some(path.to_owned()),
+            content_base64: Some(BASE64.encode(bytes)),
+            ..Self::default()
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        [&self.path, &self.content, &self.content_base64, &self.url]
+            .into_iter()
+            .flatten()
+            .map(String::len)
+            .sum()
+    }
+
+    fn placement(&self) -> Result<Placement, Problem> {
+        let source = match (&self.content, &self.content_base64, &self.url) {
+            (Some(text), None, None) => Source::Inline(text.clone().into_bytes()),
+            (None, Some(encoded), None) => {
+                // Tools wrap their output in lines.
+                let decoded = BASE64.decode(encoded.split_whitespace().collect::<String>());
+                Source::Inline(decoded.map_err(|error| {
+                    Problem::invalid("content_base64", format!("this is not base64: {error}"))
+                })?)
+            }
+            (None, None, Some(url)) => Source::Url(parse_url(url)?),
+            _ => {
+                return Err(Problem::new(
+                    crate::problem::Code::InvalidField,
+                    "a file needs exactly one of content, content_base64 and url",
+                ));
+            }
+        };
+        let url_name = match &source {
+            Source::Url(url) => last_part(url),
+            Source::Inline(_) => String::new(),
+        };
+        let unpack = self.unpack.unwrap_or(archive_stem(&url_name).is_some());
+        let default_path = archive_stem(&url_name).filter(|_| unpack).unwrap_or(&url_name);
+        let path = self.path.as_deref().unwrap_or(default_path);
+        let Some(path) = contained(Path::new(path))
+            .filter(|inside| inside.file_name().is_some() && !path.contains('\0'))
+        else {
+            let detail = format!(
+                "{} is not a name inside the working directory; give a relative path with no `..`",
+                quoted(path)
+            );
+            return Err(Problem::invalid("path", detail));
+        };
+        let sha256 = self.sha256.as_ref().map(|hex| hex.trim().to_ascii_lowercase());
+        if sha256.as_ref().is_some_and(|hex| {
+            hex.len() != 64 || !hex.bytes().all(|digit| digit.is_ascii_hexdigit())
+        }) {
+            return Err(Problem::invalid(
+                "sha256",
+                "sha256 must be 64 hexadecimal digits, as sha256sum prints",
+            ));
+        }
+        if unpack && self.executable {
+            return Err(Problem::invalid(
+                "executable",
+                "an archive's own modes say which of its files are executable",
+            ));
+        }
+        Ok(Placement { path, source, sha256, unpack, executable: self.executable })
+    }
+}
+
+fn parse_url(text: &str) -> Result<Url, Problem> {
+    match Url::parse(text) {
+        Ok(url)
+            if matches!(url.scheme(), "http" | "https")
+                || url.scheme() == "file" && url.to_file_path().is_ok() =>
+        {
+            Ok(url)
+        }
+        // The text is not repeated, since it may hold a password.
+        _ => Err(Problem::invalid(
+            "url",
+            "url must be like http://host/path, https://host/path or file:///path",
+        )),
+    }
+}
+
+/// With its escapes decoded, which the URL library does only for a file's path.
+fn last_part(url: &Url) -> String {
+    let escaped = url.path().rsplit('/').next().unwrap_or_default();
+    let path =
+        Url::parse(&format!("file:///{escaped}")).ok().and_then(|url| url.to_file_path().ok());
+    path.and_then(|path| Some(path.file_name()?.to_str()?.to_owned())).unwrap_or_default()
+}
+
+pub(super) fn placements(files: &[FileSpec]) -> Result<Vec<Placement>, Problem> {
+    Problem::check_limit("files", files.len(), MAX_FILES, "files")?;
+    Problem::check_limit(
+        "files",
+        files.iter().map(FileSpec::bytes).sum(),
+        MAX_INLINE_BYTES,
+        "bytes of inline content (use a URL for more)",
+    )?;
+    let mut placed: Vec<Placement> = Vec::new();
+    for (at, file) in files.iter().enumerate() {
+        let placement =
+            file.placement().map_err(|problem| problem.within(format_args!("files[{at}]")))?;
+        // Besides being a mistake, that could lead one file through a link that an archive made.
+        if let Some(other) = placed.iter().position(|other| {
+            other.path.starts_with(&placement.path) || placement.path.starts_with(&other.path)
+        }) {
+            return Err(Problem::invalid(
+                format!("files[{at}].path"),
+                format!("this path overlaps that of files[{other}]"),
+            ));
+        }
+        placed.push(placement);
+    }
+    Ok(placed)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn placed(files: serde_json::Value) -> Result<Vec<Placement>, Problem> {
+        placements(&serde_json::from_value::<Vec<FileSpec>>(files).unwrap())
+    }
+
+    #[test]
+    fn the_path_and_unpacking_follow_from_the_url() {
+        for (file, path, unpack) in [
+            (json!({"url": "https://host/a/my%20data.csv?v=1"}), "my data.csv", false),
+            (json!({"url": "file:///srv/env.TAR.GZ"}), "env", true),
+            (json!({"url": "http://host/env.zip", "unpack": false}), "env.zip", false),
+            (json!({"content_base64": "aGk=\r\n", "path": "./a//b"}), "a/b", false),
+        ] {
+            let placement = placed(json!([file])).unwrap().remove(0);
+            assert_eq!((placement.path.to_str().unwrap(), placement.unpack), (path, unpack));
+        }
+    }
+
+    #[test]
+    fn a_file_cannot_go_outside_the_directory_or_into_another() {
+        for (files, field) in [
+            (json!([{"content": "", "path": "../x"}]), "files[0].path"),
+            (json!([{"content": "", "path": "/etc/x"}]), "files[0].path"),
+            (json!([{"content": ""}]), "files[0].path"),
+            (json!([{"url": "http://host/"}]), "files[0].path"),
+            (
+                json!([{"url": "http://host/a.zip"}, {"content": "", "path": "a/b"}]),
+                "files[1].path",
+            ),
+            (json!([{"url": "ftp://host/a"}]), "files[0].url"),
+            (json!([{"url": "file://data/a"}]), "files[0].url"),
+            (json!([{"url": "http://host/a", "sha256": "../../x"}]), "files[0].sha256"),
+            (json!([{"url": "http://host/a", "content": ""}]), "files[0]"),
+        ] {
+            assert_eq!(placed(files).unwrap_err().field.unwrap(), field);
+        }
+    }
+}
