@@ -1,55 +1,14 @@
 //! The `creel` commands.
 
 use std::fs;
-use std::path::Path;
-use std::process::Output;
 
 use nix::sys::signal::Signal;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::harness::{
-    Api, Cluster, Daemon, Master, creel, each, is_alive, items, text, until, until_some,
+    Cluster, Master, assert_fails, creel, each, is_alive, items, json, lines, start_dev, stdout,
+    text, until, until_some,
 };
-
-#[track_caller]
-fn stdout(output: Output) -> String {
-    assert!(output.status.success(), "{output:?}");
-    String::from_utf8(output.stdout).unwrap()
-}
-
-#[track_caller]
-fn json(output: Output) -> Value {
-    serde_json::from_str(&stdout(output)).unwrap()
-}
-
-#[track_caller]
-fn assert_fails(output: Output, code: i32, message: &str) {
-    assert!(
-        output.status.code() == Some(code)
-            && String::from_utf8_lossy(&output.stderr).contains(message),
-        "{output:?}"
-    );
-}
-
-/// Each line with its columns one space apart.
-fn lines(output: Output) -> Vec<String> {
-    stdout(output)
-        .lines()
-        .map(|line| line.split_whitespace().collect::<Vec<_>>().join(" "))
-        .collect()
-}
-
-pub fn start_dev(home: &Path) -> (Daemon, Api) {
-    let mut command = creel(home);
-    let dev = Daemon::try_start(
-        command.args(["dev", "--listen", "127.0.0.1:0", "--data-dir", "dev"]),
-        home.join("dev.log"),
-    )
-    .unwrap();
-    let admin =
-        Api::new(&dev.url, Some(fs::read_to_string(home.join("dev/admin.token")).unwrap().trim()));
-    (dev, admin)
-}
 
 #[test]
 fn dev_starts_a_cluster_that_commands_find_and_that_ends_with_all_its_processes() {

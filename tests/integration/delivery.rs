@@ -6,7 +6,7 @@ use std::net::TcpStream;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, Master, each, items, text, until};
+use crate::harness::{Cluster, Master, each, items, peak_kib, text, until};
 
 /// Sends a call and hangs up, so that it may or may not be applied.
 fn send_and_hang_up(master: &Master, call: &Value) {
@@ -130,10 +130,10 @@ fn twenty_million_containers_cost_constant_memory_and_are_listed_by_application(
     let cluster = Cluster::one_node(4);
     let (mut modest, mut greedy) = (cluster.master(), cluster.master());
     modest.ask(json!({"id": "x", "count": 5}));
-    let before = cluster.rm.resident_kib();
+    let before = peak_kib(cluster.rm.pid());
     assert_eq!(greedy.ask(json!({"id": "x", "count": 20_000_000}))["outstanding"], 20_000_000);
     // One byte a container would be 19 MiB.
-    assert!(cluster.rm.resident_kib() < before + 8 * 1024);
+    assert!(peak_kib(cluster.rm.pid()) < before + 8 * 1024);
 
     let apps = cluster.admin.get("/v1/apps");
     assert_eq!(

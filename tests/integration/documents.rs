@@ -7,8 +7,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::commands::start_dev;
-use crate::harness::{Api, Cluster, items, text};
+use crate::harness::{Api, Cluster, creel, items, start_dev, stdout, text, until_some};
 
 fn in_repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
@@ -122,4 +121,49 @@ fn the_example_master_counts_the_words_in_real_files_near_their_data() {
         (&admin.get(&app)["state"], items(&admin.get(&format!("{app}/requests"))["items"]).len()),
         (&"finished".into(), 6)
     );
+}
+
+#[test]
+fn the_example_job_files_and_the_client_crates_example_run() {
+    let home = tempfile::tempdir().unwrap();
+    let (_dev, admin) = start_dev(home.path());
+    let submit = |name: &str, flags: &[&str]| {
+        stdout(
+            creel(home.path())
+                .arg("submit")
+                .args(flags)
+                .arg(in_repository("examples").join(name))
+                .output()
+                .unwrap(),
+        )
+    };
+    assert_eq!(submit("pipeline.toml", &["--follow"]), "total 500500\n");
+    let sweep = submit("sweep.toml", &["--follow"]);
+    assert!(sweep.lines().count() == 8 && sweep.contains("rate 0.4: 10 steps\n"), "{sweep}");
+
+    let running = format!(
+        "/v1/apps/{}/containers?request_id=web&state=running",
+        submit("service.toml", &[]).trim()
+    );
+    let servers = until_some("both run", || {
+        Some(admin.get(&running)).filter(|page| items(&page["items"]).len() == 2)
+    });
+    for server in items(&servers["items"]) {
+        let mut curl = Command::new("curl");
+        curl.args([
+            "-sS",
+            "--retry",
+            "30",
+            "--retry-delay",
+            "1",
+            "--retry-connrefused",
+            text(&server["discovery"]["url"]),
+        ]);
+        assert_eq!(output_of(&mut curl, &admin), "Hello from Creel\n");
+    }
+
+    let greet = Path::new(env!("CARGO_BIN_EXE_creel")).with_file_name("examples/greet");
+    assert!(greet.exists(), "`make test` builds this example");
+    let greetings = output_of(&mut Command::new(greet), &admin);
+    assert_eq!(greetings.lines().filter(|line| line.starts_with("hello from node")).count(), 4);
 }

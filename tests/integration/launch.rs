@@ -1,14 +1,13 @@
 //! What a container's process gets, and how it is stopped.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::{Pid, Uid, User};
+use nix::sys::signal::Signal;
+use nix::unistd::{Uid, User};
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, Daemon, Master, each, is_alive, text, until, until_some};
+use crate::harness::{Cluster, Master, each, is_alive, signal, text, until, until_some};
 
 /// Starts `script`, and returns its grant and the first line that it prints.
 fn start(master: &mut Master, script: &str, stop_grace: &str) -> (Value, String) {
@@ -208,7 +207,7 @@ fn killing_a_supervisor_or_the_spawner_leaves_no_process_and_a_working_node() {
         panic!("{pids}")
     };
     for pid in [spawner, supervisor] {
-        kill(Pid::from_raw(pid.parse().unwrap()), Signal::SIGKILL).unwrap();
+        signal(pid, Signal::SIGKILL);
     }
     master.until("it has completed", |master| master.completed.len() == 1);
     assert!(text(&master.completed[0]["diagnostics"]).contains("supervisor was killed"));
@@ -239,10 +238,7 @@ fn logs_are_read_by_stream_and_offset_and_followed_to_the_end() {
 #[test]
 fn containers_never_run_as_root_unless_the_node_is_told_to() {
     let mut cluster = Cluster::start("");
-    std::fs::set_permissions(cluster.path(""), PermissionsExt::from_mode(0o755)).unwrap();
-    let node =
-        Daemon::try_start(&mut cluster.node_command("a", "a"), cluster.path("a.log")).unwrap();
-    cluster.nodes.insert("a".to_owned(), node);
+    cluster.add_node_with_default_account("a");
     let mut master = cluster.master();
     let script = format!(
         "id -u > own && cat own > /dev/stdout; cat '{}' > /dev/null",

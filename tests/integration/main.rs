@@ -2,13 +2,18 @@
 #![allow(clippy::unwrap_used)]
 
 mod access;
+mod allocate_loop;
+mod attempts;
 mod commands;
 mod delivery;
 mod documents;
 mod expiry;
+mod files;
 mod harness;
 mod input;
+mod jobs;
 mod launch;
 mod lists;
 mod locality;
 mod restarts;
+mod run;

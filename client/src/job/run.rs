@@ -6,12 +6,13 @@ use std::time::{Duration, Instant};
 use creel_common::ids::{ContainerId, RequestId};
 use creel_common::lifecycle::{FinalStatus, WaitReason, Warning};
 use creel_common::node::Exit;
+use creel_common::resource_request::Ask;
 use creel_common::time::Span;
 use creel_common::wire::{
     Completion, ContainersQuery, Grant, MAX_PAGE_ITEMS, Registered, RequestsQuery,
 };
 
-use super::state::{Job, Use, ask_for};
+use super::state::{Job, Use};
 use super::{Group, Next, Progress, Summary, TaskEnd};
 use crate::{Error, Event, Master, retrying};
 
@@ -111,14 +112,19 @@ impl<R: FnMut(Report)> Runner<'_, R> {
                 (progress.succeeded + progress.failed) as f64 / progress.total as f64,
             );
             let now = self.started.elapsed();
-            is_waiting |= self.state_wants(now);
-            let longest = if is_waiting { QUIET } else { LONGEST_POLL };
+            let longest = match (self.state_wants(now), is_waiting) {
+                // Warnings about an ask come with the reply, which must not be kept waiting.
+                (true, _) => Duration::ZERO,
+                (false, true) => QUIET,
+                (false, false) => LONGEST_POLL,
+            };
             let wait = self
                 .job
                 .next_change()
                 .map_or(longest, |time| time.saturating_sub(now).min(longest));
 
-            let update = self.master.next(Span::from_millis(wait.as_millis() as u64 + 1)).await?;
+            let update =
+                self.master.next(Span::from_millis(wait.as_micros().div_ceil(1000) as u64)).await?;
             is_waiting = update.outstanding > 0;
             if !update.events.is_empty() {
                 last_event = Instant::now();
@@ -131,7 +137,7 @@ impl<R: FnMut(Report)> Runner<'_, R> {
         }
     }
 
-    /// Notes the changes to the blacklist and the counts. True if any group has tasks to place.
+    /// Notes the changes to the blacklist and the counts. True if it asked for anything.
     fn state_wants(&mut self, now: Duration) -> bool {
         let avoided = self.job.avoided_nodes(now);
         // Asking again is how the master learns that it has left a group with nowhere to go.
@@ -140,14 +146,18 @@ impl<R: FnMut(Report)> Runner<'_, R> {
             self.master.set_blacklisted(node, avoided.contains(node));
         }
         self.blacklist = avoided;
-        let demand = self.job.demand(now);
-        for (group, count) in &demand {
-            let before = self.asked.insert(group.name.clone(), *count);
-            if has_grown || before != Some(*count) {
-                self.master.ask(ask_for(group, *count, before.is_some()));
+        let mut has_asked = false;
+        for (group, count) in self.job.demand(now) {
+            match self.asked.insert(group.name.clone(), count) {
+                None => self.master.ask(group.ask(count)),
+                Some(before) if before == count && !has_grown => continue,
+                Some(_) => {
+                    self.master.ask(Ask { count: Some(count), ..Ask::new(group.name.clone()) })
+                }
             }
+            has_asked = true;
         }
-        !demand.is_empty()
+        has_asked
     }
 
     fn on_event(&mut self, event: Event) {

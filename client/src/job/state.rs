@@ -8,7 +8,6 @@ use creel_common::launch::LaunchSpec;
 use creel_common::lifecycle::CompletionReason;
 use creel_common::names::HostName;
 use creel_common::node::Exit;
-use creel_common::resource_request::Ask;
 use creel_common::wire::Container;
 
 use super::avoidance::{Avoidance, Evidence};
@@ -218,15 +217,6 @@ impl Job {
                 .map(|tasks| tasks.group.name.clone())
                 .collect(),
         })
-    }
-}
-
-/// The whole ask the first time, and after that only the count.
-pub fn ask_for(group: &Group, count: u64, is_known: bool) -> Ask {
-    if is_known {
-        Ask { count: Some(count), ..Ask::new(group.name.clone()) }
-    } else {
-        group.ask(count)
     }
 }
 

@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::PathBuf;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{Api, Daemon, Master, creel, text};
+use super::{Api, Daemon, Master, creel, text, until_some};
 
 /// Its fields are dropped in this order: the nodes stop their containers first.
 pub struct Cluster {
@@ -23,6 +24,19 @@ fn start_rm(directory: &TempDir, listen: &str) -> Daemon {
     let mut command = creel(directory.path());
     command.args(["rm", "--data-dir", "rm", "--config", "creel.toml", "--listen", listen]);
     Daemon::try_start(&mut command, directory.path().join("rm.log")).unwrap()
+}
+
+/// A `creel dev`, and its admin.
+pub fn start_dev(home: &Path) -> (Daemon, Api) {
+    let mut command = creel(home);
+    let dev = Daemon::try_start(
+        command.args(["dev", "--listen", "127.0.0.1:0", "--data-dir", "dev"]),
+        home.join("dev.log"),
+    )
+    .unwrap();
+    let admin =
+        Api::new(&dev.url, Some(fs::read_to_string(home.join("dev/admin.token")).unwrap().trim()));
+    (dev, admin)
 }
 
 impl Cluster {
@@ -104,13 +118,42 @@ impl Cluster {
         self.admin.with_token(Some(text(&self.admin.post("/v1/admin/tokens", token)["token"])))
     }
 
-    /// Runs a client command as the admin.
-    pub fn creel(&self, arguments: &[&str]) -> Output {
+    /// A client command, as the admin.
+    pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = creel(self.directory.path());
         command
             .env("CREEL_URL", &self.rm.url)
-            .env("CREEL_TOKEN", self.admin.token.as_ref().unwrap());
-        command.args(arguments).output().unwrap()
+            .env("CREEL_TOKEN", self.admin.token.as_ref().unwrap())
+            .args(arguments);
+        command
+    }
+
+    pub fn creel(&self, arguments: &[&str]) -> Output {
+        self.command(arguments).output().unwrap()
+    }
+
+    /// Waits for an application to end and for its containers to be gone, and returns it.
+    pub fn ended(&self, app: &str) -> Value {
+        let has_ended = |app: &Value| !app["finished_at"].is_null() && app["live_containers"] == 0;
+        until_some("it has ended", || {
+            Some(self.admin.get(&format!("/v1/apps/{app}"))).filter(has_ended)
+        })
+    }
+
+    /// What has been written to a file in the cluster's directory, if anything.
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap_or_default()
+    }
+
+    /// A node that runs containers as its default account, which under root is another one.
+    pub fn add_node_with_default_account(&mut self, name: &str) {
+        fs::set_permissions(self.path(""), PermissionsExt::from_mode(0o755)).unwrap();
+        let node = Daemon::try_start(
+            &mut self.node_command(name, name),
+            self.path(&format!("{name}.log")),
+        )
+        .unwrap();
+        self.nodes.insert(name.to_owned(), node);
     }
 
     /// Shell code that waits until the gate is opened, or the test is over.

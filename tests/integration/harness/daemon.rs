@@ -25,6 +25,23 @@ pub fn is_alive(pid: &str) -> bool {
         .is_ok_and(|stat| !stat.contains(") Z "))
 }
 
+/// The most memory that a process has had.
+pub fn peak_kib(pid: u32) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmHWM:"))
+        .unwrap()
+        .trim()
+        .trim_end_matches(" kB")
+        .parse()
+        .unwrap()
+}
+
+pub fn signal(pid: impl ToString, signal: Signal) {
+    kill(Pid::from_raw(pid.to_string().trim().parse().unwrap()), signal).unwrap();
+}
+
 pub struct Daemon {
     process: Child,
     pub url: String,
@@ -64,7 +81,7 @@ impl Daemon {
     pub fn signal(&mut self, signal: Signal) {
         // Until it has been waited for, its PID cannot be another's.
         if self.process.try_wait().unwrap().is_none() {
-            kill(Pid::from_raw(self.pid().cast_signed()), signal).unwrap();
+            self::signal(self.pid(), signal);
         }
     }
 
@@ -73,18 +90,6 @@ impl Daemon {
         self.signal(signal);
         self.signal(Signal::SIGCONT);
         self.process.wait().unwrap().code()
-    }
-
-    pub fn resident_kib(&self) -> u64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
-        status
-            .lines()
-            .find_map(|line| line.strip_prefix("VmRSS:"))
-            .unwrap()
-            .trim()
-            .trim_end_matches(" kB")
-            .parse()
-            .unwrap()
     }
 }
 

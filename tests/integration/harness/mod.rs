@@ -2,6 +2,7 @@
 
 mod api;
 mod cluster;
+mod command;
 mod daemon;
 mod master;
 
@@ -10,8 +11,9 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 pub use api::Api;
-pub use cluster::Cluster;
-pub use daemon::{Daemon, creel, is_alive};
+pub use cluster::{Cluster, start_dev};
+pub use command::{Running, assert_fails, json, lines, stdout};
+pub use daemon::{Daemon, creel, is_alive, peak_kib, signal};
 pub use master::Master;
 
 /// Long, because it is reached only by a test that is failing.
