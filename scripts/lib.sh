@@ -38,3 +38,32 @@ target_dir() {
 }
 
 docker_answers() { have docker && docker info >/dev/null 2>&1; }
+
+# Starts a dev cluster with the binary given, and exports CREEL_URL and CREEL_TOKEN for it.
+# It takes the EXIT trap, so the cluster lasts as long as this shell.
+start_dev_cluster() {
+    local line
+    cluster_dir=$(mktemp -d -t creel-dev.XXXXXX)
+    trap stop_dev_cluster EXIT
+    mkfifo "$cluster_dir/ready"
+    # With a state directory of its own, the user's other commands do not find this cluster.
+    XDG_STATE_HOME=$cluster_dir/state "$1" dev --listen 127.0.0.1:0 \
+        --data-dir "$cluster_dir/data" >"$cluster_dir/ready" 2>"$cluster_dir/log" &
+    cluster_pid=$!
+    if ! read -r -t 60 line <"$cluster_dir/ready"; then
+        cat "$cluster_dir/log" >&2
+        die "the dev cluster did not start"
+    fi
+    CREEL_URL=${line#listening on }
+    CREEL_TOKEN=$(cat "$cluster_dir/data/admin.token")
+    export CREEL_URL CREEL_TOKEN
+}
+
+stop_dev_cluster() {
+    if [ -n "${cluster_pid:-}" ]; then
+        # Ctrl-C may have reached it first.
+        kill "$cluster_pid" 2>/dev/null || true
+        wait "$cluster_pid" || true
+    fi
+    rm -rf "$cluster_dir"
+}
