@@ -3,9 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
-use creel_client::job::{self, FileEntry, Group, Next, Report, Summary};
+use creel_client::job::{self, Group, Next, Report, Summary};
 use creel_client::{Client, Master};
 use creel_common::ids::AppId;
+use creel_common::launch::FileSpec;
 use creel_common::lifecycle::CompletionReason;
 use creel_common::names::{HostName, Rack};
 use creel_common::resources::{Resource, Resources};
@@ -129,7 +130,7 @@ impl Args {
             relax_locality: Some(!self.strict),
             max_per_node: self.max_per_node,
             env: self.env.iter().cloned().collect(),
-            files: self.files.iter().cloned().map(FileEntry::Named).collect(),
+            files: self.files.iter().map(|name| FileSpec::at_url(name)).collect(),
             chdir: self
                 .chdir
                 .as_ref()
@@ -170,7 +171,10 @@ pub async fn run(args: Args) -> Result<()> {
 
     let result = tokio::select! {
         result = run_job(&client, app, group, &console) => result,
-        unwritable = &mut closed => Err(unwritable?.err().map_or_else(|| anyhow!("the output was closed"), Into::into)),
+        unwritable = &mut closed => {
+            output::note(format_args!("creel: the output is closed, so the rest of {app} is killed"));
+            Err(unwritable?.err().map_or_else(|| anyhow!("the output is closed"), Into::into))
+        }
         () = terminated => Err(anyhow!("interrupted, so {app} is killed")),
         _ = hung_up.recv() => Err(anyhow!("the terminal hung up, so {app} is killed")),
     };

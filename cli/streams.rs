@@ -1,6 +1,6 @@
 //! Follows the output of many containers at once, whole line by whole line.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -31,7 +31,7 @@ pub struct Streams {
     room: Arc<Semaphore>,
     followers: JoinSet<(ContainerId, bool)>,
     by_container: HashMap<ContainerId, AbortHandle>,
-    unread: u64,
+    unread: HashSet<ContainerId>,
 }
 
 impl Streams {
@@ -45,14 +45,12 @@ impl Streams {
             room,
             followers: JoinSet::new(),
             by_container: HashMap::new(),
-            unread: 0,
+            unread: HashSet::new(),
         }
     }
 
     pub fn follow(&mut self, id: ContainerId) {
-        while let Some(ended) = self.followers.try_join_next() {
-            self.count(ended.ok());
-        }
+        self.collect_ended();
         let (client, console, room, only) =
             (self.client.clone(), self.console.clone(), self.room.clone(), self.only);
         let follower = self.followers.spawn(async move {
@@ -81,6 +79,7 @@ impl Streams {
     /// Stops waiting for a container whose node is lost, and may never close the connection.
     pub fn abandon(&mut self, id: ContainerId) {
         self.by_container.remove(&id).inspect(|follower| follower.abort());
+        self.unread.remove(&id);
     }
 
     /// Waits for the end of all the output. It is an error if any was cut short.
@@ -88,14 +87,18 @@ impl Streams {
         while let Some(ended) = self.followers.join_next().await {
             self.count(ended.ok());
         }
-        ensure!(self.unread == 0, "the output of {} containers could not all be read", self.unread);
+        ensure!(
+            self.unread.is_empty(),
+            "the output of {} containers could not all be read",
+            self.unread.len()
+        );
         Ok(())
     }
 
     fn count(&mut self, ended: Option<(ContainerId, bool)>) {
-        if let Some((id, is_whole)) = ended {
-            self.by_container.remove(&id);
-            self.unread += u64::from(!is_whole);
+        if let Some((id, is_whole)) = ended.filter(|(id, _)| self.by_container.remove(id).is_some())
+        {
+            self.unread.extend((!is_whole).then_some(id));
         }
     }
 
@@ -127,9 +130,29 @@ impl Streams {
             }
             match page.next {
                 Some(_) => {}
-                None if app.state.has_ended() && app.live_containers == 0 => return Ok(app),
+                None if app.state.has_ended() && app.live_containers == 0 => {
+                    return self.abandon_lost().await.map(|()| app);
+                }
                 None => tokio::time::sleep(LIST_INTERVAL).await,
             }
+        }
+    }
+
+    async fn abandon_lost(&mut self) -> Result<(), Error> {
+        self.collect_ended();
+        for id in self.by_container.keys().chain(&self.unread).copied().collect::<Vec<_>>() {
+            if retrying(|| self.client.container(id), |_| ()).await?.reason
+                == Some(CompletionReason::NodeLost)
+            {
+                self.abandon(id);
+            }
+        }
+        Ok(())
+    }
+
+    fn collect_ended(&mut self) {
+        while let Some(ended) = self.followers.try_join_next() {
+            self.count(ended.ok());
         }
     }
 }

@@ -99,9 +99,18 @@ CREATE TABLE grants (
 CREATE TABLE launches (
     app BIGINT NOT NULL,
     container BIGINT NOT NULL,
-    spec TEXT NOT NULL, -- JSON
+    spec TEXT NOT NULL, -- JSON, without the inline content of its files
+    files TEXT, -- the digest in file_lists, if it has files
     PRIMARY KEY (app, container)
 ) WITHOUT ROWID;
+
+-- A job sends the same files with every launch, so each distinct list is stored once.
+CREATE TABLE file_lists (
+    app BIGINT NOT NULL,
+    digest TEXT NOT NULL,
+    files TEXT NOT NULL, -- JSON
+    PRIMARY KEY (app, digest)
+);
 
 CREATE TABLE starts (
     app BIGINT NOT NULL,

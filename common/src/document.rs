@@ -4,10 +4,10 @@ use std::fmt;
 use std::io::Read;
 use std::path::Path;
 
+use serde::Deserializer;
 use serde::de::{
     self, DeserializeOwned, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor,
 };
-use serde::{Deserialize, Deserializer};
 
 use crate::input::{explain, parse_json};
 use crate::problem::Problem;
@@ -46,7 +46,7 @@ impl Document {
 
     /// No TOML document starts with a brace.
     fn is_json(&self) -> bool {
-        self.text.trim_start().starts_with('{')
+        self.name.ends_with(".json") || self.text.trim_start().starts_with('{')
     }
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, DocumentError> {
@@ -137,30 +137,4 @@ impl<'de> Visitor<'de> for FailAt<'_> {
         }
         Err(de::Error::custom("here"))
     }
-}
-
-/// Reads a `T` from a string or from a table, keeping the table's own errors.
-pub fn text_or_table<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
-    deserializer: D,
-    from_text: fn(&str) -> T,
-) -> Result<T, D::Error> {
-    struct Either<T>(fn(&str) -> T);
-
-    impl<'de, T: Deserialize<'de>> Visitor<'de> for Either<T> {
-        type Value = T;
-
-        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-            f.write_str("a string or an object")
-        }
-
-        fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
-            Ok(self.0(text))
-        }
-
-        fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<T, A::Error> {
-            T::deserialize(de::value::MapAccessDeserializer::new(map))
-        }
-    }
-
-    deserializer.deserialize_any(Either(from_text))
 }

@@ -167,3 +167,40 @@ fn a_job_saved_on_windows_runs_and_a_failure_or_a_mistake_is_reported() {
     );
     assert_eq!(items(&cluster.admin.get("/v1/apps")["items"]).len(), 1);
 }
+
+#[test]
+fn following_a_job_ends_with_it_although_a_node_froze_with_its_output_open() {
+    let mut cluster =
+        Cluster::with_nodes("[timeouts]\nnode = \"3s\"", &[("a", "r1"), ("b", "r1")], 1);
+    let script = format!(
+        "echo on $CREEL_NODE_NAME; if [ $CREEL_NODE_NAME = a ]; then {}; fi",
+        cluster.wait_at("never")
+    );
+    let job = json!({"am": {"nodes": ["b"]}, "groups": [{"name": "t", "nodes": ["a"], "command": ["sh", "-c", script]}]});
+    fs::write(cluster.path("job.json"), job.to_string()).unwrap();
+    let mut submit = Running::start(&mut cluster.command(&["submit", "--follow", "job.json"]));
+    assert_eq!(submit.line(), "on a");
+    cluster.node("a").signal(Signal::SIGSTOP);
+    until("it has exited", || submit.process.try_wait().unwrap().is_some());
+    let (code, lines, _) = submit.end();
+    assert_eq!((code, lines), (Some(0), vec!["on b".to_owned()]));
+}
+
+#[test]
+fn a_file_that_every_task_gets_is_stored_once_and_is_not_repeated_in_lists() {
+    let cluster = Cluster::one_node(2);
+    fs::write(cluster.path("data"), vec![b'x'; 300_000]).unwrap();
+    let app = submit(
+        &cluster,
+        &json!({"groups": [{"name": "t", "count": 20, "files": ["data"], "command": ["test", "-s", "data"]}]}),
+    );
+    assert_eq!(cluster.ended(&app)["state"], "finished");
+    let listed = containers(&cluster, &app, "limit=1000");
+    assert!(listed.len() == 21 && json!(listed).to_string().len() < 100_000);
+    // Twenty copies would be 8 MB.
+    let stored: u64 = ["rm/creel.db", "rm/creel.db-wal"]
+        .iter()
+        .map(|file| cluster.path(file).metadata().unwrap().len())
+        .sum();
+    assert!(stored < 6_000_000, "{stored}");
+}

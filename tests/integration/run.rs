@@ -162,7 +162,13 @@ fn a_reader_that_has_had_enough_ends_the_run_cleanly() {
     let mut run = Running::start(&mut cluster.command(&["run", "--", "sh", "-c", &script]));
     assert_eq!(run.line(), "y");
     run.stdout = None;
-    assert_eq!(run.end(), (Some(0), Vec::new(), String::new()));
+    let (code, _, notes) = run.end();
+    assert!(
+        code == Some(0)
+            && notes.starts_with("creel: the output is closed")
+            && notes.lines().count() == 1,
+        "{notes}"
+    );
     assert_eq!(only_app(&cluster)["state"], "killed");
 }
 

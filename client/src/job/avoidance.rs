@@ -6,6 +6,8 @@ use std::time::Duration;
 use creel_common::names::HostName;
 
 const FAILURES_IN_A_ROW: u32 = 3;
+const FORGOTTEN_AFTER: Duration = Duration::from_secs(600);
+const TIME_TO_MOVE: Duration = Duration::from_secs(2);
 const LONG: Duration = Duration::from_secs(60);
 /// Enough for a retry to land elsewhere if there is room, and little to lose if there is not.
 const BRIEF: Duration = Duration::from_secs(5);
@@ -17,12 +19,15 @@ pub enum Evidence {
     LaunchFailed,
     /// The task failed, and its retry is all that is left to place, so avoiding the node is free.
     OnlyRetryLeft,
+    /// A service's task failed, and restarts at this time. It should move if it can, and never stay down.
+    Restarting(Duration),
     TaskFailed,
 }
 
 #[derive(Debug, Default)]
 pub struct Avoidance {
-    failures_in_a_row: BTreeMap<HostName, u32>,
+    /// How many, and when the last was.
+    failures_in_a_row: BTreeMap<HostName, (u32, Duration)>,
     avoided_until: BTreeMap<HostName, Duration>,
     /// Nodes that were avoided, but turned out to be all there is.
     needed_until: BTreeMap<HostName, Duration>,
@@ -35,10 +40,11 @@ impl Avoidance {
     }
 
     pub fn on_failure(&mut self, node: &HostName, evidence: Evidence, now: Duration) {
-        let failures = self.failures_in_a_row.entry(node.clone()).or_default();
-        *failures += 1;
+        let (failures, last) = self.failures_in_a_row.entry(node.clone()).or_default();
+        (*failures, *last) = (if now - *last > FORGOTTEN_AFTER { 1 } else { *failures + 1 }, now);
         let span = match evidence {
             _ if self.needed_until.contains_key(node) => return,
+            Evidence::Restarting(time) => time.saturating_sub(now) + TIME_TO_MOVE,
             _ if *failures >= FAILURES_IN_A_ROW => LONG,
             Evidence::LaunchFailed => LONG,
             Evidence::OnlyRetryLeft => BRIEF,

@@ -14,6 +14,7 @@ use creel_common::wire::{MasterSpec, Submission};
 use serde::{Deserialize, Serialize};
 
 use super::Group;
+use super::local_files::read_local_files;
 
 /// The file in which the built-in master finds its groups, when it runs in the cluster.
 pub const MASTER_JOB_FILE: &str = "job.json";
@@ -71,6 +72,10 @@ impl JobFile {
             }
             _ => {}
         }
+        if let Some(launch) = self.am.as_mut().and_then(|am| am.launch.as_mut()) {
+            launch.files = read_local_files(&launch.files, base)
+                .map_err(|problem| problem.within("am.launch"))?;
+        }
         Problem::check_limit("groups", self.groups.len(), MAX_GROUPS, "groups")?;
         for at in 0..self.groups.len() {
             let checked =
@@ -108,7 +113,7 @@ fn use_built_in_master(submission: &mut Submission, groups: Vec<Group>) {
     let am = submission.am.get_or_insert_default();
     // A supervisor starts it, so that path is the node's own `creel`, wherever it is installed.
     am.launch =
-        Some(LaunchSpec { files: vec![job], ..LaunchSpec::command(["/proc/self/exe", "am"]) });
+        Some(LaunchSpec { files: [job].into(), ..LaunchSpec::command(["/proc/self/exe", "am"]) });
     // It is all but idle, and a share of a CPU would keep a task that needs them all off its node.
     am.resources.get_or_insert_with(|| {
         let mut resources = Resources::default();
@@ -205,6 +210,12 @@ mod tests {
             (JOB.replace("[\"prepare\"]", "[\"train\"]"), 11, "in a circle"),
             (JOB.replace("[\"true\"]", "[\"@task.indx@\"]"), 10, "did you mean `index`?"),
             (JOB.replace("\"train\"", "\"prepare\""), 9, "already a group"),
+            (JOB.replace("memory", "memroy"), 3, "did you mean `memory`?"),
+            (
+                "[am.launch]\ncommand = [\"x\"]\nfiles = [\"no-such-file\"]".to_owned(),
+                3,
+                "No such file",
+            ),
             (JOB.replace("2GiB", "2 gigs"), 3, "such as 512MiB"),
             (format!("{JOB}restart = \"allways\""), 12, "did you mean `always`?"),
             (format!("{JOB}files = [\"no-such-file\"]"), 12, "No such file"),

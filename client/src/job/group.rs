@@ -1,22 +1,20 @@
 //! A group: some number of tasks that run the same command, under one request ID.
 
 use std::collections::BTreeMap;
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::sync::Arc;
 
-use creel_common::document::text_or_table;
 use creel_common::ids::RequestId;
 use creel_common::labels::LabelKey;
-use creel_common::launch::{FileSpec, LaunchSpec, archive_stem};
+use creel_common::launch::{FileSpec, LaunchSpec};
 use creel_common::names::{HostName, Rack};
 use creel_common::problem::{Code, Problem};
 use creel_common::resource_request::{Ask, LocalityLevel};
 use creel_common::resources::Resources;
 use creel_common::time::Span;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 
-/// So that, as base64 and then inside a job that is itself sent inline, it stays within the limit.
-const MAX_LOCAL_FILE_BYTES: u64 = 1 << 20;
+use super::local_files::read_local_files;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -26,31 +24,6 @@ pub enum Restart {
     OnFailure,
     /// Whenever a task ends, with back-off: a service.
     Always,
-}
-
-/// An item of a group's `files`.
-#[derive(Debug, Clone, PartialEq, Serialize)]
-#[serde(untagged)]
-pub enum FileEntry {
-    /// A URL, or the path of a file on the submitter's machine.
-    Named(String),
-    Spec(FileSpec),
-}
-
-impl<'de> Deserialize<'de> for FileEntry {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        #[serde(from = "FileSpec")]
-        struct Entry(FileEntry);
-
-        impl From<FileSpec> for Entry {
-            fn from(spec: FileSpec) -> Self {
-                Self(FileEntry::Spec(spec))
-            }
-        }
-
-        text_or_table(deserializer, |name| Entry(Self::Named(name.to_owned()))).map(|entry| entry.0)
-    }
 }
 
 /// Besides its own fields, it has those of an ask and of a launch spec. They are spelt out,
@@ -86,8 +59,9 @@ pub struct Group {
     pub command: Vec<String>,
     #[serde(default)]
     pub env: BTreeMap<String, String>,
-    #[serde(default)]
-    pub files: Vec<FileEntry>,
+    /// Here a `url` may also be the path of a file on the submitter's machine.
+    #[serde(default, deserialize_with = "FileSpec::deserialize_list")]
+    pub files: Arc<[FileSpec]>,
     pub chdir: Option<String>,
     #[serde(default)]
     pub discovery: BTreeMap<String, String>,
@@ -117,7 +91,7 @@ impl Group {
             max_per_rack: None,
             command,
             env: BTreeMap::new(),
-            files: Vec::new(),
+            files: Arc::default(),
             chdir: None,
             discovery: BTreeMap::new(),
             timeout: None,
@@ -136,15 +110,7 @@ impl Group {
     /// Reads the local files that it names, relative to `base`, and checks all that can be
     /// checked without a cluster.
     pub fn prepare(&mut self, base: &Path) -> Result<(), Problem> {
-        for (at, entry) in self.files.iter_mut().enumerate() {
-            if let FileEntry::Named(name) = entry
-                && !name.contains("://")
-            {
-                let spec = read_local(&base.join(&*name))
-                    .map_err(|detail| Problem::invalid(format!("files[{at}]"), detail))?;
-                *entry = FileEntry::Spec(spec);
-            }
-        }
+        self.files = read_local_files(&self.files, base)?;
         if self.name.is_master() {
             return Err(Problem::invalid(
                 "name",
@@ -196,45 +162,6 @@ impl Group {
     /// With `@task.index@` still in it.
     pub(super) fn spec(&self) -> LaunchSpec {
         let Self { command, env, files, chdir, discovery, timeout, stop_grace, .. } = self.clone();
-        let file = |entry| match entry {
-            FileEntry::Named(url) => FileSpec { url: Some(url), ..FileSpec::default() },
-            FileEntry::Spec(spec) => spec,
-        };
-        LaunchSpec {
-            command,
-            env,
-            files: files.into_iter().map(file).collect(),
-            chdir,
-            discovery,
-            timeout,
-            stop_grace,
-        }
+        LaunchSpec { command, env, files, chdir, discovery, timeout, stop_grace }
     }
-}
-
-/// A local file, to be sent with the launch under its own name.
-fn read_local(path: &Path) -> Result<FileSpec, String> {
-    let cannot_read = |error: std::io::Error| format!("cannot read {}: {error}", path.display());
-    let metadata = path.metadata().map_err(cannot_read)?;
-    let Some(name) = path.file_name().and_then(|name| name.to_str()).filter(|_| metadata.is_file())
-    else {
-        return Err(format!(
-            "{} is not a file; to send a folder, make a .tar.gz or .zip of it",
-            path.display()
-        ));
-    };
-    if metadata.len() > MAX_LOCAL_FILE_BYTES {
-        return Err(format!(
-            "{} is over the 1 MiB that can be sent with a job; give an http(s):// URL, or a file:// URL if the nodes have that path",
-            path.display()
-        ));
-    }
-    let bytes = std::fs::read(path).map_err(cannot_read)?;
-    Ok(match archive_stem(name) {
-        Some(folder) => FileSpec { unpack: Some(true), ..FileSpec::inline(folder, &bytes) },
-        None => FileSpec {
-            executable: metadata.permissions().mode() & 0o100 != 0,
-            ..FileSpec::inline(name, &bytes)
-        },
-    })
 }

@@ -3,12 +3,13 @@
 mod avoidance;
 mod file;
 mod group;
+mod local_files;
 mod outcome;
 mod run;
 mod state;
 mod tasks;
 
 pub use file::{JobFile, MASTER_JOB_FILE};
-pub use group::{FileEntry, Group, Restart};
+pub use group::{Group, Restart};
 pub use outcome::{Next, Progress, Summary, TaskEnd};
 pub use run::{Report, run};

@@ -189,9 +189,11 @@ impl<R: FnMut(Report)> Runner<'_, R> {
     fn on_warning(&mut self, Warning { code, detail, request_id }: Warning) {
         if code == WaitReason::Excluded.as_str() && !self.blacklist.is_empty() {
             self.job.on_excluded(self.started.elapsed());
-        } else if let Some(request) = request_id {
+        } else if let Some(request) = request_id
+            && self.noted.insert((request.clone(), code.clone()))
+        {
             // Those about no request are of lost races, which the job has already allowed for.
-            self.note(&request, &code, &detail);
+            (self.report)(Report::Note(format!("{request}: {detail} ({code})")));
         }
     }
 
@@ -203,14 +205,8 @@ impl<R: FnMut(Report)> Runner<'_, R> {
         };
         for request in &page.items {
             if let Some((reason, detail)) = request.reason.zip(request.detail.as_ref()) {
-                self.note(&request.id, reason.as_str(), detail);
+                self.on_warning(Warning::new(reason.as_str(), detail).about(&request.id));
             }
-        }
-    }
-
-    fn note(&mut self, request: &RequestId, code: &str, detail: &str) {
-        if self.noted.insert((request.clone(), code.to_owned())) {
-            (self.report)(Report::Note(format!("{request}: {detail} ({code})")));
         }
     }
 }

@@ -130,8 +130,9 @@ impl Job {
         if end.is_success() {
             self.avoidance.on_success(&end.node);
         } else if is_own_doing(end.exit.reason) {
-            let evidence = match end.exit.reason {
-                CompletionReason::LaunchFailed => Evidence::LaunchFailed,
+            let evidence = match (end.exit.reason, tasks.restarts_at(task)) {
+                (CompletionReason::LaunchFailed, _) => Evidence::LaunchFailed,
+                (_, Some(time)) => Evidence::Restarting(time),
                 _ if next == Next::RunAgain && tasks.queued() == 1 => Evidence::OnlyRetryLeft,
                 _ => Evidence::TaskFailed,
             };
@@ -331,6 +332,18 @@ mod tests {
             );
             run.now += Duration::from_millis(delay);
             assert_eq!((run.demand().len(), run.job.summary()), (1, None));
+        }
+    }
+
+    #[test]
+    fn a_crashing_service_is_never_kept_down_for_long_by_avoiding_its_node() {
+        let mut run = Run::new(json!([{"name": "s", "restart": "always"}]));
+        for delay in [500, 1000, 2000, 4000] {
+            run.task("s", "n", Exited, 1);
+            run.now += Duration::from_millis(delay);
+            assert_eq!((run.demand().len(), run.job.avoided_nodes(run.now).len()), (1, 1));
+            run.now += Duration::from_secs(2);
+            assert_eq!(run.job.avoided_nodes(run.now).len(), 0);
         }
     }
 

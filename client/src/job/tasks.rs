@@ -127,6 +127,10 @@ impl Tasks {
             .extend(self.resting.extract_if(.., |_, until| *until <= now).map(|(task, _)| task));
     }
 
+    pub fn restarts_at(&self, task: u64) -> Option<Duration> {
+        self.resting.get(&task).copied()
+    }
+
     pub fn next_rested(&self) -> Option<Duration> {
         self.resting.values().min().copied()
     }

@@ -1,19 +1,22 @@
 //! Files to place in a container's working directory before it starts.
 
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use serde::{Deserialize, Serialize};
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{self, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
 use url::Url;
 use utoipa::ToSchema;
 
-use crate::problem::Problem;
+use crate::problem::{Code, Problem};
 use crate::text::quoted;
 
 const MAX_FILES: usize = 256;
-/// Inline content is stored with every launch, so anything larger belongs behind a URL.
-pub const MAX_INLINE_BYTES: usize = 2 << 20;
+/// Inline content travels with every launch, so anything larger belongs behind a URL.
+const MAX_INLINE_BYTES: usize = 2 << 20;
 
 /// One file or archive. It has exactly one of `content`, `content_base64` and `url`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -83,6 +86,17 @@ impl FileSpec {
         }
     }
 
+    /// Reads a list of files, in which a plain string is short for its `url`.
+    pub fn deserialize_list<'de, D: Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<Arc<[Self]>, D::Error> {
+        Ok(Vec::<Item>::deserialize(deserializer)?.into_iter().map(|item| item.0).collect())
+    }
+
+    pub fn at_url(url: &str) -> Self {
+        Self { url: Some(url.to_owned()), ..Self::default() }
+    }
+
     pub fn bytes(&self) -> usize {
         [&self.path, &self.content, &self.content_base64, &self.url]
             .into_iter()
@@ -104,7 +118,7 @@ impl FileSpec {
             (None, None, Some(url)) => Source::Url(parse_url(url)?),
             _ => {
                 return Err(Problem::new(
-                    crate::problem::Code::InvalidField,
+                    Code::InvalidField,
                     "a file needs exactly one of content, content_base64 and url",
                 ));
             }
@@ -141,6 +155,32 @@ impl FileSpec {
             ));
         }
         Ok(Placement { path, source, sha256, unpack, executable: self.executable })
+    }
+}
+
+/// Written out, since an untagged enum would lose the cause from an object's errors.
+#[derive(Default)]
+struct Item(FileSpec);
+
+impl<'de> Deserialize<'de> for Item {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Self::default())
+    }
+}
+
+impl<'de> Visitor<'de> for Item {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("a string or an object")
+    }
+
+    fn visit_str<E: de::Error>(self, url: &str) -> Result<Self, E> {
+        Ok(Self(FileSpec::at_url(url)))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Self, A::Error> {
+        FileSpec::deserialize(MapAccessDeserializer::new(map)).map(Self)
     }
 }
 

@@ -4,11 +4,12 @@ mod files;
 mod tokens;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
 
-pub use files::{FileSpec, MAX_INLINE_BYTES, Placement, Source, archive_stem, contained};
+pub use files::{FileSpec, Placement, Source, archive_stem, contained};
 pub use tokens::LaunchContext;
 use tokens::Token;
 
@@ -34,9 +35,14 @@ pub struct LaunchSpec {
     pub command: Vec<String>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub env: BTreeMap<String, String>,
-    /// Placed in the working directory first.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub files: Vec<FileSpec>,
+    /// Placed in the working directory first. Records show them without their inline content.
+    #[serde(
+        default,
+        deserialize_with = "FileSpec::deserialize_list",
+        skip_serializing_if = "<[_]>::is_empty"
+    )]
+    #[schema(value_type = Vec<FileSpec>)]
+    pub files: Arc<[FileSpec]>,
     /// Where the process starts, if not in its own working directory. It may hold tokens.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub chdir: Option<String>,
@@ -98,6 +104,20 @@ impl LaunchSpec {
     /// Its files, checked, and with their defaults filled in.
     pub fn placements(&self) -> Result<Vec<Placement>, Problem> {
         files::placements(&self.files)
+    }
+
+    /// The spec as records show it, since many containers may repeat the same large files.
+    pub fn without_inline_content(&self) -> Self {
+        let outline =
+            |FileSpec { path, url, sha256, unpack, executable, .. }: &FileSpec| FileSpec {
+                path: path.clone(),
+                url: url.clone(),
+                sha256: sha256.clone(),
+                unpack: *unpack,
+                executable: *executable,
+                ..FileSpec::default()
+            };
+        Self { files: self.files.iter().map(outline).collect(), ..self.clone() }
     }
 
     /// The spec for one task of a job: `@task.index@` is replaced, and `CREEL_TASK` is set.

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use crate::text::{ParseError, check_word, quoted, refuse, text_value};
+use crate::text::{ParseError, check_word, nearest, quoted, refuse, text_value};
 
 /// One whole CPU, GPU or custom resource, in the thousandths that they are counted in.
 pub const UNIT: u64 = 1000;
@@ -75,6 +75,9 @@ impl Resource {
                 "{} is not an amount of memory: give MiB, or a number and a unit such as 512MiB or 4GiB",
                 quoted(text)
             ),
+            _ if nearest(self.name(), ["memory"]).is_some() => {
+                refuse!("{} is not an amount of {self}; did you mean `memory`?", quoted(text))
+            }
             _ => refuse!("{} is not an amount of {self}: give a plain number", quoted(text)),
         }
     }

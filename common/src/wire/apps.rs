@@ -42,7 +42,7 @@ pub struct Submission {
     /// Whether a new attempt inherits the requests, containers and unacknowledged events.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub keep_containers: Option<bool>,
-    /// It is killed if it is still waiting for its first container this long after submission.
+    /// It is killed if it is still waiting for its first container, other than its master's, this long after submission.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub start_deadline: Option<Span>,
     /// It is killed this long after submission.

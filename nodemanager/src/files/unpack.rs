@@ -31,6 +31,7 @@ pub fn unpack(mut archive: impl Read + Seek, folder: &Path, limit_bytes: u64) ->
     let mut folder = Folder { root: folder, limit_bytes, bytes: 0, entries: 0 };
     let archive = BufReader::new(archive);
     match magic[..] {
+        [] => bail!("it is empty"),
         [b'P', b'K', 3 | 5, 4 | 6] => unzip(archive, &mut folder),
         [0x1f, 0x8b, ..] => untar(MultiGzDecoder::new(archive), &mut folder),
         _ => untar(archive, &mut folder),
@@ -40,8 +41,8 @@ pub fn unpack(mut archive: impl Read + Seek, folder: &Path, limit_bytes: u64) ->
 fn untar(archive: impl Read, folder: &mut Folder<'_>) -> Result<()> {
     const DAMAGED: &str = "it is not a whole tar, tar.gz or zip archive";
     // The library reads long names whole, so those too must fit within the limit.
-    let archive = archive.take(folder.limit_bytes.saturating_mul(2));
-    for entry in tar::Archive::new(archive).entries().context(DAMAGED)? {
+    let mut archive = archive.take(folder.limit_bytes.saturating_mul(2));
+    for entry in tar::Archive::new(&mut archive).entries().context(DAMAGED)? {
         let mut entry = entry.ok().context(DAMAGED)?;
         let name = entry.path()?.into_owned();
         let target = || anyhow::Ok(entry.link_name()?.context(DAMAGED)?.into_owned());
@@ -57,6 +58,8 @@ fn untar(archive: impl Read, folder: &mut Folder<'_>) -> Result<()> {
         };
         folder.add(&name, kind, &mut entry)?;
     }
+    // gzip's checksum comes after the end of the tar.
+    io::copy(&mut archive, &mut io::sink()).context(DAMAGED)?;
     Ok(())
 }
 
@@ -259,7 +262,12 @@ mod tests {
     #[test]
     fn an_archive_that_is_too_large_or_damaged_is_refused_with_the_cause() {
         let half = format!("a={}", "0".repeat(600_000));
+        let mut corrupt = gzipped(&tar_of(&["a=b"]));
+        let checksum = corrupt.len() - 8;
+        corrupt[checksum] ^= 1;
         for (archive, cause) in [
+            (corrupt, "checksum"),
+            (Vec::new(), "empty"),
             (zip_of("zeros", &vec![0; 2 << 20]), "--max-file-size of 1MiB"),
             (gzipped(&tar_of(&[&half, &half.replace('a', "b")])), "--max-file-size of 1MiB"),
             (tar_of(&[&half])[..1000].to_vec(), "not the size that it claims"),

@@ -12,6 +12,7 @@ mod nodes;
 mod placement;
 mod queues;
 mod reactor;
+mod recent;
 mod reconcile;
 mod records;
 mod recovery;

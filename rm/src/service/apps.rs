@@ -19,6 +19,7 @@ use crate::store::AppFilter;
 const MAX_NAME_CHARS: usize = 256;
 const DEFAULT_ATTEMPTS: u32 = 2;
 const MOST_ATTEMPTS: u32 = 10_000;
+const SHORTEST_ATTEMPT_WINDOW: Span = Span::from_millis(500);
 const MAX_TAGS: usize = 64;
 const MAX_DIAGNOSTICS_BYTES: usize = 64 << 10;
 
@@ -234,17 +235,19 @@ fn check_submission(submission: &Submission) -> Result<(), Problem> {
             format!("max_attempts must be from 1 to {MOST_ATTEMPTS}"),
         ));
     }
-    for (field, span) in [
-        ("attempt_window", attempt_window),
-        ("start_deadline", start_deadline),
-        ("max_lifetime", max_lifetime),
-    ] {
+    for (field, span) in [("start_deadline", start_deadline), ("max_lifetime", max_lifetime)] {
         if *span == Some(Span::ZERO) {
             return Err(Problem::invalid(
                 field,
                 format!("{field} must be above 0; leave it out for no limit"),
             ));
         }
+    }
+    if attempt_window.is_some_and(|window| window < SHORTEST_ATTEMPT_WINDOW) {
+        let detail = format!(
+            "attempt_window must be at least {SHORTEST_ATTEMPT_WINDOW}, or a broken master would be started for ever"
+        );
+        return Err(Problem::invalid("attempt_window", detail));
     }
     let about_attempts = [
         ("max_attempts", *max_attempts > Some(1)),

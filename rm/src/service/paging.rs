@@ -37,7 +37,10 @@ impl<P: FromStr + ToString + Default> Paging<P> {
 
     /// Shortens the page if the launch specs that its items repeat would make it huge.
     pub fn fitted_to<'a>(self, specs: impl Iterator<Item = Option<&'a LaunchSpec>>) -> Self {
-        let fitting = within_message(specs, |spec| spec.map_or(0, LaunchSpec::bytes)).count();
+        let fitting = within_message(specs, |spec| {
+            spec.map_or(0, |spec| spec.without_inline_content().bytes())
+        })
+        .count();
         Self { limit: self.limit.min(fitting), ..self }
     }
 

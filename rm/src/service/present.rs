@@ -93,7 +93,11 @@ pub fn request(
         avoid_nodes: terms.avoid_nodes,
         max_per_node: terms.max_per_node,
         max_per_rack: terms.max_per_rack,
-        launch: terms.launch.as_deref().filter(|_| sees_specs).cloned(),
+        launch: terms
+            .launch
+            .as_deref()
+            .filter(|_| sees_specs)
+            .map(LaunchSpec::without_inline_content),
     }
 }
 
@@ -120,7 +124,11 @@ pub fn container(history: ContainerHistory, node: &NodeDescription, sees_specs: 
         reason: completion.as_ref().map(|completion| completion.exit.reason),
         exit_code: completion.as_ref().and_then(|completion| completion.exit.exit_code),
         diagnostics: completion.map(|completion| completion.exit.diagnostics).unwrap_or_default(),
-        launch: container.launch.as_deref().filter(|_| sees_specs).cloned(),
+        launch: container
+            .launch
+            .as_deref()
+            .filter(|_| sees_specs)
+            .map(LaunchSpec::without_inline_content),
     }
 }
 

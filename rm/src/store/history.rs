@@ -13,7 +13,7 @@ use sqlx::{QueryBuilder, Sqlite};
 
 use super::Store;
 use super::recovery::{read_checkpoint, read_containers, records};
-use super::rows::{AppRow, CompletionRow, CursorRow, NodeRow, RequestRow};
+use super::rows::{AppRow, CompletionRow, CursorRow, LaunchRow, NodeRow, RequestRow};
 use super::sql::{push_in, read, read_appended, read_keyed, select};
 
 #[derive(Debug, Default)]
@@ -163,6 +163,8 @@ impl Store {
         let Some(first_event) = journal.grants.iter().map(|grant| grant.event).min() else {
             return Ok(Vec::new());
         };
+
+        journal.launches = records(read_appended(db, app, numbers).await?, app, LaunchRow::record)?;
 
         let mut query = select::<CompletionRow>();
         query

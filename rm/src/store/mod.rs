@@ -2,6 +2,7 @@
 
 mod documents;
 mod history;
+mod launches;
 mod recovery;
 mod rows;
 mod sql;
@@ -26,8 +27,8 @@ use tokio::sync::Mutex;
 pub use history::AppFilter;
 
 use rows::{
-    AppRow, CheckpointRow, CompletionRow, CursorRow, GrantRow, LaunchRow, NodeRow, RequestRow,
-    StartRow, StopRow,
+    AppRow, CheckpointRow, CompletionRow, CursorRow, GrantRow, NodeRow, RequestRow, StartRow,
+    StopRow,
 };
 use sql::write;
 
@@ -112,7 +113,7 @@ impl Store {
         write(db, journal.checkpoints.iter().map(CheckpointRow::from)).await?;
         write(db, journal.requests.iter().map(RequestRow::from)).await?;
         write(db, journal.grants.iter().map(GrantRow::from)).await?;
-        write(db, journal.launches.iter().map(LaunchRow::from)).await?;
+        launches::write_launches(db, &journal.launches).await?;
         write(db, journal.starts.iter().map(StartRow::from)).await?;
         write(db, journal.stops.iter().map(StopRow::from)).await?;
         write(db, journal.completions.iter().map(CompletionRow::from)).await?;

@@ -8,9 +8,10 @@ use creel_scheduler::{Checkpoint, Journal};
 use sqlx::SqliteConnection;
 
 use super::Store;
+use super::launches::with_content;
 use super::rows::{
-    AppRow, CheckpointRow, CompletionRow, CursorRow, GrantRow, LaunchRow, NodeRow, RequestRow,
-    StartRow, StopRow,
+    AppRow, CheckpointRow, CompletionRow, CursorRow, GrantRow, NodeRow, RequestRow, StartRow,
+    StopRow,
 };
 use super::sql::{Row, key_range, read, read_appended, read_keyed, select};
 
@@ -62,7 +63,10 @@ async fn read_live_set(db: &mut SqliteConnection, app: AppId) -> Result<Journal>
         .collect();
     revisions.extend(keys_after::<RequestRow>(db, app, checkpoint.last_revision).await?);
 
-    let mut journal = read_containers(db, app, &Vec::from_iter(containers), revisions).await?;
+    let containers = Vec::from_iter(containers);
+    let mut journal = read_containers(db, app, &containers, revisions).await?;
+    let launches = read_appended(db, app, &containers).await?;
+    journal.launches = with_content(db, app, launches).await?;
     journal.completions = completions;
     journal.cursors.insert(app, cursor);
     journal.checkpoints.insert(app, checkpoint);
@@ -74,7 +78,7 @@ pub(super) async fn read_checkpoint(db: &mut SqliteConnection, app: AppId) -> Re
     rows.first().map_or_else(|| Ok(Checkpoint::default()), CheckpointRow::record)
 }
 
-/// All but the completions of the containers with these ascending numbers, and the revisions
+/// All but the launches and completions of the containers with these ascending numbers, and the revisions
 /// that define them, along with `revisions`.
 pub(super) async fn read_containers(
     db: &mut SqliteConnection,
@@ -91,7 +95,6 @@ pub(super) async fn read_containers(
             app,
             RequestRow::record,
         )?,
-        launches: records(read_appended(db, app, numbers).await?, app, LaunchRow::record)?,
         starts: records(read_appended(db, app, numbers).await?, app, StartRow::record)?,
         stops: records(read_appended(db, app, numbers).await?, app, StopRow::record)?,
         ..Journal::default()

@@ -356,19 +356,19 @@ row!(LaunchRow in "launches", WIDE, {
     app: u32,
     container: i64,
     spec: String,
+    files: Option<String>,
 });
 
-impl From<&LaunchRecord> for LaunchRow {
-    fn from(LaunchRecord { container, spec }: &LaunchRecord) -> Self {
+impl LaunchRow {
+    pub fn new(LaunchRecord { container, spec }: &LaunchRecord, files: Option<String>) -> Self {
         Self {
             app: container.app.number,
             container: container.number.cast_signed(),
-            spec: to_json(spec),
+            spec: to_json(&spec.without_inline_content()),
+            files,
         }
     }
-}
 
-impl LaunchRow {
     pub fn record(self, app: AppId) -> Result<LaunchRecord> {
         Ok(LaunchRecord { container: key(app, self.container), spec: from_json(&self.spec)? })
     }

@@ -135,8 +135,11 @@ async fn recovery_is_exact_at_every_point_and_reads_only_the_live_set() {
         random.shuffle(&mut live);
         let leaving: Vec<_> = live.drain(..live.len().saturating_sub(100)).collect();
         if let [launched, started, ..] = live[..] {
-            let spec =
-                Arc::new(creel_common::launch::LaunchSpec::command([format!("task-{round}")]));
+            let files = json!([{"path": "data", "content": format!("list {}", round % 3)}]);
+            let spec: Arc<creel_common::launch::LaunchSpec> = serde_json::from_value(
+                json!({"command": [format!("task-{round}")], "files": files}),
+            )
+            .unwrap();
             call.launch = vec![(launched, spec.clone()), (started, spec)];
         }
         call.release = leaving.clone();
@@ -171,6 +174,11 @@ async fn recovery_is_exact_at_every_point_and_reads_only_the_live_set() {
         run.scheduler.request(run.app, &"bulk".parse().unwrap(), NOW).unwrap().unwrap().granted,
         6000
     );
+    let lists: i64 = sqlx::query_scalar("SELECT count(*) FROM file_lists")
+        .fetch_one(&run.store.readers)
+        .await
+        .unwrap();
+    assert_eq!(lists, 3);
     // About 200 are live, and a checkpoint is at most about 1,024 events old.
     assert!(run.assert_recovers().await < 1000);
 }

@@ -5,11 +5,13 @@ mod container;
 use std::collections::{BTreeMap, BTreeSet};
 
 use creel_common::ids::ContainerId;
+use creel_common::launch::FileSpec;
 use creel_common::resources::Resources;
 
 pub use container::Container;
 
 use crate::queues::{QueueKey, Turn};
+use crate::recent::Recent;
 use crate::requests::Exclusions;
 use crate::{AppRecord, Cursor, NodeKey, RequestKey};
 
@@ -38,6 +40,8 @@ pub struct App {
     pub master_container: Option<u64>,
     /// Nodes where its master has failed, which the next one keeps off if it can.
     pub shunned: Exclusions,
+    /// The lists of files of recent launches, for later ones with the same files to share.
+    pub recent_files: Recent<[FileSpec]>,
 }
 
 impl App {
@@ -56,6 +60,7 @@ impl App {
             launched_on: BTreeSet::new(),
             master_container: None,
             shunned: Exclusions::default(),
+            recent_files: Recent::default(),
         }
     }
 

@@ -80,6 +80,9 @@ impl Scheduler {
             .into_iter()
             .filter_map(|request| self.ask(id, request, now, &mut warnings))
             .collect();
+        if !asked.is_empty() {
+            self.renew_start_deadline(id, now);
+        }
         let is_uncounted = |key: &RequestKey| {
             self.requests[id][*key].has_maximum() && self.requests[id][*key].occupancy.is_none()
         };

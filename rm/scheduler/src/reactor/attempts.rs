@@ -9,7 +9,7 @@ use creel_common::problem::{Code, Problem};
 use creel_common::resource_request::{Ask, ResourceRequest};
 use creel_common::time::{Span, Timestamp};
 
-use crate::apps::MASTER_REQUEST;
+use crate::apps::{App, MASTER_REQUEST};
 use crate::requests::{Exclusion, Exclusions};
 use crate::{AppRecord, ContainerKey, Cursor, NodeKey, RequestKey, Scheduler};
 
@@ -168,17 +168,31 @@ impl Scheduler {
         self.output.journal.requests.extend(record);
     }
 
+    /// Whether it has been granted any container besides its master's.
+    fn has_begun_work(&self, app: &App) -> bool {
+        let masters =
+            app.record.master.map_or(0, |_| self.requests[app.record.id][MASTER_REQUEST].granted);
+        app.last_container > masters
+    }
+
+    /// A first ask that comes after the start deadline must be served at once.
+    pub(super) fn renew_start_deadline(&mut self, id: AppId, now: Timestamp) {
+        const TIME_TO_PLACE: Span = Span::from_millis(100);
+        let app = &self.apps[&id];
+        if app.record.start_by().is_some_and(|deadline| deadline <= now)
+            && !self.has_begun_work(app)
+        {
+            self.deadlines.insert((now + TIME_TO_PLACE, id));
+        }
+    }
+
     pub(super) fn enforce_deadlines(&mut self, id: AppId, now: Timestamp) {
         let Some(app) = self.apps.get(&id) else { return };
         let passed = |deadline: Option<Timestamp>| deadline.filter(|time| *time <= now);
         let record = &app.record;
-        // A master that has called in time, and had not asked for anything, is not being kept waiting.
-        let was_waiting = |deadline: Timestamp| {
-            let mut waits =
-                self.requests[id].all().iter().filter_map(|entry| entry.waiting.as_ref());
-            app.last_container == 0
-                && (record.started_at.is_none() || waits.any(|waiting| waiting.since <= deadline))
-        };
+        let is_unattended = record.master.is_none() && record.started_at.is_none();
+        let is_stalled =
+            !self.has_begun_work(app) && (is_unattended || self.requests[id].outstanding() > 0);
         let cause = if passed(record.exit_by()).is_some() {
             let master = app.master_container.map(|number| ContainerKey { app: id, number });
             return master
@@ -187,7 +201,7 @@ impl Scheduler {
         } else if let Some(span) = passed(record.end_by()).and(record.max_lifetime) {
             format!("it outlived its max_lifetime of {span}")
         } else if let Some(span) =
-            passed(record.start_by()).filter(|time| was_waiting(*time)).and(record.start_deadline)
+            passed(record.start_by()).filter(|_| is_stalled).and(record.start_deadline)
         {
             format!("it was granted no container within its start_deadline of {span}")
         } else {

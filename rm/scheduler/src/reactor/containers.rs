@@ -85,7 +85,10 @@ impl Scheduler {
         self.apps.get_mut(&key.app)?.containers.get_mut(&key.number)
     }
 
-    pub(super) fn launch_with(&mut self, key: ContainerKey, spec: Arc<LaunchSpec>) {
+    pub(super) fn launch_with(&mut self, key: ContainerKey, mut spec: Arc<LaunchSpec>) {
+        if let Some(app) = self.apps.get_mut(&key.app).filter(|_| !spec.files.is_empty()) {
+            Arc::make_mut(&mut spec).files = app.recent_files.share(spec.files.clone());
+        }
         let Some(container) = self.live_container_mut(key) else { return };
         container.launch = Some(spec.clone());
         self.output.journal.launches.push(LaunchRecord { container: key, spec });

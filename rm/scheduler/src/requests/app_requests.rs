@@ -1,6 +1,6 @@
 //! One application's part of the cross-reference map.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 use std::sync::Arc;
 
@@ -12,6 +12,7 @@ use foldhash::HashMap;
 
 use super::{Exclusion, Exclusions, Occupancy, Place, Shape};
 use crate::RequestCheckpoint;
+use crate::recent::Recent;
 
 /// Numbers an application's requests from 0, in the order first asked. It is the request's turn.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -124,7 +125,8 @@ pub struct AppRequests {
     pub(super) demand: BTreeMap<Resources, u64>,
     pub(super) outstanding: u64,
     pub(super) last_revision: u64,
-    recent_terms: VecDeque<Arc<Terms>>,
+    /// So that a million IDs of a few kinds hold a few terms.
+    pub(super) recent_terms: Recent<Terms>,
 }
 
 impl Index<RequestKey> for AppRequests {
@@ -177,17 +179,6 @@ impl AppRequests {
 
     pub fn is_ready(&self, request: &PendingRequest) -> bool {
         self.ready.contains(&request.urgency())
-    }
-
-    /// Equal terms from a recent request, so that a million IDs of a few kinds hold a few terms.
-    pub(super) fn share(&mut self, terms: Arc<Terms>) -> Arc<Terms> {
-        const KINDS_REMEMBERED: usize = 16;
-        if let Some(shared) = self.recent_terms.iter().find(|recent| **recent == terms) {
-            return shared.clone();
-        }
-        self.recent_terms.truncate(KINDS_REMEMBERED - 1);
-        self.recent_terms.push_front(terms.clone());
-        terms
     }
 
     pub(super) fn push(&mut self, request: ResourceRequest) -> RequestKey {

@@ -79,7 +79,7 @@ impl PendingRequests {
             None => (requests.push(request.clone()), true),
         };
         if is_redefined {
-            request.terms = requests.share(request.terms);
+            request.terms = requests.recent_terms.share(request.terms);
         }
         let since = self.close(app, key, nodes).unwrap_or(now);
         let entry = self.of(app).entry_mut(key);
@@ -117,7 +117,7 @@ impl PendingRequests {
     /// Puts back a stored request, whose key must be the next. `since` is for one that waits.
     pub fn restore(&mut self, app: AppId, mut entry: PendingRequest, since: Option<Timestamp>) {
         let requests = self.of(app);
-        entry.request.terms = requests.share(entry.request.terms);
+        entry.request.terms = requests.recent_terms.share(entry.request.terms);
         requests.last_revision = requests.last_revision.max(entry.revision);
         let key = requests.push(entry.request.clone());
         *requests.entry_mut(key) = entry;

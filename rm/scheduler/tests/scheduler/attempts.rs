@@ -150,3 +150,20 @@ fn deadlines_count_from_submission_across_a_restart() {
     assert_eq!(killed(&cluster), [true; 4]);
     assert!(cluster.record(started).diagnostics.contains("max_lifetime of 9s"));
 }
+
+#[test]
+fn a_masters_own_container_does_not_meet_the_start_deadline() {
+    let mut cluster = Cluster::new().node("a", "r1", 1);
+    let limited = || NewApp { start_deadline: Some(Span::from_secs(5)), ..managed(2, false) };
+    let [early, late, served, solitary] = [(); 4].map(|()| cluster.submit_new(limited()).unwrap());
+    let too_large = json!({"id": "x", "resources": {"cpu": 2}});
+    cluster.ask(early, too_large.clone());
+    cluster.advance(6000);
+    cluster.ask(late, too_large);
+    cluster.ask(served, json!({"id": "x"}));
+    cluster.advance(1000);
+    assert_eq!(
+        [early, late, served, solitary].map(|app| cluster.record(app).state == AppState::Killed),
+        [true, true, false, false]
+    );
+}

@@ -1,0 +1,27 @@
+//! Lets values that an application sends again and again share their memory.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+const KINDS_REMEMBERED: usize = 16;
+
+#[derive(Debug)]
+pub struct Recent<T: ?Sized>(VecDeque<Arc<T>>);
+
+impl<T: ?Sized> Default for Recent<T> {
+    fn default() -> Self {
+        Self(VecDeque::new())
+    }
+}
+
+impl<T: PartialEq + ?Sized> Recent<T> {
+    /// A recent value that equals `value`, or else `value` itself.
+    pub fn share(&mut self, value: Arc<T>) -> Arc<T> {
+        if let Some(shared) = self.0.iter().find(|recent| **recent == value) {
+            return shared.clone();
+        }
+        self.0.truncate(KINDS_REMEMBERED - 1);
+        self.0.push_front(value.clone());
+        value
+    }
+}
