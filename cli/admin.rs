@@ -3,15 +3,18 @@
 use anyhow::{Result, ensure};
 use clap::Subcommand;
 use creel_client::{Client, all_pages};
+use creel_common::access::Principal;
 use creel_common::credentials::Role;
+use creel_common::ids::AppId;
 use creel_common::names::{HostName, UserName};
+use creel_common::sharing::Weight;
 use creel_common::time::Span;
-use creel_common::wire::{MAX_PAGE_ITEMS, PageQuery, TokenCall, TokenInfo};
+use creel_common::wire::{AppChange, MAX_PAGE_ITEMS, PageQuery, TokenCall, TokenInfo};
 
 use crate::connection::Connection;
 use crate::output::{self, or_none, row};
 
-/// Manage tokens and nodes, and check the cluster; it takes an admin's token
+/// Manage tokens, applications' shares and nodes; reload and check the cluster
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
@@ -25,6 +28,30 @@ enum Command {
     /// Issue, list and revoke tokens
     #[command(subcommand, alias = "tokens")]
     Token(TokenCommand),
+    /// Set an application's weight within its queue; for an admin of the queue or the cluster
+    Weight {
+        /// The application's ID
+        app: AppId,
+        /// From 0.001 up; max_app_weight does not bind it
+        weight: Weight,
+    },
+    /// Set an application's priority within its queue; its owner may too
+    Priority {
+        /// The application's ID
+        app: AppId,
+        /// Higher goes first
+        #[arg(allow_negative_numbers = true)]
+        priority: i32,
+    },
+    /// Move an application to another queue, with its containers; its owner may too
+    Move {
+        /// The application's ID
+        app: AppId,
+        /// The queue to move it to
+        queue: String,
+    },
+    /// Read the configuration file again; a faulty one changes nothing
+    Reload,
     /// Recount every total from the containers; exits 1 if anything is off
     Check,
     /// Forget a lost node, so that another data directory can take its name
@@ -47,6 +74,9 @@ enum TokenCommand {
         /// How long it works, such as 30d [default: until it is revoked]
         #[arg(long, value_name = "DURATION")]
         ttl: Option<Span>,
+        /// For a gateway: a user, a @group or '*' that it may submit on behalf of. Repeat it for more
+        #[arg(long, value_name = "WHOM", value_delimiter = ',')]
+        may_act_for: Vec<Principal>,
     },
     /// List tokens, without their secrets
     List,
@@ -61,6 +91,31 @@ pub async fn run(Args { command, connection }: Args) -> Result<()> {
     let (client, json) = (connection.client()?, connection.json);
     match command {
         Command::Token(command) => token(&client, command, json).await,
+        Command::Weight { app, weight } => {
+            change(&client, app, AppChange { weight: Some(weight), ..AppChange::default() }, json)
+                .await
+        }
+        Command::Priority { app, priority } => {
+            change(
+                &client,
+                app,
+                AppChange { priority: Some(priority), ..AppChange::default() },
+                json,
+            )
+            .await
+        }
+        Command::Move { app, queue } => {
+            change(&client, app, AppChange { queue: Some(queue), ..AppChange::default() }, json)
+                .await
+        }
+        Command::Reload => {
+            let reloaded = client.reload().await?;
+            if json {
+                return output::json(&reloaded);
+            }
+            output::warnings(&reloaded.warnings);
+            output::line("the configuration is reloaded")
+        }
         Command::Check => {
             let check = client.check().await?;
             match &check.problems[..] {
@@ -82,10 +137,21 @@ pub async fn run(Args { command, connection }: Args) -> Result<()> {
     }
 }
 
+async fn change(client: &Client, app: AppId, change: AppChange, json: bool) -> Result<()> {
+    let app = client.change(app, &change).await?;
+    if json {
+        return output::json(&app);
+    }
+    output::line(format_args!(
+        "{} is in queue {}, with weight {} and priority {}",
+        app.id, app.queue, app.weight, app.priority
+    ))
+}
+
 async fn token(client: &Client, command: TokenCommand, json: bool) -> Result<()> {
     match command {
-        TokenCommand::Create { role, user, ttl } => {
-            let issued = client.issue_token(&TokenCall { role, user, ttl }).await?;
+        TokenCommand::Create { role, user, ttl, may_act_for } => {
+            let issued = client.issue_token(&TokenCall { role, user, ttl, may_act_for }).await?;
             if json { output::json(&issued) } else { output::line(issued.token.expose()) }
         }
         TokenCommand::List => {
@@ -102,11 +168,17 @@ async fn token(client: &Client, command: TokenCommand, json: bool) -> Result<()>
                     or_none(it.user),
                     output::time(it.created_at),
                     time(it.expires_at),
-                    time(it.revoked_at)
+                    time(it.revoked_at),
+                    or_none(
+                        it.may_act_for
+                            .iter()
+                            .map(Principal::to_string)
+                            .reduce(|list, next| format!("{list}, {next}"))
+                    )
                 ]
             };
             output::table(
-                ["ID", "ROLE", "USER", "CREATED", "EXPIRES", "REVOKED"],
+                ["ID", "ROLE", "USER", "CREATED", "EXPIRES", "REVOKED", "ACTS FOR"],
                 tokens.into_iter().map(row),
             )
         }

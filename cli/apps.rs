@@ -11,8 +11,8 @@ use crate::output::{self, row};
 
 /// List applications, oldest first
 ///
-/// WAITING is the number of containers asked for and not yet granted. A user's token lists only
-/// that user's applications.
+/// WAITING is the number of containers asked for and not yet granted. A user's token lists the
+/// applications that the user owns, submitted for another, or administers.
 #[derive(clap::Args)]
 pub struct Args {
     /// Only those that are accepted, running, finished, failed or killed

@@ -4,6 +4,7 @@ mod admin;
 mod am;
 mod apps;
 mod completions;
+mod config;
 mod connection;
 mod console;
 mod daemon;
@@ -22,6 +23,7 @@ mod run;
 mod status;
 mod streams;
 mod submit;
+mod why;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -49,11 +51,13 @@ enum Command {
     Submit(submit::Args),
     Apps(apps::Args),
     Status(status::Args),
+    Why(why::Args),
     Logs(logs::Args),
     Kill(kill::Args),
     Nodes(nodes::Args),
     Queues(queues::Args),
     Admin(admin::Args),
+    Config(config::Args),
     Completions(completions::Args),
     /// The built-in master, which a node starts for a submitted job
     #[command(hide = true)]
@@ -104,6 +108,8 @@ fn run(command: Command) -> Result<()> {
             Command::Am => am::run().await,
             Command::Apps(args) => apps::run(args).await,
             Command::Status(args) => status::run(args).await,
+            Command::Why(args) => why::run(args).await,
+            Command::Config(args) => config::run(args),
             Command::Logs(args) => logs::run(args).await,
             Command::Kill(args) => kill::run(args).await,
             Command::Nodes(args) => nodes::run(args).await,

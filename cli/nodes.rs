@@ -60,6 +60,7 @@ fn show(node: &Node) -> Result<()> {
         row!["Labels", node.labels],
         row!["Offers", node.capacity],
         row!["Granted", node.allocated],
+        row!["Reserved", output::or_empty((!node.reserved.is_zero()).then_some(&node.reserved))],
         row!["Containers", node.live_containers],
         row!["Packages", topology.packages],
         row!["Cores", topology.cores],

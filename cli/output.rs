@@ -5,6 +5,7 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use comfy_table::{Table, presets};
+use creel_common::lifecycle::Warning;
 use creel_common::resources::{Resource, Resources};
 use creel_common::time::Timestamp;
 use creel_common::wire::Page;
@@ -44,6 +45,30 @@ pub fn table<const N: usize>(
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> Result<()> {
     columns(std::iter::once(header.map(str::to_owned)).chain(rows))
+}
+
+/// A table after a blank line, or nothing if it has no rows.
+pub fn section<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> Result<()> {
+    let mut rows = rows.into_iter().peekable();
+    if rows.peek().is_none() {
+        return Ok(());
+    }
+    line("")?;
+    table(header, rows)
+}
+
+pub fn warnings<'a>(warnings: impl IntoIterator<Item = &'a Warning>) {
+    warnings
+        .into_iter()
+        .for_each(|warning| note(format_args!("creel: warning: {}", warning.detail)));
+}
+
+/// `1 queue`, `2 queues`
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 /// One thing's fields, a line each. Those with no value are left out.

@@ -1,42 +1,161 @@
 //! `creel queues`
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use creel_client::all_pages;
-use creel_common::wire::{MAX_PAGE_ITEMS, PageQuery, Queue};
+use creel_common::resources::{Resource, Resources};
+use creel_common::wire::{MAX_PAGE_ITEMS, PageQuery, Queue, QueueInPartition};
 
 use crate::connection::Connection;
-use crate::output::{self, amounts, row};
+use crate::output::{self, NONE, amounts, row};
 
-/// List queues, with what each holds and what it waits for
+/// Show the queue tree, each queue's share of each resource, and who is asking
 ///
-/// A queue's figures include those of the queues below it.
+/// A queue's figures include those of the queues below it. FAIR SHARE is what it would hold if
+/// the cluster were shared out afresh among today's demands.
 #[derive(clap::Args)]
 pub struct Args {
+    /// Show only this queue and those below it, with its users
+    queue: Option<String>,
     #[command(flatten)]
     connection: Connection,
 }
 
-pub async fn run(Args { connection }: Args) -> Result<()> {
+pub async fn run(Args { queue, connection }: Args) -> Result<()> {
     let client = connection.client()?;
-    let queues = all_pages(PageQuery { limit: Some(MAX_PAGE_ITEMS), after: None }, async |query| {
-        client.queues(query).await
-    })
-    .await?;
+    let top = match queue {
+        Some(name) => Some(client.queue(&name).await?),
+        None => None,
+    };
+    if let Some(top) = top.as_ref().filter(|_| connection.json) {
+        return output::json(top);
+    }
+    let mut queues =
+        all_pages(PageQuery { limit: Some(MAX_PAGE_ITEMS), after: None }, async |query| {
+            client.queues(query).await
+        })
+        .await?;
     if connection.json {
         return output::json_list(queues);
     }
-    let row = |queue: Queue| {
-        row![
-            queue.path,
-            queue.active_apps,
-            queue.live_containers,
-            queue.outstanding,
-            amounts(&queue.allocated),
-            amounts(&queue.pending)
+    queues.retain(|queue| {
+        top.as_ref()
+            .is_none_or(|top| format!("{}.", queue.path).starts_with(&format!("{}.", top.path)))
+    });
+    queues.sort_by(|a, b| a.path.split('.').cmp(b.path.split('.')));
+    let header = [
+        "QUEUE",
+        "STATE",
+        "APPS",
+        "WEIGHT",
+        "RESOURCE",
+        "USED",
+        "PENDING",
+        "GUARANTEED",
+        "FAIR SHARE",
+        "MAX",
+    ];
+    output::table(header, queues.iter().flat_map(rows))?;
+
+    let users = top.iter().flat_map(|top| &top.users);
+    output::section(
+        ["USER", "APPS", "USED", "WAITING", "PENDING"],
+        users.map(|it| {
+            row![
+                it.user,
+                it.active_apps,
+                amounts(&it.allocated),
+                it.outstanding,
+                amounts(&it.pending)
+            ]
+        }),
+    )?;
+    // Children come last, so each application is shown in its own queue.
+    let mut seen = BTreeSet::new();
+    let mut asking: Vec<_> = queues
+        .iter()
+        .rev()
+        .flat_map(|queue| queue.asking.iter().map(move |app| (queue, app)))
+        .filter(|(_, app)| seen.insert(app.id))
+        .collect();
+    asking.sort_by_key(|(queue, _)| &queue.path);
+    output::section(
+        ["ASKING", "QUEUE", "USER", "WAITING", "PENDING"],
+        asking.into_iter().map(|(queue, app)| {
+            row![app.id, queue.path, app.user, app.outstanding, amounts(&app.pending)]
+        }),
+    )?;
+    let mut said = BTreeSet::new();
+    output::warnings(
+        queues
+            .iter()
+            .flat_map(|queue| &queue.warnings)
+            .filter(|warning| said.insert(&warning.detail)),
+    );
+    Ok(())
+}
+
+/// A row for each resource of the queue, and then of its part of each partition.
+fn rows(queue: &Queue) -> Vec<[String; 10]> {
+    let indent = "  ".repeat(queue.path.matches('.').count());
+    let apps = match queue.queued_apps {
+        0 => queue.active_apps.to_string(),
+        queued => format!("{} ({queued} queued)", queue.active_apps),
+    };
+    let Queue { allocated, pending, guaranteed, fair_share, max, .. } = queue;
+    let mut rows = block(
+        row![format!("{indent}{}", queue.path), queue.state, apps, queue.weight],
+        [allocated, pending, guaranteed, fair_share, max],
+    );
+    for QueueInPartition { partition, weight, allocated, pending, guaranteed, max, fair_share } in
+        &queue.partitions
+    {
+        rows.extend(block(
+            row![format!("{indent}  in {partition}"), "", "", weight],
+            [allocated, pending, guaranteed, fair_share, max],
+        ));
+    }
+    rows
+}
+
+fn block(
+    mut heading: [String; 4],
+    figures @ [used, pending, .., max]: [&Resources; 5],
+) -> Vec<[String; 10]> {
+    // Every node offers ports, and few applications want them.
+    let offered = max.iter().filter(|(resource, _)| *resource != Resource::Ports);
+    let named = used.iter().chain(pending.iter()).chain(offered).map(|(resource, _)| resource);
+    let resources: BTreeSet<Resource> = named.chain([Resource::Cpu, Resource::Memory]).collect();
+    let row = |resource: Resource| {
+        let [queue, state, apps, weight] = std::mem::take(&mut heading);
+        let [used, pending, guaranteed, fair_share, max] =
+            figures.map(|amounts| match amounts.get(&resource) {
+                0 => NONE.to_owned(),
+                amount => roughly(&resource, amount),
+            });
+        [
+            queue,
+            state,
+            apps,
+            weight,
+            resource.to_string(),
+            used,
+            pending,
+            guaranteed,
+            fair_share,
+            max,
         ]
     };
-    output::table(
-        ["QUEUE", "APPS", "CONTAINERS", "WAITING", "ALLOCATED", "PENDING"],
-        queues.into_iter().map(row),
-    )
+    resources.into_iter().map(row).collect()
+}
+
+/// A percentage of memory is seldom a round amount, and is easier to read in GiB.
+fn roughly(resource: &Resource, amount: u64) -> String {
+    match resource.show(amount) {
+        exact if exact.ends_with("MiB") && amount > 1024 => {
+            format!("{:.1}GiB", amount as f64 / 1024.0)
+        }
+        exact => exact,
+    }
 }

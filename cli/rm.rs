@@ -31,7 +31,7 @@ pub struct Server {
     /// The resource manager's address; port 0 picks a free port
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8088", value_parser = host_and_port)]
     listen: String,
-    /// A TOML file with locality_wait, timeouts and queues
+    /// A TOML file with queues, groups and timeouts; `creel admin reload` reads it again
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 }

@@ -8,18 +8,19 @@ use creel_client::{Client, Master};
 use creel_common::ids::AppId;
 use creel_common::launch::FileSpec;
 use creel_common::lifecycle::CompletionReason;
-use creel_common::names::{HostName, Rack};
+use creel_common::names::{HostName, Rack, UserName};
 use creel_common::resources::{Resource, Resources};
 use creel_common::server::termination;
+use creel_common::sharing::{Partition, Weight};
 use creel_common::text::ParseError;
 use creel_common::time::Span;
-use creel_common::wire::Submission;
+use creel_common::wire::{DryRun, Submission};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::connection::Connection;
 use crate::console::Console;
 use crate::streams::Streams;
-use crate::{UsageError, output};
+use crate::{UsageError, output, why};
 
 /// Run a command on the cluster, any number of times
 ///
@@ -58,6 +59,15 @@ pub struct Args {
     /// The most tasks at once on one node
     #[arg(long, value_name = "TASKS")]
     max_per_node: Option<u32>,
+    /// Start all the tasks together or not at all, and run them all again if one fails; they find each other by @gang.hosts@ and @gang.0.address@
+    #[arg(long)]
+    gang: bool,
+    /// Keep the gang on one rack
+    #[arg(long, requires = "gang")]
+    same_rack: bool,
+    /// The pool of nodes to run in
+    #[arg(long)]
+    partition: Option<Partition>,
     /// How many more times to run a task that fails
     #[arg(long, default_value_t = 0)]
     retries: u32,
@@ -79,15 +89,26 @@ pub struct Args {
     /// The queue to run in
     #[arg(long)]
     queue: Option<String>,
+    /// Its share of the queue, up to the queue's max_app_weight [default: 1]
+    #[arg(long)]
+    weight: Option<Weight>,
+    /// Higher goes first within the queue [default: 0]
+    #[arg(long, allow_negative_numbers = true)]
+    priority: Option<i32>,
+    /// Run as this user's application; it takes a gateway's token, or an admin's
+    #[arg(long, value_name = "USER", conflicts_with = "dry_run")]
+    on_behalf_of: Option<UserName>,
+    /// Say where the tasks would start now, or why they would wait, and run nothing
+    #[arg(long)]
+    dry_run: bool,
     /// The application's name [default: the program's]
     #[arg(long)]
     name: Option<String>,
     #[arg(long = "where", hide = true, value_parser = crate::unsupported)]
     constraint: Option<String>,
-    #[arg(long, hide = true, num_args = 0, default_missing_value = "all", value_parser = crate::unsupported)]
-    gang: Option<String>,
+
     /// The program and its arguments; no shell is involved unless you name one
-    #[arg(required = true, trailing_var_arg = true)]
+    #[arg(required_unless_present = "dry_run", trailing_var_arg = true)]
     command: Vec<String>,
     #[command(flatten)]
     connection: Connection,
@@ -129,6 +150,9 @@ impl Args {
             racks: Some(self.racks.clone()),
             relax_locality: Some(!self.strict),
             max_per_node: self.max_per_node,
+            gang: self.gang.then(|| "all".parse()).transpose()?,
+            same_rack: self.same_rack.then_some(true),
+            partition: self.partition.clone(),
             env: self.env.iter().cloned().collect(),
             files: self.files.iter().map(|name| FileSpec::at_url(name)).collect(),
             chdir: self
@@ -140,7 +164,13 @@ impl Args {
             timeout: self.timeout,
             ..Group::new("task".parse()?, self.command.clone())
         };
-        group.prepare(Path::new("")).map_err(|problem| UsageError(problem.to_string()))?;
+        if !self.command.is_empty() {
+            let prepared = group.prepare(Path::new(""));
+            let checked = prepared.and_then(|()| {
+                job::check_gangs(std::slice::from_ref(&group)).map_err(|(_, problem)| problem)
+            });
+            checked.map_err(|problem| UsageError(problem.to_string()))?;
+        }
         Ok(group)
     }
 
@@ -155,6 +185,9 @@ impl Args {
             name: self.name.clone().unwrap_or_else(|| program.to_owned()),
             queue: self.queue.clone(),
             r#type: Some("run".to_owned()),
+            weight: self.weight,
+            priority: self.priority,
+            on_behalf_of: self.on_behalf_of.clone(),
             start_deadline: self.start_deadline,
             ..Submission::default()
         }
@@ -165,6 +198,16 @@ pub async fn run(args: Args) -> Result<()> {
     const TIME_TO_KILL: Span = Span::from_secs(5);
     let group = args.group()?;
     let client = args.connection.client()?;
+    if args.dry_run {
+        let mut call = DryRun::default().with_fields_of(group.ask(args.count));
+        call.queue = args.queue;
+        let result = client.dry_run(&call).await?;
+        return if args.connection.json {
+            output::json(&result)
+        } else {
+            why::show_dry_run(&result, args.count)
+        };
+    }
     let app = client.submit_once(&args.submission()).await?.id;
     let (terminated, mut hung_up) = (termination()?, signal(SignalKind::hangup())?);
     let (console, mut closed) = Console::open(args.connection.json)?;
@@ -230,7 +273,8 @@ async fn run_job(
             if end.exit.reason == CompletionReason::NodeLost {
                 streams.abandon(end.container);
             }
-            if next == Next::RunAgain {
+            // The rest of a gang is released for the failure that has already been told.
+            if next == Next::RunAgain && end.exit.reason != CompletionReason::Released {
                 console.note(format_args!("{end}; running it again"));
             }
         }

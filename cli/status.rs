@@ -4,6 +4,7 @@ use anyhow::Result;
 use creel_client::all_pages;
 use creel_common::ids::AppId;
 use creel_common::node::Exit;
+use creel_common::sharing::Weight;
 use creel_common::wire::{
     App, Container, ContainersQuery, MAX_PAGE_ITEMS, Page, RequestStatus, RequestsQuery,
 };
@@ -71,7 +72,7 @@ pub async fn run(Args { app: id, all, connection }: Args) -> Result<()> {
             outstanding,
             request.priority,
             request.resources,
-            places(&request)
+            placing(&request)
         ]
     };
     section(
@@ -111,17 +112,17 @@ fn show_app(app: &App) -> Result<()> {
         if containers == 0 {
             "nothing".to_owned()
         } else {
-            format!(
-                "{resources}, in {containers} {}",
-                if containers == 1 { "container" } else { "containers" }
-            )
+            format!("{resources}, in {}", output::counted(containers, "container"))
         }
     };
     let fields = [
         row!["ID", app.id],
         row!["Name", app.name],
         row!["User", app.user],
+        row!["Submitted by", or_empty(app.submitted_by.as_ref())],
         row!["Queue", app.queue],
+        row!["Weight", or_empty((app.weight != Weight::ONE).then_some(app.weight))],
+        row!["Priority", or_empty((app.priority != 0).then_some(app.priority))],
         row!["State", app.state],
         row!["Attempt", or_empty((app.attempt.attempt > 1).then_some(app.attempt.attempt))],
         row!["Master", or_empty(app.am_container)],
@@ -156,12 +157,17 @@ fn section<T, const N: usize>(
     page: Page<T>,
     row: impl Fn(T) -> [String; N],
 ) -> Result<()> {
-    if page.items.is_empty() {
-        return Ok(());
-    }
-    output::line("")?;
-    output::table(header, page.items.into_iter().map(row))?;
+    output::section(header, page.items.into_iter().map(row))?;
     page.next.map_or(Ok(()), |_| output::line("... and more, which --all shows"))
+}
+
+fn placing(request: &RequestStatus) -> String {
+    let partition =
+        (!request.partition.is_default()).then(|| format!(" in partition {}", request.partition));
+    let gang = request.gang.as_ref().map(|gang| {
+        format!(", in gang {gang}{}", if request.same_rack { " on one rack" } else { "" })
+    });
+    format!("{}{}{}", places(request), or_empty(partition), or_empty(gang))
 }
 
 fn places(request: &RequestStatus) -> String {

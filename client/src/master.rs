@@ -10,8 +10,8 @@ use creel_common::resource_request::Ask;
 use creel_common::resources::Resources;
 use creel_common::time::Span;
 use creel_common::wire::{
-    AllocateCall, App, BlacklistChange, Completion, FinishCall, Grant, Launch, RegisterCall,
-    Registered, Started,
+    AllocateCall, App, BlacklistChange, Completion, FinishCall, Grant, Launch, PreemptNotice,
+    RegisterCall, Registered, Started,
 };
 
 use crate::{Client, Error, retrying};
@@ -29,6 +29,8 @@ const ITEMS_PER_LIST: usize = 2000;
 pub enum Event {
     Granted(Grant),
     Started(Started),
+    /// The container is to be taken away, so this is the time to save its work.
+    Preempting(PreemptNotice),
     Completed(Completion),
 }
 
@@ -172,8 +174,11 @@ impl Master {
         let started = reply.started.into_iter().map(|event| (event.event, Event::Started(event)));
         let completed =
             reply.completed.into_iter().map(|event| (event.event, Event::Completed(event)));
+        let noticed =
+            reply.preempt.into_iter().map(|event| (event.event, Event::Preempting(event)));
         let events: BTreeMap<u64, Event> = granted
             .chain(started)
+            .chain(noticed)
             .chain(completed)
             .filter(|(number, _)| *number > self.cursor)
             .collect();
@@ -218,10 +223,26 @@ impl Changes {
                 .map(|(place, _)| place.clone())
                 .collect()
         };
+        let mut asks = oldest(&self.asks, |ask| {
+            names(ask) + ask.launch.as_deref().map_or(0, LaunchSpec::bytes)
+        });
+        // A gang is the asks of one call, so the call must not end inside one.
+        let last_asks: HashMap<_, _> = self
+            .asks
+            .iter()
+            .enumerate()
+            .filter_map(|(at, ask)| Some((ask.gang.as_ref()?, at)))
+            .collect();
+        while let Some(last) = asks
+            .iter()
+            .filter_map(|ask| last_asks.get(ask.gang.as_ref()?))
+            .max()
+            .filter(|last| **last >= asks.len())
+        {
+            asks = self.asks[..=*last].to_vec();
+        }
         let call = AllocateCall {
-            ask: oldest(&self.asks, |ask| {
-                names(ask) + ask.launch.as_deref().map_or(0, LaunchSpec::bytes)
-            }),
+            ask: asks,
             cancel: oldest(&self.cancel, |_| 0),
             release: oldest(&self.release, |_| 0),
             launch: oldest(&self.launch, |launch| launch.spec.bytes()),
@@ -243,5 +264,22 @@ impl Changes {
         self.launch.drain(..sent.launch.len());
         self.blacklist.clear();
         self.progress = None;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_list_of_asks_is_never_cut_inside_a_gang() {
+        let gang = |at: usize| {
+            (ITEMS_PER_LIST - 1..ITEMS_PER_LIST + 2).contains(&at).then(|| "all".parse().unwrap())
+        };
+        let ask = |at: usize| Ask { gang: gang(at), ..Ask::new(format!("r{at}").parse().unwrap()) };
+        let changes =
+            Changes { asks: (0..ITEMS_PER_LIST + 9).map(ask).collect(), ..Changes::default() };
+        let (call, is_whole) = changes.next_call();
+        assert_eq!((call.ask.len(), is_whole), (ITEMS_PER_LIST + 2, false));
     }
 }

@@ -5,10 +5,11 @@ use std::time::Duration;
 use creel_common::ids::{AppId, ContainerId, RequestId};
 use creel_common::names::HostName;
 use creel_common::wire::{
-    AllocateCall, AllocateReply, App, AppsQuery, Check, Cluster, Container, ContainersQuery,
-    FinishCall, Heartbeat, IssuedToken, LogsQuery, Node, NodeRegistration, NodeSession, NodesQuery,
-    Orders, Page, PageQuery, Queue, RegisterCall, Registered, RequestStatus, RequestsQuery,
-    Submission, Submitted, TokenCall, TokenInfo,
+    AllocateCall, AllocateReply, App, AppChange, AppsQuery, Check, Cluster, Container,
+    ContainersQuery, DryRun, DryRunResult, Explanation, FinishCall, Heartbeat, IssuedToken,
+    LogsQuery, Node, NodeRegistration, NodeSession, NodesQuery, Orders, Page, PageQuery, Queue,
+    RegisterCall, Registered, Reloaded, RequestStatus, RequestsQuery, Submission, Submitted,
+    TokenCall, TokenInfo,
 };
 use reqwest::{Method, RequestBuilder};
 
@@ -65,6 +66,18 @@ impl Client {
 
     pub async fn finish(&self, app: AppId, call: &FinishCall) -> Result<App, Error> {
         self.reply(self.post(&["apps", &app.to_string(), "finish"], call)).await
+    }
+
+    pub async fn change(&self, app: AppId, change: &AppChange) -> Result<App, Error> {
+        self.reply(self.request(Method::PATCH, &["apps", &app.to_string()]).json(change)).await
+    }
+
+    pub async fn explain(&self, app: AppId, query: &PageQuery) -> Result<Explanation, Error> {
+        self.reply(self.get(&["apps", &app.to_string(), "explain"]).query(query)).await
+    }
+
+    pub async fn dry_run(&self, call: &DryRun) -> Result<DryRunResult, Error> {
+        self.reply(self.post(&["explain"], call)).await
     }
 
     pub async fn kill(&self, app: AppId) -> Result<App, Error> {
@@ -140,6 +153,10 @@ impl Client {
 
     pub async fn revoke_token(&self, id: &str) -> Result<TokenInfo, Error> {
         self.reply(self.request(Method::DELETE, &["admin", "tokens", id])).await
+    }
+
+    pub async fn reload(&self) -> Result<Reloaded, Error> {
+        self.reply(self.request(Method::POST, &["admin", "reload"])).await
     }
 
     pub async fn check(&self) -> Result<Check, Error> {

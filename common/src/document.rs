@@ -50,27 +50,35 @@ impl Document {
     }
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, DocumentError> {
+        self.parse_advising(|problem| problem)
+    }
+
+    /// Likewise, where `advise` may add what it knows of a mistake.
+    pub fn parse_advising<T: DeserializeOwned>(
+        &self,
+        advise: impl Fn(Problem) -> Problem,
+    ) -> Result<T, DocumentError> {
         if self.is_json() {
             let line = serde_json::from_str::<T>(&self.text).err().map(|error| error.line());
             return parse_json(self.text.as_bytes())
-                .map_err(|problem| self.error_at(line, &problem));
+                .map_err(|problem| self.error_at(line, &advise(problem)));
         }
         let table = toml::Deserializer::parse(&self.text)
             .map_err(|error| self.error_at(self.line_of(&error), &explain("", error.message())))?;
         serde_path_to_error::deserialize(table).map_err(|error| {
             self.error_at(
                 self.line_of(error.inner()),
-                &explain(&error.path().to_string(), error.inner().message()),
+                &advise(explain(&error.path().to_string(), error.inner().message())),
             )
         })
     }
 
-    /// The error for a problem that was found after parsing, at the line of its field.
+    /// The error for a problem that was found after parsing, at the line of its field. A key
+    /// with dots in it is in double quotes there.
     pub fn locate(&self, problem: &Problem) -> DocumentError {
-        let steps: Vec<&str> = problem
-            .field
-            .iter()
-            .flat_map(|field| field.split(['.', '[', ']']))
+        let parts = problem.field.iter().flat_map(|field| field.split('"').enumerate());
+        let steps: Vec<&str> = parts
+            .flat_map(|(at, part)| part.split(move |c| at % 2 == 0 && ".[]".contains(c)))
             .filter(|step| !step.is_empty())
             .collect();
         // Both parsers say where an error arose, so one is raised on arriving at the field.

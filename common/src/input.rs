@@ -7,32 +7,8 @@ use crate::text::{quoted, suggestion};
 
 /// Fields of Creel's contract that this version does not act on. They are refused as such,
 /// so that nobody hunts for a typing mistake.
-const UNSUPPORTED_FIELDS: &[&str] = &[
-    "admins",
-    "constraint",
-    "exclusive_cpus",
-    "gang",
-    "gpu_link",
-    "groups",
-    "guaranteed",
-    "max",
-    "max_app_weight",
-    "max_container",
-    "may_act_for",
-    "numa",
-    "on_behalf_of",
-    "order",
-    "partition",
-    "partitions",
-    "placement",
-    "preempt",
-    "preemption_grace",
-    "prefer",
-    "reserve_after",
-    "same_rack",
-    "submit",
-    "weight",
-];
+const UNSUPPORTED_FIELDS: &[&str] =
+    &["constraint", "exclusive_cpus", "gpu_link", "numa", "placement", "prefer"];
 
 /// Parses a JSON object. An empty body is the empty object.
 pub fn parse_json<T: DeserializeOwned>(body: &[u8]) -> Result<T, Problem> {
@@ -162,7 +138,7 @@ mod tests {
                 Code::InvalidField,
                 "ask[0].resources.cpu",
             ),
-            (r#"{"ask": [{"id": "a", "gang": "all"}]}"#, Code::UnsupportedField, "ask[0].gang"),
+            (r#"{"ask": [{"id": "a", "numa": "prefer"}]}"#, Code::UnsupportedField, "ask[0].numa"),
             (r#"{"ack": 1, "ack": 2}"#, Code::InvalidField, "ack"),
             (r#"{"wait": 10}"#, Code::InvalidField, "wait"),
             (r#"{"ack": 1} junk"#, Code::MalformedJson, ""),

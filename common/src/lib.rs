@@ -1,5 +1,10 @@
 //! The values that every part of Creel shares, and their JSON forms.
 
+// So that the macros which other crates use name the same paths here.
+extern crate self as creel_common;
+
+pub mod access;
+mod ask_fields;
 pub mod credentials;
 pub mod document;
 pub mod ids;
@@ -14,6 +19,7 @@ pub mod resource_request;
 pub mod resources;
 #[cfg(feature = "server")]
 pub mod server;
+pub mod sharing;
 pub mod text;
 pub mod time;
 pub mod topology;

@@ -95,6 +95,8 @@ named_enum! {
         "no_nodes" => NoNodes,
         /// None of the named nodes or racks is present.
         "unknown_node" => UnknownNode,
+        /// No running node is in its partition.
+        "empty_partition" => EmptyPartition,
         /// No node that it may use has the labels that it needs.
         "missing_label" => MissingLabel,
         /// It is larger than every node that it may use.
@@ -109,12 +111,58 @@ named_enum! {
         "strict_locality" => StrictLocality,
         /// No node has room now.
         "busy" => Busy,
+        /// Its gang would not fit even if every node were empty.
+        "gang_too_large" => GangTooLarge,
+        /// There is no room for its whole gang at once.
+        "gang_busy" => GangBusy,
+        /// There is room, which is held for another request.
+        "reserved" => Reserved,
+        /// It holds space, which fills as other containers end.
+        "reserving" => Reserving,
+        /// Other containers are being preempted for it.
+        "preempting" => Preempting,
+        /// It would take its queue, or one above, past `max`.
+        "queue_max" => QueueMax,
+        /// It would take its user past `max_per_user`.
+        "user_max" => UserMax,
+        /// It is a master, and its queue's masters would pass `max_am_share`.
+        "max_am_share" => MaxAmShare,
+        /// Its application waits its turn under `max_running_apps` or `max_running_apps_per_user`.
+        "max_running_apps" => MaxRunningApps,
+        /// It is larger than `max_container` has since become.
+        "max_container" => MaxContainer,
+        /// Its queue may no longer use its partition.
+        "partition_access" => PartitionAccess,
+        "queue_stopped" => QueueStopped,
         /// A more urgent request of its application is waiting out a locality delay.
         "held_back" => HeldBack,
         /// The master has too many events to acknowledge.
         "unacknowledged_events" => UnacknowledgedEvents,
         /// There is room, and its turn is about to come.
         "scheduling" => Scheduling,
+        _ => Unknown,
+    }
+}
+
+named_enum! {
+    /// The first thing that rules a node out for a request.
+    NodeCause {
+        "lost" => Lost,
+        /// It is in another partition.
+        "partition" => Partition,
+        "missing_label" => MissingLabel,
+        /// It could not hold the container even if it were empty.
+        "too_small" => TooSmall,
+        /// It is blacklisted or avoided.
+        "excluded" => Excluded,
+        /// It is beyond the places that the request accepts, for now or for good.
+        "locality" => Locality,
+        "max_per_node" => MaxPerNode,
+        "max_per_rack" => MaxPerRack,
+        /// It has too little free.
+        "busy" => Busy,
+        /// What it has free is held for another request.
+        "reserved" => Reserved,
         _ => Unknown,
     }
 }

@@ -1,4 +1,4 @@
-//! Names of hosts, racks and users.
+//! Names of hosts, racks, users, groups and gangs.
 
 use std::borrow::Cow;
 use std::net::{IpAddr, Ipv4Addr};
@@ -127,6 +127,41 @@ impl FromStr for UserName {
     }
 }
 
+/// A group of users: one of the configuration's, or of the system's.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct GroupName(Arc<str>);
+
+impl FromStr for GroupName {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        // A directory's groups have spaces and backslashes, as in `CORP\domain users`.
+        check_word("a group's name", text, 128, "._@-\\ ")?;
+        if text.starts_with('@') || text.trim() != text {
+            refuse!(
+                "{} is not a group's name: leave out the @ or the space at its edge",
+                quoted(text)
+            );
+        }
+        Ok(Self(text.into()))
+    }
+}
+
+/// What the asks of one gang have in common.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct GangName(Arc<str>);
+
+impl FromStr for GangName {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        check_word("a gang's name", text, 128, "._:-")?;
+        Ok(Self(text.into()))
+    }
+}
+
+checked_name!(GroupName, "A group's name.", "analysts");
+checked_name!(GangName, "A gang's name.", "all");
 checked_name!(
     HostName,
     "A node's name. Case is ignored, and short and qualified names match.",

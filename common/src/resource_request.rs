@@ -9,16 +9,20 @@ use utoipa::ToSchema;
 use crate::ids::RequestId;
 use crate::labels::LabelKey;
 use crate::launch::LaunchSpec;
-use crate::names::{HostName, Rack};
+use crate::names::{GangName, HostName, Rack};
 use crate::problem::Problem;
 use crate::resources::Resources;
+use crate::sharing::Partition;
 use crate::text::named_enum;
 use crate::time::Span;
+use crate::with_ask_fields;
 
 /// The most containers that one request may be granted.
 pub const MAX_COUNT: u64 = 1_000_000_000_000;
 /// The most nodes, racks or labels in one list of an ask.
 pub const MAX_LIST_ITEMS: usize = 10_000;
+/// The most containers in one gang.
+pub const MAX_GANG_CONTAINERS: u64 = 10_000;
 
 named_enum! {
     /// How close a container is to the places that its request named.
@@ -53,7 +57,17 @@ pub struct Terms {
     pub needs_labels: Vec<LabelKey>,
     pub max_per_node: Option<u32>,
     pub max_per_rack: Option<u32>,
+    pub partition: Partition,
+    pub gang: Option<GangTerms>,
     pub launch: Option<Arc<LaunchSpec>>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct GangTerms {
+    pub name: GangName,
+    /// Tells apart gangs of one name from different calls. The scheduler gives it.
+    pub number: Option<u64>,
+    pub same_rack: bool,
 }
 
 impl Default for Terms {
@@ -69,6 +83,8 @@ impl Default for Terms {
             needs_labels: Vec::new(),
             max_per_node: None,
             max_per_rack: None,
+            partition: Partition::DEFAULT,
+            gang: None,
             launch: None,
         }
     }
@@ -82,102 +98,50 @@ impl Terms {
     }
 }
 
-/// One item of `ask`. For a new ID it states a `ResourceRequest`; for a known ID it changes the
-/// fields that it names.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-#[schema(as = ResourceRequest)]
-pub struct Ask {
-    pub id: RequestId,
-    /// The total that this ID is to be granted over its life, not the number still wanted. Default 1.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub count: Option<u64>,
-    /// For each container. Default 1 CPU and 512 MiB. Fixed by the first grant.
-    #[serde(
-        default,
-        deserialize_with = "Resources::deserialize_task",
-        skip_serializing_if = "Option::is_none"
-    )]
-    pub resources: Option<Resources>,
-    /// Acceptable nodes. Any one of these, or of `racks`, will do.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub nodes: Option<Vec<HostName>>,
-    /// Acceptable racks.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub racks: Option<Vec<Rack>>,
-    /// False keeps to the named nodes and racks for ever. Default true.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub relax_locality: Option<bool>,
-    /// The widest level that a relaxed request reaches: `rack`, or the default `any`.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub relax_to: Option<LocalityLevel>,
-    /// How long a relaxed request stays at each level. The default is the cluster's.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub locality_wait: Option<Span>,
-    /// Lower goes first within the application. Default 0.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub priority: Option<i32>,
-    /// Nodes never to use.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub avoid_nodes: Option<Vec<HostName>>,
-    /// Label keys that the node must have.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub needs_labels: Option<Vec<LabelKey>>,
-    /// The most live containers of this ID on one node.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub max_per_node: Option<u32>,
-    /// The most live containers of this ID on one rack.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub max_per_rack: Option<u32>,
-    /// Starts each container as it is granted.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub launch: Option<Arc<LaunchSpec>>,
+with_ask_fields! {
+    /// One item of `ask`. For a new ID it states a `ResourceRequest`; for a known ID it changes the
+    /// fields that it names.
+    #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+    #[serde(deny_unknown_fields)]
+    #[schema(as = ResourceRequest)]
+    pub struct Ask {
+        pub id: RequestId,
+        /// Starts each container as it is granted.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub launch: Option<Arc<LaunchSpec>>,
+    }
 }
 
 impl Ask {
     /// An ask that names no field but its ID.
     pub fn new(id: RequestId) -> Self {
-        Self {
-            id,
-            count: None,
-            resources: None,
-            nodes: None,
-            racks: None,
-            relax_locality: None,
-            relax_to: None,
-            locality_wait: None,
-            priority: None,
-            avoid_nodes: None,
-            needs_labels: None,
-            max_per_node: None,
-            max_per_rack: None,
-            launch: None,
-        }
+        Self::with_only(id, None)
     }
 
     /// The one ask that does what this one and then `later` would.
     pub fn followed_by(self, later: Self) -> Self {
-        Self {
-            id: later.id,
-            count: later.count.or(self.count),
-            resources: later.resources.or(self.resources),
-            nodes: later.nodes.or(self.nodes),
-            racks: later.racks.or(self.racks),
-            relax_locality: later.relax_locality.or(self.relax_locality),
-            relax_to: later.relax_to.or(self.relax_to),
-            locality_wait: later.locality_wait.or(self.locality_wait),
-            priority: later.priority.or(self.priority),
-            avoid_nodes: later.avoid_nodes.or(self.avoid_nodes),
-            needs_labels: later.needs_labels.or(self.needs_labels),
-            max_per_node: later.max_per_node.or(self.max_per_node),
-            max_per_rack: later.max_per_rack.or(self.max_per_rack),
-            launch: later.launch.or(self.launch),
-        }
+        Self { launch: later.launch.clone().or(self.launch.clone()), ..self }.with_fields_of(later)
     }
 
     /// The request that results from this ask, given what is `known` under its ID.
     pub fn resolve(self, known: Option<&ResourceRequest>) -> Result<ResourceRequest, Problem> {
         let old = known.map_or_else(Terms::default, |known| Terms::clone(&known.terms));
+        let gang = match (self.gang, old.gang) {
+            (Some(name), old) if old.as_ref().is_none_or(|old| old.name != name) => {
+                Some(GangTerms {
+                    name,
+                    number: None,
+                    same_rack: old.is_some_and(|old| old.same_rack),
+                })
+            }
+            (_, old) => old,
+        };
+        if gang.is_none() && self.same_rack == Some(true) {
+            return Err(Problem::invalid(
+                "same_rack",
+                "same_rack keeps a gang on one rack, so it needs `gang`",
+            ));
+        }
         let terms = Terms {
             resources: self.resources.unwrap_or(old.resources),
             racks: self.racks.unwrap_or(old.racks),
@@ -189,6 +153,11 @@ impl Ask {
             needs_labels: self.needs_labels.unwrap_or(old.needs_labels),
             max_per_node: self.max_per_node.or(old.max_per_node),
             max_per_rack: self.max_per_rack.or(old.max_per_rack),
+            partition: self.partition.unwrap_or(old.partition),
+            gang: gang.map(|gang| GangTerms {
+                same_rack: self.same_rack.unwrap_or(gang.same_rack),
+                ..gang
+            }),
             launch: self.launch.or(old.launch),
         };
         let request = ResourceRequest {
@@ -236,11 +205,10 @@ impl ResourceRequest {
                 return Err(Problem::invalid(field, format!("{field} must be at least 1")));
             }
         }
-        match &terms.launch {
-            Some(launch) => {
-                launch.validate(Some(&terms.resources)).map_err(|problem| problem.within("launch"))
-            }
-            None => Ok(()),
-        }
+        let Some(launch) = &terms.launch else { return Ok(()) };
+        launch
+            .validate(Some(&terms.resources))
+            .and_then(|()| if terms.gang.is_none() { launch.check_gang(&[]) } else { Ok(()) })
+            .map_err(|problem| problem.within("launch"))
     }
 }

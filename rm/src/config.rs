@@ -1,26 +1,53 @@
-//! The configuration file.
+//! The configuration file. Checking, starting and reloading all read it through [`Config::load`].
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use creel_common::access::Principal;
 use creel_common::document::{Document, DocumentError};
+use creel_common::lifecycle::Warning;
+use creel_common::names::{GroupName, UserName};
+use creel_common::problem::{Code, Problem};
+use creel_common::sharing::Partition;
 use creel_common::text::{deserialize_parsed, quoted};
 use creel_common::time::Span;
-use creel_scheduler::Settings;
+use creel_scheduler::{PartitionSettings, QueueRule, QueueSettings, Settings, queue_field};
 use serde::{Deserialize, Deserializer, de};
 
-#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+use crate::groups;
+
+const CHILD_ADVICE: &str = "a child queue is written [queues.\"prod.etl\"]";
+
+/// Settings that have been checked.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Config {
-    scheduler: Scheduling,
+    /// The file, for reloading.
+    pub(crate) path: Option<PathBuf>,
+    pub(crate) settings: Settings,
     pub(crate) timeouts: Timeouts,
-    queues: BTreeMap<QueuePath, Queue>,
+    pub(crate) groups: BTreeMap<GroupName, Vec<UserName>>,
+    /// What works, but perhaps not as meant.
+    pub warnings: Vec<Warning>,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct File {
+    scheduler: Scheduling,
+    timeouts: Timeouts,
+    groups: BTreeMap<GroupName, Vec<UserName>>,
+    partitions: BTreeMap<Partition, PartitionSettings>,
+    queues: BTreeMap<QueuePath, QueueSettings>,
+    queue_rules: Vec<QueueRule>,
+}
+
+#[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Scheduling {
     locality_wait: Option<Span>,
+    reserve_after: Option<Span>,
+    reserve_for: Option<Span>,
+    preemption_grace: Option<Span>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -56,25 +83,15 @@ fn timeout<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Span, D::Error>
         .ok_or_else(|| de::Error::custom(format!("a timeout must be at least {SHORTEST}")))
 }
 
-/// A queue has no settings. What looks like one may be a child whose path lacks its quotes.
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
-#[serde(transparent)]
-struct Queue(BTreeMap<QueueSetting, ()>);
-
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-enum QueueSetting {}
-
-impl<'de> Deserialize<'de> for QueueSetting {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let name = quoted(&String::deserialize(deserializer)?);
-        Err(de::Error::custom(format!(
-            "{name} is not supported: this version's queues have no settings, and a child is written [queues.\"prod.etl\"]"
-        )))
-    }
-}
-
+/// As it is written, which may be with `root.` before it.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 struct QueuePath(String);
+
+impl QueuePath {
+    fn plain(&self) -> &str {
+        self.0.strip_prefix("root.").unwrap_or(&self.0)
+    }
+}
 
 impl std::str::FromStr for QueuePath {
     type Err = String;
@@ -93,7 +110,7 @@ impl std::str::FromStr for QueuePath {
                 quoted(text)
             ));
         }
-        Ok(Self(path.to_owned()))
+        Ok(Self(text.to_owned()))
     }
 }
 
@@ -105,17 +122,102 @@ impl<'de> Deserialize<'de> for QueuePath {
 
 impl Config {
     pub fn load(path: &Path) -> Result<Self, DocumentError> {
-        Document::read(path)?.parse()
+        let config = Self::from_document(&Document::read(path)?)?;
+        Ok(Self {
+            path: Some(std::path::absolute(path).unwrap_or_else(|_| path.to_owned())),
+            ..config
+        })
     }
 
-    pub(crate) fn settings(&self) -> Settings {
-        let defaults = Settings::default();
-        let queues: Vec<String> = self.queues.keys().map(|path| path.0.clone()).collect();
-        Settings {
-            locality_wait: self.scheduler.locality_wait.unwrap_or(defaults.locality_wait),
-            unlaunched_timeout: self.timeouts.unlaunched,
-            queues: if queues.is_empty() { defaults.queues } else { queues },
+    fn from_document(document: &Document) -> Result<Self, DocumentError> {
+        let file: File = document.parse_advising(advise)?;
+        let settings = file.settings().map_err(|problem| document.locate(&problem))?;
+        let mut warnings =
+            settings.check().map_err(|problem| document.locate(&file.as_written(problem)))?;
+        warnings.extend(file.unknown_groups());
+        Ok(Self { path: None, settings, timeouts: file.timeouts, groups: file.groups, warnings })
+    }
+
+    /// The queues that it declares, not counting the parents that those imply.
+    pub fn queue_count(&self) -> usize {
+        self.settings.queues.len()
+    }
+}
+
+/// What looks like a queue's setting may be a child whose path lacks its quotes.
+fn advise(problem: Problem) -> Problem {
+    let is_in_queues = problem.field.as_ref().is_some_and(|field| field.starts_with("queues"));
+    match problem.detail.split_once("; use one of") {
+        Some((fault, choices)) if is_in_queues && problem.code == Code::UnknownField => Problem {
+            detail: format!("{fault}; {CHILD_ADVICE}, and for a setting use one of{choices}"),
+            ..problem
+        },
+        _ => problem,
+    }
+}
+
+impl File {
+    fn settings(&self) -> Result<Settings, Problem> {
+        let (defaults, mut queues) = (Settings::default(), BTreeMap::new());
+        for (path, queue) in &self.queues {
+            if queues.insert(path.plain().to_owned(), queue.clone()).is_some() {
+                let table = queue_field(&format!("root.{}", path.plain()), "");
+                return Err(Problem::invalid(
+                    table.trim_end_matches('.'),
+                    format!("queue {} is declared twice, with and without `root.`", path.plain()),
+                ));
+            }
         }
+        let Scheduling { locality_wait, reserve_after, reserve_for, preemption_grace } =
+            self.scheduler;
+        Ok(Settings {
+            locality_wait: locality_wait.unwrap_or(defaults.locality_wait),
+            unlaunched_timeout: self.timeouts.unlaunched,
+            reserve_after: reserve_after.unwrap_or(defaults.reserve_after),
+            reserve_for: reserve_for.unwrap_or(defaults.reserve_for),
+            preemption_grace: preemption_grace.unwrap_or(defaults.preemption_grace),
+            queues: if queues.is_empty() { defaults.queues } else { queues },
+            partitions: self.partitions.clone(),
+            queue_rules: self.queue_rules.clone(),
+        })
+    }
+
+    /// Spells the queue in a problem's field as the file does, so that its line is found.
+    fn as_written(&self, problem: Problem) -> Problem {
+        let respell = |path: &QueuePath| {
+            Some(queue_field(
+                &path.0,
+                problem.field.as_ref()?.strip_prefix(&queue_field(path.plain(), ""))?,
+            ))
+        };
+        let field = self.queues.keys().find_map(respell).or(problem.field.clone());
+        Problem { field, ..problem }
+    }
+
+    /// Only a warning, since the file may be checked on a machine with other groups.
+    fn unknown_groups(&self) -> Vec<Warning> {
+        let lists =
+            self.queues.values().flat_map(|queue| queue.submit.iter().chain([&queue.admins]));
+        let principals = lists.chain(self.queue_rules.iter().map(|rule| &rule.users)).flatten();
+        let mut named: Vec<&GroupName> =
+            principals
+                .filter_map(|principal| {
+                    if let Principal::Group(group) = principal { Some(group) } else { None }
+                })
+                .collect();
+        named.sort();
+        named.dedup();
+        let unknown = named
+            .into_iter()
+            .filter(|group| !self.groups.contains_key(*group) && !groups::system_has(group));
+        unknown
+            .map(|group| {
+                Warning::new(
+                    "unknown_group",
+                    format!("@{group} is neither in [groups] nor a group of this machine"),
+                )
+            })
+            .collect()
     }
 }
 
@@ -124,24 +226,30 @@ mod tests {
     use super::*;
 
     fn parse(text: &str) -> Result<Config, DocumentError> {
-        Document::new("creel.toml".to_owned(), text).parse()
+        Config::from_document(&Document::new("creel.toml".to_owned(), text))
     }
 
-    const FILE: &str = "[scheduler]\nlocality_wait = \"500ms\"\n\n[timeouts]\nam = \"1m\"\n\n[queues.dev]\n[queues.\"root.prod.etl\"]\n";
+    const FILE: &str = "[scheduler]\nlocality_wait = \"500ms\"\n\n[timeouts]\nam = \"1m\"\n\n[queues.dev]\nmax = \"50%\"\n[queues.\"root.prod.etl\"]\nguaranteed = { cpu = 2, memory = \"1GiB\" }\n";
 
     #[test]
     fn what_is_not_set_keeps_its_default() {
         let config = parse(FILE).unwrap();
         assert_eq!(config.timeouts, Timeouts { am: Span::from_secs(60), ..Timeouts::default() });
-        assert_eq!(config.settings().locality_wait, Span::from_millis(500));
-        assert_eq!(config.settings().queues, ["dev", "prod.etl"]);
-        assert_eq!(parse("").unwrap().settings(), Settings::default());
+        assert_eq!(config.settings.locality_wait, Span::from_millis(500));
+        assert_eq!(Vec::from_iter(config.settings.queues.keys()), ["dev", "prod.etl"]);
+        assert_eq!(parse("").unwrap(), Config::default());
     }
 
     #[test]
-    fn a_file_saved_on_windows_reads_the_same() {
-        let saved = format!("\u{feff}{}", FILE.replace('\n', "\r\n"));
-        assert_eq!(parse(&saved).unwrap(), parse(FILE).unwrap());
+    fn a_file_reads_the_same_however_it_was_saved_or_spelt() {
+        for text in [
+            format!("\u{feff}{}", FILE.replace('\n', "\r\n")),
+            FILE.replace("50%", " 50.0 %"),
+            FILE.replace("\"1GiB\"", "1024"),
+            FILE.replace("root.", ""),
+        ] {
+            assert_eq!(parse(&text).unwrap(), parse(FILE).unwrap());
+        }
     }
 
     #[test]
@@ -154,13 +262,63 @@ mod tests {
             ),
             ("[timeouts]\nnode = 30", "line 2: timeouts.node", "a string such as \"3s\""),
             ("[timeouts]\nnode = \"0s\"", "line 2: timeouts.node", "at least 100ms"),
-            ("[queues.prod]\nweight = 3", "line 2: queues.prod.weight", "not supported"),
+            ("[queues.prod]\nwieght = 3", "line 2: queues.prod.wieght", "did you mean `weight`?"),
+            ("[queues.prod]\nweight = -1", "line 2", "from 0.001"),
+            ("[queues.prod]\nguaranteed = 40", "line 2", "such as \"40%\""),
+            ("[queues.prod]\nmax = \"120%\"", "line 2", "0% to 100%"),
+            ("[queues.prod]\nstate = \"stoped\"", "line 2", "did you mean `stopped`?"),
+            ("[queues.prod]\nsubmit = [\"alice,bob\"]", "line 2", "not a user name"),
+            ("[queues.prod]\nmax_running_apps = 0", "line 2", "state = \"stopped\""),
             ("[queues.prod.etl]", "line 1", "[queues.\"prod.etl\"]"),
             ("[queues.\"a b\"]", "line 1", "not a queue's path"),
+            ("[queues.a]\n[queues.\"root.a\"]", "line 2", "declared twice"),
+            (
+                "[queues.a]\nguaranteed = \"60%\"\n[queues.b]\nguaranteed = \"50%\"",
+                "line 4: queues.b.guaranteed",
+                "add up to 110%",
+            ),
+            (
+                "[queues.a]\nguaranteed = \"60%\"\n[queues.\"root.a.b\"]\nmax = \"10%\"\nguaranteed = \"50%\"",
+                "line 5",
+                "30% of the cluster against 10%",
+            ),
+            (
+                "[queues.a]\nmax = { cpu = 2 }\nguaranteed = { cpu = 3 }",
+                "line 3",
+                "cpu 3 against 2",
+            ),
+            (
+                "[queues.a]\npartitions = []\n[queues.a.in_partition.gpu]\nweight = 2",
+                "line 3",
+                "may not use partition gpu",
+            ),
+            (
+                "[queues.a]\n[[queue_rules]]\nusers = [\"*\"]\nqueue = \"b\"",
+                "line 4",
+                "there is no queue",
+            ),
+            ("[[queue_rules]]\nusers = [\"*\"]\nqueue = \"{usr}\"", "line 3", "{user}"),
             ("\n\n[timeouts", "line 3", "]"),
         ] {
             let message = parse(text).unwrap_err().to_string();
             assert!(message.contains(line) && message.contains(cure), "{message}");
+        }
+    }
+
+    #[test]
+    fn what_works_but_may_be_a_slip_gets_a_warning() {
+        for (text, code) in [
+            (
+                "[queues.a]\nguaranteed = { cpu = 4 }\n[queues.\"a.b\"]\nguaranteed = { cpu = 5 }",
+                "guarantee_scaled",
+            ),
+            ("[queues.\"a.b\"]\nguaranteed = \"50%\"", "no_effect"),
+            ("[queues.a]\nmax = { vcores = 4 }", "unknown_resource"),
+            ("[queues.a]\nsubmit = [\"@no-such-group\"]", "unknown_group"),
+        ] {
+            let codes: Vec<String> =
+                parse(text).unwrap().warnings.into_iter().map(|warning| warning.code).collect();
+            assert_eq!(codes, [code]);
         }
     }
 }

@@ -7,6 +7,7 @@ mod api;
 mod clock;
 mod config;
 mod engine;
+mod groups;
 mod liveness;
 mod mailboxes;
 mod service;
@@ -46,7 +47,6 @@ pub struct ResourceManager {
     listener: Listener,
     service: Arc<Service>,
     failure: Failure,
-    config: Config,
     _data_dir: DataDir,
 }
 
@@ -56,12 +56,12 @@ impl ResourceManager {
         let data_dir = DataDir::open(&data_dir)?;
         let listener = Listener::bind(&listen).await?;
         let store = Store::open(&data_dir.path().join(DATABASE_FILE)).await?;
-        let service = Arc::new(Service::new(store, Clock::start()).await?);
+        let service = Arc::new(Service::new(store, Clock::start(), config).await?);
         for (file, role) in [(ADMIN_TOKEN_FILE, Role::Admin), (NODE_TOKEN_FILE, Role::Node)] {
             service.tokens.keep_in_file(&data_dir.path().join(file), role).await?;
         }
-        let failure = begin_term(&service, &config).await?;
-        Ok(Self { listener, service, failure, config, _data_dir: data_dir })
+        let failure = begin_term(&service).await?;
+        Ok(Self { listener, service, failure, _data_dir: data_dir })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -72,19 +72,19 @@ impl ResourceManager {
     pub async fn serve(self) -> Result<()> {
         tokio::select! {
             result = self.listener.serve(api::router(self.service.clone())) => result,
-            never = replace_failed_terms(&self.service, &self.config, self.failure) => never,
+            never = replace_failed_terms(&self.service, self.failure) => never,
         }
     }
 }
 
-async fn begin_term(service: &Service, config: &Config) -> Result<Failure> {
-    let (term, failure) = Term::begin(&service.store, config, service.clock).await?;
+async fn begin_term(service: &Service) -> Result<Failure> {
+    let (term, failure) = Term::begin(&service.store, &service.config(), service.clock).await?;
     service.set_term(Some(term));
     Ok(failure)
 }
 
 /// After a failed commit, memory is ahead of the disk. So it is dropped, and read again.
-async fn replace_failed_terms(service: &Service, config: &Config, mut failure: Failure) -> ! {
+async fn replace_failed_terms(service: &Service, mut failure: Failure) -> ! {
     const RETRY_PAUSE: Duration = Duration::from_secs(1);
     loop {
         let mut cause = failure.cause().await;
@@ -94,7 +94,7 @@ async fn replace_failed_terms(service: &Service, config: &Config, mut failure: F
                 "refusing calls until the state is read from the database again: {cause:#}"
             );
             tokio::time::sleep(RETRY_PAUSE).await;
-            match begin_term(service, config).await {
+            match begin_term(service).await {
                 Ok(failure) => break failure,
                 Err(error) => cause = error,
             }

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 use creel_common::ids::AttemptId;
 use creel_common::time::Span;
 
-use crate::config::Timeouts;
 use crate::mailboxes::AppMailbox;
 use crate::term::Term;
 
@@ -59,10 +58,10 @@ impl Drop for Presence<'_> {
 }
 
 /// Reports the silent to the engine, until the term is over.
-pub async fn watch(term: Weak<Term>, timeouts: Timeouts) {
-    let interval = (timeouts.node.min(timeouts.am).duration() / 20)
-        .clamp(Duration::from_millis(10), Duration::from_millis(500));
-    loop {
+pub async fn watch(term: Weak<Term>) {
+    while let Some(timeouts) = term.upgrade().map(|term| *term.timeouts.read()) {
+        let interval = (timeouts.node.min(timeouts.am).duration() / 20)
+            .clamp(Duration::from_millis(10), Duration::from_millis(500));
         let before = Instant::now();
         tokio::time::sleep(interval).await;
         // Time in which this process was frozen or starved is not the callers' silence.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use creel_scheduler::Scheduler;
+use parking_lot::RwLock;
 use tokio::sync::oneshot;
 
 use crate::clock::Clock;
@@ -16,7 +17,8 @@ use crate::store::Store;
 pub struct Term {
     pub engine: Engine,
     pub mailboxes: Arc<Mailboxes>,
-    pub timeouts: Timeouts,
+    /// A reload changes them.
+    pub timeouts: RwLock<Timeouts>,
 }
 
 /// Tells why a term ended.
@@ -38,7 +40,12 @@ impl Term {
         let epoch = store.begin_epoch(clock.now()).await.context("cannot begin an epoch")?;
         let (last_app, journal) =
             store.read_live_state().await.context("cannot read the stored state")?;
-        let scheduler = Scheduler::recover(config.settings(), epoch, last_app, journal)?;
+        let scheduler = Scheduler::recover(config.settings.clone(), epoch, last_app, journal)?;
+        config
+            .warnings
+            .iter()
+            .chain(&scheduler.configuration_warnings())
+            .for_each(|warning| tracing::warn!("{}", warning.detail));
         let cluster = scheduler.cluster();
         tracing::info!(
             epoch = epoch.number,
@@ -52,8 +59,8 @@ impl Term {
         let (engine, failure) = Engine::start(scheduler, store.clone(), mailboxes.clone(), clock)?;
         // The first batch fills the mailboxes, which must happen before any caller looks in one.
         engine.call(|_, _| ()).await?;
-        let term = Arc::new(Self { engine, mailboxes, timeouts: config.timeouts });
-        tokio::spawn(liveness::watch(Arc::downgrade(&term), config.timeouts));
+        let term = Arc::new(Self { engine, mailboxes, timeouts: config.timeouts.into() });
+        tokio::spawn(liveness::watch(Arc::downgrade(&term)));
         Ok((term, Failure(failure)))
     }
 }

@@ -12,7 +12,7 @@ use crate::harness::{Api, Cluster, Daemon, Master, each, items, text, until};
 const OPEN: [&str; 3] = ["GET /healthz", "GET /readyz", "GET /openapi.json"];
 
 /// Every other route, and who may call it for alice's application on node a.
-const ALLOWED: [(&str, &str); 24] = [
+const ALLOWED: [(&str, &str); 28] = [
     ("POST /v1/apps", "admin owner stranger"),
     ("GET /v1/apps", "admin owner stranger viewer"),
     ("GET /v1/apps/{id}", "admin owner app viewer"),
@@ -35,6 +35,10 @@ const ALLOWED: [(&str, &str); 24] = [
     ("POST /v1/admin/tokens", "admin"),
     ("GET /v1/admin/tokens", "admin"),
     ("DELETE /v1/admin/tokens/{id}", "admin"),
+    ("PATCH /v1/apps/{id}", "admin owner"),
+    ("GET /v1/apps/{id}/explain", "admin owner app viewer"),
+    ("POST /v1/explain", "admin owner stranger viewer"),
+    ("POST /v1/admin/reload", "admin"),
     ("GET /v1/admin/check", "admin"),
     ("DELETE /v1/apps/{id}", "admin owner app"),
 ];

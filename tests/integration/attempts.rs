@@ -27,13 +27,14 @@ fn act_for_master(cluster: &Cluster, app: &str, attempt: usize) -> Master {
     let [url, id, token] = line.split_whitespace().collect::<Vec<_>>()[..] else {
         panic!("{line}")
     };
-    let (allocated, started, completed) = Default::default();
+    let (allocated, started, preempt, completed) = Default::default();
     Master {
         id: id.to_owned(),
         api: Api::new(url, Some(token)),
         cursor: 0,
         allocated,
         started,
+        preempt,
         completed,
     }
 }

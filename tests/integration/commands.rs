@@ -57,14 +57,11 @@ fn commands_show_applications_in_tables_and_json_and_kill_them() {
         lines(cluster.creel(&["apps"]))[1]
             .starts_with(&format!(r"{app} red\u{{1b}}[31m\nname admin default running 2 3 "))
     );
-    assert_eq!(
-        lines(cluster.creel(&["queues"]))[1],
-        "default 1 2 3 cpu 2, memory 1GiB cpu 3, memory 1.5GiB"
-    );
+    assert_eq!(lines(cluster.creel(&["queues"]))[1], "default running 1 1 cpu 2 3 - 2 2");
     let status = lines(cluster.creel(&["status", app]));
     for line in [
         "State: running",
-        "rest busy no node that it may use has cpu 1, memory 512MiB free",
+        "rest busy no node that it may use has cpu 1, memory 512MiB free; all nodes together have cpu 0, memory 63GiB free",
         &format!("{container} run-0 0 a any completed exited, code 3"),
     ] {
         assert!(status.iter().any(|shown| shown == line), "{line} is not in {status:#?}");

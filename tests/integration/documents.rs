@@ -167,3 +167,20 @@ fn the_example_job_files_and_the_client_crates_example_run() {
     let greetings = output_of(&mut Command::new(greet), &admin);
     assert_eq!(greetings.lines().filter(|line| line.starts_with("hello from node")).count(), 4);
 }
+
+#[test]
+fn every_configuration_in_the_manual_passes_its_check_with_no_warning() {
+    let home = tempfile::tempdir().unwrap();
+    for page in ["cluster", "queues", "preemption"] {
+        let text = fs::read_to_string(in_repository(&format!("docs/{page}.md"))).unwrap();
+        let blocks: Vec<&str> =
+            text.split("```toml\n").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();
+        assert!(!blocks.is_empty(), "{page}");
+        for block in blocks {
+            fs::write(home.path().join("creel.toml"), block).unwrap();
+            let output =
+                creel(home.path()).args(["config", "check", "creel.toml"]).output().unwrap();
+            assert!(output.status.success() && output.stderr.is_empty(), "{block}\n{output:?}");
+        }
+    }
+}

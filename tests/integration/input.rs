@@ -35,7 +35,7 @@ fn bad_input_names_its_field_and_changes_nothing() {
     refused("/v1/apps", json!({"name": "x", "qeueu": "default"}), "qeueu", "did you mean `queue`?");
     refused("/v1/apps", json!({"name": "x", "queue": "prod"}), "queue", "name one of: default");
     refused("/v1/apps", json!({"name": "x", "tags": "a"}), "tags", "expected a list");
-    refused("/v1/apps", json!({"name": "x", "weight": 2}), "weight", "not supported");
+    refused("/v1/apps", json!({"name": "x", "weight": 2}), "weight", "max_app_weight");
     refused("/v1/apps", json!({"name": "x", "am": {}}), "am.launch", "required");
     refused(
         "/v1/apps",

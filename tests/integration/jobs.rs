@@ -5,9 +5,7 @@ use std::fs;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::{
-    Cluster, Running, assert_fails, each, items, signal, stdout, text, until, until_some,
-};
+use crate::harness::{Cluster, Running, assert_fails, each, items, signal, stdout, text, until};
 
 fn submit(cluster: &Cluster, job: &Value) -> String {
     fs::write(cluster.path("job.json"), job.to_string()).unwrap();
@@ -16,25 +14,6 @@ fn submit(cluster: &Cluster, job: &Value) -> String {
 
 fn containers(cluster: &Cluster, app: &str, filter: &str) -> Vec<Value> {
     items(&cluster.admin.get(&format!("/v1/apps/{app}/containers?{filter}"))["items"]).to_vec()
-}
-
-/// The process in the container of the application's current master.
-fn master_pid(cluster: &Cluster, app: &str) -> String {
-    until_some("the master runs", || {
-        let mark = format!(
-            "CREEL_CONTAINER_ID={}",
-            cluster.admin.get(&format!("/v1/apps/{app}"))["am_container"].as_str()?
-        );
-        let has_mark = |pid: &String| {
-            fs::read(format!("/proc/{pid}/environ"))
-                .is_ok_and(|all| all.split(|byte| *byte == 0).any(|one| one == mark.as_bytes()))
-        };
-        fs::read_dir("/proc")
-            .unwrap()
-            .flatten()
-            .filter_map(|entry| entry.file_name().into_string().ok())
-            .find(has_mark)
-    })
 }
 
 #[test]
@@ -55,7 +34,7 @@ fn a_pipeline_gives_the_right_result_though_a_task_fails_and_its_master_and_the_
     let app = submit(&cluster, &json!({"groups": groups}));
     until("two have succeeded, and two wait", || cluster.read("runs").lines().count() == 5);
 
-    signal(master_pid(&cluster, &app), Signal::SIGKILL);
+    signal(cluster.master_pid(&app), Signal::SIGKILL);
     cluster.restart_rm();
     let mut logs = Running::start(&mut cluster.command(&["logs", "-f", &app]));
     cluster.open("go");
@@ -87,7 +66,7 @@ fn no_task_runs_twice_wherever_in_the_job_its_master_is_killed() {
     let app = submit(&cluster, &json!({"max_attempts": 99, "groups": groups}));
     for (attempt, done) in (1..).zip([1, 30, 60, 90, 120]) {
         until("more have run", || cluster.read("runs").lines().count() >= done);
-        signal(master_pid(&cluster, &app), Signal::SIGKILL);
+        signal(cluster.master_pid(&app), Signal::SIGKILL);
         until("it is replaced", || {
             !text(&cluster.admin.get(&format!("/v1/apps/{app}"))["attempt"])
                 .ends_with(&format!("0{attempt}"))

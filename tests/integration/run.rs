@@ -128,7 +128,9 @@ fn it_says_why_nothing_starts_and_carries_on_through_a_restart() {
     let occupying = occupant.occupy("a", 1);
     let script = format!("echo before; {}; echo after", cluster.wait_at("go"));
     let mut run = Running::start(&mut cluster.command(&["run", "--", "sh", "-c", &script]));
-    assert!(run.note().ends_with("no node that it may use has cpu 1, memory 512MiB free (busy)"));
+    assert!(run.note().ends_with(
+        "has cpu 1, memory 512MiB free; all nodes together have cpu 0, memory 63.5GiB free (busy)"
+    ));
     occupant.allocate(serde_json::json!({"release": [occupying]}));
     assert_eq!(run.line(), "before");
     cluster.restart_rm();

@@ -6,15 +6,17 @@ use std::path::Path;
 use creel_common::document::{Document, DocumentError};
 use creel_common::ids::RequestId;
 use creel_common::launch::{FileSpec, LaunchSpec};
+use creel_common::names::UserName;
 use creel_common::problem::Problem;
 use creel_common::resources::{Resource, Resources};
+use creel_common::sharing::Weight;
 use creel_common::text::suggestion;
 use creel_common::time::Span;
 use creel_common::wire::{MasterSpec, Submission};
 use serde::{Deserialize, Serialize};
 
-use super::Group;
 use super::local_files::read_local_files;
+use super::{Group, check_gangs};
 
 /// The file in which the built-in master finds its groups, when it runs in the cluster.
 pub const MASTER_JOB_FILE: &str = "job.json";
@@ -30,6 +32,8 @@ pub struct JobFile {
     pub queue: Option<String>,
     pub r#type: Option<String>,
     pub priority: Option<i32>,
+    pub weight: Option<Weight>,
+    pub on_behalf_of: Option<UserName>,
     pub tags: Vec<String>,
     pub am: Option<MasterSpec>,
     pub max_attempts: Option<u32>,
@@ -82,6 +86,8 @@ impl JobFile {
                 self.groups[at].prepare(base).and_then(|()| check_names(&self.groups, at));
             checked.map_err(|problem| problem.within(format_args!("groups[{at}]")))?;
         }
+        check_gangs(&self.groups)
+            .map_err(|(at, problem)| problem.within(format_args!("groups[{at}]")))?;
         check_order(&self.groups)
     }
 
@@ -92,6 +98,8 @@ impl JobFile {
             queue: self.queue,
             r#type: self.r#type,
             priority: self.priority,
+            weight: self.weight,
+            on_behalf_of: self.on_behalf_of,
             tags: self.tags,
             am: self.am,
             max_attempts: self.max_attempts,
@@ -108,9 +116,15 @@ impl JobFile {
 }
 
 fn use_built_in_master(submission: &mut Submission, groups: Vec<Group>) {
+    // A job that keeps to one partition then needs no node outside it.
+    let partition = groups[0]
+        .partition
+        .clone()
+        .filter(|first| groups.iter().all(|group| group.partition.as_ref() == Some(first)));
     let content = serde_json::to_string(&JobFile { groups, ..JobFile::default() }).ok();
     let job = FileSpec { path: Some(MASTER_JOB_FILE.to_owned()), content, ..FileSpec::default() };
     let am = submission.am.get_or_insert_default();
+    am.partition = am.partition.take().or(partition);
     // A supervisor starts it, so that path is the node's own `creel`, wherever it is installed.
     am.launch =
         Some(LaunchSpec { files: [job].into(), ..LaunchSpec::command(["/proc/self/exe", "am"]) });
@@ -220,7 +234,10 @@ mod tests {
             (format!("{JOB}restart = \"allways\""), 12, "did you mean `always`?"),
             (format!("{JOB}files = [\"no-such-file\"]"), 12, "No such file"),
             (format!("{JOB}files = [{{ ulr = \"x\" }}]"), 12, "files[0].ulr"),
-            (format!("{JOB}gang = \"all\""), 12, "not supported"),
+            (format!("{JOB}numa = \"prefer\""), 12, "not supported"),
+            (format!("{JOB}same_rack = true"), 12, "needs `gang`"),
+            (JOB.replace("[\"true\"]", "[\"@gang.size@\"]"), 10, "needs a `gang`"),
+            (JOB.replace("command", "gang = \"all\"\ncommand"), 13, "the same `after`"),
             (json.replace("after", "aftre"), 4, "did you mean `after`?"),
             (json.replace("[\"a\"]", "[\"c\"]"), 4, "there is no group c"),
             (String::new(), 1, "a job needs [[groups]]"),

@@ -5,13 +5,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use creel_common::ids::RequestId;
-use creel_common::labels::LabelKey;
+
 use creel_common::launch::{FileSpec, LaunchSpec};
-use creel_common::names::{HostName, Rack};
+
 use creel_common::problem::{Code, Problem};
-use creel_common::resource_request::{Ask, LocalityLevel};
-use creel_common::resources::Resources;
+use creel_common::resource_request::Ask;
+
 use creel_common::time::Span;
+use creel_common::with_ask_fields;
 use serde::{Deserialize, Serialize};
 
 use super::local_files::read_local_files;
@@ -26,77 +27,41 @@ pub enum Restart {
     Always,
 }
 
-/// Besides its own fields, it has those of an ask and of a launch spec. They are spelt out,
-/// since flattening would lose the line and the suggestion from every error.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Group {
-    pub name: RequestId,
-    /// The number of tasks. Default 1.
-    pub count: Option<u64>,
-    /// Groups that must succeed first.
-    #[serde(default)]
-    pub after: Vec<RequestId>,
-    /// How many more times each task may be run if it fails.
-    #[serde(default)]
-    pub retries: u32,
-    #[serde(default)]
-    pub restart: Restart,
+with_ask_fields! {
+    /// Besides its own fields, it has those of an ask, where `count` is the number of tasks, and of
+    /// a launch spec. Flattening those would lose the line and the suggestion from every error.
+    #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+    #[serde(deny_unknown_fields)]
+    pub struct Group {
+        pub name: RequestId,
+        /// Groups that must succeed first.
+        #[serde(default)]
+        pub after: Vec<RequestId>,
+        /// How many more times each task, or its whole gang, may be run if it fails.
+        #[serde(default)]
+        pub retries: u32,
+        #[serde(default)]
+        pub restart: Restart,
 
-    #[serde(default, deserialize_with = "Resources::deserialize_task")]
-    pub resources: Option<Resources>,
-    pub nodes: Option<Vec<HostName>>,
-    pub racks: Option<Vec<Rack>>,
-    pub relax_locality: Option<bool>,
-    pub relax_to: Option<LocalityLevel>,
-    pub locality_wait: Option<Span>,
-    pub priority: Option<i32>,
-    pub avoid_nodes: Option<Vec<HostName>>,
-    pub needs_labels: Option<Vec<LabelKey>>,
-    pub max_per_node: Option<u32>,
-    pub max_per_rack: Option<u32>,
-
-    pub command: Vec<String>,
-    #[serde(default)]
-    pub env: BTreeMap<String, String>,
-    /// Here a `url` may also be the path of a file on the submitter's machine.
-    #[serde(default, deserialize_with = "FileSpec::deserialize_list")]
-    pub files: Arc<[FileSpec]>,
-    pub chdir: Option<String>,
-    #[serde(default)]
-    pub discovery: BTreeMap<String, String>,
-    pub timeout: Option<Span>,
-    pub stop_grace: Option<Span>,
+        pub command: Vec<String>,
+        #[serde(default)]
+        pub env: BTreeMap<String, String>,
+        /// Here a `url` may also be the path of a file on the submitter's machine.
+        #[serde(default, deserialize_with = "FileSpec::deserialize_list")]
+        pub files: Arc<[FileSpec]>,
+        pub chdir: Option<String>,
+        #[serde(default)]
+        pub discovery: BTreeMap<String, String>,
+        pub timeout: Option<Span>,
+        pub stop_grace: Option<Span>,
+    }
 }
 
 impl Group {
     /// One task of `command`, with every default.
     pub fn new(name: RequestId, command: Vec<String>) -> Self {
-        Self {
-            name,
-            count: None,
-            after: Vec::new(),
-            retries: 0,
-            restart: Restart::default(),
-            resources: None,
-            nodes: None,
-            racks: None,
-            relax_locality: None,
-            relax_to: None,
-            locality_wait: None,
-            priority: None,
-            avoid_nodes: None,
-            needs_labels: None,
-            max_per_node: None,
-            max_per_rack: None,
-            command,
-            env: BTreeMap::new(),
-            files: Arc::default(),
-            chdir: None,
-            discovery: BTreeMap::new(),
-            timeout: None,
-            stop_grace: None,
-        }
+        let (after, restart, env, files, discovery) = Default::default();
+        Self::with_only(name, after, 0, restart, command, env, files, None, discovery, None, None)
     }
 
     pub fn tasks(&self) -> u64 {
@@ -134,28 +99,18 @@ impl Group {
     }
 
     /// The ask for `count` containers in all.
-    pub(super) fn ask(&self, count: u64) -> Ask {
-        let Self { name, resources, nodes, racks, avoid_nodes, needs_labels, .. } = self.clone();
-        let needs_labels = needs_labels
-            .into_iter()
+    pub fn ask(&self, count: u64) -> Ask {
+        let needs_labels = self
+            .needs_labels
+            .iter()
             .flatten()
+            .cloned()
             .chain(self.spec().required_labels())
-            .collect::<Vec<_>>();
+            .collect();
         Ask {
-            id: name,
             count: Some(count),
-            resources,
-            nodes,
-            racks,
-            relax_locality: self.relax_locality,
-            relax_to: self.relax_to,
-            locality_wait: self.locality_wait,
-            priority: self.priority,
-            avoid_nodes,
             needs_labels: Some(needs_labels),
-            max_per_node: self.max_per_node,
-            max_per_rack: self.max_per_rack,
-            launch: None,
+            ..self.laid_over(Ask::new(self.name.clone()))
         }
     }
 

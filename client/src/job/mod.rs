@@ -2,6 +2,7 @@
 
 mod avoidance;
 mod file;
+mod gang;
 mod group;
 mod local_files;
 mod outcome;
@@ -10,6 +11,7 @@ mod state;
 mod tasks;
 
 pub use file::{JobFile, MASTER_JOB_FILE};
+pub use gang::check_gangs;
 pub use group::{Group, Restart};
 pub use outcome::{Next, Progress, Summary, TaskEnd};
 pub use run::{Report, run};

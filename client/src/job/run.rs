@@ -53,7 +53,18 @@ pub async fn run(
     if !registered.requests.is_empty() {
         runner.read_history().await?;
     }
-    let summary = runner.run().await?;
+    let summary = match runner.run().await {
+        Ok(summary) => summary,
+        Err(error) => {
+            // Its queue refuses a group, and would refuse the next attempt too.
+            if let Error::Refused { problem, .. } = &error
+                && problem.field.as_ref().is_some_and(|field| field.starts_with("ask["))
+            {
+                master.finish(FinalStatus::Failed, &problem.detail).await?;
+            }
+            return Err(error);
+        }
+    };
     let status = if summary.is_success() { FinalStatus::Succeeded } else { FinalStatus::Failed };
     master.finish(status, summary.to_string()).await?;
     Ok(summary)
@@ -137,8 +148,9 @@ impl<R: FnMut(Report)> Runner<'_, R> {
         }
     }
 
-    /// Notes the changes to the blacklist and the counts. True if it asked for anything.
+    /// Notes the releases, and the changes to the blacklist and the counts. True if it asked for anything.
     fn state_wants(&mut self, now: Duration) -> bool {
+        self.job.take_unwanted().into_iter().for_each(|container| self.master.release(container));
         let avoided = self.job.avoided_nodes(now);
         // Asking again is how the master learns that it has left a group with nowhere to go.
         let has_grown = !avoided.is_subset(&self.blacklist);
@@ -151,9 +163,11 @@ impl<R: FnMut(Report)> Runner<'_, R> {
             match self.asked.insert(group.name.clone(), count) {
                 None => self.master.ask(group.ask(count)),
                 Some(before) if before == count && !has_grown => continue,
-                Some(_) => {
-                    self.master.ask(Ask { count: Some(count), ..Ask::new(group.name.clone()) })
-                }
+                Some(_) => self.master.ask(Ask {
+                    count: Some(count),
+                    gang: group.gang.clone(),
+                    ..Ask::new(group.name.clone())
+                }),
             }
             has_asked = true;
         }
@@ -168,6 +182,10 @@ impl<R: FnMut(Report)> Runner<'_, R> {
                 self.put_to_use(id, found);
             }
             Event::Started(started) => (self.report)(Report::Started(started.id)),
+            Event::Preempting(notice) => (self.report)(Report::Note(format!(
+                "{} is to be preempted at {}: {}",
+                notice.id, notice.deadline, notice.detail
+            ))),
             Event::Completed(Completion { id, reason, exit_code, diagnostics, .. }) => {
                 if let Some((end, next)) =
                     self.job.on_completion(id, Exit { reason, exit_code, diagnostics }, now)
@@ -187,7 +205,11 @@ impl<R: FnMut(Report)> Runner<'_, R> {
     }
 
     fn on_warning(&mut self, Warning { code, detail, request_id }: Warning) {
-        if code == WaitReason::Excluded.as_str() && !self.blacklist.is_empty() {
+        if [WaitReason::Excluded, WaitReason::GangTooLarge]
+            .map(WaitReason::as_str)
+            .contains(&code.as_str())
+            && !self.blacklist.is_empty()
+        {
             self.job.on_excluded(self.started.elapsed());
         } else if let Some(request) = request_id
             && self.noted.insert((request.clone(), code.clone()))

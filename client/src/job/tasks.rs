@@ -9,7 +9,7 @@ use creel_common::lifecycle::CompletionReason;
 use super::{Group, Next, TaskEnd};
 
 /// Beyond this, the fault is taken to be the task's and not its nodes'.
-const FREE_LAUNCH_FAILURES: u32 = 4;
+pub const FREE_LAUNCH_FAILURES: u32 = 4;
 const FIRST_RESTART_DELAY: Duration = Duration::from_millis(500);
 /// A service that has run this long starts its back-off again.
 const LONGEST_RESTART_DELAY: Duration = Duration::from_secs(32);
@@ -102,12 +102,7 @@ impl Tasks {
         if is_free {
             self.requeued.insert(end.task);
         } else if self.group.is_service() {
-            record.failures = if ran_for >= LONGEST_RESTART_DELAY { 0 } else { record.failures };
-            let delay = FIRST_RESTART_DELAY
-                .saturating_mul(2_u32.saturating_pow(record.failures))
-                .min(LONGEST_RESTART_DELAY);
-            record.failures += 1;
-            self.resting.insert(end.task, now + delay);
+            self.resting.insert(end.task, now + restart_delay(&mut record.failures, ran_for));
         } else if end.is_success() {
             self.records.remove(&end.task);
             self.succeeded += 1;
@@ -122,6 +117,14 @@ impl Tasks {
         Next::RunAgain
     }
 
+    /// Has a task run again, at once or after a rest.
+    pub fn requeue(&mut self, task: u64, rests_until: Option<Duration>) {
+        match rests_until {
+            Some(time) => self.resting.extend([(task, time)]),
+            None => self.requeued.extend([task]),
+        }
+    }
+
     pub fn wake_rested(&mut self, now: Duration) {
         self.requeued
             .extend(self.resting.extract_if(.., |_, until| *until <= now).map(|(task, _)| task));
@@ -134,6 +137,13 @@ impl Tasks {
     pub fn next_rested(&self) -> Option<Duration> {
         self.resting.values().min().copied()
     }
+}
+
+/// The back-off of a service that has just ended, which counts one more of its `failures`.
+pub fn restart_delay(failures: &mut u32, ran_for: Duration) -> Duration {
+    let earlier = if ran_for >= LONGEST_RESTART_DELAY { 0 } else { *failures };
+    *failures = earlier + 1;
+    FIRST_RESTART_DELAY.saturating_mul(2_u32.saturating_pow(earlier)).min(LONGEST_RESTART_DELAY)
 }
 
 /// Whether the task ended itself, rather than having its container taken away.

@@ -1,6 +1,7 @@
 //! What to run in a container.
 
 mod files;
+mod gang;
 mod tokens;
 
 use std::collections::BTreeMap;
@@ -10,6 +11,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
 
 pub use files::{FileSpec, Placement, Source, archive_stem, contained};
+pub use gang::{GangMember, GangPart};
 pub use tokens::LaunchContext;
 use tokens::Token;
 
@@ -122,8 +124,9 @@ impl LaunchSpec {
 
     /// The spec for one task of a job: `@task.index@` is replaced, and `CREEL_TASK` is set.
     pub fn for_task(&self, task: u64) -> Self {
+        let value = |name: &str| (name == "index").then(|| task.to_string());
         let mut spec =
-            self.with_texts(self.templates().map(|(_, text)| tokens::fill_task_index(text, task)));
+            self.with_texts(self.templates().map(|(_, text)| tokens::fill(text, "task", value)));
         spec.env.insert(TASK_VARIABLE.to_owned(), task.to_string());
         spec
     }

@@ -1,5 +1,6 @@
 //! The `@scope.name@` tokens of a launch spec.
 
+use super::gang::GangToken;
 use crate::ids::{ContainerId, RequestId};
 use crate::labels::LabelKey;
 use crate::node::NodeDescription;
@@ -22,6 +23,7 @@ pub(super) enum Token<'a> {
     AppId,
     AppDir,
     RequestId,
+    Gang(GangToken),
 }
 
 enum Piece<'a> {
@@ -85,7 +87,9 @@ impl<'a> Written<'a> {
             ("app", _) => return Err(unknown(&["id", "dir"])),
             ("request", "id") => Token::RequestId,
             ("request", _) => return Err(unknown(&["id"])),
-            ("gang", _) => refuse!("{whole} needs a gang, and this version of Creel has none"),
+            ("gang", name) => {
+                Token::Gang(GangToken::named(name).ok_or_else(|| unknown(GangToken::EXAMPLES))?)
+            }
             (_, "index") => {
                 refuse!("{whole} is filled in only for jobs; a grant's number is @container.index@")
             }
@@ -119,13 +123,19 @@ pub(super) fn tokens(text: &str) -> impl Iterator<Item = Result<Token<'_>, Parse
     })
 }
 
-/// Replaces `@task.index@`, and leaves all else as it is written, for the node.
-pub(super) fn fill_task_index(text: &str, task: u64) -> String {
+/// Replaces the tokens of `scope` that `value` knows, and leaves all else as it is written, for the node.
+pub(super) fn fill(
+    text: &str,
+    scope: &str,
+    mut value: impl FnMut(&str) -> Option<String>,
+) -> String {
     let written = |piece| match piece {
         Piece::Text(text) => text.to_owned(),
         Piece::Escaped(token) => format!("@{token}"),
-        Piece::Token(token) if token.whole.eq_ignore_ascii_case("@task.index@") => task.to_string(),
-        Piece::Token(token) => token.whole.to_owned(),
+        Piece::Token(token) => (token.scope == scope && token.default.is_none())
+            .then(|| value(&token.name.to_ascii_lowercase()))
+            .flatten()
+            .unwrap_or_else(|| token.whole.to_owned()),
     };
     pieces(text).map(written).collect()
 }
@@ -188,6 +198,8 @@ impl LaunchContext<'_> {
             Token::AppId => container.app.to_string(),
             Token::AppDir => self.app_dir.to_owned(),
             Token::RequestId => self.request.to_string(),
+            // The resource manager has filled in those that it could.
+            Token::Gang(_) => refuse!("{} has no value in this container's gang", written.whole),
         })
     }
 }
@@ -232,7 +244,7 @@ mod tests {
     #[test]
     fn filling_in_a_task_leaves_the_rest_for_the_node() {
         assert_eq!(
-            fill_task_index("@task.index@ @@task.index@ @node.a@ a@b", 7),
+            fill("@task.index@ @@task.index@ @node.a@ a@b", "task", |_| Some("7".to_owned())),
             "7 @@task.index@ @node.a@ a@b"
         );
     }

@@ -105,6 +105,24 @@ impl<'de> Visitor<'de> for Amounts {
     }
 }
 
+/// Reads an admin's amount of `resource`, which many containers may share.
+pub(super) fn next_total<'de, A: MapAccess<'de>>(
+    map: &mut A,
+    resource: &Resource,
+) -> Result<u64, A::Error> {
+    struct Total<'a>(Amount<'a>);
+
+    impl<'de> DeserializeSeed<'de> for Total<'_> {
+        type Value = u64;
+
+        fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<u64, D::Error> {
+            deserializer.deserialize_any(self.0)
+        }
+    }
+
+    map.next_value_seed(Total(Amount { resource, is_input: true }))
+}
+
 struct Amount<'a> {
     resource: &'a Resource,
     is_input: bool,

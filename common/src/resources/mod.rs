@@ -2,12 +2,14 @@
 
 mod amount;
 mod json;
+mod limit;
 mod offer;
 
 use std::fmt;
 use std::sync::Arc;
 
 pub use amount::{Resource, UNIT};
+pub use limit::{Limit, Quota};
 pub use offer::{Assignment, Member, Offer};
 
 /// The resources with a fixed place in [`Resources`], in that order.
@@ -26,6 +28,8 @@ pub struct Resources {
 impl Resources {
     /// The most custom resources that one request or node may name.
     pub const MAX_CUSTOM: usize = 64;
+
+    pub const NONE: Self = Self { built_in: [0; 4], custom: Vec::new() };
 
     /// What a task gets where it does not say: 1 CPU and 512 MiB.
     pub fn task_default() -> Self {
@@ -96,10 +100,45 @@ impl Resources {
         rest
     }
 
+    pub fn plus(&self, other: &Self) -> Self {
+        let mut sum = self.clone();
+        sum.add(other);
+        sum
+    }
+
+    pub fn times(&self, times: u64) -> Self {
+        self.map(&Self::default(), |amount, _| amount.saturating_mul(times))
+    }
+
+    /// For each resource that this has, what `operation` makes of its amount and that of `other`.
+    pub fn map(&self, other: &Self, operation: impl Fn(u64, u64) -> u64) -> Self {
+        let built_in = |at: usize| match self.built_in[at] {
+            0 => 0,
+            amount => operation(amount, other.built_in[at]),
+        };
+        let custom = self
+            .custom
+            .iter()
+            .map(|(name, amount)| (name.clone(), operation(*amount, other.custom_amount(name))));
+        Self {
+            built_in: std::array::from_fn(built_in),
+            custom: custom.filter(|(_, amount)| *amount > 0).collect(),
+        }
+    }
+
+    /// For each resource that this has, its amount and that of `other`.
+    pub fn beside<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = (u64, u64)> + 'a {
+        let custom = self.custom.iter().map(|(name, amount)| (*amount, other.custom_amount(name)));
+        self.built_in
+            .into_iter()
+            .zip(other.built_in)
+            .filter(|(amount, _)| *amount > 0)
+            .chain(custom)
+    }
+
     /// The largest fraction of `total` that this holds of any one resource.
     pub fn dominant_share(&self, total: &Self) -> f64 {
-        let custom = self.custom.iter().map(|(name, held)| (*held, total.custom_amount(name)));
-        (self.built_in.into_iter().zip(total.built_in).chain(custom))
+        self.beside(total)
             .filter(|(_, all)| *all > 0)
             .map(|(held, all)| held as f64 / all as f64)
             .fold(0.0, f64::max)

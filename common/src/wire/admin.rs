@@ -1,5 +1,7 @@
-//! Tokens, and the consistency check.
+//! Tokens, reloading, and the consistency check.
 
+use crate::access::Principal;
+use crate::lifecycle::Warning;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -18,6 +20,9 @@ pub struct TokenCall {
     /// How long it works. By default, until it is revoked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ttl: Option<Span>,
+    /// For a gateway: the users and groups that it may name in `on_behalf_of`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub may_act_for: Vec<Principal>,
 }
 
 /// An issued token, without its secret.
@@ -26,6 +31,8 @@ pub struct TokenInfo {
     pub id: String,
     pub role: Role,
     pub user: Option<UserName>,
+    #[serde(default)]
+    pub may_act_for: Vec<Principal>,
     pub created_at: Timestamp,
     pub expires_at: Option<Timestamp>,
     pub revoked_at: Option<Timestamp>,
@@ -44,4 +51,11 @@ pub struct IssuedToken {
 pub struct Check {
     pub ok: bool,
     pub problems: Vec<String>,
+}
+
+/// The configuration file has been read again, and is in force.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Reloaded {
+    /// Among them, each application whose queue is gone or has become a parent.
+    pub warnings: Vec<Warning>,
 }

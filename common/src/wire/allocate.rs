@@ -71,14 +71,14 @@ pub struct AllocateReply {
     pub allocated: Vec<Grant>,
     pub started: Vec<Started>,
     pub completed: Vec<Completion>,
-    /// Empty, as this version preempts nothing.
+
     pub preempt: Vec<PreemptNotice>,
     /// Empty, as this version sends no node events.
     pub updated_nodes: Vec<serde_json::Value>,
     pub warnings: Vec<Warning>,
     /// Containers asked for and not yet granted, over all requests.
     pub outstanding: u64,
-    /// What is free in the cluster.
+    /// What is free in the partitions that its queue may use, within the queue's and the user's maxima.
     pub headroom: Resources,
 }
 
@@ -125,11 +125,14 @@ pub struct Completion {
     pub diagnostics: String,
 }
 
-/// A container will be taken away at `deadline`.
+/// A container will be taken away at `deadline`, unless its space is no longer needed then.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct PreemptNotice {
     pub event: u64,
     pub id: ContainerId,
     pub reason: CompletionReason,
     pub deadline: Timestamp,
+    /// For whom, as a sentence.
+    #[serde(default)]
+    pub detail: String,
 }

@@ -1,5 +1,6 @@
 //! Submitting, reading and finishing applications.
 
+use crate::sharing::{Partition, Weight};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -9,7 +10,7 @@ use crate::ids::{AppId, AttemptId, ContainerId, RequestId};
 use crate::labels::LabelKey;
 use crate::launch::LaunchSpec;
 use crate::lifecycle::{AppState, FinalStatus, WaitReason, Warning};
-use crate::names::{HostName, Rack, UserName};
+use crate::names::{GangName, HostName, Rack, UserName};
 use crate::resource_request::{Ask, LocalityLevel};
 use crate::resources::Resources;
 use crate::time::{Span, Timestamp};
@@ -19,7 +20,7 @@ use crate::time::{Span, Timestamp};
 #[serde(deny_unknown_fields)]
 pub struct Submission {
     pub name: String,
-    /// Default `default`.
+    /// By default where a rule of the cluster says, or else `default`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub queue: Option<String>,
     /// The kind of application, for people and filters.
@@ -28,6 +29,12 @@ pub struct Submission {
     /// Higher goes first within the queue. Default 0.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub priority: Option<i32>,
+    /// Its share of the queue, up to the queue's `max_app_weight`. Default 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub weight: Option<Weight>,
+    /// The user whose application this is. It takes an admin's token, or one whose `may_act_for` has them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub on_behalf_of: Option<UserName>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tags: Vec<String>,
     /// A master for the resource manager to start, with `CREEL_URL`, `CREEL_TOKEN` and `CREEL_APP_ID` set.
@@ -45,7 +52,7 @@ pub struct Submission {
     /// It is killed if it is still waiting for its first container, other than its master's, this long after submission.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub start_deadline: Option<Span>,
-    /// It is killed this long after submission.
+    /// It is killed this long after submission, or sooner if its queue says so.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_lifetime: Option<Span>,
 }
@@ -76,6 +83,8 @@ pub struct MasterSpec {
     pub avoid_nodes: Option<Vec<HostName>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub needs_labels: Option<Vec<LabelKey>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub partition: Option<Partition>,
 }
 
 impl From<MasterSpec> for Ask {
@@ -90,6 +99,7 @@ impl From<MasterSpec> for Ask {
             locality_wait,
             avoid_nodes,
             needs_labels,
+            partition,
         } = spec;
         let (launch, unnamed) = (launch.map(Into::into), Self::new(RequestId::master()));
         Self {
@@ -102,6 +112,7 @@ impl From<MasterSpec> for Ask {
             locality_wait,
             avoid_nodes,
             needs_labels,
+            partition,
             ..unnamed
         }
     }
@@ -116,6 +127,8 @@ pub struct Submitted {
     pub token: Secret,
     pub name: String,
     pub user: UserName,
+    /// The gateway that submitted it on behalf of `user`, if one did.
+    pub submitted_by: Option<UserName>,
     pub queue: String,
     pub warnings: Vec<Warning>,
 }
@@ -127,9 +140,13 @@ pub struct App {
     pub attempt: AttemptId,
     pub name: String,
     pub user: UserName,
+    /// The gateway that submitted it on behalf of `user`, if one did.
+    pub submitted_by: Option<UserName>,
     pub queue: String,
     pub r#type: Option<String>,
     pub priority: i32,
+    #[serde(default)]
+    pub weight: Weight,
     pub tags: Vec<String>,
     pub state: AppState,
     /// What the master itself reported, if it did.
@@ -186,6 +203,11 @@ pub struct RequestStatus {
     pub needs_labels: Vec<LabelKey>,
     pub max_per_node: Option<u32>,
     pub max_per_rack: Option<u32>,
+    #[serde(default)]
+    pub partition: Partition,
+    pub gang: Option<GangName>,
+    #[serde(default)]
+    pub same_rack: bool,
     /// Not shown to viewers.
     #[serde(
         default,
@@ -202,6 +224,23 @@ pub struct RegisterCall {
     /// An `http` or `https` page about the application.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tracking_url: Option<String>,
+    /// As in a submission. One that an admin has set stands.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub weight: Option<Weight>,
+}
+
+/// Changes an active application, wholly or not at all.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct AppChange {
+    /// For an admin of the queue or the cluster, whom `max_app_weight` does not bind.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub weight: Option<Weight>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub priority: Option<i32>,
+    /// Its containers go with it, and keep running.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub queue: Option<String>,
 }
 
 /// All that a master needs to carry on where it, or the one before it, left off.
@@ -220,6 +259,10 @@ pub struct Registered {
     /// The live containers, without their launch specs.
     pub containers: Vec<Container>,
     pub blacklist: Vec<String>,
+    #[serde(default)]
+    pub weight: Weight,
+    #[serde(default)]
+    pub warnings: Vec<Warning>,
 }
 
 /// A master ends its application. Containers that still run are stopped.

@@ -1,5 +1,6 @@
-//! The cluster, its nodes and its queues.
+//! The cluster and its nodes.
 
+use crate::sharing::Partition;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -40,25 +41,14 @@ pub struct Node {
     pub state: NodeState,
     pub capacity: Resources,
     pub allocated: Resources,
+    /// Held for requests that wait, out of what is free or will be.
+    #[serde(default)]
+    pub reserved: Resources,
     pub live_containers: u64,
+    #[serde(default)]
+    pub partition: Partition,
     pub labels: Labels,
     pub topology: Topology,
-}
-
-/// A queue, with everything below it.
-#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
-pub struct Queue {
-    /// Such as `prod.etl`.
-    pub path: String,
-    /// Null at the top.
-    pub parent: Option<String>,
-    /// Whether applications can be submitted to it: it is configured, and has no children.
-    pub accepts_apps: bool,
-    pub allocated: Resources,
-    pub pending: Resources,
-    pub active_apps: u64,
-    pub live_containers: u64,
-    pub outstanding: u64,
 }
 
 /// A daemon's answer to a health check.

@@ -49,6 +49,8 @@ fn http_status(code: Code) -> u16 {
         Code::MethodNotAllowed => 405,
         Code::StaleCall
         | Code::AppEnded
+        | Code::QueueClosed
+        | Code::QueueFull
         | Code::NameTaken
         | Code::NodeInUse
         | Code::RegisterAgain
@@ -58,6 +60,7 @@ fn http_status(code: Code) -> u16 {
         | Code::UnknownField
         | Code::UnsupportedField
         | Code::LimitExceeded
+        | Code::InvalidConfig
         | Code::IdempotencyKeyReused => 422,
         Code::Internal | Code::Unknown => 500,
         Code::NodeUnreachable => 502,

@@ -107,8 +107,6 @@ pub fn warn_of_hidden_labels(labels: &Labels) {
     for key in labels.keys().map(LabelKey::as_str) {
         if ["name", "rack", "address"].contains(&key) {
             tracing::warn!("@node.{key}@ gives the node's own {key}, and not the label {key}");
-        } else if key == "partition" {
-            tracing::warn!("this version has no partitions, so that label is an ordinary one");
         }
         if let Some(hidden) = variables.insert(label_variable(key), key) {
             tracing::warn!("{} has the label {key}, and not {hidden}", label_variable(key));

@@ -1,13 +1,15 @@
 //! Recounts every total from the containers and requests. Tests and operators share this check.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use creel_common::resources::Resources;
 
 use crate::apps::App;
 use crate::nodes::Held;
-use crate::queues::QueueKey;
+use crate::queues::QueueTree;
 use crate::requests::Occupancy;
+use crate::reservations::Holder;
 use crate::{ContainerKey, NodeKey, RequestKey, Scheduler};
 
 /// Adds a problem, worded like `format!`, unless the condition holds.
@@ -25,6 +27,7 @@ impl Scheduler {
         let mut problems = Vec::new();
         self.check_nodes(&mut problems);
         self.check_allocated(&mut problems);
+        self.check_reservations(&mut problems);
         self.apps.values().for_each(|app| self.check_requests(app, &mut problems));
         let waiting = self
             .apps
@@ -82,7 +85,8 @@ impl Scheduler {
             );
             expect!(
                 problems,
-                *ledger.free() == ledger.capacity().minus(&held.amounts),
+                *ledger.free()
+                    == ledger.capacity().minus(&held.amounts.plus(&node.reserved_before(None))),
                 "node {name} miscounts what is free"
             );
             expect!(
@@ -108,35 +112,97 @@ impl Scheduler {
     }
 
     fn check_allocated(&self, problems: &mut Vec<String>) {
-        let mut by_queue: BTreeMap<QueueKey, Resources> = BTreeMap::new();
-        let mut total = Resources::default();
+        let mut recount = self.queues.clone();
+        recount.clear_accounts();
         for (id, app) in &self.apps {
-            let mut held = Resources::default();
-            for container in app.containers.values() {
-                held.add(&self.requests[*id][container.request].request.terms.resources);
+            let mut fresh = App::new(app.record.clone(), app.queue);
+            for held in app.containers.values().map(|container| self.occupant(app, container)) {
+                fresh.count_in(held.container, &held.terms.partition, held.size());
+                recount
+                    .book(app.claimant(held.container.request, &held.terms.partition), |balance| {
+                        balance.allocated.add(held.size())
+                    });
             }
             expect!(
                 problems,
-                held == app.allocated,
-                "{id} counts {} as allocated, but its containers hold {held}",
-                app.allocated
+                fresh.allocated == app.allocated,
+                "{id} counts {} as allocated, but its containers hold {}",
+                app.allocated,
+                fresh.allocated
             );
-            self.queues
-                .lineage(app.queue)
-                .for_each(|key| by_queue.entry(key).or_default().add(&held));
-            total.add(&held);
+            let holdings = |app: &App| {
+                let stakes = app.stakes.iter().filter(|(_, stake)| !stake.allocated.is_zero());
+                let stakes = stakes.map(|(partition, stake)| {
+                    (
+                        partition.clone(),
+                        stake.allocated.clone(),
+                        stake.stopping.clone(),
+                        stake.sizes.clone(),
+                    )
+                });
+                (stakes.collect::<Vec<_>>(), app.live_masters)
+            };
+            expect!(
+                problems,
+                holdings(&fresh) == holdings(app),
+                "{id} miscounts its containers by partition, size or state"
+            );
+            let is_listed = self.queued_apps.contains(&(Reverse(app.record.priority), *id));
+            expect!(
+                problems,
+                is_listed == (app.record.is_queued && !app.record.state.has_ended()),
+                "{id} is wrongly in or out of the queued applications"
+            );
+            recount.count_app(app.queue, &app.record.user, true);
+            if app.is_running() {
+                recount.count_running(app.queue, &app.record.user, true);
+            }
+            for (holder, held) in self.reservations.of_app(*id) {
+                recount.book(app.claimant(holder.request, &held.partition), |balance| {
+                    balance.reserved.add(&held.amounts)
+                });
+            }
         }
-        let queues = self
-            .queues
-            .keys()
-            .map(|key| (&self.queues[key], by_queue.remove(&key).unwrap_or_default()));
-        for (queue, held) in queues.chain([(self.queues.root(), total)]) {
+        for key in self.queues.keys().chain([QueueTree::ROOT]) {
+            let (queue, recounted) = (&self.queues[key], &recount[key].accounts);
             let name = if queue.parent.is_some() { &queue.path } else { "root" };
             expect!(
                 problems,
-                held == queue.allocated,
-                "queue {name} counts {} as allocated, but its containers hold {held}",
-                queue.allocated
+                *recounted == queue.accounts,
+                "the accounts of queue {name}, with {} allocated, differ from a recount, with {}",
+                queue.accounts.total.allocated,
+                recounted.total.allocated
+            );
+        }
+    }
+
+    fn check_reservations(&self, problems: &mut Vec<String>) {
+        let mut recount: BTreeMap<(NodeKey, Holder), Resources> = BTreeMap::new();
+        for (holder, held) in self.reservations.iter() {
+            let waits = self.apps.contains_key(&holder.app)
+                && self.requests[holder.app][holder.request].waiting.is_some();
+            expect!(problems, waits, "{} holds room for a request that does not wait", holder.app);
+            for ((node, key), count) in held.claims.iter().filter(|_| waits) {
+                recount
+                    .entry((*node, holder))
+                    .or_default()
+                    .add_times(&self.requests[holder.app][*key].request.terms.resources, *count);
+            }
+        }
+        let claims = self.nodes.iter().flat_map(|node| {
+            node.claims.iter().map(|claim| ((node.key, claim.holder), claim.amounts.clone()))
+        });
+        expect!(
+            problems,
+            recount == claims.collect(),
+            "the nodes hold other room than the reservations say"
+        );
+        for key in self.preemption.notices.keys() {
+            expect!(
+                problems,
+                self.live_container(*key).is_some(),
+                "{} has notice for a container that is gone",
+                key.app
             );
         }
     }

@@ -6,10 +6,14 @@
 
 mod apps;
 mod explain;
+mod headroom;
 mod invariants;
 mod messages;
 mod nodes;
+mod occupants;
 mod placement;
+mod preemption;
+mod queue_survey;
 mod queues;
 mod reactor;
 mod recent;
@@ -17,47 +21,49 @@ mod reconcile;
 mod records;
 mod recovery;
 mod requests;
+mod reservations;
+mod settings;
+mod shares;
 mod views;
 
-use std::collections::BTreeSet;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 
+use creel_common::access::Identity;
 use creel_common::ids::AppId;
-use creel_common::time::{Span, Timestamp};
+use creel_common::sharing::Partition;
+use creel_common::time::Timestamp;
 use foldhash::HashMap;
 
+pub use explain::{Cause, Census, Explained, Trial, TrialPlacement, Wait};
+pub use headroom::Headroom;
 pub use messages::*;
 pub use nodes::NodeKey;
+pub use queue_survey::{AppUsage, Figures, QueueSurvey, QueueView};
+pub use queues::QueueKey;
 pub use reactor::{
-    Allocation, Joined, Joining, MAX_UNACKNOWLEDGED_EVENTS, NewApp, attempt_is_over,
+    Allocation, Change, Joined, Joining, MAX_UNACKNOWLEDGED_EVENTS, NewApp, attempt_is_over,
 };
 pub use records::*;
 pub use recovery::RecoveryError;
 pub use requests::{Exclusion, MAX_REQUEST_IDS, RequestKey};
+pub use settings::{PartitionSettings, QueueRule, QueueSettings, Settings, is_within, queue_field};
 pub use views::*;
 
 use apps::App;
 use nodes::Nodes;
+use preemption::Preemption;
 use queues::QueueTree;
 use requests::PendingRequests;
+use reservations::Reservations;
+use shares::ShareTree;
 
-/// What an operator configures.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Settings {
-    pub locality_wait: Span,
-    /// A grant that has no launch spec after this long expires.
-    pub unlaunched_timeout: Span,
-    /// Paths such as `prod.etl`. Parents are implied.
-    pub queues: Vec<String>,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            locality_wait: Span::from_secs(3),
-            unlaunched_timeout: Span::from_secs(300),
-            queues: vec![queues::DEFAULT_QUEUE.to_owned()],
-        }
-    }
+/// Someone whom the queues' access lists are asked about.
+#[derive(Debug, Clone)]
+pub struct Actor {
+    pub identity: Identity,
+    /// An admin of the whole cluster, whom no list keeps out.
+    pub is_admin: bool,
 }
 
 /// One run of a resource manager over the store.
@@ -78,6 +84,12 @@ pub struct Scheduler {
     apps: HashMap<AppId, App>,
     requests: PendingRequests,
     queues: QueueTree,
+    /// The order in which applications are served, for each partition that any has a stake in.
+    shares: BTreeMap<Partition, ShareTree>,
+    reservations: Reservations,
+    preemption: Preemption,
+    /// Applications that wait under a limit on running ones, by priority.
+    queued_apps: BTreeSet<(Reverse<i32>, AppId)>,
     /// When each application next has to be checked for grants that were never launched.
     expiries: BTreeSet<(Timestamp, AppId)>,
     /// Start deadlines, lifetimes, and the times by which finished masters must have exited.
@@ -86,5 +98,9 @@ pub struct Scheduler {
     changed_apps: BTreeSet<AppId>,
     /// Shares are fractions of the cluster, so they all go stale when its size changes.
     capacity_changed: bool,
+    /// A limit on running applications may have gained room.
+    running_changed: bool,
+    /// Headroom has changed, although the journal may not show it.
+    headroom_changed: bool,
     output: Output,
 }

@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use creel_common::ids::{AppId, ContainerId, RequestId};
-use creel_common::launch::LaunchSpec;
+use creel_common::launch::{GangMember, LaunchSpec};
 use creel_common::lifecycle::AppState;
 use creel_common::names::{HostName, UserName};
 use creel_common::node::{Discovery, Exit, NodeDescription};
 use creel_common::resource_request::{LocalityLevel, Terms};
 use creel_common::resources::{Assignment, Resources};
+use creel_common::time::Timestamp;
 use uuid::Uuid;
 
-use crate::{Cursor, Journal};
+use crate::{Cursor, Headroom, Journal, QueueKey};
 
 /// All that happened since the last output.
 #[derive(Debug, Default)]
@@ -28,14 +29,15 @@ pub struct Messages {
     pub events: Vec<Event>,
     /// In the order that they must take effect.
     pub for_nodes: Vec<(HostName, NodeMessage)>,
-    /// What is free in the cluster.
-    pub headroom: Resources,
+    /// `None` if it has not changed.
+    pub headroom: Option<Headroom>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct AppStatus {
     pub app: AppId,
     pub user: UserName,
+    pub queue: QueueKey,
     pub state: AppState,
     pub attempt: u32,
     /// Its master has yet to be started, so no call is due.
@@ -61,6 +63,7 @@ pub struct Event {
 pub enum EventKind {
     Granted { locality: LocalityLevel, terms: Arc<Terms>, assignment: Option<Arc<Assignment>> },
     Started(Discovery),
+    Preempting { deadline: Timestamp, detail: Arc<str> },
     Completed(Exit),
 }
 
@@ -101,4 +104,6 @@ pub struct LaunchDetails {
     pub resources: Resources,
     pub assignment: Option<Arc<Assignment>>,
     pub spec: Arc<LaunchSpec>,
+    /// Its gang, and its own place in it. The spec's gang tokens have yet to be filled in.
+    pub gang: Option<(Arc<[GangMember]>, usize)>,
 }

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use creel_common::ids::{AppId, ContainerId, RequestId};
-use creel_common::launch::LaunchSpec;
+use creel_common::launch::{GangMember, LaunchSpec};
 use creel_common::lifecycle::{AppState, CompletionReason, FinalStatus, NodeState, Warning};
 use creel_common::names::{HostName, UserName};
 use creel_common::node::{Discovery, Exit, NodeDescription};
 use creel_common::resource_request::{LocalityLevel, Terms};
 use creel_common::resources::Assignment;
+use creel_common::sharing::Weight;
 use creel_common::time::{Span, Timestamp};
 
 use crate::{NodeKey, RequestKey};
@@ -23,6 +24,8 @@ pub struct Journal {
     pub checkpoints: BTreeMap<AppId, Checkpoint>,
     pub requests: Vec<RequestRecord>,
     pub grants: Vec<GrantRecord>,
+    pub gangs: Vec<GangRecord>,
+    pub notices: Vec<NoticeRecord>,
     pub launches: Vec<LaunchRecord>,
     pub starts: Vec<StartRecord>,
     pub stops: Vec<StopRecord>,
@@ -38,6 +41,8 @@ impl Journal {
         self.checkpoints.extend(later.checkpoints);
         self.requests.extend(later.requests);
         self.grants.extend(later.grants);
+        self.gangs.extend(later.gangs);
+        self.notices.extend(later.notices);
         self.launches.extend(later.launches);
         self.starts.extend(later.starts);
         self.stops.extend(later.stops);
@@ -51,6 +56,8 @@ impl Journal {
             && self.checkpoints.is_empty()
             && self.requests.is_empty()
             && self.grants.is_empty()
+            && self.gangs.is_empty()
+            && self.notices.is_empty()
             && self.launches.is_empty()
             && self.starts.is_empty()
             && self.stops.is_empty()
@@ -84,7 +91,14 @@ pub struct AppRecord {
     pub max_lifetime: Option<Span>,
     pub name: String,
     pub user: UserName,
+    /// The gateway that submitted it on behalf of `user`.
+    pub submitted_by: Option<UserName>,
     pub queue: String,
+    /// A limit on running applications has yet to let it start.
+    pub is_queued: bool,
+    pub weight: Weight,
+    /// An admin set the weight, so neither its master nor `max_app_weight` changes it.
+    pub is_weight_pinned: bool,
     pub kind: Option<String>,
     pub priority: i32,
     pub tags: Vec<String>,
@@ -135,6 +149,10 @@ pub struct Checkpoint {
     pub containers: Vec<u64>,
     /// One for each request, in order of [`RequestKey`].
     pub requests: Vec<RequestCheckpoint>,
+    /// The first containers of the gangs that have a live member.
+    pub gangs: Vec<u64>,
+    /// The events of the notices that stand.
+    pub notices: Vec<u64>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -221,4 +239,22 @@ pub struct CompletionRecord {
     pub event: u64,
     pub exit: Exit,
     pub at: Timestamp,
+}
+
+/// Containers that were granted together. It outlasts each of them, for the others' tokens.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct GangRecord {
+    /// The other members have the numbers after it.
+    pub first: ContainerKey,
+    pub members: Arc<[GangMember]>,
+}
+
+/// Notice that a container is to be preempted.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct NoticeRecord {
+    pub container: ContainerKey,
+    pub event: u64,
+    pub deadline: Timestamp,
+    /// For whom, as a sentence.
+    pub detail: Arc<str>,
 }

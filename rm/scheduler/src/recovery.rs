@@ -1,5 +1,6 @@
 //! Rebuilds the scheduler from stored records.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt;
 
@@ -15,7 +16,7 @@ use crate::queues::QueueTree;
 use crate::requests::{Occupancy, PendingRequest, PendingRequests};
 use crate::{
     AppRecord, Checkpoint, CompletionRecord, ContainerKey, Cursor, Definition, Epoch, EventKind,
-    Journal, Output, RequestKey, RequestRecord, Scheduler, Settings,
+    GangRecord, Journal, NoticeRecord, Output, RequestKey, RequestRecord, Scheduler, Settings,
 };
 
 /// The records contradict each other.
@@ -37,6 +38,8 @@ pub struct ContainerHistory {
     /// Its request as it was defined at the grant.
     pub request: ResourceRequest,
     pub completion: Option<CompletionRecord>,
+    /// Only recovery reads these.
+    pub notices: Vec<NoticeRecord>,
 }
 
 impl ContainerHistory {
@@ -62,7 +65,10 @@ impl Journal {
             let launch = request.terms.launch.clone();
             let container =
                 Container { grant: grant.clone(), request: key, launch, start: None, stop: None };
-            Ok((grant.id.into(), ContainerHistory { container, request, completion: None }))
+            Ok((
+                grant.id.into(),
+                ContainerHistory { container, request, completion: None, notices: Vec::new() },
+            ))
         };
         let mut histories: BTreeMap<ContainerKey, ContainerHistory> =
             self.grants.iter().map(history).collect::<Result<_, _>>()?;
@@ -81,6 +87,9 @@ impl Journal {
         }
         for stop in &self.stops {
             amend(stop.container, &|history| history.container.stop = Some(stop.reason));
+        }
+        for notice in &self.notices {
+            amend(notice.container, &|history| history.notices.push(notice.clone()));
         }
         for completion in &self.completions {
             amend(completion.container, &|history| history.completion = Some(completion.clone()));
@@ -144,7 +153,7 @@ impl Scheduler {
         mut journal: Journal,
     ) -> Result<Self, RecoveryError> {
         let mut scheduler = Self {
-            queues: QueueTree::new(&settings.queues),
+            queues: QueueTree::new(&settings),
             settings,
             epoch,
             last_app_number,
@@ -152,10 +161,16 @@ impl Scheduler {
             nodes: Nodes::default(),
             apps: HashMap::default(),
             requests: PendingRequests::default(),
+            shares: BTreeMap::new(),
+            reservations: Default::default(),
+            preemption: Default::default(),
+            queued_apps: Default::default(),
             expiries: Default::default(),
             deadlines: Default::default(),
             changed_apps: Default::default(),
             capacity_changed: false,
+            running_changed: false,
+            headroom_changed: false,
             output: Output::default(),
         };
         let mut containers: BTreeMap<AppId, Vec<ContainerHistory>> = BTreeMap::new();
@@ -186,6 +201,18 @@ impl Scheduler {
                 containers.remove(&id).unwrap_or_default(),
             )?;
         }
+        for GangRecord { first, members } in journal.gangs {
+            let is_live = |app: &&mut App| {
+                app.containers
+                    .range(first.number..first.number + members.len() as u64)
+                    .next()
+                    .is_some()
+            };
+            if let Some(app) = scheduler.apps.get_mut(&first.app).filter(is_live) {
+                app.gangs.insert(first.number, members);
+            }
+        }
+        scheduler.configure();
         scheduler.output.messages.events.sort_by_key(|event| (event.container.app, event.number));
         Ok(scheduler)
     }
@@ -208,7 +235,7 @@ impl Scheduler {
             ..App::new(record, queue)
         };
         let mut live = Vec::new();
-        for ContainerHistory { container, request, completion } in containers {
+        for ContainerHistory { container, request, completion, notices } in containers {
             let grant = &container.grant;
             let (Some(node), Some((entry, _))) =
                 (self.nodes.get(grant.node), requests.get_mut(&container.request))
@@ -225,7 +252,8 @@ impl Scheduler {
             let completed = completion.iter().map(|completion| {
                 (completion.event, EventKind::Completed(completion.exit.clone()))
             });
-            let later = started.chain(completed).map(|(number, kind)| {
+            let warned = notices.iter().map(|notice| (notice.event, notice.kind()));
+            let later = started.chain(warned).chain(completed).map(|(number, kind)| {
                 container.event(&app.record, number, &request, node.description(), kind)
             });
             for event in
@@ -241,6 +269,12 @@ impl Scheduler {
                 if entry.has_maximum() {
                     entry.occupancy.get_or_insert_default().add(node);
                 }
+                // One whose deadline has passed may have been spared. If it is wanted, it gets a new notice.
+                let stands = |notice: &NoticeRecord| {
+                    notice.deadline > self.epoch.started_at || container.stop.is_some()
+                };
+                let notice = notices.into_iter().max_by_key(|notice| notice.event).filter(stands);
+                self.preemption.notices.extend(notice.map(|notice| (notice.container, notice)));
                 live.push(container);
             }
         }
@@ -264,6 +298,9 @@ impl Scheduler {
         }
         self.requests.retire_before(id, app.record.first_request, &self.nodes);
         self.deadlines.extend(app.record.deadlines());
+        if app.record.is_queued && !app.record.state.has_ended() {
+            self.queued_apps.insert((Reverse(app.record.priority), id));
+        }
         self.apps.insert(id, app);
         self.changed_apps.insert(id);
         live.into_iter().for_each(|container| self.hold(container));

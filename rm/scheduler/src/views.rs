@@ -1,15 +1,15 @@
 //! Read-only copies of the scheduler's state, cheap enough to take between scheduling slices.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use creel_common::ids::{AppId, ContainerId, RequestId};
-use creel_common::lifecycle::{ContainerState, NodeState, WaitReason, Warning};
+use creel_common::lifecycle::{ContainerState, NodeState, Warning};
 use creel_common::names::HostName;
 use creel_common::node::NodeDescription;
 use creel_common::problem::{Code, Problem};
 use creel_common::resource_request::ResourceRequest;
 use creel_common::resources::Resources;
+use creel_common::sharing::{Partition, Weight};
 use creel_common::time::Timestamp;
 
 pub use crate::apps::Container;
@@ -18,11 +18,11 @@ pub use crate::recovery::ContainerHistory;
 use crate::apps::{App, MASTER_REQUEST};
 use crate::explain::name_warning;
 use crate::nodes::Node;
-use crate::queues::QueueKey;
+
 use crate::recovery::replay_requests;
 use crate::requests::PendingRequest;
 use crate::{
-    AppRecord, Checkpoint, Cursor, Epoch, RecoveryError, RequestKey, RequestRecord, Scheduler,
+    AppRecord, Checkpoint, Cursor, Epoch, RecoveryError, RequestKey, RequestRecord, Scheduler, Wait,
 };
 
 /// In one [`Inventory`].
@@ -39,7 +39,7 @@ pub struct Usage {
 }
 
 impl Usage {
-    fn add(&mut self, other: &Self) {
+    pub fn add(&mut self, other: &Self) {
         self.allocated.add(&other.allocated);
         self.pending.add(&other.pending);
         self.active_apps += other.active_apps;
@@ -53,6 +53,8 @@ pub struct AppView {
     pub record: AppRecord,
     pub cursor: Cursor,
     pub usage: Usage,
+    /// The one in force, which its queue may hold below its record's.
+    pub weight: Weight,
     pub master_container: Option<ContainerId>,
     pub warnings: Vec<Warning>,
 }
@@ -63,6 +65,7 @@ pub struct Inventory {
     pub record: AppRecord,
     pub cursor: Cursor,
     pub last_event: u64,
+    pub weight: Weight,
     pub requests: Vec<RequestView>,
     pub containers: Vec<(ContainerHistory, Arc<NodeDescription>)>,
 }
@@ -102,22 +105,15 @@ impl RequestView {
     }
 }
 
-/// Why a request has containers outstanding.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Wait {
-    pub reason: WaitReason,
-    pub detail: String,
-    pub since: Timestamp,
-    pub widens_at: Option<Timestamp>,
-}
-
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct NodeView {
     pub description: Arc<NodeDescription>,
     pub state: NodeState,
     pub capacity: Resources,
     pub allocated: Resources,
+    pub reserved: Resources,
     pub live_containers: u64,
+    pub partition: Partition,
 }
 
 impl From<&Node> for NodeView {
@@ -127,17 +123,11 @@ impl From<&Node> for NodeView {
             state: node.record.state,
             capacity: node.ledger.capacity().clone(),
             allocated: node.ledger.held().amounts.clone(),
+            reserved: node.ledger.reserved().clone(),
             live_containers: node.containers.len() as u64,
+            partition: node.partition.clone(),
         }
     }
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct QueueView {
-    pub path: String,
-    pub parent: Option<String>,
-    pub accepts_apps: bool,
-    pub usage: Usage,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -150,7 +140,7 @@ pub struct ClusterView {
 }
 
 impl Scheduler {
-    fn usage(&self, app: &App) -> Usage {
+    pub(crate) fn usage(&self, app: &App) -> Usage {
         let requests = &self.requests[app.record.id];
         Usage {
             allocated: app.allocated.clone(),
@@ -167,22 +157,26 @@ impl Scheduler {
         let master_wait = app
             .record
             .master
-            .and_then(|_| self.explain(app, &self.requests[id][MASTER_REQUEST], now));
-        let warnings = match master_wait {
-            Some(Wait { reason, detail, .. }) => {
-                vec![
-                    Warning::new(reason.as_str(), format!("its master waits: {detail}"))
-                        .about(&RequestId::master()),
-                ]
-            }
+            .and_then(|_| self.explainer(app, now).wait(&self.requests[id][MASTER_REQUEST]));
+        let mut warnings = match master_wait {
+            Some(Wait { cause, .. }) => vec![
+                Warning::new(cause.reason.as_str(), format!("its master waits: {}", cause.detail))
+                    .about(&RequestId::master()),
+            ],
             None if app.record.state.has_ended() => Vec::new(),
-            None => self.cluster_warnings(),
+            None => self
+                .cluster_warnings()
+                .into_iter()
+                .chain(self.pause_cause(app).map(|cause| cause.warning()))
+                .collect(),
         };
+        warnings.extend(self.stranding(app));
         let master_container = app.master().map(|master| master.grant.id);
         Some(AppView {
             record: app.record.clone(),
             cursor: app.cursor,
             usage: self.usage(app),
+            weight: app.weight(&self.queues),
             master_container,
             warnings,
         })
@@ -198,7 +192,7 @@ impl Scheduler {
         Some(
             self.requests[app]
                 .get(id)
-                .map(|entry| RequestView::new(entry, self.explain(found, entry, now))),
+                .map(|entry| RequestView::new(entry, self.explainer(found, now).wait(entry))),
         )
     }
 
@@ -215,7 +209,8 @@ impl Scheduler {
             self.requests[id].all().iter().skip(first.max(app.record.first_request).0 as usize);
         let selected = entries
             .filter(move |entry| waiting.is_none_or(|waiting| waiting == entry.waiting.is_some()));
-        Some(selected.map(move |entry| RequestView::new(entry, self.explain(app, entry, now))))
+        let mut explainer = self.explainer(app, now);
+        Some(selected.map(move |entry| RequestView::new(entry, explainer.wait(entry))))
     }
 
     /// The numbers above `after` of the application's live containers in `state`.
@@ -238,25 +233,34 @@ impl Scheduler {
     pub fn inventory(&self, id: AppId, now: Timestamp) -> Option<Inventory> {
         let app = self.apps.get(&id)?;
         // Copying a request is cheap, and explaining one is not.
-        let mut explanations = 0..MAX_EXPLAINED_REQUESTS;
+        let (mut explanations, mut explainer) =
+            (0..MAX_EXPLAINED_REQUESTS, self.explainer(app, now));
         let request = |entry: &PendingRequest| {
             let is_explained = entry.waiting.is_some() && explanations.next().is_some();
-            RequestView::new(entry, is_explained.then(|| self.explain(app, entry, now)).flatten())
+            RequestView::new(entry, is_explained.then(|| explainer.wait(entry)).flatten())
         };
         let first = app.record.first_request;
-        let containers = app
-            .containers
-            .values()
-            .filter(|container| container.request >= first)
-            .map(|container| {
-                let request = self.requests[id][container.request].request.clone();
-                let node = self.nodes[container.grant.node].description().clone();
-                (ContainerHistory { container: container.clone(), request, completion: None }, node)
-            });
+        let containers =
+            app.containers.values().filter(|container| container.request >= first).map(
+                |container| {
+                    let request = self.requests[id][container.request].request.clone();
+                    let node = self.nodes[container.grant.node].description().clone();
+                    (
+                        ContainerHistory {
+                            container: container.clone(),
+                            request,
+                            completion: None,
+                            notices: Vec::new(),
+                        },
+                        node,
+                    )
+                },
+            );
         Some(Inventory {
             record: app.record.clone(),
             cursor: app.cursor,
             last_event: app.last_event,
+            weight: app.weight(&self.queues),
             requests: self.requests[id].all().iter().skip(first.0 as usize).map(request).collect(),
             containers: containers.collect(),
         })
@@ -287,30 +291,6 @@ impl Scheduler {
         let key =
             self.queues.resolve(name).map_err(|detail| Problem::new(Code::NotFound, detail))?;
         Ok(self.queues[key].path.clone())
-    }
-
-    /// Every queue, in order of path.
-    pub fn queues(&self) -> Vec<QueueView> {
-        let mut usages: BTreeMap<QueueKey, Usage> = BTreeMap::new();
-        for app in self.apps.values() {
-            let usage = self.usage(app);
-            self.queues
-                .lineage(app.queue)
-                .for_each(|key| usages.entry(key).or_default().add(&usage));
-        }
-        let view = |key| {
-            let queue = &self.queues[key];
-            QueueView {
-                path: queue.path.clone(),
-                parent: queue
-                    .parent
-                    .map(|parent| self.queues[parent].path.clone())
-                    .filter(|path| !path.is_empty()),
-                accepts_apps: queue.accepts_apps,
-                usage: usages.remove(&key).unwrap_or_default(),
-            }
-        };
-        self.queues.keys().map(view).collect()
     }
 
     pub fn cluster(&self) -> ClusterView {

@@ -1,10 +1,10 @@
-//! Tokens, and the consistency check.
+//! Tokens, reloading, and the consistency check.
 
 use axum::Json;
 use axum::http::StatusCode;
 use creel_common::problem::Problem;
 use creel_common::server::{Body, Query};
-use creel_common::wire::{Check, IssuedToken, Page, PageQuery, TokenCall, TokenInfo};
+use creel_common::wire::{Check, IssuedToken, Page, PageQuery, Reloaded, TokenCall, TokenInfo};
 use utoipa_axum::routes;
 
 use super::extract::{As, TokenInPath};
@@ -15,6 +15,7 @@ pub fn routes() -> Routes {
     Routes::new()
         .routes(routes!(issue_token, list_tokens))
         .routes(routes!(revoke_token))
+        .routes(routes!(reload))
         .routes(routes!(check))
 }
 
@@ -49,6 +50,15 @@ async fn revoke_token(
     TokenInPath(id): TokenInPath,
 ) -> Reply<TokenInfo> {
     service.tokens.revoke(admin, &id).await.map(Json)
+}
+
+/// Read the configuration file again
+///
+/// A file that `creel config check` would refuse is refused, and changes nothing.
+#[utoipa::path(post, path = "/v1/admin/reload", tag = "admin",
+    responses((status = 200, description = "It is in force.", body = Reloaded)))]
+async fn reload(service: State, As(admin): As<Admin>) -> Reply<Reloaded> {
+    service.reload(admin).await.map(Json)
 }
 
 /// Recount every total from the containers

@@ -6,24 +6,27 @@ use creel_common::ids::{AppId, RequestId};
 use creel_common::problem::Problem;
 use creel_common::server::{Body, Query};
 use creel_common::wire::{
-    AllocateCall, AllocateReply, App, AppsQuery, FinishCall, Page, RegisterCall, Registered,
-    RequestStatus, RequestsQuery, Submission, Submitted,
+    AllocateCall, AllocateReply, App, AppChange, AppsQuery, DryRun, DryRunResult, Explanation,
+    FinishCall, Page, PageQuery, RegisterCall, Registered, RequestStatus, RequestsQuery,
+    Submission, Submitted,
 };
 use utoipa_axum::routes;
 
 use super::extract::{As, IdempotencyKey, RequestInPath};
 use super::{Reply, Routes, State};
-use crate::service::access::{AppManager, AppReader, Reader, Submitter};
+use crate::service::access::{AppManager, AppMaster, AppReader, Reader, Submitter};
 
 pub fn routes() -> Routes {
     Routes::new()
         .routes(routes!(submit_app, list_apps))
-        .routes(routes!(get_app, kill_app))
+        .routes(routes!(get_app, change_app, kill_app))
         .routes(routes!(register))
         .routes(routes!(allocate))
         .routes(routes!(finish))
         .routes(routes!(list_requests))
         .routes(routes!(get_request))
+        .routes(routes!(explain))
+        .routes(routes!(dry_run))
 }
 
 /// Submit an application
@@ -43,7 +46,7 @@ async fn submit_app(
 
 /// List applications
 ///
-/// A user sees only their own.
+/// A user sees their own, those that they submitted for others, and those in the queues that they administer.
 #[utoipa::path(get, path = "/v1/apps", tag = "apps", params(AppsQuery),
     responses((status = 200, description = "A page of applications, oldest first.", body = Page<App>)))]
 async fn list_apps(
@@ -59,6 +62,17 @@ async fn list_apps(
     responses((status = 200, description = "The application.", body = App)))]
 async fn get_app(service: State, reader: AppReader) -> Reply<App> {
     service.app(reader).await.map(Json)
+}
+
+/// Change an application's weight, priority or queue
+#[utoipa::path(patch, path = "/v1/apps/{id}", tag = "apps", params(("id" = AppId, Path)), request_body = AppChange,
+    responses((status = 200, description = "The application, as changed.", body = App)))]
+async fn change_app(
+    service: State,
+    manager: AppManager,
+    Body(change): Body<AppChange>,
+) -> Reply<App> {
+    service.change(manager, change).await.map(Json)
 }
 
 /// Kill an application
@@ -77,10 +91,10 @@ async fn kill_app(service: State, manager: AppManager) -> Reply<App> {
     responses((status = 200, description = "Where the application stands.", body = Registered)))]
 async fn register(
     service: State,
-    manager: AppManager,
+    master: AppMaster,
     Body(call): Body<RegisterCall>,
 ) -> Reply<Registered> {
-    service.register(manager, call).await.map(Json)
+    service.register(master, call).await.map(Json)
 }
 
 /// Ask for containers, and collect events
@@ -91,17 +105,17 @@ async fn register(
     responses((status = 200, description = "The unacknowledged events.", body = AllocateReply)))]
 async fn allocate(
     service: State,
-    manager: AppManager,
+    master: AppMaster,
     Body(call): Body<AllocateCall>,
 ) -> Reply<AllocateReply> {
-    service.allocate(manager, call).await.map(Json)
+    service.allocate(master, call).await.map(Json)
 }
 
 /// Finish the application
 #[utoipa::path(post, path = "/v1/apps/{id}/finish", tag = "masters", params(("id" = AppId, Path)), request_body = FinishCall,
     responses((status = 200, description = "The application, which has ended.", body = App)))]
-async fn finish(service: State, manager: AppManager, Body(call): Body<FinishCall>) -> Reply<App> {
-    service.finish(manager, call).await.map(Json)
+async fn finish(service: State, master: AppMaster, Body(call): Body<FinishCall>) -> Reply<App> {
+    service.finish(master, call).await.map(Json)
 }
 
 /// List an application's requests
@@ -127,4 +141,28 @@ async fn get_request(
     RequestInPath(id): RequestInPath,
 ) -> Reply<RequestStatus> {
     service.request(reader, id).await.map(Json)
+}
+
+/// Explain why an application's requests wait
+#[utoipa::path(get, path = "/v1/apps/{id}/explain", tag = "apps", params(("id" = AppId, Path), PageQuery),
+    responses((status = 200, description = "A page of the requests that wait, in the order first asked.", body = Explanation)))]
+async fn explain(
+    service: State,
+    reader: AppReader,
+    Query(query): Query<PageQuery>,
+) -> Reply<Explanation> {
+    service.explain(reader, query).await.map(Json)
+}
+
+/// See where a request would land now
+///
+/// It changes nothing. It is refused wherever a submission or the ask itself would be.
+#[utoipa::path(post, path = "/v1/explain", tag = "apps", request_body = DryRun,
+    responses((status = 200, description = "The placements, and why any container would wait.", body = DryRunResult)))]
+async fn dry_run(
+    service: State,
+    As(reader): As<Reader>,
+    Body(call): Body<DryRun>,
+) -> Reply<DryRunResult> {
+    service.dry_run(reader, call).await.map(Json)
 }

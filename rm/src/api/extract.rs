@@ -10,7 +10,7 @@ use creel_common::problem::{Code, Problem};
 use creel_common::server::{bearer_token, path_parameter};
 
 use crate::service::Service;
-use crate::service::access::{AppManager, AppReader, Caller, Right};
+use crate::service::access::{AppManager, AppMaster, AppReader, Caller, Right};
 
 const MAX_IDEMPOTENCY_KEY_BYTES: usize = 255;
 
@@ -60,6 +60,17 @@ impl FromRequestParts<Arc<Service>> for AppManager {
         service: &Arc<Service>,
     ) -> Result<Self, Problem> {
         service.app_manager(caller(parts, service).await?, app_in_path(parts).await).await
+    }
+}
+
+impl FromRequestParts<Arc<Service>> for AppMaster {
+    type Rejection = Problem;
+
+    async fn from_request_parts(
+        parts: &mut Parts,
+        service: &Arc<Service>,
+    ) -> Result<Self, Problem> {
+        AppManager::from_request_parts(parts, service).await?.into_master()
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use creel_common::lifecycle::AppState;
 use creel_common::names::UserName;
 use creel_common::time::Span;
-use creel_scheduler::{AppStatus, Cursor, Event, MAX_UNACKNOWLEDGED_EVENTS};
+use creel_scheduler::{AppStatus, Cursor, Event, MAX_UNACKNOWLEDGED_EVENTS, QueueKey};
 use tokio::sync::watch;
 
 use super::Closed;
@@ -22,6 +22,7 @@ pub struct AppMailbox {
 struct Contents {
     is_registered: bool,
     awaits_master: bool,
+    queue: QueueKey,
     cursor: Cursor,
     outstanding: u64,
     events: VecDeque<Event>,
@@ -61,10 +62,15 @@ impl AppMailbox {
         (!self.contents.borrow().awaits_master).then_some(&self.pulse)
     }
 
+    pub(super) fn queue(&self) -> QueueKey {
+        self.contents.borrow().queue
+    }
+
     pub(super) fn deliver(&self, status: &AppStatus, events: impl Iterator<Item = Event>) {
         self.contents.send_modify(|contents| {
             contents.is_registered = status.state == AppState::Running;
             contents.awaits_master = status.awaits_master;
+            contents.queue = status.queue;
             contents.cursor = status.cursor;
             contents.outstanding = status.outstanding;
             contents.events.extend(events);

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use creel_common::ids::{AppId, AttemptId};
 use creel_common::names::HostName;
 use creel_common::resources::Resources;
-use creel_scheduler::{Messages, NodeMessage};
+use creel_scheduler::{Headroom, Messages, NodeMessage};
 use dashmap::DashMap;
 use parking_lot::RwLock;
 
@@ -30,7 +30,7 @@ pub struct Mailboxes {
     apps: DashMap<AppId, Arc<AppMailbox>>,
     /// By name in lower case.
     nodes: DashMap<Box<str>, Arc<NodeMailbox>>,
-    headroom: RwLock<Resources>,
+    headroom: RwLock<Headroom>,
 }
 
 impl Mailboxes {
@@ -42,8 +42,9 @@ impl Mailboxes {
         self.nodes.get(&*name.folded()).map(|mailbox| mailbox.clone())
     }
 
-    pub fn headroom(&self) -> Resources {
-        self.headroom.read().clone()
+    pub fn headroom(&self, mailbox: &AppMailbox) -> Resources {
+        let queue = mailbox.queue();
+        self.headroom.read().of(queue, &mailbox.user)
     }
 
     pub fn attempts_where(&self, test: impl Fn(&AppMailbox) -> bool) -> Vec<AttemptId> {
@@ -59,7 +60,9 @@ impl Mailboxes {
     }
 
     pub fn deliver(&self, Messages { statuses, mut events, for_nodes, headroom }: Messages) {
-        *self.headroom.write() = headroom;
+        if let Some(headroom) = headroom {
+            *self.headroom.write() = headroom;
+        }
         // Statuses are in order of application. Each then takes its events in one step, so that
         // a poll never sees grants beside an `outstanding` that still counts them.
         events.sort_by_key(|event| event.container.app);

@@ -12,6 +12,8 @@ use super::Closed;
 use crate::liveness::Pulse;
 
 const ORDERS_PER_REPLY: usize = 1000;
+/// What `@gang.hosts@` may add to a spec for each member, roughly.
+const BYTES_PER_MEMBER: usize = 32;
 
 pub struct NodeMailbox {
     pub name: HostName,
@@ -67,7 +69,15 @@ impl NodeMailbox {
             return Err(why);
         }
         let bytes = |order: &&Order| {
-            if let Order::Launch(details) = order { details.spec.bytes() } else { 0 }
+            if let Order::Launch(details) = order {
+                details.spec.bytes()
+                    + details
+                        .gang
+                        .as_ref()
+                        .map_or(0, |(members, _)| members.len() * BYTES_PER_MEMBER)
+            } else {
+                0
+            }
         };
         let orders: Vec<Order> =
             within_message(&contents.orders, bytes).take(ORDERS_PER_REPLY).cloned().collect();

@@ -1,16 +1,20 @@
 //! Who may do what. Each type here is made only for a caller that has the right it names.
 
+use creel_common::access::Principal;
 use creel_common::ids::{AppId, AttemptId};
 use creel_common::names::{HostName, UserName};
 use creel_common::problem::{Code, Problem};
+use creel_scheduler::is_within;
 
 use super::Service;
+use crate::store::Scope;
 
 /// Whom a valid token speaks for.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Caller {
     Admin(UserName),
-    User(UserName),
+    /// With those that it may act for, if it is a gateway.
+    User(UserName, Vec<Principal>),
     Viewer,
     /// The holder of a token of the role `node`, which only joins.
     Joiner,
@@ -31,7 +35,7 @@ impl Caller {
     fn refusal(&self, wanted: &str) -> Problem {
         let held = match self {
             Self::Admin(_) => "an admin's token",
-            Self::User(_) => "a user's token",
+            Self::User(..) => "a user's token",
             Self::Viewer => "a viewer's token",
             Self::Joiner => "the token for joining nodes",
             Self::Node { .. } => "a node's credential",
@@ -41,7 +45,7 @@ impl Caller {
     }
 }
 
-/// May manage tokens and nodes, and run the check.
+/// May manage tokens and nodes, reload, and run the check.
 pub struct Admin(());
 
 impl Right for Admin {
@@ -53,29 +57,38 @@ impl Right for Admin {
     }
 }
 
-/// May submit applications as this user.
-pub struct Submitter(pub(super) UserName);
+/// May submit applications as this user, and on behalf of some others.
+pub struct Submitter {
+    pub(super) user: UserName,
+    pub(super) is_admin: bool,
+    pub(super) may_act_for: Vec<Principal>,
+}
 
 impl Right for Submitter {
     fn of(caller: Caller) -> Result<Self, Problem> {
         match caller {
-            Caller::Admin(user) | Caller::User(user) => Ok(Self(user)),
+            Caller::Admin(user) => {
+                Ok(Self { user, is_admin: true, may_act_for: vec![Principal::Everyone] })
+            }
+            Caller::User(user, may_act_for) => Ok(Self { user, is_admin: false, may_act_for }),
             _ => Err(caller.refusal("a user's or an admin's token")),
         }
     }
 }
 
-/// May read the cluster and its queues, and list applications.
+/// May read the cluster and its queues, list applications, and make dry runs.
 pub struct Reader {
-    /// A user lists only their own.
-    pub(super) only_apps_of: Option<UserName>,
+    pub(super) user: UserName,
+    /// A user sees only the applications that they may manage.
+    pub(super) sees_all: bool,
 }
 
 impl Right for Reader {
     fn of(caller: Caller) -> Result<Self, Problem> {
         match caller {
-            Caller::Admin(_) | Caller::Viewer => Ok(Self { only_apps_of: None }),
-            Caller::User(user) => Ok(Self { only_apps_of: Some(user) }),
+            Caller::Admin(user) => Ok(Self { user, sees_all: true }),
+            Caller::Viewer => Ok(Self { user: UserName::admin(), sees_all: true }),
+            Caller::User(user, _) => Ok(Self { user, sees_all: false }),
             _ => Err(caller.refusal("a user's, a viewer's or an admin's token")),
         }
     }
@@ -128,13 +141,45 @@ pub struct AppReader {
     pub(super) sees_specs: bool,
 }
 
-/// May act for one application, which exists, and read its logs.
+/// May change or kill one application, which exists, and read its logs.
 pub struct AppManager {
     pub(super) app: AppId,
-    /// Who this is, for the application's diagnostics.
-    pub(super) actor: String,
-    /// The attempt that a master's token is for. Only the current one may change anything.
+    pub(super) standing: Standing,
+}
+
+/// How a caller comes to manage an application.
+pub(super) enum Standing {
+    Admin(UserName),
+    /// Its owner, or the gateway that submitted it.
+    Owner(UserName),
+    QueueAdmin(UserName),
+    /// With the attempt that its token is for. Only the current one may change anything.
+    Master(u32),
+}
+
+/// May ask for containers and launch them, as the application's owner.
+pub struct AppMaster {
+    pub(super) app: AppId,
     pub(super) attempt: Option<u32>,
+}
+
+impl AppManager {
+    /// A queue's admin may not, since that would let them run commands as any of its users.
+    pub fn into_master(self) -> Result<AppMaster, Problem> {
+        match self.standing {
+            Standing::QueueAdmin(_) => Err(Problem::new(
+                Code::Forbidden,
+                format!(
+                    "a queue's admin may change or kill {}, but not act as its master",
+                    self.app
+                ),
+            )),
+            Standing::Master(attempt) => Ok(AppMaster { app: self.app, attempt: Some(attempt) }),
+            Standing::Admin(_) | Standing::Owner(_) => {
+                Ok(AppMaster { app: self.app, attempt: None })
+            }
+        }
+    }
 }
 
 impl Service {
@@ -152,7 +197,7 @@ impl Service {
             .await?
             .record
             .finished_at
-            .map(|time| time + term.timeouts.app_token);
+            .map(|time| time + term.timeouts.read().app_token);
         match lapses_at.filter(|time| *time <= self.clock.now()) {
             Some(time) => Err(Problem::new(
                 Code::Unauthenticated,
@@ -182,25 +227,47 @@ impl Service {
         caller: Caller,
         app: Result<AppId, Problem>,
     ) -> Result<AppManager, Problem> {
-        let actor = match &caller {
-            Caller::Admin(user) | Caller::User(user) => user.to_string(),
-            Caller::App(_) => "its own master".to_owned(),
-            _ => return Err(caller.refusal("the token of the application, its owner or an admin")),
-        };
-        let app = app?;
-        let is_allowed = match &caller {
-            Caller::App(attempt) => attempt.app == app && self.owner_of(app).await.map(|_| true)?,
-            Caller::User(user) => self.owner_of(app).await? == *user,
-            _ => self.owner_of(app).await.map(|_| true)?,
-        };
-        if !is_allowed {
-            return Err(Problem::new(
-                Code::Forbidden,
-                format!("{app} is not this token's application"),
-            ));
+        if !matches!(caller, Caller::Admin(_) | Caller::User(..) | Caller::App(_)) {
+            return Err(caller.refusal("the token of the application, its owner or an admin"));
         }
-        let attempt = if let Caller::App(id) = caller { Some(id.attempt) } else { None };
-        Ok(AppManager { app, actor, attempt })
+        let app = app?;
+        let standing = match caller {
+            Caller::App(attempt) if attempt.app == app => {
+                self.owner_of(app).await.map(|_| Some(Standing::Master(attempt.attempt)))?
+            }
+            Caller::Admin(user) => self.owner_of(app).await.map(|_| Some(Standing::Admin(user)))?,
+            Caller::User(user, _) => self.standing_of(user, app).await?,
+            _ => None,
+        };
+        let standing = standing.ok_or_else(|| {
+            Problem::new(Code::Forbidden, format!("{app} is not this token's application"))
+        })?;
+        Ok(AppManager { app, standing })
+    }
+
+    async fn standing_of(&self, user: UserName, app: AppId) -> Result<Option<Standing>, Problem> {
+        if self.owner_of(app).await? == user {
+            return Ok(Some(Standing::Owner(user)));
+        }
+        let record = self.stored_app(app).await?.record;
+        if record.submitted_by.as_ref() == Some(&user) {
+            return Ok(Some(Standing::Owner(user)));
+        }
+        let Scope { user, queues } = self.scope_of(user).await;
+        Ok(queues
+            .iter()
+            .any(|queue| is_within(&record.queue, queue))
+            .then_some(Standing::QueueAdmin(user)))
+    }
+
+    /// The applications that a reader may see. `None` is all of them.
+    pub(super) async fn scope(&self, reader: &Reader) -> Option<Scope> {
+        if reader.sees_all { None } else { Some(self.scope_of(reader.user.clone()).await) }
+    }
+
+    async fn scope_of(&self, user: UserName) -> Scope {
+        let identity = self.actor(user, false).await.identity;
+        Scope { queues: self.config().settings.administered_by(&identity), user: identity.user }
     }
 
     async fn owner_of(&self, app: AppId) -> Result<UserName, Problem> {

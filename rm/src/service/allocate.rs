@@ -8,7 +8,7 @@ use creel_common::time::Span;
 use creel_common::wire::{AllocateCall, AllocateReply, RegisterCall, Registered};
 use creel_scheduler::{Allocation, Exclusion, attempt_is_over};
 
-use super::access::AppManager;
+use super::access::AppMaster;
 use super::{Service, present};
 use crate::engine::recovering;
 use crate::mailboxes::{AppMailbox, Closed};
@@ -22,8 +22,8 @@ const MAX_URL_BYTES: usize = 2048;
 impl Service {
     pub async fn register(
         &self,
-        AppManager { app, attempt, .. }: AppManager,
-        RegisterCall { tracking_url }: RegisterCall,
+        AppMaster { app, attempt }: AppMaster,
+        RegisterCall { tracking_url, weight }: RegisterCall,
     ) -> Result<Registered, Problem> {
         if let Some(url) = &tracking_url {
             Problem::check_limit("tracking_url", url.len(), MAX_URL_BYTES, "bytes")?;
@@ -40,18 +40,26 @@ impl Service {
         let attempt = mailbox.attempt;
         let inventory = term.engine.call(move |scheduler, now| {
             scheduler.check_attempt(app, Some(attempt)).ok()?;
+            let warnings = match weight
+                .map_or(Ok(Vec::new()), |weight| scheduler.on_own_weight(app, weight))
+            {
+                Err(problem) => return (problem.code != Code::AppEnded).then_some(Err(problem)),
+                Ok(warnings) => warnings,
+            };
             scheduler.on_register(app, tracking_url, now).ok()?;
-            scheduler.inventory(app, now)
+            Some(Ok((scheduler.inventory(app, now)?, warnings)))
         });
-        match inventory.await? {
-            Some(inventory) => Ok(present::registered(inventory)),
+        match inventory.await?.transpose()? {
+            Some((inventory, warnings)) => {
+                Ok(Registered { warnings, ..present::registered(inventory) })
+            }
             None => Err(self.attempt_ended(&term, app, attempt).await),
         }
     }
 
     pub async fn allocate(
         &self,
-        AppManager { app, attempt, .. }: AppManager,
+        AppMaster { app, attempt }: AppMaster,
         call: AllocateCall,
     ) -> Result<AllocateReply, Problem> {
         let wait = call.wait.unwrap_or_default();
@@ -91,7 +99,7 @@ impl Service {
                 cursor: delivery.cursor,
                 warnings,
                 outstanding: delivery.outstanding,
-                headroom: term.mailboxes.headroom(),
+                headroom: term.mailboxes.headroom(&mailbox),
                 ..present::events(delivery.events)
             }),
             Err(Closed::Ended) => Err(self.attempt_ended(&term, app, mailbox.attempt).await),

@@ -1,4 +1,4 @@
-//! Submitting, reading and ending applications.
+//! Submitting, reading, changing and ending applications.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
@@ -6,12 +6,15 @@ use std::sync::Arc;
 use creel_common::credentials::fingerprint;
 use creel_common::ids::{AppId, AttemptId};
 use creel_common::lifecycle::AppState;
+use creel_common::names::UserName;
 use creel_common::problem::{Code, Problem};
 use creel_common::time::Span;
-use creel_common::wire::{App, AppsQuery, FinishCall, Page, Submission, Submitted};
-use creel_scheduler::{AppRecord, AppView, Cursor, Idempotency, MasterPolicy, NewApp, Usage};
+use creel_common::wire::{App, AppChange, AppsQuery, FinishCall, Page, Submission, Submitted};
+use creel_scheduler::{
+    Actor, AppRecord, AppView, Change, Cursor, Idempotency, MasterPolicy, NewApp, Usage,
+};
 
-use super::access::{AppManager, AppReader, Reader, Submitter};
+use super::access::{AppManager, AppMaster, AppReader, Reader, Standing, Submitter};
 use super::paging::Paging;
 use super::{Service, present, store_failed, to_completion};
 use crate::store::AppFilter;
@@ -26,11 +29,14 @@ const MAX_DIAGNOSTICS_BYTES: usize = 64 << 10;
 impl Service {
     pub async fn submit(
         self: &Arc<Self>,
-        Submitter(user): Submitter,
+        submitter: Submitter,
         submission: Submission,
         key: Option<String>,
     ) -> Result<Submitted, Problem> {
         check_submission(&submission)?;
+        let (owner, submitted_by) =
+            self.owner_for(submitter, submission.on_behalf_of.clone()).await?;
+        let weight = submission.weight.unwrap_or_default();
         let idempotency = key.map(|key| {
             let submitted = serde_json::to_vec(&submission).unwrap_or_default();
             Idempotency { key, fingerprint: fingerprint(&submitted) }
@@ -54,8 +60,10 @@ impl Service {
         let (priority, master) = (priority.unwrap_or(0), am.map(|am| (am.into(), policy)));
         let new = NewApp {
             name,
-            user,
+            owner,
+            submitted_by,
             queue,
+            weight,
             kind,
             priority,
             tags,
@@ -72,9 +80,30 @@ impl Service {
             state: AppState::Accepted,
             name: record.name,
             user: record.user,
+            submitted_by: record.submitted_by,
             queue: record.queue,
             warnings: record.submission_warnings,
         })
+    }
+
+    /// Whose the application is, and the gateway, if it is submitted for someone else.
+    async fn owner_for(
+        &self,
+        submitter: Submitter,
+        on_behalf_of: Option<UserName>,
+    ) -> Result<(Actor, Option<UserName>), Problem> {
+        let Some(other) = on_behalf_of.filter(|other| *other != submitter.user) else {
+            return Ok((self.actor(submitter.user, submitter.is_admin).await, None));
+        };
+        let owner = self.actor(other, false).await;
+        if !owner.identity.is_in(&submitter.may_act_for) {
+            let detail = format!(
+                "this token may not act for {}; that takes one issued with `may_act_for`",
+                owner.identity.user
+            );
+            return Err(Problem::new(Code::Forbidden, detail).at("on_behalf_of"));
+        }
+        Ok((owner, Some(submitter.user)))
     }
 
     async fn submit_once(&self, new: NewApp) -> Result<AppRecord, Problem> {
@@ -82,16 +111,12 @@ impl Service {
             return self.call(|scheduler, now| scheduler.on_submit(new, now)).await?;
         };
         let mut hasher = DefaultHasher::new();
-        (&new.user, &idempotency.key).hash(&mut hasher);
+        let user = &new.owner.identity.user;
+        (user, &idempotency.key).hash(&mut hasher);
         let _alone = self.submission_locks[hasher.finish() as usize % self.submission_locks.len()]
             .lock()
             .await;
-        match self
-            .store
-            .app_submitted_under(&new.user, &idempotency.key)
-            .await
-            .map_err(store_failed)?
-        {
+        match self.store.app_submitted_under(user, &idempotency.key).await.map_err(store_failed)? {
             None => self.call(|scheduler, now| scheduler.on_submit(new, now)).await?,
             Some(earlier) if earlier.idempotency == new.idempotency => Ok(earlier),
             Some(earlier) => {
@@ -108,10 +133,41 @@ impl Service {
         self.present_app(reader.app).await
     }
 
-    pub async fn kill(
+    pub async fn change(
         &self,
-        AppManager { app, actor, attempt }: AppManager,
+        AppManager { app, standing }: AppManager,
+        AppChange { weight, priority, queue }: AppChange,
     ) -> Result<App, Problem> {
+        let actor = match standing {
+            Standing::Admin(user) => self.actor(user, true).await,
+            Standing::Owner(user) | Standing::QueueAdmin(user) => self.actor(user, false).await,
+            Standing::Master(_) => {
+                let detail = "this takes the token of the application's owner or an admin; a master gives its weight as it registers";
+                return Err(Problem::new(Code::Forbidden, detail));
+            }
+        };
+        let owner = self.actor(self.stored_app(app).await?.record.user, false).await.identity;
+        let (change, by) = (Change { weight, priority, queue }, actor.identity.user.clone());
+
+        match self
+            .call(move |scheduler, now| scheduler.on_change(app, change, &actor, owner, now))
+            .await?
+        {
+            Err(problem) if problem.code == Code::AppEnded => return Err(self.ended(app).await),
+            result => result?,
+        }
+        let changed = self.present_app(app).await?;
+        tracing::info!(%app, %by, queue = %changed.queue, weight = %changed.weight, priority = changed.priority, "application changed");
+        Ok(changed)
+    }
+
+    pub async fn kill(&self, AppManager { app, standing }: AppManager) -> Result<App, Problem> {
+        let (actor, attempt) = match standing {
+            Standing::Admin(user) | Standing::Owner(user) | Standing::QueueAdmin(user) => {
+                (user.to_string(), None)
+            }
+            Standing::Master(attempt) => ("its own master".to_owned(), Some(attempt)),
+        };
         self.call(move |scheduler, now| {
             scheduler.check_attempt(app, attempt).map(|()| scheduler.on_kill(app, &actor, now))
         })
@@ -122,7 +178,7 @@ impl Service {
     /// Repeating it is no error, but finishing an application that ended in another way is.
     pub async fn finish(
         &self,
-        AppManager { app, attempt, .. }: AppManager,
+        AppMaster { app, attempt }: AppMaster,
         FinishCall { status, diagnostics }: FinishCall,
     ) -> Result<App, Problem> {
         let mut diagnostics = diagnostics.unwrap_or_default();
@@ -144,15 +200,7 @@ impl Service {
 
     pub async fn apps(&self, reader: Reader, query: AppsQuery) -> Result<Page<App>, Problem> {
         let paging = Paging::<u32>::new(query.limit, query.after)?;
-        if let (Some(own), Some(other)) = (&reader.only_apps_of, &query.user)
-            && own != other
-        {
-            return Err(Problem::new(
-                Code::Forbidden,
-                "a user's token lists only that user's applications",
-            )
-            .at("user"));
-        }
+        let scope = self.scope(&reader).await;
         let queue = match query.queue {
             // A queue that is no longer configured can still be in the history, under its path.
             Some(name) => Some(
@@ -160,10 +208,11 @@ impl Service {
             ),
             None => None,
         };
-        let user = reader.only_apps_of.or(query.user);
+
         let filter = AppFilter {
+            scope,
             state: query.state,
-            user,
+            user: query.user,
             queue,
             name: query.name,
             kind: query.r#type,
@@ -171,6 +220,19 @@ impl Service {
         };
         let stored =
             self.store.apps(&filter, paging.after, paging.wanted()).await.map_err(store_failed)?;
+        // An empty list would say that the other user has no applications.
+        if let (Some(scope), Some(other)) = (&filter.scope, &filter.user)
+            && scope.user != *other
+            && scope.queues.is_empty()
+            && stored.is_empty()
+            && paging.after == 0
+        {
+            return Err(Problem::new(
+                Code::Forbidden,
+                "a user's token lists only the applications that the user may manage",
+            )
+            .at("user"));
+        }
         let views = self.call(|scheduler, now| {
             // The stored record is what matched the filter, so only the live figures are added.
             let view = |(record, cursor): (AppRecord, Cursor)| match scheduler.app(record.id, now) {
@@ -211,6 +273,7 @@ impl Service {
 
 fn settled_view(record: AppRecord, cursor: Cursor) -> AppView {
     AppView {
+        weight: record.weight,
         record,
         cursor,
         usage: Usage::default(),

@@ -1,9 +1,9 @@
-//! Reading the cluster, its nodes and its queues, and an admin's checks and repairs.
+//! Reading the cluster and its nodes, and an admin's checks and repairs.
 
 use creel_common::names::HostName;
 use creel_common::problem::Problem;
-use creel_common::wire::{Check, Cluster, Node, NodesQuery, Page, PageQuery, Queue};
-use creel_scheduler::{NodeView, QueueView};
+use creel_common::wire::{Check, Cluster, Node, NodesQuery, Page};
+use creel_scheduler::NodeView;
 
 use super::access::{Admin, NodeReader, Reader};
 use super::paging::Paging;
@@ -37,22 +37,6 @@ impl Service {
 
     pub async fn remove_node(&self, _: Admin, name: HostName) -> Result<(), Problem> {
         self.call(move |scheduler, _| scheduler.on_node_remove(&name)).await?
-    }
-
-    pub async fn queue(&self, _: Reader, name: String) -> Result<Queue, Problem> {
-        let (path, queues) = self
-            .call(move |scheduler, _| (scheduler.queue_path(&name), scheduler.queues()))
-            .await?;
-        let path = path?;
-        let queue = queues.into_iter().find(|queue| queue.path == path);
-        queue.map(present::queue).ok_or_else(|| Problem::not_found(format_args!("queue {path}")))
-    }
-
-    pub async fn queues(&self, _: Reader, query: PageQuery) -> Result<Page<Queue>, Problem> {
-        let paging = Paging::<String>::new(query.limit, query.after)?;
-        let mut queues = self.call(|scheduler, _| scheduler.queues()).await?;
-        queues.retain(|queue| queue.path > paging.after);
-        Ok(paging.page(queues, |queue: &QueueView| queue.path.clone(), present::queue))
     }
 
     pub async fn check(&self, _: Admin) -> Result<Check, Problem> {

@@ -7,23 +7,29 @@ mod allocate;
 mod apps;
 mod cluster;
 mod containers;
+mod explain;
 mod logs;
 mod node_protocol;
 mod paging;
 mod present;
+mod queues;
+mod reload;
 mod requests;
 mod tokens;
 
 use std::sync::Arc;
 
 use anyhow::Result;
+use creel_common::names::UserName;
 use creel_common::problem::{Code, Problem};
 use creel_common::time::Timestamp;
-use creel_scheduler::Scheduler;
+use creel_scheduler::{Actor, Scheduler};
 use parking_lot::RwLock;
 
 use crate::clock::Clock;
+use crate::config::Config;
 use crate::engine::recovering;
+use crate::groups::Groups;
 use crate::store::Store;
 use crate::term::Term;
 use logs::NodeClient;
@@ -34,21 +40,36 @@ pub struct Service {
     pub clock: Clock,
     pub tokens: Tokens,
     term: RwLock<Option<Arc<Term>>>,
+    config: RwLock<Arc<Config>>,
+    /// Held through a reload, so that the scheduler and `config` end with the same file.
+    reloading: tokio::sync::Mutex<()>,
+    groups: Groups,
     node_client: NodeClient,
     /// Submissions whose idempotency keys hash alike go one at a time.
     submission_locks: [tokio::sync::Mutex<()>; 32],
 }
 
 impl Service {
-    pub async fn new(store: Store, clock: Clock) -> Result<Self> {
+    pub async fn new(store: Store, clock: Clock, config: Config) -> Result<Self> {
         Ok(Self {
             tokens: Tokens::load(store.clone(), clock).await?,
             store,
             clock,
             term: RwLock::default(),
+            config: Arc::new(config).into(),
+            reloading: Default::default(),
+            groups: Groups::default(),
             node_client: NodeClient::new()?,
             submission_locks: Default::default(),
         })
+    }
+
+    pub fn config(&self) -> Arc<Config> {
+        self.config.read().clone()
+    }
+
+    async fn actor(&self, user: UserName, is_admin: bool) -> Actor {
+        Actor { identity: self.groups.identify(user, &self.config()).await, is_admin }
     }
 
     pub fn set_term(&self, term: Option<Arc<Term>>) {

@@ -101,7 +101,7 @@ impl Service {
         let Some(ack) = ack else { return Ok(Orders::default()) };
         let wait = wait
             .unwrap_or_default()
-            .min(Span::from_millis(term.timeouts.node.millis() / 3))
+            .min(Span::from_millis(term.timeouts.read().node.millis() / 3))
             .min(LONGEST_POLL);
         match mailbox.poll(ack, wait).await {
             Ok((orders, cursor)) => Ok(present::orders(orders, cursor, &self.tokens)),

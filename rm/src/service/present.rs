@@ -2,15 +2,16 @@
 
 use creel_common::ids::AttemptId;
 use creel_common::launch::LaunchSpec;
+use creel_common::lifecycle::CompletionReason;
 use creel_common::node::{Exit, NodeDescription};
 use creel_common::resource_request::Terms;
 use creel_common::wire::{
-    AllocateReply, App, Cluster, Completion, Container, Grant, LaunchOrder, Node, Orders, Queue,
-    Registered, RequestStatus, Started,
+    AllocateReply, App, Cluster, Completion, Container, Grant, LaunchOrder, Node, Orders,
+    PreemptNotice, Registered, RequestStatus, Started,
 };
 use creel_scheduler::{
     AppRecord, AppView, ClusterView, ContainerHistory, Event, EventKind, Inventory, NodeView,
-    Order, QueueView, RequestView,
+    Order, RequestView,
 };
 
 use super::tokens::Tokens;
@@ -19,12 +20,14 @@ fn attempt(record: &AppRecord) -> AttemptId {
     AttemptId { app: record.id, attempt: record.attempt }
 }
 
-pub fn app(AppView { record, cursor, usage, master_container, warnings }: AppView) -> App {
+pub fn app(AppView { record, cursor, usage, weight, master_container, warnings }: AppView) -> App {
     App {
         id: record.id,
         attempt: attempt(&record),
         name: record.name,
         user: record.user,
+        submitted_by: record.submitted_by,
+        weight,
         queue: record.queue,
         r#type: record.kind,
         priority: record.priority,
@@ -50,7 +53,7 @@ pub fn app(AppView { record, cursor, usage, master_container, warnings }: AppVie
 }
 
 pub fn registered(
-    Inventory { record, cursor, last_event, requests, containers }: Inventory,
+    Inventory { record, cursor, last_event, weight, requests, containers }: Inventory,
 ) -> Registered {
     Registered {
         id: record.id,
@@ -64,6 +67,8 @@ pub fn registered(
             .map(|(history, node)| container(history, &node, false))
             .collect(),
         blacklist: record.blacklist,
+        weight,
+        warnings: Vec::new(),
     }
 }
 
@@ -78,10 +83,10 @@ pub fn request(
         granted,
         outstanding,
         cancelled,
-        reason: wait.as_ref().map(|wait| wait.reason),
+        reason: wait.as_ref().map(|wait| wait.cause.reason),
         waiting_since: wait.as_ref().map(|wait| wait.since),
         widens_at: wait.as_ref().and_then(|wait| wait.widens_at),
-        detail: wait.map(|wait| wait.detail),
+        detail: wait.map(|wait| wait.cause.detail),
         needs_labels: terms.required_labels().into_iter().collect(),
         resources: terms.resources,
         nodes: request.nodes.to_vec(),
@@ -93,6 +98,9 @@ pub fn request(
         avoid_nodes: terms.avoid_nodes,
         max_per_node: terms.max_per_node,
         max_per_rack: terms.max_per_rack,
+        partition: terms.partition,
+        same_rack: terms.gang.as_ref().is_some_and(|gang| gang.same_rack),
+        gang: terms.gang.map(|gang| gang.name),
         launch: terms
             .launch
             .as_deref()
@@ -103,7 +111,7 @@ pub fn request(
 
 pub fn container(history: ContainerHistory, node: &NodeDescription, sees_specs: bool) -> Container {
     let state = history.state();
-    let ContainerHistory { container, request, completion } = history;
+    let ContainerHistory { container, request, completion, .. } = history;
     let grant = container.grant;
     Container {
         id: grant.id,
@@ -156,6 +164,13 @@ pub fn events(events: Vec<Event>) -> AllocateReply {
             EventKind::Started(discovery) => {
                 reply.started.push(Started { event, id, request_id, index, node, discovery })
             }
+            EventKind::Preempting { deadline, detail } => reply.preempt.push(PreemptNotice {
+                event,
+                id,
+                reason: CompletionReason::Preempted,
+                deadline,
+                detail: detail.to_string(),
+            }),
             EventKind::Completed(Exit { reason, exit_code, diagnostics }) => {
                 reply.completed.push(Completion {
                     event,
@@ -187,7 +202,10 @@ pub fn orders(orders: Vec<Order>, cursor: u64, tokens: &Tokens) -> Orders {
                 user: details.user,
                 resources: details.resources,
                 assigned: details.assignment.as_deref().into(),
-                spec: LaunchSpec::clone(&details.spec),
+                spec: match &details.gang {
+                    Some((members, own)) => details.spec.for_member(members, *own),
+                    None => LaunchSpec::clone(&details.spec),
+                },
             }),
             Order::Stop(id) => reply.stop.push(id),
             Order::Clean(app) => reply.clean.push(app),
@@ -197,7 +215,7 @@ pub fn orders(orders: Vec<Order>, cursor: u64, tokens: &Tokens) -> Orders {
 }
 
 pub fn node(
-    NodeView { description, state, capacity, allocated, live_containers }: NodeView,
+    NodeView { description, state, capacity, allocated, reserved, live_containers, partition }: NodeView,
 ) -> Node {
     let NodeDescription { name, rack, address, port, labels, topology, .. } =
         NodeDescription::clone(&description);
@@ -209,22 +227,11 @@ pub fn node(
         state,
         capacity,
         allocated,
+        reserved,
         live_containers,
+        partition,
         labels,
         topology,
-    }
-}
-
-pub fn queue(QueueView { path, parent, accepts_apps, usage }: QueueView) -> Queue {
-    Queue {
-        path,
-        parent,
-        accepts_apps,
-        allocated: usage.allocated,
-        pending: usage.pending,
-        active_apps: usage.active_apps,
-        live_containers: usage.live_containers,
-        outstanding: usage.outstanding,
     }
 }
 

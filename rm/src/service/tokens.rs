@@ -20,6 +20,8 @@ use super::{store_failed, to_completion};
 use crate::clock::Clock;
 use crate::store::Store;
 
+const MAX_PRINCIPALS: usize = 1000;
+
 /// Only issued tokens are stored. Those of applications and nodes are recomputed from what they name.
 #[derive(Clone)]
 pub struct Tokens {
@@ -84,7 +86,7 @@ impl Tokens {
         let user = token.user.clone();
         Ok(match (token.role, user) {
             (Role::Admin, user) => Caller::Admin(user.unwrap_or_else(UserName::admin)),
-            (Role::User, Some(user)) => Caller::User(user),
+            (Role::User, Some(user)) => Caller::User(user, token.may_act_for.clone()),
             (Role::Viewer | Role::User, _) => Caller::Viewer,
             (Role::Node, _) => Caller::Joiner,
         })
@@ -95,7 +97,8 @@ impl Tokens {
         if read_secret(path).is_ok_and(|token| self.authenticate(token.expose()).is_ok()) {
             return Ok(());
         }
-        let issued = self.mint(TokenCall { role, user: None, ttl: None }).await?;
+        let issued =
+            self.mint(TokenCall { role, user: None, ttl: None, may_act_for: Vec::new() }).await?;
         write_private(path, issued.token.expose())?;
         tracing::info!("wrote a new {role} token to {}", path.display());
         Ok(())
@@ -108,10 +111,25 @@ impl Tokens {
         if call.ttl == Some(Span::ZERO) {
             return Err(Problem::invalid("ttl", "ttl must be above 0; leave it out for no expiry"));
         }
+        if call.role != Role::User && !call.may_act_for.is_empty() {
+            return Err(Problem::invalid(
+                "may_act_for",
+                "may_act_for is for the role user; an admin acts for anyone, and the other roles submit nothing",
+            ));
+        }
+        Problem::check_limit(
+            "may_act_for",
+            call.may_act_for.len(),
+            MAX_PRINCIPALS,
+            "users and groups",
+        )?;
         self.mint(call).await
     }
 
-    async fn mint(&self, TokenCall { role, user, ttl }: TokenCall) -> Result<IssuedToken, Problem> {
+    async fn mint(
+        &self,
+        TokenCall { role, user, ttl, may_act_for }: TokenCall,
+    ) -> Result<IssuedToken, Problem> {
         let now = self.clock.now();
         // Random, so that a database restored from a backup cannot give an old token a new meaning.
         let id = uuid::Uuid::new_v4().simple().to_string();
@@ -119,6 +137,7 @@ impl Tokens {
             id,
             role,
             user,
+            may_act_for,
             created_at: now,
             expires_at: ttl.map(|ttl| now + ttl),
             revoked_at: None,

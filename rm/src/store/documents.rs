@@ -10,9 +10,10 @@ use anyhow::{Context, Result};
 use creel_common::labels::LabelKey;
 use creel_common::launch::LaunchSpec;
 use creel_common::lifecycle::{FinalStatus, Warning};
-use creel_common::names::{HostName, Rack};
-use creel_common::resource_request::{LocalityLevel, Terms};
+use creel_common::names::{GangName, HostName, Rack, UserName};
+use creel_common::resource_request::{GangTerms, LocalityLevel, Terms};
 use creel_common::resources::{Assignment, Member, Resource, Resources};
+use creel_common::sharing::{Partition, Weight};
 use creel_common::time::Span;
 use creel_scheduler::Definition;
 use serde::de::DeserializeOwned;
@@ -44,6 +45,10 @@ pub struct AppDetails {
     pub first_request: u32,
     pub start_deadline_ms: Option<u64>,
     pub max_lifetime_ms: Option<u64>,
+    pub submitted_by: Option<UserName>,
+    pub queued: bool,
+    pub weight: Weight,
+    pub weight_pinned: bool,
     pub priority: i32,
     pub tags: Vec<String>,
     pub final_status: Option<FinalStatus>,
@@ -64,6 +69,10 @@ pub struct LiveSet {
     pub container_steps: Vec<u64>,
     /// For each request: the revision of its definition, its latest revision, and its grants.
     pub requests: Vec<[u64; 3]>,
+    /// The first container of each gang that has a live member.
+    pub gangs: Vec<u64>,
+    /// The events of the notices that stand.
+    pub notices: Vec<u64>,
 }
 
 /// Defaults are left out, since a job may store one of these for every container.
@@ -92,6 +101,11 @@ pub struct StoredDefinition {
     #[serde(skip_serializing_if = "is_default")]
     max_per_rack: Option<u32>,
     #[serde(skip_serializing_if = "is_default")]
+    partition: Partition,
+    /// Its name, its number, and whether it keeps to one rack.
+    #[serde(skip_serializing_if = "is_default")]
+    gang: Option<(GangName, Option<u64>, bool)>,
+    #[serde(skip_serializing_if = "is_default")]
     launch: Option<Arc<LaunchSpec>>,
 }
 
@@ -108,6 +122,8 @@ impl From<&Definition> for StoredDefinition {
             needs_labels,
             max_per_node,
             max_per_rack,
+            partition,
+            gang,
             launch,
         } = Terms::clone(terms);
         Self {
@@ -122,6 +138,8 @@ impl From<&Definition> for StoredDefinition {
             needs_labels,
             max_per_node,
             max_per_rack,
+            partition,
+            gang: gang.map(|GangTerms { name, number, same_rack }| (name, number, same_rack)),
             launch,
         }
     }
@@ -140,6 +158,12 @@ impl From<StoredDefinition> for Definition {
             needs_labels: stored.needs_labels,
             max_per_node: stored.max_per_node,
             max_per_rack: stored.max_per_rack,
+            partition: stored.partition,
+            gang: stored.gang.map(|(name, number, same_rack)| GangTerms {
+                name,
+                number,
+                same_rack,
+            }),
             launch: stored.launch,
         };
         Self { nodes: stored.nodes, terms: Arc::new(terms) }

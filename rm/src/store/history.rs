@@ -16,8 +16,16 @@ use super::recovery::{read_checkpoint, read_containers, records};
 use super::rows::{AppRow, CompletionRow, CursorRow, LaunchRow, NodeRow, RequestRow};
 use super::sql::{push_in, read, read_appended, read_keyed, select};
 
+/// The applications that one user owns, submitted for another, or administers.
+#[derive(Debug)]
+pub struct Scope {
+    pub user: UserName,
+    pub queues: Vec<String>,
+}
+
 #[derive(Debug, Default)]
 pub struct AppFilter {
+    pub scope: Option<Scope>,
     pub state: Option<AppState>,
     pub user: Option<UserName>,
     /// A full path, which also selects the queues below it.
@@ -66,8 +74,21 @@ impl Store {
                 query.push(format_args!(" AND {column} = ")).push_bind(value);
             }
         }
-        if let Some(queue) = &filter.queue {
-            query.push(" AND instr(queue || '.', ").push_bind(format!("{queue}.")).push(") = 1");
+        let push_within = |query: &mut QueryBuilder<Sqlite>, joint: &str, queue: &str| {
+            query
+                .push(joint)
+                .push("instr(queue || '.', ")
+                .push_bind(format!("{queue}."))
+                .push(") = 1");
+        };
+        filter.queue.iter().for_each(|queue| push_within(&mut query, " AND ", queue));
+        if let Some(Scope { user, queues }) = &filter.scope {
+            query
+                .push(" AND (")
+                .push_bind(user.as_str())
+                .push(" IN (user_name, json_extract(details, '$.submitted_by'))");
+            queues.iter().for_each(|queue| push_within(&mut query, " OR ", queue));
+            query.push(")");
         }
         if let Some(tag) = &filter.tag {
             query

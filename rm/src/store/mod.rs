@@ -24,11 +24,11 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, S
 use sqlx::{ConnectOptions, Connection, SqliteConnection, SqlitePool};
 use tokio::sync::Mutex;
 
-pub use history::AppFilter;
+pub use history::{AppFilter, Scope};
 
 use rows::{
-    AppRow, CheckpointRow, CompletionRow, CursorRow, GrantRow, NodeRow, RequestRow, StartRow,
-    StopRow,
+    AppRow, CheckpointRow, CompletionRow, CursorRow, GangRow, GrantRow, NodeRow, NoticeRow,
+    RequestRow, StartRow, StopRow,
 };
 use sql::write;
 
@@ -113,6 +113,8 @@ impl Store {
         write(db, journal.checkpoints.iter().map(CheckpointRow::from)).await?;
         write(db, journal.requests.iter().map(RequestRow::from)).await?;
         write(db, journal.grants.iter().map(GrantRow::from)).await?;
+        write(db, journal.gangs.iter().map(GangRow::from)).await?;
+        write(db, journal.notices.iter().map(NoticeRow::from)).await?;
         launches::write_launches(db, &journal.launches).await?;
         write(db, journal.starts.iter().map(StartRow::from)).await?;
         write(db, journal.stops.iter().map(StopRow::from)).await?;

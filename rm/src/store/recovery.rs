@@ -10,8 +10,8 @@ use sqlx::SqliteConnection;
 use super::Store;
 use super::launches::with_content;
 use super::rows::{
-    AppRow, CheckpointRow, CompletionRow, CursorRow, GrantRow, NodeRow, RequestRow, StartRow,
-    StopRow,
+    AppRow, CheckpointRow, CompletionRow, CursorRow, GangRow, GrantRow, NodeRow, NoticeRow,
+    RequestRow, StartRow, StopRow,
 };
 use super::sql::{Row, key_range, read, read_appended, read_keyed, select};
 
@@ -67,6 +67,14 @@ async fn read_live_set(db: &mut SqliteConnection, app: AppId) -> Result<Journal>
     let mut journal = read_containers(db, app, &containers, revisions).await?;
     let launches = read_appended(db, app, &containers).await?;
     journal.launches = with_content(db, app, launches).await?;
+    let gangs: BTreeSet<u64> = checkpoint.gangs.iter().chain(&containers).copied().collect();
+    journal.gangs =
+        records(read_appended(db, app, &Vec::from_iter(gangs)).await?, app, GangRow::record)?;
+    let recent =
+        keys_after::<NoticeRow>(db, app, checkpoint.last_event.min(cursor.acknowledged)).await?;
+    let notices: BTreeSet<u64> = checkpoint.notices.iter().copied().chain(recent).collect();
+    journal.notices =
+        records(read_appended(db, app, &Vec::from_iter(notices)).await?, app, NoticeRow::record)?;
     journal.completions = completions;
     journal.cursors.insert(app, cursor);
     journal.checkpoints.insert(app, checkpoint);

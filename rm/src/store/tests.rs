@@ -52,6 +52,8 @@ impl Run {
             .on_submit(
                 NewApp {
                     priority: -3,
+                    weight: "0.5".parse().unwrap(),
+                    submitted_by: "gateway".parse().ok(),
                     tags,
                     max_lifetime: Some("1d".parse().unwrap()),
                     ..NewApp::new(name, user)
@@ -88,7 +90,7 @@ impl Run {
                 inventory.last_event,
                 inventory.requests,
                 containers,
-                scheduler.queues(),
+                scheduler.survey_queues().views(),
             )
         };
         assert_eq!(state(&recovered), state(&self.scheduler));
@@ -110,7 +112,7 @@ async fn recovery_is_exact_at_every_point_and_reads_only_the_live_set() {
     let every_field = json!([{
         "id": "full", "count": 3, "resources": {"cpu": 0.001, "ports": 2, "gpu": 0.5}, "nodes": ["A", "b"], "racks": ["r9"],
         "relax_locality": false, "relax_to": "rack", "locality_wait": "1500ms", "priority": 4, "avoid_nodes": ["c"],
-        "needs_labels": ["zone"], "max_per_node": 5, "max_per_rack": 6,
+        "needs_labels": ["zone"], "max_per_node": 5, "max_per_rack": 6, "partition": "default", "gang": "g", "same_rack": true,
         "launch": {"command": ["a", "\"b\""], "env": {"K": "v"}, "discovery": {"d": "e"}, "timeout": "1h", "stop_grace": "1s"},
     }]);
     run.call(Allocation {
@@ -227,4 +229,100 @@ async fn commits_are_synced_to_disk() {
     let (journal_mode, synchronous): (String, i64) =
         settings.fetch_one(&mut *store.writer.lock().await).await.unwrap();
     assert_eq!((journal_mode.as_str(), synchronous), ("wal", 2), "2 is FULL");
+}
+
+#[tokio::test]
+async fn gangs_and_notices_are_read_back_from_before_a_checkpoint() {
+    let directory = tempfile::tempdir().unwrap();
+    let mut run = Run::start(directory.path()).await;
+    let queues =
+        serde_json::from_value(json!({"default": {}, "owner": {"guaranteed": "100%"}})).unwrap();
+    let settings = Settings { queues, ..Settings::default() };
+    run.scheduler.on_reload(settings.clone(), NOW);
+    let gang = json!([{"id": "g", "count": 2, "resources": {"gpu": 0.5, "ports": 1}, "gang": "g"}]);
+    run.call(Allocation { ask: asks(gang), ..Allocation::default() }).await;
+    let members: Vec<_> = run.unacknowledged.iter().map(|event| event.container).collect();
+    let owner = run
+        .scheduler
+        .on_submit(
+            NewApp {
+                queue: Some("owner".to_owned()),
+                ..NewApp::new("o".to_owned(), "bob".parse().unwrap())
+            },
+            NOW,
+        )
+        .unwrap()
+        .id;
+    run.scheduler
+        .on_allocate(
+            owner,
+            Allocation {
+                ask: asks(json!([{"id": "x", "resources": {"gpu": 1}}])),
+                ..Allocation::default()
+            },
+            NOW,
+        )
+        .unwrap();
+    run.call(Allocation {
+        release: vec![members[0]],
+        ask: asks(json!([{"id": "history", "count": 1100, "resources": {"cpu": 0.001}}])),
+        ..Allocation::default()
+    })
+    .await;
+    run.call(Allocation {
+        ask: asks(json!([{"id": "more", "count": 3000, "resources": {"cpu": 0.001, "memory": 1}}])),
+        ..Allocation::default()
+    })
+    .await;
+    let is_notice = |event: &&Event| matches!(event.kind, EventKind::Preempting { .. });
+    assert_eq!(
+        Vec::from_iter(run.unacknowledged.iter().filter(is_notice).map(|event| event.container)),
+        [members[1]]
+    );
+    run.call(Allocation {
+        ack: run.unacknowledged.back().map(|event| event.number),
+        ..Allocation::default()
+    })
+    .await;
+
+    let (last_app, journal) = run.store.read_live_state().await.unwrap();
+    assert_eq!(
+        (journal.checkpoints[&run.app].notices.len(), journal.gangs[0].members.len()),
+        (1, 2)
+    );
+    let mut recovered =
+        Scheduler::recover(settings, run.store.begin_epoch(NOW).await.unwrap(), last_app, journal)
+            .unwrap();
+    recovered.schedule(NOW + Settings::default().preemption_grace, usize::MAX);
+    let output = recovered.take_output().journal;
+    assert_eq!((output.notices.len(), output.completions[0].container), (0, members[1].into()));
+}
+
+#[tokio::test]
+async fn a_database_of_the_first_schema_opens_whole() {
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("test.db");
+    let mut old = SqliteConnectOptions::new()
+        .filename(&path)
+        .create_if_missing(true)
+        .connect()
+        .await
+        .unwrap();
+    sqlx::migrate!("../migrations").run_to(1, &mut old).await.unwrap();
+    let rows = r#"
+        INSERT INTO tokens VALUES ('t', 'user', 'alice', 1, NULL, NULL);
+        INSERT INTO apps VALUES (1, 5, 'old', 'alice', 'default', NULL, 'running', 0, NULL, '{"attempt":1,"priority":2}');
+        INSERT INTO requests VALUES (1, 1, 0, 'x', 3, 0, 7, '{"resources":{"cpu":1,"memory":512}}');
+        INSERT INTO checkpoints VALUES (1, 0, 0, 1, '{"container_steps":[],"requests":[[1,1,0]]}');
+    "#;
+    sqlx::raw_sql(rows).execute(&mut old).await.unwrap();
+    old.close().await.unwrap();
+
+    let store = Store::open(&path).await.unwrap();
+    assert!(store.tokens().await.unwrap()[0].may_act_for.is_empty());
+    let app = recover(&store).await.0.app("application_5_0001".parse().unwrap(), NOW).unwrap();
+    assert_eq!(
+        (app.weight.get(), app.record.priority, app.record.is_queued, app.usage.outstanding),
+        (1.0, 2, false, 3)
+    );
 }

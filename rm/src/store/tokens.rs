@@ -5,6 +5,7 @@ use creel_common::time::Timestamp;
 use creel_common::wire::TokenInfo;
 
 use super::Store;
+use super::documents::{from_json, to_json};
 use super::sql::{Kind, read, row, select, write};
 
 row!(TokenRow in "tokens", Kind::Replaced, {
@@ -14,6 +15,7 @@ row!(TokenRow in "tokens", Kind::Replaced, {
     created_at: i64,
     expires_at: Option<i64>,
     revoked_at: Option<i64>,
+    may_act_for: Option<String>,
 });
 
 impl Store {
@@ -26,6 +28,7 @@ impl Store {
             created_at: stored(token.created_at),
             expires_at: token.expires_at.map(stored),
             revoked_at: token.revoked_at.map(stored),
+            may_act_for: (!token.may_act_for.is_empty()).then(|| to_json(&token.may_act_for)),
         };
         write(&mut *self.writer.lock().await, std::iter::once(row)).await
     }
@@ -40,6 +43,12 @@ impl Store {
                 created_at: time(row.created_at),
                 expires_at: row.expires_at.map(time),
                 revoked_at: row.revoked_at.map(time),
+                may_act_for: row
+                    .may_act_for
+                    .as_deref()
+                    .map(from_json)
+                    .transpose()?
+                    .unwrap_or_default(),
             })
         };
         read(&mut *self.readers.acquire().await?, select::<TokenRow>())

@@ -110,6 +110,14 @@ impl Cluster {
         self.rm = start_rm(&self.directory, self.admin.url.trim_start_matches("http://"));
     }
 
+    pub fn write(&self, name: &str, text: &str) {
+        fs::write(self.path(name), text).unwrap();
+    }
+
+    pub fn user(&self, name: &str) -> Api {
+        self.issue(json!({"role": "user", "user": name}))
+    }
+
     pub fn master(&self) -> Master {
         Master::submit(&self.admin, json!({"name": "test"}))
     }
@@ -137,6 +145,25 @@ impl Cluster {
         let has_ended = |app: &Value| !app["finished_at"].is_null() && app["live_containers"] == 0;
         until_some("it has ended", || {
             Some(self.admin.get(&format!("/v1/apps/{app}"))).filter(has_ended)
+        })
+    }
+
+    /// The process in the container of the application's current master.
+    pub fn master_pid(&self, app: &str) -> String {
+        until_some("the master runs", || {
+            let mark = format!(
+                "CREEL_CONTAINER_ID={}",
+                self.admin.get(&format!("/v1/apps/{app}"))["am_container"].as_str()?
+            );
+            let has_mark = |pid: &String| {
+                fs::read(format!("/proc/{pid}/environ"))
+                    .is_ok_and(|all| all.split(|byte| *byte == 0).any(|one| one == mark.as_bytes()))
+            };
+            fs::read_dir("/proc")
+                .unwrap()
+                .flatten()
+                .filter_map(|entry| entry.file_name().into_string().ok())
+                .find(has_mark)
         })
     }
 

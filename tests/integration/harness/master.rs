@@ -11,19 +11,21 @@ pub struct Master {
     pub cursor: u64,
     pub allocated: Vec<Value>,
     pub started: Vec<Value>,
+    pub preempt: Vec<Value>,
     pub completed: Vec<Value>,
 }
 
 impl Master {
     pub fn submit(api: &Api, submission: Value) -> Self {
         let submitted = api.post("/v1/apps", submission);
-        let (allocated, started, completed) = Default::default();
+        let (allocated, started, preempt, completed) = Default::default();
         Self {
             id: text(&submitted["id"]).to_owned(),
             api: api.with_token(Some(text(&submitted["token"]))),
             cursor: 0,
             allocated,
             started,
+            preempt,
             completed,
         }
     }
@@ -46,6 +48,7 @@ impl Master {
         for (kind, kept) in [
             ("allocated", &mut self.allocated),
             ("started", &mut self.started),
+            ("preempt", &mut self.preempt),
             ("completed", &mut self.completed),
         ] {
             numbers

@@ -37,6 +37,7 @@ impl Container {
         node: &Arc<NodeDescription>,
         kind: EventKind,
     ) -> Event {
+        let is_notice = matches!(kind, EventKind::Preempting { .. });
         Event {
             number,
             container: self.grant.id,
@@ -44,7 +45,9 @@ impl Container {
             index: self.grant.index,
             node: node.clone(),
             kind,
-            is_hidden: self.request < app.first_request,
+            // A master does hear that its own container is to be preempted.
+            is_hidden: self.request < app.first_request
+                && !(is_notice && self.grant.id.attempt == app.attempt),
         }
     }
 

@@ -3,20 +3,35 @@
 mod container;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::Arc;
 
 use creel_common::ids::ContainerId;
-use creel_common::launch::FileSpec;
+use creel_common::launch::{FileSpec, GangMember};
 use creel_common::resources::Resources;
+use creel_common::sharing::Partition;
 
 pub use container::Container;
 
-use crate::queues::{QueueKey, Turn};
+use crate::queues::{Claimant, QueueKey};
 use crate::recent::Recent;
-use crate::requests::Exclusions;
+use crate::requests::{Exclusions, count_down};
+use crate::shares::SeatKey;
 use crate::{AppRecord, Cursor, NodeKey, RequestKey};
 
 /// Where the resource manager starts the master, its request is the first.
 pub const MASTER_REQUEST: RequestKey = RequestKey(0);
+
+/// What an application holds in one partition.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Stake {
+    pub allocated: Resources,
+    /// The part of that which is on its way out.
+    pub stopping: Resources,
+    /// Live containers by size.
+    pub sizes: BTreeMap<Resources, u64>,
+    pub seat: Option<SeatKey>,
+}
 
 #[derive(Debug)]
 pub struct App {
@@ -30,14 +45,18 @@ pub struct App {
     pub last_event: u64,
     /// Events plus request revisions, when the last checkpoint was taken.
     pub history_at_checkpoint: u64,
-    /// Its place in its queue's order, while it has a request to try.
-    pub turn: Option<Turn>,
+    /// For each partition in which it holds or wants anything.
+    pub stakes: BTreeMap<Partition, Stake>,
+    /// Gangs with a live member, by the number of their first container. The rest follow it.
+    pub gangs: BTreeMap<u64, Arc<[GangMember]>>,
     /// The lowest container number that may yet expire unlaunched. `None` if none may.
     pub expiring_from: Option<u64>,
     /// The nodes that may hold a directory for it.
     pub launched_on: BTreeSet<NodeKey>,
     /// The number of the current attempt's master's container, while it is live.
     pub master_container: Option<u64>,
+    /// That one, and those of earlier attempts that are still stopping.
+    pub live_masters: u64,
     /// Nodes where its master has failed, which the next one keeps off if it can.
     pub shunned: Exclusions,
     /// The lists of files of recent launches, for later ones with the same files to share.
@@ -55,10 +74,12 @@ impl App {
             last_container: 0,
             last_event: 0,
             history_at_checkpoint: 0,
-            turn: None,
+            stakes: BTreeMap::new(),
+            gangs: BTreeMap::new(),
             expiring_from: None,
             launched_on: BTreeSet::new(),
             master_container: None,
+            live_masters: 0,
             shunned: Exclusions::default(),
             recent_files: Recent::default(),
         }
@@ -86,8 +107,53 @@ impl App {
         self.containers.get(&self.master_container?)
     }
 
+    pub fn claimant<'a>(&'a self, request: RequestKey, partition: &'a Partition) -> Claimant<'a> {
+        Claimant {
+            queue: self.queue,
+            user: &self.record.user,
+            partition,
+            is_master: self.is_master_request(request),
+        }
+    }
+
+    /// Whether it counts against the limits on running applications.
+    pub fn is_running(&self) -> bool {
+        !self.record.is_queued && !self.record.state.has_ended()
+    }
+
+    /// The numbers of the containers in the same gang as this one, and where they are.
+    pub fn gang_of(&self, number: u64) -> Option<(Range<u64>, &Arc<[GangMember]>)> {
+        let (first, members) = self.gangs.range(..=number).next_back()?;
+        Some((*first..first + members.len() as u64, members))
+            .filter(|(numbers, _)| numbers.contains(&number))
+    }
+
     pub fn awaits_master(&self) -> bool {
         self.record.master.is_some() && self.master().is_none_or(|master| master.start.is_none())
+    }
+
+    pub fn count_in(&mut self, container: &Container, partition: &Partition, size: &Resources) {
+        let stake = self.stakes.entry(partition.clone()).or_default();
+        stake.allocated.add(size);
+        stake.stopping.add_times(size, container.stop.is_some().into());
+        *stake.sizes.entry(size.clone()).or_default() += 1;
+        self.allocated.add(size);
+        self.live_masters += u64::from(self.is_master_request(container.request));
+    }
+
+    /// The container has already left `containers`.
+    pub fn count_out(&mut self, container: &Container, partition: &Partition, size: &Resources) {
+        let stake = self.stakes.entry(partition.clone()).or_default();
+        stake.allocated.subtract(size);
+        stake.stopping.subtract(&size.times(container.stop.is_some().into()));
+        count_down(&mut stake.sizes, size, 1);
+        self.allocated.subtract(size);
+        self.live_masters -= u64::from(self.is_master_request(container.request));
+        if let Some((numbers, _)) = self.gang_of(container.grant.id.number)
+            && self.containers.range(numbers.clone()).next().is_none()
+        {
+            self.gangs.remove(&numbers.start);
+        }
     }
 
     pub fn next_event(&mut self) -> u64 {

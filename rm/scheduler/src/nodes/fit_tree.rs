@@ -1,11 +1,15 @@
 //! Finds the best-ranked node that has enough room, without visiting those that do not.
 
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
 use super::NodeKey;
 
 /// Amounts of the built-in resources.
 pub type Room = [u64; 4];
 
-/// Orders nodes for placement: the least loaded first, and then the oldest.
+/// Orders nodes for placement: the least loaded first, and then the oldest. Those of a named
+/// partition come after the rest, so that they are borrowed last.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
     pub load: u32,
@@ -50,11 +54,6 @@ impl FitTree {
 
     pub fn get(&self, slot: usize) -> Summary {
         self.summaries[self.slots() + slot]
-    }
-
-    /// The most of each resource that any one node has.
-    pub fn most_room(&self) -> Room {
-        self.summaries[1].room
     }
 
     pub fn set(&mut self, slot: usize, mut summary: Summary) {
@@ -106,6 +105,33 @@ impl FitTree {
     }
 }
 
+/// The nodes of `trees` that have at least `need`, best first.
+pub fn in_order(trees: Vec<&FitTree>, need: Room) -> impl Iterator<Item = NodeKey> {
+    let entry = move |tree: usize, summary: Summary, at: usize| {
+        let has_room = summary.room.iter().zip(need).all(|(have, need)| *have >= need);
+        (has_room && summary.rank != Summary::VACANT.rank).then_some(Reverse((
+            summary.rank,
+            tree,
+            at,
+        )))
+    };
+    let mut open: BinaryHeap<_> =
+        trees.iter().enumerate().filter_map(|(at, tree)| entry(at, tree.summaries[1], 1)).collect();
+    std::iter::from_fn(move || {
+        loop {
+            let Reverse((rank, tree, at)) = open.pop()?;
+            if at >= trees[tree].slots() {
+                return Some(rank.node);
+            }
+            open.extend(
+                [2 * at, 2 * at + 1]
+                    .into_iter()
+                    .filter_map(|at| entry(tree, trees[tree].summaries[at], at)),
+            );
+        }
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -130,6 +156,10 @@ mod tests {
                     .map(|node| node.rank)
                     .min();
             assert_eq!(tree.best(need, &accept), scanned);
+            assert_eq!(
+                in_order(vec![&tree], need).find(|node| accept(*node)),
+                scanned.map(|rank| rank.node)
+            );
         }
     }
 

@@ -13,8 +13,10 @@ use creel_common::resources::{Assignment, Member, Offer, Resource, Resources, UN
 pub struct Ledger {
     offer: Offer,
     capacity: Resources,
+    /// What is neither held nor reserved.
     free: Resources,
     held: Held,
+    reserved: Resources,
     /// The number given out last. Starting after it leaves a closed port time to drain.
     last_numbers: BTreeMap<Resource, u32>,
 }
@@ -81,7 +83,28 @@ impl Ledger {
     pub fn set_offer(&mut self, offer: &Offer) {
         self.offer = offer.clone();
         self.capacity = offer.capacity();
-        self.free = self.capacity.minus(&self.held.amounts);
+        self.recount_free();
+    }
+
+    pub fn set_reserved(&mut self, reserved: Resources) {
+        self.reserved = reserved;
+        self.recount_free();
+    }
+
+    /// Counted afresh, since the offer may have shrunk below what is held.
+    fn recount_free(&mut self) {
+        self.free = self.capacity.minus(&self.held.amounts.plus(&self.reserved));
+    }
+
+    /// The same offer, with nothing held or reserved.
+    pub fn emptied(&self) -> Self {
+        let mut empty = Self::default();
+        empty.set_offer(&self.offer);
+        empty
+    }
+
+    pub fn reserved(&self) -> &Resources {
+        &self.reserved
     }
 
     pub fn capacity(&self) -> &Resources {
@@ -103,9 +126,17 @@ impl Ledger {
 
     /// Whether `need` fits now.
     pub fn has_room(&self, need: &Resources) -> bool {
-        // Free ranges are never more than `free` says, but a set's free shares may be scattered.
-        self.free.holds(need)
-            && self.divides(need)
+        self.free.holds(need) && self.has_parts(need)
+    }
+
+    /// Whether `need` would fit now if only `reserved` were reserved.
+    pub fn has_room_beside(&self, reserved: &Resources, need: &Resources) -> bool {
+        self.capacity.minus(&self.held.amounts.plus(reserved)).holds(need) && self.has_parts(need)
+    }
+
+    /// Free ranges are never fewer than the amounts say, but a set's free shares may be scattered.
+    fn has_parts(&self, need: &Resources) -> bool {
+        self.divides(need)
             && self
                 .offer
                 .sets
@@ -181,8 +212,7 @@ impl Ledger {
 
     pub fn give_back(&mut self, amounts: &Resources, assignment: Option<&Assignment>) {
         self.held.remove(amounts, assignment);
-        // Not added back, since the offer may have shrunk below what is held.
-        self.free = self.capacity.minus(&self.held.amounts);
+        self.recount_free();
     }
 }
 

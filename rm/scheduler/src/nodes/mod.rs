@@ -1,11 +1,14 @@
 //! The cluster's nodes, with indexes that find room without scanning them.
 
+mod claims;
 mod directory;
 mod fit_tree;
 mod ledger;
+mod partitions;
 mod pools;
+mod search;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 use std::sync::Arc;
 
@@ -13,17 +16,19 @@ use creel_common::lifecycle::NodeState;
 use creel_common::names::{HostName, Rack};
 use creel_common::node::NodeDescription;
 use creel_common::resources::{Assignment, Resources};
+use creel_common::sharing::Partition;
 
+pub use claims::Claim;
 pub use directory::Resolution;
-pub use fit_tree::{Rank, Room};
-pub use ledger::Held;
+pub use fit_tree::Rank;
+pub use ledger::{Held, Ledger};
 pub use pools::Measure;
 
-use crate::requests::{Exclusions, Place, Shape};
+use crate::requests::Shape;
 use crate::{ContainerKey, NodeRecord, Session};
 use directory::Directory;
 use fit_tree::Summary;
-use ledger::Ledger;
+use partitions::Totals;
 use pools::{Pools, Seat, Selector};
 
 /// A node's number: dense, stored, and never reused.
@@ -39,6 +44,11 @@ pub struct Node {
     pub containers: BTreeSet<ContainerKey>,
     /// The first label of its name, under which requests wait for it.
     pub stem: Arc<str>,
+    pub partition: Partition,
+    /// Its partition lends it to requests that name none.
+    pub is_shared: bool,
+    /// What is reserved on it, in order of precedence.
+    pub claims: Vec<Claim>,
     seats: Vec<Seat>,
     is_freed: bool,
 }
@@ -61,19 +71,40 @@ impl Node {
     }
 
     pub fn fits(&self, shape: &Shape, measure: Measure) -> bool {
-        let labels = &self.description().labels;
-        self.is_running()
-            && match measure {
-                Measure::Free => self.ledger.has_room(&shape.resources),
-                Measure::Capacity => self.ledger.could_hold(&shape.resources),
-            }
-            && shape.labels.iter().all(|key| labels.get(key).is_some())
+        let has_size = match measure {
+            Measure::Free => self.ledger.has_room(&shape.resources),
+            Measure::Capacity => self.ledger.could_hold(&shape.resources),
+        };
+        has_size
+            && self.is_running()
+            && self.serves(&shape.partition)
+            && self.has_labels(shape)
             && !shape.avoided.covers(self)
     }
 
+    pub fn serves(&self, partition: &Partition) -> bool {
+        self.partition == *partition || self.is_shared && partition.is_default()
+    }
+
+    pub fn has_labels(&self, shape: &Shape) -> bool {
+        shape.labels.iter().all(|key| self.description().labels.get(key).is_some())
+    }
+
     pub fn rank(&self) -> Rank {
-        let share = self.ledger.held().amounts.dominant_share(self.ledger.capacity());
-        Rank { load: (share.min(1.0) * f64::from(1 << 30)) as u32, node: self.key }
+        self.rank_with(const { &Resources::NONE })
+    }
+
+    /// Its rank if it held `more` as well.
+    pub fn rank_with(&self, more: &Resources) -> Rank {
+        let share = self
+            .ledger
+            .held()
+            .amounts
+            .plus(self.ledger.reserved())
+            .plus(more)
+            .dominant_share(self.ledger.capacity());
+        let load = (share.min(3.0) * f64::from(1 << 29)) as u32;
+        Rank { load: load | u32::from(!self.partition.is_default()) << 31, node: self.key }
     }
 
     fn summary(&self, measure: Measure) -> Summary {
@@ -89,7 +120,7 @@ impl Node {
     fn selectors(&self) -> Vec<Selector> {
         let labels = self.description().labels.keys().cloned().map(Selector::Label);
         let resources = self.ledger.capacity().custom_names().cloned().map(Selector::Resource);
-        [Selector::All, Selector::Rack(self.rack().clone())]
+        [Selector::Partition(self.partition.clone()), Selector::Rack(self.rack().clone())]
             .into_iter()
             .chain(labels)
             .chain(resources)
@@ -110,6 +141,10 @@ pub struct Nodes {
     pools: Pools,
     /// Of the running nodes.
     capacity: Resources,
+    running: usize,
+    /// For each partition that has running nodes.
+    totals: BTreeMap<Partition, Totals>,
+    shared: BTreeSet<Partition>,
     /// Nodes that have gained room since waiting requests were last woken.
     freed: Vec<NodeKey>,
 }
@@ -136,7 +171,7 @@ impl Nodes {
     }
 
     pub fn running(&self) -> usize {
-        self.pools.size(&Selector::All)
+        self.running
     }
 
     pub fn running_in(&self, rack: &Rack) -> usize {
@@ -162,6 +197,9 @@ impl Nodes {
             session: None,
             ledger: Ledger::default(),
             containers: BTreeSet::new(),
+            partition: Partition::DEFAULT,
+            is_shared: false,
+            claims: Vec::new(),
             seats: Vec::new(),
             is_freed: false,
         });
@@ -171,9 +209,9 @@ impl Nodes {
 
     /// Replaces a node's record, which keeps its name.
     pub fn update(&mut self, key: NodeKey, record: NodeRecord) {
+        self.count_out(key);
         let node = &mut self.nodes[key.0 as usize];
         if node.is_running() {
-            self.capacity.subtract(node.ledger.capacity());
             node.selectors().iter().for_each(|selector| self.pools.count_out(selector));
             node.seats.drain(..).for_each(|seat| self.pools.vacate(seat));
         }
@@ -187,16 +225,18 @@ impl Nodes {
     fn index_node(&mut self, key: NodeKey) {
         let node = &mut self.nodes[key.0 as usize];
         node.ledger.set_offer(&node.record.description.offer);
+        node.partition = Partition::of(&node.record.description.labels);
+        node.is_shared = self.shared.contains(&node.partition);
         if !node.is_running() {
             return;
         }
-        self.capacity.add(node.ledger.capacity());
-        self.pools.build(&Selector::All);
+        self.pools.build(&Selector::Partition(node.partition.clone()));
         self.pools.build(&Selector::Rack(node.rack().clone()));
         for selector in node.selectors() {
             self.pools.count_in(&selector);
             node.take_seat(&mut self.pools, &selector);
         }
+        self.count_in(key);
         self.mark_freed(key);
     }
 
@@ -214,6 +254,7 @@ impl Nodes {
         let node = &mut self.nodes[key.0 as usize];
         node.ledger.take(amounts, assignment);
         node.containers.insert(container);
+        self.totals.entry(node.partition.clone()).and_modify(|totals| totals.held.add(amounts));
         self.reindex_room(key);
     }
 
@@ -227,6 +268,9 @@ impl Nodes {
         let node = &mut self.nodes[key.0 as usize];
         node.ledger.give_back(amounts, assignment);
         node.containers.remove(&container);
+        self.totals
+            .entry(node.partition.clone())
+            .and_modify(|totals| totals.held.subtract(amounts));
         self.reindex_room(key);
         self.mark_freed(key);
     }
@@ -252,71 +296,6 @@ impl Nodes {
             self.nodes[key.0 as usize].is_freed = false;
         }
         std::mem::take(&mut self.freed)
-    }
-
-    /// Of the labels and custom resources that `shape` needs, the one that fewest nodes have.
-    fn rarest_need(&self, shape: &Shape) -> Option<Selector> {
-        let labels = shape.labels.iter().cloned().map(Selector::Label);
-        let resources = shape.resources.custom_names().cloned().map(Selector::Resource);
-        labels.chain(resources).min_by_key(|selector| self.pools.size(selector))
-    }
-
-    /// Builds the pool for `shape`, where that would spare searches most of the cluster.
-    pub fn index_for(&mut self, shape: &Shape) {
-        let Some(selector) = self.rarest_need(shape) else { return };
-        if (1..=self.running() / 2).contains(&self.pools.size(&selector))
-            && self.pools.build(&selector)
-        {
-            for node in self
-                .nodes
-                .iter_mut()
-                .filter(|node| node.is_running() && node.selectors().contains(&selector))
-            {
-                node.take_seat(&mut self.pools, &selector);
-            }
-        }
-    }
-
-    /// The best node, in `rack` or anywhere, that `shape` fits and `accept` agrees to.
-    pub fn best(
-        &self,
-        rack: Option<&Rack>,
-        shape: &Shape,
-        measure: Measure,
-        accept: impl Fn(&Node) -> bool,
-    ) -> Option<Rank> {
-        let rarest = self.rarest_need(shape);
-        if rarest.as_ref().is_some_and(|selector| self.pools.size(selector) == 0) {
-            return None;
-        }
-        let tree = match rack {
-            Some(rack) => self.pools.tree(&Selector::Rack(rack.clone()), measure),
-            None => rarest
-                .and_then(|selector| self.pools.tree(&selector, measure))
-                .or_else(|| self.pools.tree(&Selector::All, measure)),
-        };
-        tree?.best(shape.resources.built_in(), &|key| {
-            self[key].fits(shape, measure) && accept(&self[key])
-        })
-    }
-
-    /// Whether any node of `place` that is not in `blacklist` has room for `shape` now.
-    pub fn has_room(&self, place: &Place, shape: &Shape, blacklist: &Exclusions) -> bool {
-        let accept = |node: &Node| !blacklist.covers(node);
-        match place {
-            Place::Host(stem) => {
-                let mut nodes = self.directory.with_stem(stem).iter().map(|key| &self[*key]);
-                nodes.any(|node| node.fits(shape, Measure::Free) && accept(node))
-            }
-            Place::Rack(rack) => self.best(Some(rack), shape, Measure::Free, accept).is_some(),
-            Place::Anywhere => self.best(None, shape, Measure::Free, accept).is_some(),
-            Place::NewNode => false,
-        }
-    }
-
-    /// The most of each built-in resource that any one running node offers.
-    pub fn largest(&self) -> Room {
-        self.pools.tree(&Selector::All, Measure::Capacity).map_or([0; 4], |tree| tree.most_room())
     }
 
     /// Whether the indexes show `node` as it is.

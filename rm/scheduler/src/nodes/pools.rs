@@ -1,9 +1,10 @@
-//! Indexes of running nodes: all of them, each rack, and those with a label or a resource.
+//! Indexes of running nodes: each partition, each rack, and those with a label or a resource.
 
 use std::sync::Arc;
 
 use creel_common::labels::LabelKey;
 use creel_common::names::Rack;
+use creel_common::sharing::Partition;
 use foldhash::HashMap;
 
 use super::fit_tree::{FitTree, Summary};
@@ -11,7 +12,7 @@ use super::fit_tree::{FitTree, Summary};
 /// Picks out the nodes of one pool.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Selector {
-    All,
+    Partition(Partition),
     Rack(Rack),
     Label(LabelKey),
     Resource(Arc<str>),

@@ -19,12 +19,28 @@ pub struct Reach {
 }
 
 impl<'a> Placer<'a> {
-    pub(super) fn named_nodes(&self) -> impl Iterator<Item = &'a Node> {
-        self.request.nodes.iter().filter_map(|name| self.nodes.resolve(name))
+    pub fn named_nodes(&self) -> impl Iterator<Item = &'a Node> + use<'a> {
+        let nodes = self.nodes;
+        self.request.nodes.iter().filter_map(move |name| nodes.resolve(name))
+    }
+
+    /// How close each node is to the places named. It is worth keeping for many nodes.
+    pub fn closeness(&self) -> impl Fn(&Node) -> LocalityLevel + use<'a> {
+        let (named, racks) =
+            (self.named_nodes().map(|node| node.key).collect::<BTreeSet<_>>(), self.racks());
+        move |node| match (named.contains(&node.key), racks.contains(node.rack())) {
+            (true, _) => LocalityLevel::Node,
+            (_, true) => LocalityLevel::Rack,
+            _ => LocalityLevel::Any,
+        }
+    }
+
+    pub fn locality_of(&self, node: &Node) -> LocalityLevel {
+        self.closeness()(node)
     }
 
     /// The named racks and, for a relaxed request, the racks of the named nodes.
-    pub(super) fn racks(&self) -> BTreeSet<&'a Rack> {
+    pub fn racks(&self) -> BTreeSet<&'a Rack> {
         let mut racks: BTreeSet<&Rack> = self.request.terms.racks.iter().collect();
         if self.request.terms.relax_locality {
             racks.extend(self.named_nodes().map(Node::rack));
@@ -44,7 +60,7 @@ impl<'a> Placer<'a> {
     }
 
     /// Every level that it will ever accept, closest first.
-    pub(super) fn levels(&self) -> impl Iterator<Item = LocalityLevel> + use<> {
+    pub fn levels(&self) -> impl Iterator<Item = LocalityLevel> + use<> {
         let closest = match (self.request.nodes.is_empty(), self.request.terms.racks.is_empty()) {
             (false, _) => LocalityLevel::Node,
             (true, false) => LocalityLevel::Rack,
@@ -77,7 +93,7 @@ impl<'a> Placer<'a> {
     }
 
     /// The wait lists for a request that found no room within `reach`.
-    pub(super) fn parking(&self, reach: &Reach) -> Parking {
+    pub fn parking(&self, reach: &Reach) -> Parking {
         let stems: BTreeSet<_> = self.request.nodes.iter().map(|name| name.stem()).collect();
         let mut places: Vec<Place> =
             stems.into_iter().map(|stem| Place::Host(stem.into())).collect();
@@ -89,6 +105,6 @@ impl<'a> Placer<'a> {
             LocalityLevel::Any if reach.is_servable => places = vec![Place::Anywhere],
             LocalityLevel::Any => places = vec![Place::NewNode],
         }
-        Parking { places, widens_at: reach.widens_at }
+        Parking { places, widens_at: reach.widens_at, speaks_for_shape: false }
     }
 }

@@ -1,6 +1,8 @@
-//! Decides where one container would go. It changes nothing: the reactor applies the plan.
+//! Decides where containers would go. It changes nothing: the reactor applies the plan.
 
+mod draft;
 mod levels;
+mod together;
 
 use std::sync::Arc;
 
@@ -8,11 +10,15 @@ use creel_common::resource_request::{LocalityLevel, ResourceRequest};
 use creel_common::resources::Assignment;
 use creel_common::time::{Span, Timestamp};
 
+pub use draft::Basis;
+pub use together::{Member, Party};
+
 use crate::apps::App;
 use crate::nodes::{Measure, Node, Nodes, Rank};
 use crate::requests::{
     Exclusions, NO_EXCLUSIONS, Occupancy, Parking, PendingRequest, Shape, Waiting,
 };
+use crate::reservations::{Holder, Reservation};
 use crate::{NodeKey, Scheduler};
 
 #[derive(Debug)]
@@ -36,12 +42,13 @@ pub enum Stage {
 }
 
 /// One waiting request, seen against the cluster.
+#[derive(Clone, Copy)]
 pub struct Placer<'a> {
     pub nodes: &'a Nodes,
     pub request: &'a ResourceRequest,
     pub waiting: &'a Waiting,
-    blacklist: &'a Exclusions,
-    occupancy: Option<&'a Occupancy>,
+    pub blacklist: &'a Exclusions,
+    pub occupancy: Option<&'a Occupancy>,
     locality_wait: Span,
 }
 
@@ -52,14 +59,7 @@ impl Scheduler {
         app: &'a App,
         entry: &'a PendingRequest,
     ) -> Option<Placer<'a>> {
-        let mut placer = Placer {
-            nodes: &self.nodes,
-            request: &entry.request,
-            waiting: entry.waiting.as_deref()?,
-            blacklist: &self.requests[app.record.id].blacklist,
-            occupancy: entry.occupancy.as_deref(),
-            locality_wait: entry.request.terms.locality_wait.unwrap_or(self.settings.locality_wait),
-        };
+        let mut placer = self.placer_with(entry, &self.requests[app.record.id].blacklist)?;
         if app.is_master_request(entry.key) {
             placer.blacklist = &app.shunned;
             if !placer.any_node_passes(&placer.waiting.shape, Stage::Exclusions) {
@@ -67,6 +67,21 @@ impl Scheduler {
             }
         }
         Some(placer)
+    }
+
+    pub(crate) fn placer_with<'a>(
+        &'a self,
+        entry: &'a PendingRequest,
+        blacklist: &'a Exclusions,
+    ) -> Option<Placer<'a>> {
+        Some(Placer {
+            nodes: &self.nodes,
+            request: &entry.request,
+            waiting: entry.waiting.as_deref()?,
+            blacklist,
+            occupancy: entry.occupancy.as_deref(),
+            locality_wait: entry.request.terms.locality_wait.unwrap_or(self.settings.locality_wait),
+        })
     }
 }
 
@@ -90,6 +105,30 @@ impl Placer<'_> {
             .take_while(|level| *level <= reach.widest)
             .find_map(|level| self.plan_at(level))
             .ok_or_else(|| self.parking(&reach))
+    }
+
+    /// Likewise for a request that holds space, which it takes unless there is room closer.
+    pub fn plan_holding(
+        &self,
+        holder: Holder,
+        reservation: &Reservation,
+        now: Timestamp,
+    ) -> Result<Plan, Parking> {
+        let size = &self.waiting.shape.resources;
+        let is_ripe = |node: &&Node| {
+            node.ledger.has_room_beside(&node.reserved_before(Some(holder)), size)
+                && self.allows(node, Stage::Room)
+        };
+        let own = reservation.nodes().map(|key| &self.nodes[key]).find(is_ripe).map(|node| Plan {
+            node: node.key,
+            locality: self.locality_of(node),
+            assignment: node.ledger.choose(size).map(Arc::new),
+        });
+        match (own, self.plan(now)) {
+            (Some(own), Ok(open)) if open.locality < own.locality => Ok(open),
+            (Some(own), _) => Ok(own),
+            (None, open) => open,
+        }
     }
 
     fn plan_at(&self, locality: LocalityLevel) -> Option<Plan> {
@@ -126,13 +165,25 @@ impl Placer<'_> {
             .any(|level| self.best_at(level, shape, stage).is_some())
     }
 
-    fn allows(&self, node: &Node, stage: Stage) -> bool {
-        let terms = &self.request.terms;
-        let is_below = |most: Option<u32>, count: fn(&Occupancy, &Node) -> u32| {
-            most.zip(self.occupancy).is_none_or(|(most, occupancy)| count(occupancy, node) < most)
-        };
+    pub fn occupying<'b>(&'b self, occupancy: &'b Occupancy) -> Placer<'b> {
+        Placer { occupancy: Some(occupancy), ..*self }
+    }
+
+    /// Whether `node` could some day hold it, wherever that node is.
+    pub fn suits(&self, node: &Node) -> bool {
+        node.fits(&self.waiting.shape, Measure::Capacity) && !self.blacklist.covers(node)
+    }
+
+    pub fn allows(&self, node: &Node, stage: Stage) -> bool {
         (stage < Stage::Exclusions || !self.blacklist.covers(node))
-            && (stage < Stage::MaxPerNode || is_below(terms.max_per_node, Occupancy::on_node))
-            && (stage < Stage::MaxPerRack || is_below(terms.max_per_rack, Occupancy::on_rack))
+            && self.occupancy.is_none_or(|occupancy| self.is_below_maxima(occupancy, node, stage))
+    }
+
+    pub fn is_below_maxima(&self, occupancy: &Occupancy, node: &Node, stage: Stage) -> bool {
+        let terms = &self.request.terms;
+        (stage < Stage::MaxPerNode
+            || terms.max_per_node.is_none_or(|most| occupancy.on_node(node) < most))
+            && (stage < Stage::MaxPerRack
+                || terms.max_per_rack.is_none_or(|most| occupancy.on_rack(node) < most))
     }
 }

@@ -1,59 +1,80 @@
-//! The queue tree: what each queue holds, and which application goes next.
+//! The queue tree: each queue's settings, what it is entitled to, and what it holds.
 
-use std::cmp::Reverse;
+mod access;
+mod accounts;
+mod entitlements;
+mod limits;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 
-use creel_common::ids::AppId;
-use creel_common::problem::Problem;
-use creel_common::resources::Resources;
+use creel_common::sharing::{Partition, QueueState};
 use creel_common::text::{nearest, quoted};
 
-pub const DEFAULT_QUEUE: &str = "default";
+pub use accounts::{Accounts, Balance, Claimant};
+pub use entitlements::{Entitlement, Entitlements};
+pub use limits::{Barrier, Cap, CapKind};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct QueueKey(usize);
+use crate::settings::{QueueSettings, Settings, ShareSettings, queue_field};
 
-const ROOT: QueueKey = QueueKey(0);
+/// It names the same path across reloads. A parent's is below its children's.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct QueueKey(pub(crate) usize);
 
-/// An application's claim to the next grant. The least goes first.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Turn {
-    priority: Reverse<i32>,
-    /// The bits of a non-negative float, which order as it does.
-    dominant_share: u64,
-    app: AppId,
-}
-
-impl Turn {
-    pub fn new(app: AppId, priority: i32, dominant_share: f64) -> Self {
-        Self { priority: Reverse(priority), dominant_share: dominant_share.to_bits(), app }
-    }
-}
-
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Queue {
     pub path: String,
     pub parent: Option<QueueKey>,
-    /// It is in the configuration, and has no children there.
-    pub accepts_apps: bool,
-    /// Here and below.
-    pub allocated: Resources,
-    /// Its applications that have a request to try, and the claim of each child.
-    turns: BTreeSet<Turn>,
+    pub children: Vec<QueueKey>,
+    /// One that is not lasts only as long as its applications.
+    pub is_configured: bool,
+    /// It has children in the configuration.
+    pub is_parent: bool,
+    /// With those that it inherits.
+    pub settings: QueueSettings,
+    /// The least open of its own and those above it.
+    pub state: Option<(QueueState, QueueKey)>,
+    /// It, or one above it, has a maximum of some kind.
+    pub is_limited: bool,
+    pub entitlements: Entitlements,
+    pub accounts: Accounts,
 }
 
 impl Queue {
-    /// What it puts to its parent. Priority is dropped, so that it moves nothing between queues.
-    fn claim(&self) -> Option<Turn> {
-        self.turns.first().map(|turn| Turn { priority: Reverse(0), ..*turn })
+    pub fn state(&self) -> QueueState {
+        self.state.map_or(QueueState::Running, |(state, _)| state)
+    }
+
+    pub fn is_leaf(&self) -> bool {
+        self.is_configured && !self.is_parent
+    }
+
+    pub fn accepts_apps(&self) -> bool {
+        self.is_leaf() && self.state() == QueueState::Running
+    }
+
+    /// The setting of this name that holds in `partition`.
+    pub fn share_field(
+        &self,
+        partition: &Partition,
+        setting: &str,
+        is_set: impl Fn(&ShareSettings) -> bool,
+    ) -> String {
+        if self.settings.in_partition.get(partition).is_some_and(is_set) {
+            return queue_field(&self.path, &format!("in_partition.{partition}.{setting}"));
+        }
+        queue_field(&self.path, setting)
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct QueueTree {
     queues: Vec<Queue>,
     by_path: BTreeMap<String, QueueKey>,
+    /// The partitions that some queue lists, which closes them to the others.
+    listed_partitions: BTreeSet<Partition>,
+    /// Limited queues that have gained headroom since their waiting requests were last woken.
+    relieved: BTreeSet<QueueKey>,
 }
 
 impl Index<QueueKey> for QueueTree {
@@ -65,15 +86,47 @@ impl Index<QueueKey> for QueueTree {
 }
 
 impl QueueTree {
-    pub fn new(configured: &[String]) -> Self {
-        let mut tree = Self { queues: vec![Queue::default()], by_path: BTreeMap::new() };
-        let keys: Vec<QueueKey> = configured.iter().map(|path| tree.find_or_add(path)).collect();
-        let parents: BTreeSet<QueueKey> =
-            tree.queues.iter().filter_map(|queue| queue.parent).collect();
-        for key in keys {
-            tree.queues[key.0].accepts_apps = !parents.contains(&key);
-        }
+    pub const ROOT: QueueKey = QueueKey(0);
+
+    pub fn new(settings: &Settings) -> Self {
+        let (by_path, listed_partitions, relieved) = Default::default();
+        let mut tree =
+            Self { queues: vec![Queue::default()], by_path, listed_partitions, relieved };
+        tree.configure(settings);
         tree
+    }
+
+    /// Takes new settings. Accounts and entitlements must be worked out again after it.
+    pub fn configure(&mut self, settings: &Settings) {
+        let written: Vec<QueueKey> =
+            settings.queues.keys().map(|path| self.find_or_add(path)).collect();
+        let configured: BTreeSet<QueueKey> =
+            written.into_iter().flat_map(|key| self.lineage(key)).collect();
+        for key in (1..self.queues.len()).map(QueueKey) {
+            let own = settings.queues.get(&self[key].path).cloned().unwrap_or_default();
+            self.queues[key.0].is_parent =
+                self[key].children.iter().any(|child| configured.contains(child));
+            self.settle(key, own, configured.contains(&key));
+        }
+        self.listed_partitions = settings
+            .queues
+            .values()
+            .flat_map(|queue| queue.partitions.iter().flatten())
+            .cloned()
+            .collect();
+    }
+
+    fn settle(&mut self, key: QueueKey, own: QueueSettings, is_configured: bool) {
+        let parent = &self[self[key].parent.unwrap_or(Self::ROOT)];
+        let own_state = if is_configured { own.state } else { Some(QueueState::Draining) };
+        let state = own_state.map(|state| (state, key)).max(parent.state);
+        let is_limited = parent.is_limited
+            || own.limits_users()
+            || own.shares().any(|(_, share)| share.max.is_some());
+        let settings = own.inheriting(&parent.settings);
+        let queue = &mut self.queues[key.0];
+        (queue.settings, queue.state, queue.is_limited, queue.is_configured) =
+            (settings, state, is_limited, is_configured);
     }
 
     /// Adds any queue on `path` that is missing, as for an application that outlived its queue.
@@ -81,20 +134,23 @@ impl QueueTree {
         if let Some(key) = self.by_path.get(path) {
             return *key;
         }
-        let parent = path.rsplit_once('.').map_or(ROOT, |(parent, _)| self.find_or_add(parent));
+        let parent =
+            path.rsplit_once('.').map_or(Self::ROOT, |(parent, _)| self.find_or_add(parent));
         let key = QueueKey(self.queues.len());
         self.queues.push(Queue { path: path.to_owned(), parent: Some(parent), ..Queue::default() });
+        self.queues[parent.0].children.push(key);
         self.by_path.insert(path.to_owned(), key);
+        self.settle(key, QueueSettings::default(), false);
         key
     }
 
-    pub fn root(&self) -> &Queue {
-        &self[ROOT]
+    /// Every queue that is configured or occupied, but the root, in order of path.
+    pub fn keys(&self) -> impl Iterator<Item = QueueKey> {
+        self.by_path.values().copied().filter(|key| self.is_present(*key))
     }
 
-    /// Every queue but the root, in order of path.
-    pub fn keys(&self) -> impl Iterator<Item = QueueKey> {
-        self.by_path.values().copied()
+    fn is_present(&self, key: QueueKey) -> bool {
+        self[key].is_configured || self[key].accounts.apps > 0
     }
 
     /// The queue itself, then each one above it, ending with the root.
@@ -102,16 +158,33 @@ impl QueueTree {
         std::iter::successors(Some(key), |key| self[*key].parent)
     }
 
+    pub fn is_within(&self, key: QueueKey, ancestor: QueueKey) -> bool {
+        self.lineage(key).any(|key| key == ancestor)
+    }
+
+    /// Where an inherited setting of the queue is written, such as `queues.prod.submit`.
+    pub fn origin<T: PartialEq>(
+        &self,
+        key: QueueKey,
+        name: &str,
+        setting: impl Fn(&QueueSettings) -> &Option<T>,
+    ) -> String {
+        let value = setting(&self[key].settings);
+        let same = self
+            .lineage(key)
+            .take_while(|above| value.is_some() && setting(&self[*above].settings) == value);
+        queue_field(&self[same.last().unwrap_or(key)].path, name)
+    }
+
     /// Finds `prod.etl`, which may be given as `root.prod.etl` or, if unambiguous, as `etl`.
     pub fn resolve(&self, name: &str) -> Result<QueueKey, String> {
-        let path = name.strip_prefix("root.").unwrap_or(name);
-        if let Some(key) = self.by_path.get(path) {
-            return Ok(*key);
+        if let Some(key) = self.exactly(name) {
+            return Ok(key);
         }
-        let is_last_part = |path: &&String| path.rsplit('.').next() == Some(name);
-        match self.by_path.keys().filter(is_last_part).map(String::as_str).collect::<Vec<_>>()[..] {
+        let paths = || self.keys().map(|key| self[key].path.as_str());
+        match paths().filter(|path| path.rsplit('.').next() == Some(name)).collect::<Vec<_>>()[..] {
             [path] => Ok(self.by_path[path]),
-            [] => Err(match nearest(name, self.open_paths()) {
+            [] => Err(match nearest(name, paths()) {
                 Some(path) => {
                     format!("there is no queue {} (did you mean `{path}`?)", quoted(name))
                 }
@@ -121,49 +194,10 @@ impl QueueTree {
         }
     }
 
-    /// The queue for a submission that names `name`, or none.
-    pub fn admit(&self, name: Option<&str>) -> Result<QueueKey, Problem> {
-        let cause = match (self.resolve(name.unwrap_or(DEFAULT_QUEUE)), name) {
-            (Ok(key), _) if self[key].accepts_apps => return Ok(key),
-            (_, None) => "this cluster has no default queue".to_owned(),
-            (Ok(key), _) => format!("queue {} takes no applications", self[key].path),
-            (Err(cause), _) => cause,
-        };
-        let open: Vec<&str> = self.open_paths().collect();
-        Err(Problem::invalid("queue", format!("{cause}; name one of: {}", open.join(", "))))
-    }
-
-    fn open_paths(&self) -> impl Iterator<Item = &str> {
-        self.keys()
-            .map(|key| &self[key])
-            .filter(|queue| queue.accepts_apps)
-            .map(|queue| queue.path.as_str())
-    }
-
-    /// Applies `change` to what the queue, and each one above it, holds.
-    pub fn change_allocated(&mut self, key: QueueKey, change: impl Fn(&mut Resources)) {
-        let mut next = Some(key);
-        while let Some(key) = next {
-            change(&mut self.queues[key.0].allocated);
-            next = self[key].parent;
-        }
-    }
-
-    /// The application with the least dominant share, of those first in their own queues.
-    pub fn next_app(&self) -> Option<AppId> {
-        self.root().turns.first().map(|turn| turn.app)
-    }
-
-    pub fn replace_turn(&mut self, key: QueueKey, mut old: Option<Turn>, mut new: Option<Turn>) {
-        let mut next = Some(key);
-        while let Some(key) = next.filter(|_| old != new) {
-            let queue = &mut self.queues[key.0];
-            let claim_before = queue.claim();
-            if let Some(old) = old {
-                queue.turns.remove(&old);
-            }
-            queue.turns.extend(new);
-            (old, new, next) = (claim_before, queue.claim(), queue.parent);
-        }
+    fn exactly(&self, path: &str) -> Option<QueueKey> {
+        self.by_path
+            .get(path.strip_prefix("root.").unwrap_or(path))
+            .copied()
+            .filter(|key| self.is_present(*key))
     }
 }

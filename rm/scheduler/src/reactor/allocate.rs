@@ -1,5 +1,6 @@
 //! A master's allocate call: checked whole, then applied.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use creel_common::ids::{AppId, ContainerId, RequestId};
@@ -12,10 +13,12 @@ use foldhash::HashSet;
 
 use crate::apps::App;
 use crate::explain::name_warning;
-use crate::requests::{Exclusion, Exclusions};
+use crate::requests::{Exclusion, Exclusions, PendingRequest};
+use crate::reservations::Holder;
 use crate::{Cursor, MAX_REQUEST_IDS, RequestKey, Scheduler};
 
 const MAX_BLACKLIST_ENTRIES: usize = 10_000;
+const MAX_PARTITIONS: usize = 64;
 const MAX_WARNINGS: usize = 1000;
 
 #[derive(Debug, Clone, Default)]
@@ -57,7 +60,8 @@ impl Scheduler {
         }
         self.check_containers(app, &call)?;
         let blacklist = next_blacklist(&self.requests[id].blacklist, &call)?;
-        let asks = self.resolve_asks(id, std::mem::take(&mut call.ask))?;
+        let mut asks = self.resolve_asks(app, std::mem::take(&mut call.ask))?;
+        self.form_gangs(id, &mut asks)?;
 
         let mut warnings = Warnings::default();
         self.on_register(id, None, now)?;
@@ -80,6 +84,7 @@ impl Scheduler {
             .into_iter()
             .filter_map(|request| self.ask(id, request, now, &mut warnings))
             .collect();
+        warnings.extend_with_asks(self, id, &asked, now);
         if !asked.is_empty() {
             self.renew_start_deadline(id, now);
         }
@@ -91,7 +96,7 @@ impl Scheduler {
             warnings.extend(self.launch(container, spec));
         }
         self.changed_apps.insert(id);
-        self.refresh_turn(id);
+        self.requests.touch(id);
         Ok(warnings.0)
     }
 
@@ -106,13 +111,17 @@ impl Scheduler {
                 .container(*id)
                 .map(|container| &self.requests[id.app][container.request].request);
             spec.validate(request.map(|request| &request.terms.resources))
+                .and_then(|()| {
+                    request.map_or(Ok(()), |_| spec.check_gang(&self.gang_parts(app, id.number)))
+                })
                 .map_err(|problem| problem.within(format_args!("launch[{at}].spec")))?;
         }
         Ok(())
     }
 
-    fn resolve_asks(&self, app: AppId, asks: Vec<Ask>) -> Result<Vec<ResourceRequest>, Problem> {
-        let requests = &self.requests[app];
+    fn resolve_asks(&self, app: &App, asks: Vec<Ask>) -> Result<Vec<ResourceRequest>, Problem> {
+        let requests = &self.requests[app.record.id];
+        let mut new_partitions = BTreeSet::new();
         let mut ids_in_use = requests.all().len();
         let mut seen = HashSet::default();
         let resolve = |ask: Ask| {
@@ -132,18 +141,26 @@ impl Scheduler {
                 "request IDs in an application",
             )?;
             let request = ask.resolve(known.map(|known| &known.request))?;
-            let granted_size =
-                known.filter(|known| known.granted > 0).map(|known| &known.request.terms.resources);
-            match granted_size {
-                Some(size) if *size != request.terms.resources => Err(Problem::invalid(
-                    "resources",
-                    format!(
-                        "{} has been granted containers of {size}; ask for another size under a new ID",
-                        request.id
-                    ),
-                )),
-                _ => Ok(request),
+            check_fixed_terms(known, &request)?;
+            let partition = &request.terms.partition;
+            if !requests.demands().contains_key(partition)
+                && new_partitions.insert(partition.clone())
+            {
+                Problem::check_limit(
+                    "partition",
+                    requests.demands().len() + new_partitions.len(),
+                    MAX_PARTITIONS,
+                    "partitions in an application",
+                )?;
             }
+            // After a reload or a move, what was accepted may be sent again, and then waits with its reason.
+            if known.is_none_or(|known| {
+                (&known.request.terms.resources, &known.request.terms.partition)
+                    != (&request.terms.resources, partition)
+            }) {
+                self.queues.check_terms(app.queue, &request.terms)?;
+            }
+            Ok(request)
         };
         let resolved = asks.into_iter().map(resolve).enumerate();
         resolved
@@ -162,6 +179,7 @@ impl Scheduler {
 
     fn set_blacklist(&mut self, id: AppId, blacklist: Exclusions) {
         self.change_record(id, |record| record.blacklist = blacklist.entries());
+        self.drop_reservations_of(id);
         self.requests.set_blacklist(id, blacklist);
     }
 
@@ -175,8 +193,9 @@ impl Scheduler {
                 Warning::new("already_cancelled", format!("{id} is already cancelled"))
             }
             Some(known) => {
-                let was_spent = known.outstanding() == 0;
-                let record = self.requests.cancel(app, known.key, &self.nodes);
+                let (key, was_spent) = (known.key, known.outstanding() == 0);
+                self.forget_reservation(Holder { app, request: self.requests[app].leader(key) });
+                let record = self.requests.cancel(app, key, &self.nodes);
                 self.output.journal.requests.push(record);
                 was_spent.then(|| {
                     Warning::new(
@@ -202,18 +221,31 @@ impl Scheduler {
             warnings.extend([Warning::new("already_cancelled", detail).about(id)]);
             return None;
         }
+        self.unreserve_for(app, &request);
         let (key, record) = self.requests.ask(app, request, &self.nodes, now);
         self.output.journal.requests.extend(record);
         let entry = &self.requests[app][key];
         if let Some(waiting) = &entry.waiting {
             self.nodes.index_for(&waiting.shape);
         }
-        if !warnings.is_full() {
-            warnings.extend(
-                self.placer(&self.apps[&app], entry).iter().flat_map(|placer| placer.warnings()),
-            );
-        }
         Some(key)
+    }
+
+    /// Gives up any room that would no longer suit, once `request` is in force. A new count alone keeps it.
+    fn unreserve_for(&mut self, app: AppId, request: &ResourceRequest) {
+        let requests = &self.requests[app];
+        if let Some(known) = requests.get(&request.id) {
+            let is_same_shape =
+                (&known.request.nodes, &known.request.terms) == (&request.nodes, &request.terms);
+            if is_same_shape
+                && (known.request.count == request.count
+                    || !known.is_in_gang() && request.count > known.granted)
+            {
+                return;
+            }
+            self.forget_reservation(Holder { app, request: requests.leader(known.key) });
+        }
+        self.regroup(app, request);
     }
 
     fn release(&mut self, id: ContainerId, now: Timestamp) -> Option<Warning> {
@@ -237,6 +269,32 @@ impl Scheduler {
             }
         }
     }
+}
+
+fn check_fixed_terms(
+    known: Option<&PendingRequest>,
+    request: &ResourceRequest,
+) -> Result<(), Problem> {
+    let Some(old) = known.filter(|known| known.granted > 0).map(|known| &known.request.terms)
+    else {
+        return Ok(());
+    };
+    let (field, granted, other) = match &request.terms {
+        new if new.resources != old.resources => {
+            ("resources", format!("of {}", old.resources), "size")
+        }
+        new if new.partition != old.partition => {
+            ("partition", format!("in partition {}", old.partition), "partition")
+        }
+        _ => return Ok(()),
+    };
+    Err(Problem::invalid(
+        field,
+        format!(
+            "{} has been granted containers {granted}; ask for another {other} under a new ID",
+            request.id
+        ),
+    ))
 }
 
 fn next_cursor(app: &App, call: &Allocation) -> Result<Cursor, Problem> {
@@ -318,8 +376,19 @@ fn already_ended(id: ContainerId) -> Warning {
 struct Warnings(Vec<Warning>);
 
 impl Warnings {
-    fn is_full(&self) -> bool {
-        self.0.len() > MAX_WARNINGS
+    /// Only once the whole call is applied can a gang be judged.
+    fn extend_with_asks(
+        &mut self,
+        scheduler: &Scheduler,
+        app: AppId,
+        asked: &[RequestKey],
+        now: Timestamp,
+    ) {
+        for key in asked {
+            if self.0.len() <= MAX_WARNINGS {
+                self.extend(scheduler.ask_warnings(&scheduler.apps[&app], *key, now));
+            }
+        }
     }
 
     fn extend(&mut self, warnings: impl IntoIterator<Item = Warning>) {

@@ -1,21 +1,27 @@
 //! Applications arrive, start and end.
 
+use creel_common::access::Identity;
 use creel_common::ids::AppId;
-use creel_common::lifecycle::{AppState, CompletionReason, FinalStatus};
+use creel_common::lifecycle::{AppState, CompletionReason, FinalStatus, Warning};
 use creel_common::names::UserName;
 use creel_common::problem::{Code, Problem};
 use creel_common::resource_request::Ask;
+use creel_common::sharing::Weight;
 use creel_common::time::{Span, Timestamp};
 
 use super::attempts::master_request;
 use crate::apps::{App, MASTER_REQUEST};
-use crate::{AppRecord, ContainerKey, Idempotency, MasterPolicy, RequestKey, Scheduler};
+use crate::{Actor, AppRecord, ContainerKey, Idempotency, MasterPolicy, RequestKey, Scheduler};
 
 #[derive(Debug, Clone)]
 pub struct NewApp {
     pub name: String,
-    pub user: UserName,
+    /// Whose it is.
+    pub owner: Actor,
+    /// The gateway that submits it on behalf of its owner.
+    pub submitted_by: Option<UserName>,
     pub queue: Option<String>,
+    pub weight: Weight,
     pub kind: Option<String>,
     pub priority: i32,
     pub tags: Vec<String>,
@@ -31,8 +37,10 @@ impl NewApp {
     pub fn new(name: String, user: UserName) -> Self {
         Self {
             name,
-            user,
+            owner: Actor { identity: Identity { user, groups: Vec::new() }, is_admin: false },
+            submitted_by: None,
             queue: None,
+            weight: Weight::ONE,
             kind: None,
             priority: 0,
             tags: Vec::new(),
@@ -46,9 +54,16 @@ impl NewApp {
 
 impl Scheduler {
     pub fn on_submit(&mut self, new: NewApp, now: Timestamp) -> Result<AppRecord, Problem> {
-        let queue = self.queues.admit(new.queue.as_deref())?;
+        let queue =
+            self.queues.choose(new.queue.as_deref(), &new.owner, &self.settings.queue_rules)?;
+        self.queues.check_standing(queue, Some(new.weight), Some(new.priority), false)?;
         let (ask, master) = new.master.unzip();
         let request = ask.map(master_request).transpose()?;
+        request
+            .iter()
+            .try_for_each(|request| self.queues.check_terms(queue, &request.terms))
+            .map_err(|problem| problem.within("am"))?;
+        let longest = self.queues.max_lifetime(queue);
         let Some(number) = self.last_app_number.checked_add(1) else {
             return Err(Problem::new(
                 Code::LimitExceeded,
@@ -64,9 +79,17 @@ impl Scheduler {
             failures: Vec::new(),
             first_request: RequestKey(master.is_some().into()),
             start_deadline: new.start_deadline,
-            max_lifetime: new.max_lifetime,
+            max_lifetime: new
+                .max_lifetime
+                .into_iter()
+                .chain(longest.as_ref().map(|(most, _)| *most))
+                .min(),
             name: new.name,
-            user: new.user,
+            user: new.owner.identity.user,
+            submitted_by: new.submitted_by,
+            is_queued: true,
+            weight: new.weight,
+            is_weight_pinned: false,
             queue: self.queues[queue].path.clone(),
             kind: new.kind,
             priority: new.priority,
@@ -84,14 +107,23 @@ impl Scheduler {
             settled: false,
         };
         self.deadlines.extend(record.deadlines());
+        self.queues.count_app(queue, &record.user, true);
         self.apps.insert(id, App::new(record, queue));
         self.requests.add_app(id);
+        self.admit_queued_apps();
+        self.admit(id);
         let mut warnings = self.cluster_warnings();
         if let Some(request) = request {
             let (_, record) = self.requests.ask(id, request, &self.nodes, now);
             self.output.journal.requests.extend(record);
-            let placer = self.placer(&self.apps[&id], &self.requests[id][MASTER_REQUEST]);
-            warnings = placer.map(|placer| placer.warnings()).unwrap_or_default();
+            warnings = self.ask_warnings(&self.apps[&id], MASTER_REQUEST, now);
+        }
+        warnings.extend(self.pause_cause(&self.apps[&id]).map(|cause| cause.warning()));
+        if let Some((most, setting)) = longest.filter(|(most, _)| new.max_lifetime > Some(*most)) {
+            warnings.push(Warning::new(
+                "lifetime_shortened",
+                format!("max_lifetime is cut to the {most} that its queue allows ({setting})"),
+            ));
         }
         self.change_record(id, |record| record.submission_warnings = warnings);
         Ok(self.apps[&id].record.clone())
@@ -150,6 +182,8 @@ impl Scheduler {
         let spared = app.master_container.filter(|_| status.is_some());
         let containers: Vec<u64> =
             app.containers.keys().copied().filter(|number| Some(*number) != spared).collect();
+        self.dismiss(id);
+        self.drop_reservations_of(id);
         self.change_record(id, |record| {
             record.state = state;
             record.final_status = status;
@@ -161,7 +195,7 @@ impl Scheduler {
         for number in containers {
             self.stop(ContainerKey { app: id, number }, CompletionReason::Killed, now);
         }
-        self.refresh_turn(id);
+        self.requests.touch(id);
     }
 
     pub(crate) fn active_app(&self, id: AppId) -> Result<&App, Problem> {

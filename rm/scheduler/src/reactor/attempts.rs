@@ -133,6 +133,7 @@ impl Scheduler {
     }
 
     fn begin_attempt(&mut self, id: AppId, keeps_containers: bool, now: Timestamp) {
+        self.drop_reservations_of(id);
         let Some(app) = self.apps.get_mut(&id) else { return };
         let old_master = app.master_container.take();
         let unwanted: Vec<u64> = if keeps_containers {

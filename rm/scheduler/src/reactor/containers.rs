@@ -7,6 +7,7 @@ use creel_common::ids::{AppId, ContainerId};
 use creel_common::launch::LaunchSpec;
 use creel_common::lifecycle::CompletionReason;
 use creel_common::node::{Discovery, Exit};
+use creel_common::resource_request::Terms;
 use creel_common::time::Timestamp;
 
 use crate::apps::Container;
@@ -62,10 +63,13 @@ impl Scheduler {
     pub(crate) fn hold(&mut self, container: Container) {
         let GrantRecord { id, node, .. } = container.grant;
         let Some(app) = self.apps.get_mut(&id.app) else { return };
-        let size = &self.requests[id.app][container.request].request.terms.resources;
+        let Terms { resources: size, partition, .. } =
+            &*self.requests[id.app][container.request].request.terms;
         self.nodes.take(node, id.into(), size, container.grant.assignment.as_deref());
-        self.queues.change_allocated(app.queue, |allocated| allocated.add(size));
-        app.allocated.add(size);
+        self.queues.book(app.claimant(container.request, partition), |balance| {
+            balance.allocated.add(size)
+        });
+        app.count_in(&container, partition, size);
         if container.launch.is_none() && app.expiring_from.is_none() {
             app.expiring_from = Some(id.number);
             self.expiries.insert((container.grant.at + self.settings.unlaunched_timeout, id.app));
@@ -111,6 +115,9 @@ impl Scheduler {
             resources: request.terms.resources.clone(),
             assignment: grant.assignment.clone(),
             spec: spec.clone(),
+            gang: app
+                .gang_of(key.number)
+                .map(|(numbers, members)| (members.clone(), (key.number - numbers.start) as usize)),
         };
         let node = grant.node;
         app.launched_on.insert(node);
@@ -144,12 +151,18 @@ impl Scheduler {
         self.output.journal.starts.push(start.clone());
         container.start = Some(Box::new(start));
         self.changed_apps.insert(key.app);
+        if app.unacknowledged() >= crate::MAX_UNACKNOWLEDGED_EVENTS {
+            self.requests.touch(key.app);
+        }
     }
 
     /// Ends a container. A launched one holds its resources until its node confirms.
     pub(super) fn stop(&mut self, key: ContainerKey, reason: CompletionReason, now: Timestamp) {
-        let Some(container) =
-            self.live_container_mut(key).filter(|container| container.stop.is_none())
+        let Some(container) = self
+            .apps
+            .get_mut(&key.app)
+            .and_then(|app| app.containers.get_mut(&key.number))
+            .filter(|container| container.stop.is_none())
         else {
             return;
         };
@@ -157,7 +170,13 @@ impl Scheduler {
             return self.complete(key, Exit::new(reason, ""), now);
         }
         container.stop = Some(reason);
-        let GrantRecord { id, node, .. } = container.grant;
+        let (GrantRecord { id, node, .. }, request) = (&container.grant, container.request);
+        let (id, node, terms) = (*id, *node, &self.requests[key.app][request].request.terms);
+        if let Some(stake) =
+            self.apps.get_mut(&key.app).and_then(|app| app.stakes.get_mut(&terms.partition))
+        {
+            stake.stopping.add(&terms.resources);
+        }
         self.output.journal.stops.push(StopRecord { container: key, reason });
         self.order(node, Order::Stop(id));
     }
@@ -169,14 +188,25 @@ impl Scheduler {
         if matches!(exit.reason, CompletionReason::Killed | CompletionReason::Unknown) {
             exit.reason = container.stop.unwrap_or(CompletionReason::Killed);
         }
+        if let Some(notice) = self
+            .preemption
+            .notices
+            .remove(&key)
+            .filter(|_| exit.reason == CompletionReason::Preempted)
+        {
+            exit.diagnostics = notice.detail.to_string();
+        }
         exit.diagnostics.truncate(exit.diagnostics.floor_char_boundary(MAX_DIAGNOSTICS_BYTES));
 
         let GrantRecord { node, assignment, .. } = &container.grant;
         let request = &self.requests[key.app][container.request].request;
         let size = &request.terms.resources;
         self.nodes.give_back(*node, key, size, assignment.as_deref());
-        self.queues.change_allocated(app.queue, |allocated| allocated.subtract(size));
-        app.allocated.subtract(size);
+        self.queues
+            .book_return(app.claimant(container.request, &request.terms.partition), |balance| {
+                balance.allocated.subtract(size)
+            });
+        app.count_out(&container, &request.terms.partition, size);
 
         let (event, node) = (app.next_event(), &self.nodes[*node]);
         self.output.messages.events.push(container.event(
@@ -197,7 +227,7 @@ impl Scheduler {
             at: now,
         });
         self.changed_apps.insert(key.app);
-        self.refresh_turn(key.app);
+        self.requests.touch(key.app);
     }
 
     /// Expires an application's grants that have gone unlaunched too long, and looks ahead to

@@ -5,13 +5,21 @@
 mod allocate;
 mod apps;
 mod attempts;
+mod change;
 mod containers;
+mod gangs;
 mod nodes;
 mod output;
+mod preempt;
+mod queues;
+mod reserve;
 mod schedule;
+mod turns;
 
 pub use allocate::Allocation;
 pub use apps::NewApp;
 pub use attempts::attempt_is_over;
+pub use change::Change;
+pub(crate) use gangs::check_gang_size;
 pub use nodes::{Joined, Joining};
-pub use schedule::MAX_UNACKNOWLEDGED_EVENTS;
+pub use turns::{MAX_UNACKNOWLEDGED_EVENTS, Pause};

@@ -153,6 +153,7 @@ impl Scheduler {
             Some(key) if self.nodes[key].record == record => return key,
             Some(key) => {
                 let has_moved = *self.nodes[key].rack() != record.description.rack;
+                self.drop_reservations_on(key);
                 self.requests.wake_for_node(&self.nodes[key]);
                 self.nodes.update(key, record.clone());
                 if has_moved {

@@ -3,7 +3,7 @@
 use creel_common::ids::AppId;
 
 use crate::requests::PendingRequest;
-use crate::{AppStatus, Checkpoint, Order, Output, Scheduler};
+use crate::{AppStatus, Checkpoint, ContainerKey, Order, Output, Scheduler};
 
 /// Less history than this is quicker to read back than to checkpoint.
 const LEAST_HISTORY_TO_CHECKPOINT: u64 = 1024;
@@ -16,6 +16,7 @@ impl Scheduler {
             self.output.messages.statuses.push(AppStatus {
                 app: id,
                 user: app.record.user.clone(),
+                queue: app.queue,
                 state: app.record.state,
                 attempt: app.record.attempt,
                 awaits_master: app.awaits_master(),
@@ -28,7 +29,9 @@ impl Scheduler {
                 self.checkpoint(id);
             }
         }
-        self.output.messages.headroom = self.nodes.capacity().minus(&self.queues.root().allocated);
+        if std::mem::take(&mut self.headroom_changed) || !self.output.journal.is_empty() {
+            self.output.messages.headroom = Some(self.headroom());
+        }
         std::mem::take(&mut self.output)
     }
 
@@ -47,13 +50,20 @@ impl Scheduler {
         let history = self.history(id);
         let Some(app) = self.apps.get_mut(&id) else { return };
         app.history_at_checkpoint = history;
-        let requests = &self.requests[id];
+        let (requests, first) = (&self.requests[id], ContainerKey { app: id, number: 0 });
         let checkpoint = Checkpoint {
             last_event: app.last_event,
             last_container: app.last_container,
             last_revision: requests.last_revision(),
             containers: app.containers.keys().copied().collect(),
             requests: requests.all().iter().map(PendingRequest::checkpoint).collect(),
+            gangs: app.gangs.keys().copied().collect(),
+            notices: self
+                .preemption
+                .notices
+                .range(first..=ContainerKey { number: u64::MAX, ..first })
+                .map(|(_, notice)| notice.event)
+                .collect(),
         };
         self.output.journal.checkpoints.insert(id, checkpoint);
     }
@@ -61,8 +71,10 @@ impl Scheduler {
     /// From here on, the application is read from the store. The checkpoint has its final counters.
     fn settle(&mut self, id: AppId) {
         self.checkpoint(id);
+        self.refresh_turn(id);
         self.requests.remove_app(id);
         let Some(mut app) = self.apps.remove(&id) else { return };
+        self.queues.count_app(app.queue, &app.record.user, false);
         app.record.settled = true;
         for deadline in app.record.deadlines() {
             self.deadlines.remove(&deadline);

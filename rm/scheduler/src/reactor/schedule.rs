@@ -1,95 +1,222 @@
-//! The scheduling loop: the fairest application's most urgent request, one container at a time.
+//! The scheduling loop: the fairest application's most urgent request, one grant at a time.
 
 use std::collections::BTreeSet;
 
 use creel_common::ids::AppId;
+use creel_common::sharing::Partition;
 use creel_common::time::Timestamp;
+use foldhash::HashMap;
 
-use crate::Scheduler;
-use crate::queues::Turn;
+use crate::apps::App;
+use crate::placement::{Basis, Plan};
+use crate::queues::Barrier;
+use crate::requests::{Parking, Place};
+use crate::reservations::Holder;
+use crate::{QueueKey, RequestKey, Scheduler};
 
-/// An application's grants pause while this many of its events are unacknowledged.
-pub const MAX_UNACKNOWLEDGED_EVENTS: u64 = 20_000;
+/// What came of trying a request.
+enum Attempt {
+    One(Plan),
+    Gang(Vec<(RequestKey, Plan)>),
+    NoRoom(Vec<(RequestKey, Parking)>),
+    AtLimit(QueueKey),
+}
 
 impl Scheduler {
     /// Grants what can be granted, stopping after about `budget` attempts so that a huge request
     /// cannot keep other calls waiting.
     pub fn schedule(&mut self, now: Timestamp, mut budget: usize) {
-        self.wake(now);
+        self.run_timers(now);
+        self.catch_up();
+        self.find_overdue(now);
+        let mut grants = HashMap::default();
         while budget > 0
-            && let Some(app) = self.queues.next_app()
+            && let Some((app, partition)) = self.next_in_line()
         {
-            budget = budget.saturating_sub(self.try_next_request(app, now));
+            budget = budget.saturating_sub(self.try_next_request(
+                app,
+                &partition.clone(),
+                now,
+                &mut grants,
+            ));
             self.refresh_turn(app);
+            self.catch_up();
         }
+        self.preempt(now);
     }
 
     /// When `schedule` next has something to do, if nothing else happens. It may be in the past.
     pub fn next_deadline(&self) -> Option<Timestamp> {
-        if self.queues.next_app().is_some()
-            || self.requests.has_woken_apps()
-            || self.nodes.has_freed()
-        {
+        if self.next_in_line().is_some() || self.is_behind() {
             return Some(Timestamp::default());
         }
-        let timers = [&self.expiries, &self.deadlines].into_iter().filter_map(BTreeSet::first);
-        timers.map(|(time, _)| *time).chain(self.requests.next_widening()).min()
+        let timers = [&self.expiries, &self.deadlines]
+            .into_iter()
+            .filter_map(BTreeSet::first)
+            .map(|(time, _)| *time);
+        let lapse = self.reservations.next_lapse().map(|(time, _)| time);
+        timers
+            .chain(self.requests.next_widening())
+            .chain(lapse)
+            .chain(self.preemption.next_pass)
+            .min()
     }
 
-    /// Makes ready the requests that time, or freed space, may now serve.
-    fn wake(&mut self, now: Timestamp) {
+    fn run_timers(&mut self, now: Timestamp) {
         while let Some(app) = pop_due(&mut self.deadlines, now) {
             self.enforce_deadlines(app, now);
         }
         while let Some(app) = pop_due(&mut self.expiries, now) {
             self.expire_unlaunched(app, now);
         }
-        self.requests.wake_widened(now);
-        let freed = self.nodes.take_freed();
-        self.requests.wake_for_room(&freed, &self.nodes);
-        while let Some(app) = self.requests.pop_woken_app() {
-            self.refresh_turn(app);
+        while let Some((_, holder)) =
+            self.reservations.next_lapse().filter(|(time, _)| *time <= now)
+        {
+            self.lapse(holder, now);
         }
-        if std::mem::take(&mut self.capacity_changed) {
-            let in_line: Vec<AppId> = self
-                .apps
-                .values()
-                .filter(|app| app.turn.is_some())
-                .map(|app| app.record.id)
-                .collect();
-            in_line.into_iter().for_each(|app| self.refresh_turn(app));
+        self.requests.wake_widened(now);
+    }
+
+    fn is_behind(&self) -> bool {
+        self.requests.has_woken_apps()
+            || self.nodes.has_freed()
+            || self.queues.has_relieved()
+            || self.capacity_changed
+            || self.running_changed
+    }
+
+    /// Makes ready the requests that freed space or headroom may now serve, and puts the line in order.
+    fn catch_up(&mut self) {
+        while self.is_behind() {
+            if std::mem::take(&mut self.capacity_changed) {
+                self.reshare();
+            }
+            self.admit_queued_apps();
+            let freed = self.nodes.take_freed();
+            self.requests.wake_for_room(&freed, &self.nodes);
+            while let Some(queue) = self.queues.pop_relieved() {
+                self.requests.wake_for_headroom(queue);
+                self.wake_holders_at(queue);
+            }
+            while let Some(app) = self.requests.pop_woken_app() {
+                self.refresh_turn(app);
+            }
         }
     }
 
-    /// Grants one container or parks one request. Returns the work done, in plain attempts.
-    fn try_next_request(&mut self, app: AppId, now: Timestamp) -> usize {
-        const NAMES_PER_ATTEMPT: usize = 16;
-        let Some(key) = self.requests[app].next_to_try() else { return 1 };
-        let entry = &self.requests[app][key];
-        let work =
-            1 + (entry.request.nodes.len() + entry.request.terms.racks.len()) / NAMES_PER_ATTEMPT;
-        if let Some(waiting) = &entry.waiting {
-            self.nodes.index_for(&waiting.shape);
+    /// A request that holds headroom can pass a limit that stops those ahead of it.
+    fn wake_holders_at(&mut self, queue: QueueKey) {
+        for (Holder { app, request }, _) in self.reservations.iter() {
+            if self.requests[app][request]
+                .waiting
+                .as_ref()
+                .is_some_and(|waiting| waiting.parking.places.contains(&Place::Queue(queue)))
+            {
+                self.requests.wake_if_waiting(app, request);
+            }
         }
-        match self.placer(&self.apps[&app], entry).map(|placer| placer.plan(now)) {
-            Some(Ok(plan)) => self.grant(app, key, plan, now),
-            Some(Err(parking)) => self.requests.repark(app, key, parking, &self.nodes),
-            None => unreachable!("only a waiting request is ever ready"),
+    }
+
+    /// Makes one grant, or parks one request. Returns the work done, in plain attempts.
+    fn try_next_request(
+        &mut self,
+        app: AppId,
+        partition: &Partition,
+        now: Timestamp,
+        grants: &mut HashMap<AppId, u32>,
+    ) -> usize {
+        const NAMES_PER_ATTEMPT: usize = 16;
+        let Some(key) = self.requests[app].next_to_try(partition) else { return 1 };
+        let holder = Holder { app, request: self.requests[app].leader(key) };
+        let mut work = 0;
+        for entry in self.requests[app].together_with(key) {
+            work += entry.at_once() as usize
+                + (entry.request.nodes.len() + entry.request.terms.racks.len()) / NAMES_PER_ATTEMPT;
+            entry.waiting.iter().for_each(|waiting| self.nodes.index_for(&waiting.shape));
+        }
+        match self.attempt(&self.apps[&app], holder, now) {
+            Attempt::One(plan) if self.gives_way(holder, plan.node, now, grants) => {}
+            Attempt::Gang(plans)
+                if plans
+                    .first()
+                    .is_some_and(|(_, plan)| self.gives_way(holder, plan.node, now, grants)) => {}
+            Attempt::One(plan) => {
+                let node = plan.node;
+                self.grant(app, key, plan, now);
+                self.use_reservation(holder, Some(node));
+            }
+            Attempt::Gang(plans) => {
+                self.grant_gang(app, plans, now);
+                self.use_reservation(holder, None);
+            }
+            Attempt::NoRoom(parkings) => {
+                parkings.into_iter().for_each(|(key, parking)| {
+                    self.requests.repark(app, key, parking, &self.nodes)
+                });
+                self.note_failure(holder, false, now);
+            }
+            Attempt::AtLimit(queue) => {
+                self.park_at_limit(holder, queue);
+                self.note_failure(holder, true, now);
+            }
         }
         work
     }
 
-    /// Puts an application in line by its dominant share, or out of line if it has nothing to try.
-    pub(crate) fn refresh_turn(&mut self, id: AppId) {
-        let Some(app) = self.apps.get_mut(&id) else { return };
-        // Only a master can acknowledge, so its own container is never held up for that.
-        let may_be_granted =
-            |key| app.unacknowledged() < MAX_UNACKNOWLEDGED_EVENTS || app.is_master_request(key);
-        let is_in_line = self.requests[id].next_to_try().is_some_and(may_be_granted);
-        let turn = is_in_line.then(|| {
-            Turn::new(id, app.record.priority, app.allocated.dominant_share(self.nodes.capacity()))
-        });
-        self.queues.replace_turn(app.queue, std::mem::replace(&mut app.turn, turn), turn);
+    fn attempt(&self, app: &App, holder: Holder, now: Timestamp) -> Attempt {
+        if let Some(barrier) = self.barrier(app, holder) {
+            return Attempt::AtLimit(barrier.queue());
+        }
+        let entry = &self.requests[holder.app][holder.request];
+        if entry.is_in_gang() {
+            let party = self.party(app, entry.key, now);
+            return party
+                .plan(Basis::Free(Some(holder)))
+                .map_or_else(|_| Attempt::NoRoom(party.parkings(now)), Attempt::Gang);
+        }
+        let Some(placer) = self.placer(app, entry) else {
+            unreachable!("only a waiting request is ever ready")
+        };
+        let plan = match self.reservations.get(holder) {
+            Some(reservation) => placer.plan_holding(holder, reservation, now),
+            None => placer.plan(now),
+        };
+        plan.map_or_else(|parking| Attempt::NoRoom(vec![(entry.key, parking)]), Attempt::One)
+    }
+
+    /// What in its queues stands between `holder` and its next grant.
+    pub(crate) fn barrier<'a>(&'a self, app: &'a App, holder: Holder) -> Option<Barrier<'a>> {
+        self.barrier_if(app, holder, self.reservations.get(holder).is_some())
+    }
+
+    pub(super) fn barrier_if<'a>(
+        &'a self,
+        app: &'a App,
+        holder: Holder,
+        has_reservation: bool,
+    ) -> Option<Barrier<'a>> {
+        let requests = &self.requests[holder.app];
+        let partition = &requests[holder.request].request.terms.partition;
+        let mut sizes =
+            requests.together_with(holder.request).map(|entry| &entry.request.terms.resources);
+        sizes.find_map(|size| self.queues.lasting_barrier(app.queue, partition, size)).or_else(
+            || {
+                let who = app.claimant(holder.request, partition);
+                self.queues.cap_barrier(who, &requests.need(holder.request), has_reservation)
+            },
+        )
+    }
+
+    fn park_at_limit(&mut self, holder: Holder, queue: QueueKey) {
+        let requests = &self.requests[holder.app];
+        let is_ordinary = !requests[holder.request].is_in_gang()
+            && !self.apps[&holder.app].is_master_request(holder.request);
+        let mut members: Vec<_> =
+            requests.together_with(holder.request).map(|entry| entry.urgency()).collect();
+        members.sort_unstable();
+        for member in members {
+            self.requests.park_at_limit(holder.app, member.key, queue, is_ordinary, &self.nodes);
+        }
     }
 }
 

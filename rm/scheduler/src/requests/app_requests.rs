@@ -5,8 +5,10 @@ use std::ops::Index;
 use std::sync::Arc;
 
 use creel_common::ids::RequestId;
+use creel_common::names::GangName;
 use creel_common::resource_request::{ResourceRequest, Terms};
 use creel_common::resources::Resources;
+use creel_common::sharing::Partition;
 use creel_common::time::Timestamp;
 use foldhash::HashMap;
 
@@ -62,6 +64,15 @@ impl PendingRequest {
         if self.waiting.is_some() { self.request.count - self.granted } else { 0 }
     }
 
+    pub fn is_in_gang(&self) -> bool {
+        self.request.terms.gang.is_some()
+    }
+
+    /// How many containers it is granted at a time.
+    pub fn at_once(&self) -> u64 {
+        if self.is_in_gang() { self.outstanding() } else { 1 }
+    }
+
     pub fn wants_more(&self) -> bool {
         !self.cancelled && self.request.count > self.granted
     }
@@ -92,13 +103,14 @@ pub struct Waiting {
 }
 
 impl Waiting {
-    pub(super) fn new(terms: &Terms, since: Timestamp) -> Self {
+    pub fn new(terms: &Terms, since: Timestamp) -> Self {
         Self {
             since,
             shape: Arc::new(Shape {
                 resources: terms.resources.clone(),
                 labels: terms.required_labels(),
                 avoided: terms.avoid_nodes.iter().cloned().map(Exclusion::Node).collect(),
+                partition: terms.partition.clone(),
             }),
             parking: Parking::default(),
         }
@@ -110,6 +122,26 @@ impl Waiting {
 pub struct Parking {
     pub places: Vec<Place>,
     pub widens_at: Option<Timestamp>,
+    /// What stopped it would stop all of its application's requests of its shape, so it wakes none.
+    pub speaks_for_shape: bool,
+}
+
+/// An application's outstanding containers in one partition.
+#[derive(Debug, Default)]
+pub struct Demand {
+    /// Worth trying: new, changed or woken.
+    pub(super) ready: BTreeSet<Urgency>,
+    /// Tried and found no room, though some node could hold them.
+    pub parked: BTreeSet<Urgency>,
+    /// By size. Their total could overflow, so it is not kept.
+    pub sizes: BTreeMap<Resources, u64>,
+}
+
+/// What the members of one gang have in common.
+pub type GangKey = (GangName, Option<u64>);
+
+pub fn gang_key(terms: &Terms) -> Option<GangKey> {
+    terms.gang.as_ref().map(|gang| (gang.name.clone(), gang.number))
 }
 
 #[derive(Debug, Default)]
@@ -117,12 +149,12 @@ pub struct AppRequests {
     pub blacklist: Exclusions,
     pub(super) keys: HashMap<RequestId, RequestKey>,
     pub(super) entries: Vec<PendingRequest>,
-    /// Worth trying: new, changed or woken.
-    pub(super) ready: BTreeSet<Urgency>,
+    /// For each partition that it has asked for.
+    pub(super) demands: BTreeMap<Partition, Demand>,
+    /// The requests of each gang that have containers outstanding.
+    pub(super) gangs: BTreeMap<GangKey, BTreeSet<RequestKey>>,
     /// Waiting out a locality delay.
     pub(super) delayed: BTreeSet<Urgency>,
-    /// Outstanding containers by size. Their total could overflow, so it is not kept.
-    pub(super) demand: BTreeMap<Resources, u64>,
     pub(super) outstanding: u64,
     pub(super) last_revision: u64,
     /// So that a million IDs of a few kinds hold a few terms.
@@ -158,7 +190,10 @@ impl AppRequests {
     /// What the outstanding containers would hold.
     pub fn pending(&self) -> Resources {
         let mut pending = Resources::default();
-        self.demand.iter().for_each(|(size, count)| pending.add_times(size, *count));
+        self.demands
+            .values()
+            .flat_map(|demand| &demand.sizes)
+            .for_each(|(size, count)| pending.add_times(size, *count));
         pending
     }
 
@@ -170,15 +205,49 @@ impl AppRequests {
             .map(|delayed| &self[delayed.key])
     }
 
-    pub fn next_to_try(&self) -> Option<RequestKey> {
-        self.ready
-            .first()
-            .filter(|urgency| self.holding_back(**urgency).is_none())
-            .map(|urgency| urgency.key)
+    pub fn next_to_try(&self, partition: &Partition) -> Option<RequestKey> {
+        let first = self.demands.get(partition)?.ready.first();
+        first.filter(|urgency| self.holding_back(**urgency).is_none()).map(|urgency| urgency.key)
     }
 
     pub fn is_ready(&self, request: &PendingRequest) -> bool {
-        self.ready.contains(&request.urgency())
+        self.demands
+            .get(&request.request.terms.partition)
+            .is_some_and(|demand| demand.ready.contains(&request.urgency()))
+    }
+
+    pub fn demands(&self) -> &BTreeMap<Partition, Demand> {
+        &self.demands
+    }
+
+    pub fn waiting_in(&self, gang: &GangKey) -> impl Iterator<Item = &PendingRequest> + use<'_> {
+        self.gangs.get(gang).into_iter().flatten().map(|key| &self[*key])
+    }
+
+    /// The requests that are granted along with this one, in order of key: its gang, or itself.
+    pub fn together_with(&self, key: RequestKey) -> impl Iterator<Item = &PendingRequest> {
+        let gang = gang_key(&self[key].request.terms).and_then(|gang| self.gangs.get(&gang));
+        let alone = gang.is_none().then_some(key);
+        gang.into_iter().flatten().copied().chain(alone).map(|key| &self[key])
+    }
+
+    /// The request that stands for those, as in a reservation.
+    pub fn leader(&self, key: RequestKey) -> RequestKey {
+        self.together_with(key).next().map_or(key, |leader| leader.key)
+    }
+
+    /// What its next grant would take: one container, or its whole gang.
+    pub fn need(&self, key: RequestKey) -> Resources {
+        let mut need = Resources::NONE;
+        self.together_with(key)
+            .for_each(|entry| need.add_times(&entry.request.terms.resources, entry.at_once()));
+        need
+    }
+
+    pub(super) fn demand_of(&mut self, key: RequestKey) -> &mut Demand {
+        self.demands
+            .entry(self.entries[key.0 as usize].request.terms.partition.clone())
+            .or_default()
     }
 
     pub(super) fn push(&mut self, request: ResourceRequest) -> RequestKey {

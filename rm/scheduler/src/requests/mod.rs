@@ -13,14 +13,17 @@ use creel_common::resource_request::ResourceRequest;
 use creel_common::time::Timestamp;
 use foldhash::HashMap;
 
-pub use app_requests::{AppRequests, Parking, PendingRequest, RequestKey, Urgency, Waiting};
+pub use app_requests::{
+    AppRequests, GangKey, Parking, PendingRequest, RequestKey, Urgency, Waiting, gang_key,
+};
 pub use exclusions::{Exclusion, Exclusions, NO_EXCLUSIONS};
-pub use occupancy::Occupancy;
+pub use occupancy::{Occupancy, count_down};
 pub use wait_lists::{Place, Shape};
 
 use crate::nodes::{Measure, Node, Nodes};
+use crate::queues::QueueKey;
 use crate::{Definition, NodeKey, RequestRecord};
-use occupancy::count_down;
+
 use wait_lists::{WaitLists, Waiter};
 
 /// The most request IDs that one application may use in its life.
@@ -34,7 +37,7 @@ pub struct PendingRequests {
     by_app: HashMap<AppId, AppRequests>,
     wait_lists: WaitLists,
     widenings: BTreeSet<(Timestamp, Waiter)>,
-    /// Applications that may have gained a request to try, unknown to the queues.
+    /// Applications whose place in line may be out of date.
     woken_apps: BTreeSet<AppId>,
 }
 
@@ -159,7 +162,10 @@ impl PendingRequests {
         entry.waiting = Some(Box::new(Waiting::new(&entry.request.terms, since)));
         let (size, outstanding, urgency) =
             (entry.request.terms.resources.clone(), entry.outstanding(), entry.urgency());
-        *requests.demand.entry(size).or_default() += outstanding;
+        if let Some(gang) = gang_key(&entry.request.terms) {
+            requests.gangs.entry(gang).or_default().insert(key);
+        }
+        *requests.demand_of(key).sizes.entry(size).or_default() += outstanding;
         requests.outstanding += outstanding;
         self.wake((app, urgency));
     }
@@ -171,8 +177,19 @@ impl PendingRequests {
         let entry = requests.entry_mut(key);
         let outstanding = entry.outstanding();
         let waiting = entry.waiting.take()?;
-        count_down(&mut requests.demand, &waiting.shape.resources, outstanding);
+        let gang = gang_key(&entry.request.terms);
+        count_down(&mut requests.demand_of(key).sizes, &waiting.shape.resources, outstanding);
         requests.outstanding -= outstanding;
+        if let Some(gang) = gang
+            && let Some(members) = requests.gangs.get_mut(&gang)
+        {
+            members.remove(&key);
+            // What is left of the gang may fit.
+            match members.first().copied() {
+                Some(other) => self.wake_if_waiting(app, other),
+                None => drop(requests.gangs.remove(&gang)),
+            }
+        }
         Some(waiting.since)
     }
 
@@ -182,11 +199,8 @@ impl PendingRequests {
             self.close(app, key, nodes);
         } else {
             let requests = self.of(app);
-            count_down(
-                &mut requests.demand,
-                &requests.entries[key.0 as usize].request.terms.resources,
-                1,
-            );
+            let size = requests[key].request.terms.resources.clone();
+            count_down(&mut requests.demand_of(key).sizes, &size, 1);
             requests.outstanding -= 1;
         }
         let entry = self.of(app).entry_mut(key);
@@ -216,16 +230,24 @@ impl PendingRequests {
         let entry = &mut requests.entries[key.0 as usize];
         let waiter = (app, entry.urgency());
         let Some(waiting) = &mut entry.waiting else { return };
-        let was_ready = requests.ready.remove(&waiter.1);
+        let demand = requests.demands.entry(waiting.shape.partition.clone()).or_default();
+        // One that a limit stopped has kept those behind it waiting.
+        let was_ready = demand.ready.remove(&waiter.1) || waiting.parking.speaks_for_shape;
         let old = std::mem::replace(&mut waiting.parking, parking);
-
+        match &waiting.parking.places[..] {
+            [] | [Place::NewNode] => demand.parked.remove(&waiter.1),
+            _ => demand.parked.insert(waiter.1),
+        };
         for place in &old.places {
             // It may have been woken on behalf of those behind it.
+            let is_stopped_here =
+                waiting.parking.speaks_for_shape && waiting.parking.places.contains(place);
             if was_ready
+                && !is_stopped_here
                 && let Some((_, next)) = self.wait_lists.next_after(place, &waiting.shape, waiter)
                 && nodes.has_room(place, &waiting.shape, &requests.blacklist)
             {
-                requests.ready.insert(next);
+                demand.ready.insert(next);
             }
         }
         if old.places != waiting.parking.places {
@@ -247,8 +269,45 @@ impl PendingRequests {
     }
 
     fn wake(&mut self, (app, urgency): Waiter) {
-        self.of(app).ready.insert(urgency);
+        self.of(app).demand_of(urgency.key).ready.insert(urgency);
         self.woken_apps.insert(app);
+    }
+
+    /// Notes that an application's place in line must be worked out again.
+    pub fn touch(&mut self, app: AppId) {
+        self.woken_apps.insert(app);
+    }
+
+    /// Parks a request that a limit of `queue` has stopped. It keeps its places on the nodes' lists,
+    /// so that it can wake those behind it there once it is past the limit.
+    pub fn park_at_limit(
+        &mut self,
+        app: AppId,
+        key: RequestKey,
+        queue: QueueKey,
+        speaks_for_shape: bool,
+        nodes: &Nodes,
+    ) {
+        let old = self[app][key].waiting.iter().flat_map(|waiting| &waiting.parking.places);
+        let places = old
+            .filter(|place| !matches!(place, Place::Queue(_)))
+            .cloned()
+            .chain([Place::Queue(queue)])
+            .collect();
+        self.repark(app, key, Parking { places, widens_at: None, speaks_for_shape }, nodes);
+    }
+
+    pub fn wake_for_headroom(&mut self, queue: QueueKey) {
+        self.wait_lists
+            .heads_at(&Place::Queue(queue))
+            .into_iter()
+            .for_each(|waiter| self.wake(waiter));
+    }
+
+    pub fn wake_all(&mut self, app: AppId) {
+        for key in 0..self[app].all().len() {
+            self.wake_if_waiting(app, RequestKey(key as u32));
+        }
     }
 
     pub fn wake_if_waiting(&mut self, app: AppId, key: RequestKey) {
@@ -262,15 +321,16 @@ impl PendingRequests {
     /// to wait for.
     pub fn set_blacklist(&mut self, app: AppId, blacklist: Exclusions) {
         self.of(app).blacklist = blacklist;
-        for key in 0..self[app].all().len() {
-            self.wake_if_waiting(app, RequestKey(key as u32));
-        }
+        self.wake_all(app);
     }
 
     pub fn wake_for_room(&mut self, freed: &[NodeKey], nodes: &Nodes) {
         if !self.wait_lists.is_empty() {
             let waiters = self.wait_lists.served_by(freed.iter().map(|key| &nodes[*key]));
             waiters.into_iter().for_each(|waiter| self.wake(waiter));
+        }
+        for claim in freed.iter().flat_map(|key| &nodes[*key].claims) {
+            self.wake_if_waiting(claim.holder.app, claim.holder.request);
         }
     }
 

@@ -8,10 +8,12 @@ use creel_common::ids::AppId;
 use creel_common::labels::LabelKey;
 use creel_common::names::Rack;
 use creel_common::resources::{Resource, Resources};
+use creel_common::sharing::Partition;
 use foldhash::HashMap;
 
 use super::{Exclusions, Urgency};
 use crate::nodes::{Measure, Node};
+use crate::queues::QueueKey;
 
 /// What a request needs of a node. Requests of one shape share a verdict on it.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,6 +22,7 @@ pub struct Shape {
     pub resources: Resources,
     pub labels: BTreeSet<LabelKey>,
     pub avoided: Exclusions,
+    pub partition: Partition,
 }
 
 /// Where room would have to appear.
@@ -31,6 +34,8 @@ pub enum Place {
     Anywhere,
     /// No present node will ever do, so freed space is of no interest.
     NewNode,
+    /// Not on a node, but under a limit of this queue.
+    Queue(QueueKey),
 }
 
 /// A request's key in the cross-reference map, ordered as its application wants it served.
@@ -118,6 +123,16 @@ impl WaitLists {
             }
         }
         woken
+    }
+
+    /// The first of each application, for each shape, at `place`.
+    pub fn heads_at(&self, place: &Place) -> Vec<Waiter> {
+        self.lists
+            .get(place)
+            .into_iter()
+            .flat_map(BTreeMap::values)
+            .flat_map(WaitList::heads)
+            .collect()
     }
 
     /// Everyone at `place` whose shape passes `filter`.

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use creel_common::access::Identity;
 use creel_common::ids::{AppId, ContainerId};
 use creel_common::labels::Labels;
 use creel_common::launch::LaunchSpec;
@@ -11,6 +12,7 @@ use creel_common::node::{ContainerReport, Exit, NodeDescription};
 use creel_common::problem::Problem;
 use creel_common::resource_request::Ask;
 use creel_common::resources::Offer;
+use creel_common::sharing::Weight;
 use creel_common::time::{Span, Timestamp};
 use creel_scheduler::*;
 use serde_json::Value;
@@ -18,7 +20,8 @@ use serde_json::Value;
 pub struct Cluster {
     pub scheduler: Scheduler,
     pub now: Timestamp,
-    settings: Settings,
+    /// For the next restart.
+    pub settings: Settings,
     epoch: u32,
     /// All that was ever stored.
     journal: Journal,
@@ -30,6 +33,23 @@ pub struct Cluster {
 /// An ask from its JSON, as a master would send it.
 pub fn ask(json: Value) -> Ask {
     serde_json::from_value(json).unwrap()
+}
+
+pub fn settings(queues: Value) -> Settings {
+    Settings { queues: serde_json::from_value(queues).unwrap(), ..Settings::default() }
+}
+
+pub fn user(name: &str, groups: &[&str]) -> Actor {
+    let groups = groups.iter().map(|group| group.parse().unwrap()).collect();
+    Actor { identity: Identity { user: name.parse().unwrap(), groups }, is_admin: false }
+}
+
+pub fn admin() -> Actor {
+    Actor { is_admin: true, ..user("admin", &[]) }
+}
+
+pub fn weight(weight: f64) -> Weight {
+    Weight::new(weight).unwrap()
 }
 
 pub fn new_app() -> NewApp {
@@ -90,10 +110,16 @@ impl Cluster {
     }
 
     pub fn with_queues(queues: &[&str]) -> Self {
-        let settings = Settings {
-            queues: queues.iter().map(|path| path.to_string()).collect(),
-            ..Settings::default()
-        };
+        Self::sharing(queues.iter().map(|path| (*path, serde_json::json!({}))).collect())
+    }
+
+    /// With each queue's settings, by path.
+    pub fn sharing(queues: Value) -> Self {
+        Self::with(settings(queues))
+    }
+
+    pub fn with(settings: Settings) -> Self {
+        settings.check().unwrap();
         let now = Timestamp(1_000_000);
         let scheduler = Scheduler::recover(
             settings.clone(),
@@ -208,7 +234,8 @@ impl Cluster {
     }
 
     pub fn settle(&mut self) {
-        loop {
+        for round in 0.. {
+            assert!(round < 20_000, "the scheduler never comes to rest");
             self.scheduler.schedule(self.now, 7);
             if self.scheduler.next_deadline().is_none_or(|deadline| deadline > self.now) {
                 break;
@@ -291,6 +318,83 @@ impl Cluster {
     }
 
     pub fn reason(&self, app: AppId, id: &str) -> WaitReason {
-        self.request(app, id).wait.unwrap().reason
+        self.cause(app, id).reason
+    }
+
+    pub fn cause(&self, app: AppId, id: &str) -> Cause {
+        self.request(app, id).wait.unwrap().cause
+    }
+
+    pub fn app_in(&mut self, queue: &str) -> AppId {
+        self.submit(Some(queue), 0).unwrap()
+    }
+
+    /// A new application in `queue` that asks for `count` containers of `cpus`, under the ID `x`.
+    pub fn wanting(&mut self, queue: &str, count: u64, cpus: u32) -> AppId {
+        let app = self.app_in(queue);
+        self.ask(app, serde_json::json!({"id": "x", "count": count, "resources": {"cpu": cpus}}));
+        app
+    }
+
+    /// Its live containers, oldest first.
+    pub fn live(&self, app: AppId) -> Vec<ContainerId> {
+        let inventory = self.scheduler.inventory(app, self.now);
+        inventory
+            .into_iter()
+            .flat_map(|it| it.containers)
+            .map(|(history, _)| history.container.grant.id)
+            .collect()
+    }
+
+    pub fn holding<const N: usize>(&self, apps: [AppId; N]) -> [usize; N] {
+        apps.map(|app| self.live(app).len())
+    }
+
+    /// Every container that has had notice of preemption.
+    pub fn notices(&self, app: AppId) -> Vec<ContainerId> {
+        self.events_of(app)
+            .filter(|event| matches!(event.kind, EventKind::Preempting { .. }))
+            .map(|event| event.container)
+            .collect()
+    }
+
+    /// Has the nodes confirm that every container which they were told to stop is gone.
+    pub fn confirm_stops(&mut self) {
+        while let Some(at) =
+            self.orders.iter().position(|(_, order)| matches!(order, Order::Stop(_)))
+        {
+            if let (node, Order::Stop(id)) = self.orders.remove(at) {
+                drop(self.report(&node, ended(id, CompletionReason::Killed)));
+            }
+        }
+    }
+
+    pub fn queue(&self, path: &str) -> QueueView {
+        self.scheduler.survey_queues().views().into_iter().find(|queue| queue.path == path).unwrap()
+    }
+
+    pub fn reload(&mut self, settings: Settings) -> Vec<Warning> {
+        settings.check().unwrap();
+        self.settings = settings.clone();
+        let warnings = self.scheduler.on_reload(settings, self.now);
+        self.settle();
+        warnings
+    }
+
+    pub fn change(&mut self, app: AppId, change: Change, actor: &Actor) -> Result<(), Problem> {
+        let owner = user(self.record(app).user.as_str(), &[]).identity;
+        let result = self.scheduler.on_change(app, change, actor, owner, self.now);
+        assert!(
+            result.is_ok() || self.scheduler.take_output().journal.is_empty(),
+            "a refused change changed something"
+        );
+        self.settle();
+        result
+    }
+
+    pub fn kill(&mut self, app: AppId) {
+        self.scheduler.on_kill(app, "test", self.now);
+        self.settle();
+        self.confirm_stops();
     }
 }

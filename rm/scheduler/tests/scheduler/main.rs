@@ -4,8 +4,17 @@
 mod attempts;
 mod cluster;
 mod counts;
+mod explaining;
 mod fairness;
+mod gangs;
 mod life_cycle;
+mod limits;
 mod locality;
+mod partitions;
+mod preemption;
 mod properties;
+mod queue_access;
+mod reloading;
+mod reservations;
 mod restrictions;
+mod sharing_properties;

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use creel_common::ids::AppId;
 use creel_common::lifecycle::{CompletionReason, ContainerState, WaitReason};
 use creel_common::resource_request::LocalityLevel;
-use creel_scheduler::{Allocation, Event, EventKind, Joining, RequestKey};
+use creel_common::time::Span;
+use creel_scheduler::{Allocation, Event, EventKind, Joining, RequestKey, Settings};
 use fastrand::Rng;
 use serde_json::json;
 
@@ -16,7 +17,7 @@ const STEPS: usize = 150;
 const NODES: [&str; 6] = ["n0", "n1", "n2.example.com", "n3", "n4", "n5"];
 const RACKS: [&str; 3] = ["/r0", "/r1", "/r2"];
 
-fn pick<T: Copy>(random: &mut Rng, items: &[T]) -> T {
+pub fn pick<T: Copy>(random: &mut Rng, items: &[T]) -> T {
     items[random.usize(..items.len())]
 }
 
@@ -160,7 +161,7 @@ fn assert_restart_changes_nothing(cluster: &mut Cluster, apps: &[AppId]) {
         (
             inventories.collect::<Vec<_>>(),
             cluster.scheduler.nodes("").collect::<Vec<_>>(),
-            cluster.scheduler.queues(),
+            cluster.scheduler.survey_queues().views(),
         )
     };
     let before = state(cluster);
@@ -171,7 +172,9 @@ fn assert_restart_changes_nothing(cluster: &mut Cluster, apps: &[AppId]) {
 fn history(seed: u64, after_each_step: impl Fn(&Cluster, &[AppId])) -> Cluster {
     println!("seed {seed}");
     let mut random = Rng::with_seed(seed);
-    let mut cluster = Cluster::new();
+    // A restart forgets reservations, and here it must change nothing at all.
+    let mut cluster =
+        Cluster::with(Settings { reserve_after: Span::from_secs(1 << 30), ..Settings::default() });
     let mut apps = vec![cluster.app(), cluster.submit_new(managed(50, random.bool())).unwrap()];
     for _ in 0..4 {
         cluster.join(random_joining(&cluster, &apps, &mut random)).unwrap();
@@ -197,7 +200,7 @@ fn nothing_waits_while_it_could_run_and_every_container_completes_at_most_once()
             {
                 // This reason means that placement finds room, so the wait lists missed a wake-up.
                 assert_ne!(
-                    request.wait.as_ref().unwrap().reason,
+                    request.wait.as_ref().unwrap().cause.reason,
                     WaitReason::Scheduling,
                     "{request:?}"
                 );
@@ -222,7 +225,9 @@ fn nothing_waits_while_it_could_run_and_every_container_completes_at_most_once()
                     *next += 1;
                     grants += 1;
                 }
-                EventKind::Started(_) => assert!(live.contains(&event.container)),
+                EventKind::Started(_) | EventKind::Preempting { .. } => {
+                    assert!(live.contains(&event.container))
+                }
                 EventKind::Completed(_) => assert!(live.remove(&event.container)),
             }
         }

@@ -6,11 +6,12 @@ use std::time::Duration;
 use creel_common::ids::{ContainerId, RequestId};
 use creel_common::launch::LaunchSpec;
 use creel_common::lifecycle::CompletionReason;
-use creel_common::names::HostName;
+use creel_common::names::{GangName, HostName};
 use creel_common::node::Exit;
 use creel_common::wire::Container;
 
 use super::avoidance::{Avoidance, Evidence};
+use super::gang::Gang;
 use super::tasks::{Tasks, is_own_doing};
 use super::{Group, Next, Progress, Summary, TaskEnd};
 
@@ -31,6 +32,9 @@ struct Assignment {
 }
 
 pub struct Job {
+    gangs: BTreeMap<GangName, Gang>,
+    /// Containers to give back, since their gangs are to start again or have failed.
+    unwanted: Vec<ContainerId>,
     groups: Vec<Tasks>,
     positions: HashMap<RequestId, usize>,
     running: BTreeMap<ContainerId, Assignment>,
@@ -41,7 +45,16 @@ impl Job {
     pub fn new(groups: Vec<Group>) -> Self {
         let positions =
             groups.iter().enumerate().map(|(at, group)| (group.name.clone(), at)).collect();
+        let mut gangs: BTreeMap<GangName, Gang> = BTreeMap::new();
+        for (at, group) in groups.iter().enumerate() {
+            group
+                .gang
+                .iter()
+                .for_each(|name| gangs.entry(name.clone()).or_default().groups.push(at));
+        }
         Self {
+            gangs,
+            unwanted: Vec::new(),
             groups: groups.into_iter().map(Tasks::new).collect(),
             positions,
             running: BTreeMap::new(),
@@ -60,7 +73,15 @@ impl Job {
             .as_ref()
             .and_then(LaunchSpec::task)
             .filter(|task| *task < self.groups[group].group.tasks());
-        let Some(task) = task else { return container.reason.is_none() };
+        // A gang's run is over only when each of its containers is, launched or not.
+        let is_spent_member = container.reason.is_some() && self.gang_of(group).is_some();
+        let seat = || {
+            container
+                .index
+                .checked_rem(self.groups[group].group.tasks())
+                .filter(|_| is_spent_member)
+        };
+        let Some(task) = task.or_else(seat) else { return container.reason.is_none() };
         self.assign(
             container.id,
             Assignment { group, task, node: container.node.clone(), since: Duration::ZERO },
@@ -108,11 +129,25 @@ impl Job {
             .and_then(|group| Some((*group, self.groups[*group].first_queued()?)));
         let Some((group, task)) = found else { return Use::Release };
         self.assign(id, Assignment { group, task, node: node.clone(), since: now });
+        if self.gang_of(group).is_some_and(Gang::is_broken) {
+            return Use::Ignore;
+        }
         Use::Launch(Box::new(self.groups[group].spec.for_task(task)))
+    }
+
+    fn gang_of(&self, group: usize) -> Option<&Gang> {
+        self.gangs.get(self.groups[group].group.gang.as_ref()?)
+    }
+
+    pub fn take_unwanted(&mut self) -> Vec<ContainerId> {
+        let unwanted = std::mem::take(&mut self.unwanted);
+        unwanted.into_iter().filter(|id| self.running.contains_key(id)).collect()
     }
 
     fn assign(&mut self, id: ContainerId, assignment: Assignment) {
         self.groups[assignment.group].start(assignment.task);
+        self.unwanted
+            .extend(self.gang_of(assignment.group).filter(|gang| gang.is_broken()).map(|_| id));
         self.running.insert(id, assignment);
     }
 
@@ -126,7 +161,26 @@ impl Job {
         let Assignment { group, task, node, since } = self.running.remove(&container)?;
         let tasks = &mut self.groups[group];
         let end = TaskEnd { group: tasks.group.name.clone(), task, container, node, exit };
-        let next = tasks.end(&end, now - since, !self.avoidance.is_needed(&end.node), now);
+        let has_other_nodes = !self.avoidance.is_needed(&end.node);
+        if let Some(gang) = tasks.group.gang.as_ref().and_then(|name| self.gangs.get_mut(name)) {
+            let was_broken = gang.is_broken();
+            let next =
+                gang.end(&mut self.groups, group, end.clone(), now - since, has_other_nodes, now);
+            if gang.is_broken() && !was_broken {
+                self.unwanted.extend(
+                    self.running
+                        .iter()
+                        .filter(|(_, other)| gang.groups.contains(&other.group))
+                        .map(|(id, _)| *id),
+                );
+            }
+            // One member's failure brings down others, so only a failed launch says anything of a node.
+            if end.exit.reason == CompletionReason::LaunchFailed {
+                self.avoidance.on_failure(&end.node, Evidence::LaunchFailed, now);
+            }
+            return Some((end, next));
+        }
+        let next = tasks.end(&end, now - since, has_other_nodes, now);
         if end.is_success() {
             self.avoidance.on_success(&end.node);
         } else if is_own_doing(end.exit.reason) {
@@ -222,145 +276,4 @@ impl Job {
 }
 
 #[cfg(test)]
-mod tests {
-    use CompletionReason::{Exited, LaunchFailed, NodeLost};
-    use serde_json::json;
-
-    use super::*;
-
-    struct Run {
-        job: Job,
-        now: Duration,
-        containers: u64,
-    }
-
-    impl Run {
-        fn new(mut groups: serde_json::Value) -> Self {
-            groups
-                .as_array_mut()
-                .unwrap()
-                .iter_mut()
-                .for_each(|group| group["command"] = json!(["x"]));
-            Self {
-                job: Job::new(serde_json::from_value(groups).unwrap()),
-                now: Duration::ZERO,
-                containers: 0,
-            }
-        }
-
-        fn demand(&mut self) -> Vec<String> {
-            self.job
-                .demand(self.now)
-                .into_iter()
-                .map(|(group, count)| format!("{} {count}", group.name))
-                .collect()
-        }
-
-        /// Grants the group a container on `node`, and ends it. Returns the task, and what follows.
-        fn task(
-            &mut self,
-            group: &str,
-            node: &str,
-            reason: CompletionReason,
-            code: i32,
-        ) -> (u64, Next) {
-            self.containers += 1;
-            let id = ContainerId {
-                number: self.containers,
-                .."container_e01_1_0001_01_000001".parse().unwrap()
-            };
-            let (request, node): (RequestId, HostName) =
-                (group.parse().unwrap(), node.parse().unwrap());
-            let index = self.job.groups[self.job.positions[&request]].granted;
-            assert!(matches!(
-                self.job.on_grant(id, &request, index, &node, self.now),
-                Use::Launch(_)
-            ));
-            assert_eq!(self.job.on_grant(id, &request, index, &node, self.now), Use::Ignore);
-            let (end, next) = self
-                .job
-                .on_completion(
-                    id,
-                    Exit { reason, exit_code: Some(code), diagnostics: String::new() },
-                    self.now,
-                )
-                .unwrap();
-            (end.task, next)
-        }
-    }
-
-    #[test]
-    fn a_retry_keeps_its_task_and_raises_the_count_and_a_lost_node_costs_none() {
-        let mut run = Run::new(
-            json!([{"name": "a", "count": 2, "retries": 1}, {"name": "none", "count": 0, "after": ["a"]}, {"name": "b", "after": ["none"]}]),
-        );
-        assert_eq!(run.demand(), ["a 2"]);
-        assert_eq!(run.task("a", "n", NodeLost, 0), (0, Next::RunAgain));
-        assert_eq!(run.task("a", "n", Exited, 1), (0, Next::RunAgain));
-        assert_eq!(run.demand(), ["a 4"]);
-        assert_eq!(
-            [run.task("a", "n", Exited, 0), run.task("a", "n", Exited, 0)],
-            [(0, Next::Succeeded), (1, Next::Succeeded)]
-        );
-        assert_eq!((run.demand(), run.job.summary()), (vec!["b 1".to_owned()], None));
-        run.task("b", "n", Exited, 0);
-        assert_eq!(run.job.summary().unwrap().to_string(), "3 of 3 tasks succeeded");
-    }
-
-    #[test]
-    fn a_failure_skips_what_comes_after_lets_the_rest_end_and_stops_services() {
-        let groups = json!([{"name": "c", "after": ["b"]}, {"name": "b", "after": ["a"]}, {"name": "a", "count": 2}, {"name": "s", "restart": "always"}]);
-        let mut run = Run::new(groups);
-        assert_eq!((run.task("a", "n", Exited, 9), run.job.summary()), ((0, Next::Failed), None));
-        run.task("a", "n", Exited, 0);
-        let summary = run.job.summary().unwrap().to_string();
-        assert!(
-            summary.contains("1 failed:\n  a[0] on n: exited, code 9")
-                && summary.contains("c did not run"),
-            "{summary}"
-        );
-    }
-
-    #[test]
-    fn a_service_comes_back_ever_more_slowly() {
-        let mut run = Run::new(json!([{"name": "s", "restart": "always"}]));
-        for delay in [500, 1000, 2000] {
-            assert_eq!(run.task("s", "n", Exited, 0), (0, Next::RunAgain));
-            assert_eq!(
-                (run.demand().len(), run.job.next_change()),
-                (0, Some(run.now + Duration::from_millis(delay)))
-            );
-            run.now += Duration::from_millis(delay);
-            assert_eq!((run.demand().len(), run.job.summary()), (1, None));
-        }
-    }
-
-    #[test]
-    fn a_crashing_service_is_never_kept_down_for_long_by_avoiding_its_node() {
-        let mut run = Run::new(json!([{"name": "s", "restart": "always"}]));
-        for delay in [500, 1000, 2000, 4000] {
-            run.task("s", "n", Exited, 1);
-            run.now += Duration::from_millis(delay);
-            assert_eq!((run.demand().len(), run.job.avoided_nodes(run.now).len()), (1, 1));
-            run.now += Duration::from_secs(2);
-            assert_eq!(run.job.avoided_nodes(run.now).len(), 0);
-        }
-    }
-
-    #[test]
-    fn a_failing_node_is_avoided_for_a_while_unless_there_is_no_other() {
-        let mut run = Run::new(json!([{"name": "a", "count": 9}]));
-        for avoided in [0, 0, 1] {
-            run.task("a", "flaky", Exited, 1);
-            assert_eq!(run.job.avoided_nodes(run.now).len(), avoided);
-        }
-        run.now += Duration::from_secs(60);
-        assert_eq!(run.task("a", "broken", LaunchFailed, 0), (3, Next::RunAgain));
-        assert_eq!(run.job.avoided_nodes(run.now), ["broken".to_owned()].into());
-        run.job.on_excluded(run.now);
-        assert_eq!(
-            (run.task("a", "broken", LaunchFailed, 0), run.job.avoided_nodes(run.now).len()),
-            ((3, Next::Failed), 0)
-        );
-    }
-}
+mod tests;

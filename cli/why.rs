@@ -1,0 +1,112 @@
+//! `creel why`, and the dry run of `creel run`.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use creel_common::ids::AppId;
+use creel_common::wire::{DryRunResult, ExplainedRequest, MAX_PAGE_ITEMS, NodeCensus, PageQuery};
+
+use crate::connection::Connection;
+use crate::output::{self, counted, or_empty, row};
+
+const REQUESTS_SHOWN: usize = 20;
+
+/// Say why an application waits
+///
+/// For each request with containers outstanding it gives the reason, the setting responsible,
+/// and how many nodes each cause ruled out. The master's own container is creel:am.
+#[derive(clap::Args)]
+pub struct Args {
+    /// The application's ID
+    app: AppId,
+    /// Show every waiting request, not just the first 20; --json always does
+    #[arg(long)]
+    all: bool,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+pub async fn run(Args { app, all, connection }: Args) -> Result<()> {
+    let (client, is_whole) = (connection.client()?, all || connection.json);
+    let limit = Some(if is_whole { MAX_PAGE_ITEMS } else { REQUESTS_SHOWN });
+    let mut explanation = client.explain(app, &PageQuery { limit, after: None }).await?;
+    while let Some(after) = explanation.next.take_if(|_| is_whole) {
+        let page = client.explain(app, &PageQuery { limit, after: Some(after) }).await?;
+        explanation.requests.extend(page.requests);
+        explanation.next = page.next;
+    }
+    if connection.json {
+        return output::json(&explanation);
+    }
+    let waits = if explanation.requests.is_empty() { "; it waits for no container" } else { "" };
+    output::line(format_args!(
+        "{app} is {}, in queue {}{waits}",
+        explanation.state, explanation.queue
+    ))?;
+    let is_news =
+        |code: &str| explanation.requests.iter().all(|request| request.reason.as_str() != code);
+    for warning in explanation.warnings.iter().filter(|warning| is_news(&warning.code)) {
+        output::line(&warning.detail)?;
+    }
+    explanation.requests.iter().try_for_each(show_request)?;
+    explanation.next.map_or(Ok(()), |_| output::line("... and more, which --all shows"))
+}
+
+fn show_request(request: &ExplainedRequest) -> Result<()> {
+    output::line("")?;
+    output::fields([
+        row!["Request", request.request_id],
+        row![
+            "Waits for",
+            format!(
+                "{} of {}, since {}",
+                counted(request.outstanding, "container"),
+                request.resources,
+                output::time(request.waiting_since)
+            )
+        ],
+        row!["Reason", format!("{}: {}", request.reason, request.detail)],
+        row!["Setting", or_empty(request.setting.as_ref())],
+        row!["Widens at", or_empty(request.widens_at.map(output::time))],
+        row!["Nodes", census(&request.nodes)],
+    ])
+}
+
+pub fn show_dry_run(result: &DryRunResult, count: u64) -> Result<()> {
+    output::warnings(
+        result.warnings.iter().filter(|warning| Some(&warning.detail) != result.detail.as_ref()),
+    );
+    output::fields([
+        row!["Queue", result.queue],
+        row!["Would start", format!("{} of {}", result.placements.len(), counted(count, "task"))],
+        row![
+            "Reason",
+            or_empty(
+                result
+                    .reason
+                    .zip(result.detail.as_ref())
+                    .map(|(reason, detail)| format!("{reason}: {detail}"))
+            )
+        ],
+        row!["Setting", or_empty(result.setting.as_ref())],
+        row!["Nodes", census(&result.nodes)],
+    ])?;
+    let mut by_node = BTreeMap::new();
+    result
+        .placements
+        .iter()
+        .for_each(|it| *by_node.entry((&it.node, &it.rack, it.locality)).or_insert(0) += 1);
+    output::section(
+        ["NODE", "RACK", "LOCALITY", "TASKS"],
+        by_node
+            .into_iter()
+            .map(|((node, rack, locality), tasks)| row![node, rack, locality, tasks]),
+    )
+}
+
+/// `4 in all: 1 too_small, 3 busy, 0 with room`
+fn census(nodes: &NodeCensus) -> String {
+    let removed: String =
+        nodes.removed.iter().map(|(cause, count)| format!("{count} {cause}, ")).collect();
+    format!("{} in all: {removed}{} with room", nodes.total, nodes.available)
+}

@@ -1,0 +1,176 @@
+//! Groups that share a `gang`. They start together, and if one task fails they all run again.
+
+use std::time::Duration;
+
+use creel_common::launch::GangPart;
+use creel_common::lifecycle::CompletionReason;
+use creel_common::problem::Problem;
+use creel_common::resource_request::MAX_GANG_CONTAINERS;
+use creel_common::resources::Resource;
+
+use super::tasks::{FREE_LAUNCH_FAILURES, Tasks, is_own_doing, restart_delay};
+use super::{Group, Next, TaskEnd};
+
+/// Checks what the groups of each gang must agree on. A problem comes with its group's position.
+pub fn check_gangs(groups: &[Group]) -> Result<(), (usize, Problem)> {
+    for (at, group) in groups.iter().enumerate() {
+        let members: Vec<&Group> = groups
+            .iter()
+            .filter(|other| other.gang.is_some() && other.gang == group.gang)
+            .collect();
+        check_member(group, &members).map_err(|problem| (at, problem))?;
+    }
+    Ok(())
+}
+
+fn check_member(group: &Group, gang: &[&Group]) -> Result<(), Problem> {
+    let ports = |group: &Group| {
+        group.resources.as_ref().map_or(0, |resources| resources.get(&Resource::Ports))
+    };
+    let parts: Vec<GangPart> = gang
+        .iter()
+        .map(|member| GangPart { members: member.tasks(), ports: ports(member) })
+        .collect();
+    group.spec().check_gang(&parts)?;
+    let size: u64 = parts.iter().map(|part| part.members).sum();
+    Problem::check_limit("count", size as usize, MAX_GANG_CONTAINERS as usize, "tasks in a gang")?;
+    let Some(first) = gang.first() else { return Ok(()) };
+    let waits_for_same =
+        |one: &Group, other: &Group| one.after.iter().all(|name| other.after.contains(name));
+    let agreements = [
+        ("after", waits_for_same(group, first) && waits_for_same(first, group)),
+        ("restart", group.restart == first.restart),
+        (
+            "partition",
+            group.partition.clone().unwrap_or_default()
+                == first.partition.clone().unwrap_or_default(),
+        ),
+    ];
+    match agreements.into_iter().find(|(_, agrees)| !agrees) {
+        Some((field, _)) => Err(Problem::invalid(
+            field,
+            format!(
+                "{} and {} are one gang, so they must have the same `{field}`",
+                first.name, group.name
+            ),
+        )),
+        None => Ok(()),
+    }
+}
+
+/// What the end of a run means for the gang.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Verdict {
+    Succeeded,
+    /// The cluster was at fault, so it costs no retry.
+    Interrupted,
+    Retry,
+    Failed,
+}
+
+#[derive(Debug, Default)]
+pub struct Gang {
+    /// Positions among the job's groups.
+    pub groups: Vec<usize>,
+    /// Of the run in progress.
+    ends: Vec<(usize, TaskEnd)>,
+    /// The first of those that failed by itself.
+    culprit: Option<usize>,
+    was_interrupted: bool,
+    is_broken: bool,
+    failures: u32,
+    launch_failures: u32,
+}
+
+impl Gang {
+    /// Whether the tasks that still run must be stopped.
+    pub fn is_broken(&self) -> bool {
+        self.is_broken
+    }
+
+    /// One member has ended. With the last, the gang's tasks succeed, fail or queue up again.
+    pub fn end(
+        &mut self,
+        all: &mut [Tasks],
+        group: usize,
+        end: TaskEnd,
+        ran_for: Duration,
+        has_other_nodes: bool,
+        now: Duration,
+    ) -> Next {
+        use CompletionReason::{Drained, Expired, LaunchFailed, NodeLost, Preempted};
+        all[group].running -= 1;
+        let (reason, is_service) = (end.exit.reason, all[group].group.is_service());
+        let is_free = reason == LaunchFailed
+            && has_other_nodes
+            && self.launch_failures < FREE_LAUNCH_FAILURES;
+        // The others may well fail for having lost it, which is no fault of theirs.
+        self.was_interrupted |=
+            is_free || matches!(reason, Drained | Expired | NodeLost | Preempted);
+        if is_service || !end.is_success() {
+            self.is_broken = true;
+            self.culprit = self.culprit.or(is_own_doing(reason).then_some(self.ends.len()));
+        }
+        self.ends.push((group, end));
+        let verdict = self.verdict(all);
+        if self.ends.len() as u64
+            == self.groups.iter().map(|group| all[*group].group.tasks()).sum::<u64>()
+        {
+            self.conclude(all, verdict, ran_for, now);
+        }
+        match verdict {
+            Verdict::Succeeded => Next::Succeeded,
+            Verdict::Interrupted | Verdict::Retry => Next::RunAgain,
+            Verdict::Failed => Next::Failed,
+        }
+    }
+
+    fn verdict(&self, all: &[Tasks]) -> Verdict {
+        match self.culprit.map(|at| &all[self.ends[at].0].group) {
+            _ if !self.is_broken => Verdict::Succeeded,
+            Some(group)
+                if !self.was_interrupted
+                    && (group.is_service() || self.failures < group.retries) =>
+            {
+                Verdict::Retry
+            }
+            Some(_) if !self.was_interrupted => Verdict::Failed,
+            _ => Verdict::Interrupted,
+        }
+    }
+
+    fn conclude(&mut self, all: &mut [Tasks], verdict: Verdict, ran_for: Duration, now: Duration) {
+        let ends = std::mem::take(&mut self.ends);
+        let culprit =
+            self.culprit.take().map(|at| format!("{}[{}]", ends[at].1.group, ends[at].1.task));
+        (self.was_interrupted, self.is_broken) = (false, false);
+        self.launch_failures += u32::from(
+            ends.iter().any(|(_, end)| end.exit.reason == CompletionReason::LaunchFailed),
+        );
+        let rests_until = match verdict {
+            Verdict::Retry if all[self.groups[0]].group.is_service() => {
+                Some(now + restart_delay(&mut self.failures, ran_for))
+            }
+            _ => {
+                self.failures += u32::from(verdict == Verdict::Retry);
+                None
+            }
+        };
+        for (group, mut end) in ends {
+            let tasks = &mut all[group];
+            match verdict {
+                Verdict::Interrupted | Verdict::Retry => tasks.requeue(end.task, rests_until),
+                _ if end.is_success() => tasks.succeeded += 1,
+                _ => {
+                    if let Some(culprit) =
+                        culprit.as_ref().filter(|_| end.exit.reason == CompletionReason::Released)
+                    {
+                        end.exit.diagnostics =
+                            format!("it was stopped because {culprit}, of its gang, failed");
+                    }
+                    tasks.failed.insert(end.task, end);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,222 @@
+//! A job's decisions, from one task's end to the next demand.
+
+use CompletionReason::{Exited, LaunchFailed, NodeLost, Preempted, Released};
+use serde_json::json;
+
+use super::*;
+
+struct Run {
+    job: Job,
+    now: Duration,
+    containers: u64,
+}
+
+impl Run {
+    fn new(mut groups: serde_json::Value) -> Self {
+        groups.as_array_mut().unwrap().iter_mut().for_each(|group| group["command"] = json!(["x"]));
+        Self {
+            job: Job::new(serde_json::from_value(groups).unwrap()),
+            now: Duration::ZERO,
+            containers: 0,
+        }
+    }
+
+    fn demand(&mut self) -> Vec<String> {
+        self.job
+            .demand(self.now)
+            .into_iter()
+            .map(|(group, count)| format!("{} {count}", group.name))
+            .collect()
+    }
+
+    /// Grants the group a container on `node`, and ends it. Returns the task, and what follows.
+    fn task(
+        &mut self,
+        group: &str,
+        node: &str,
+        reason: CompletionReason,
+        code: i32,
+    ) -> (u64, Next) {
+        self.containers += 1;
+        let id = ContainerId {
+            number: self.containers,
+            .."container_e01_1_0001_01_000001".parse().unwrap()
+        };
+        let (request, node): (RequestId, HostName) =
+            (group.parse().unwrap(), node.parse().unwrap());
+        let index = self.job.groups[self.job.positions[&request]].granted;
+        assert!(matches!(self.job.on_grant(id, &request, index, &node, self.now), Use::Launch(_)));
+        assert_eq!(self.job.on_grant(id, &request, index, &node, self.now), Use::Ignore);
+        let (end, next) = self
+            .job
+            .on_completion(
+                id,
+                Exit { reason, exit_code: Some(code), diagnostics: String::new() },
+                self.now,
+            )
+            .unwrap();
+        (end.task, next)
+    }
+}
+
+#[test]
+fn a_retry_keeps_its_task_and_raises_the_count_and_a_lost_node_costs_none() {
+    let mut run = Run::new(
+        json!([{"name": "a", "count": 2, "retries": 1}, {"name": "none", "count": 0, "after": ["a"]}, {"name": "b", "after": ["none"]}]),
+    );
+    assert_eq!(run.demand(), ["a 2"]);
+    assert_eq!(run.task("a", "n", NodeLost, 0), (0, Next::RunAgain));
+    assert_eq!(run.task("a", "n", Exited, 1), (0, Next::RunAgain));
+    assert_eq!(run.demand(), ["a 4"]);
+    assert_eq!(
+        [run.task("a", "n", Exited, 0), run.task("a", "n", Exited, 0)],
+        [(0, Next::Succeeded), (1, Next::Succeeded)]
+    );
+    assert_eq!((run.demand(), run.job.summary()), (vec!["b 1".to_owned()], None));
+    run.task("b", "n", Exited, 0);
+    assert_eq!(run.job.summary().unwrap().to_string(), "3 of 3 tasks succeeded");
+}
+
+#[test]
+fn a_failure_skips_what_comes_after_lets_the_rest_end_and_stops_services() {
+    let groups = json!([{"name": "c", "after": ["b"]}, {"name": "b", "after": ["a"]}, {"name": "a", "count": 2}, {"name": "s", "restart": "always"}]);
+    let mut run = Run::new(groups);
+    assert_eq!((run.task("a", "n", Exited, 9), run.job.summary()), ((0, Next::Failed), None));
+    run.task("a", "n", Exited, 0);
+    let summary = run.job.summary().unwrap().to_string();
+    assert!(
+        summary.contains("1 failed:\n  a[0] on n: exited, code 9")
+            && summary.contains("c did not run"),
+        "{summary}"
+    );
+}
+
+#[test]
+fn a_service_comes_back_ever_more_slowly() {
+    let mut run = Run::new(json!([{"name": "s", "restart": "always"}]));
+    for delay in [500, 1000, 2000] {
+        assert_eq!(run.task("s", "n", Exited, 0), (0, Next::RunAgain));
+        assert_eq!(
+            (run.demand().len(), run.job.next_change()),
+            (0, Some(run.now + Duration::from_millis(delay)))
+        );
+        run.now += Duration::from_millis(delay);
+        assert_eq!((run.demand().len(), run.job.summary()), (1, None));
+    }
+}
+
+#[test]
+fn a_crashing_service_is_never_kept_down_for_long_by_avoiding_its_node() {
+    let mut run = Run::new(json!([{"name": "s", "restart": "always"}]));
+    for delay in [500, 1000, 2000, 4000] {
+        run.task("s", "n", Exited, 1);
+        run.now += Duration::from_millis(delay);
+        assert_eq!((run.demand().len(), run.job.avoided_nodes(run.now).len()), (1, 1));
+        run.now += Duration::from_secs(2);
+        assert_eq!(run.job.avoided_nodes(run.now).len(), 0);
+    }
+}
+
+#[test]
+fn a_failing_node_is_avoided_for_a_while_unless_there_is_no_other() {
+    let mut run = Run::new(json!([{"name": "a", "count": 9}]));
+    for avoided in [0, 0, 1] {
+        run.task("a", "flaky", Exited, 1);
+        assert_eq!(run.job.avoided_nodes(run.now).len(), avoided);
+    }
+    run.now += Duration::from_secs(60);
+    assert_eq!(run.task("a", "broken", LaunchFailed, 0), (3, Next::RunAgain));
+    assert_eq!(run.job.avoided_nodes(run.now), ["broken".to_owned()].into());
+    run.job.on_excluded(run.now);
+    assert_eq!(
+        (run.task("a", "broken", LaunchFailed, 0), run.job.avoided_nodes(run.now).len()),
+        ((3, Next::Failed), 0)
+    );
+}
+
+impl Run {
+    /// Grants each of `groups` one container, as for a gang, and returns the tasks' containers.
+    fn start(&mut self, groups: &[&str]) -> Vec<ContainerId> {
+        let mut start = |group: &&str| {
+            self.containers += 1;
+            let id = ContainerId {
+                number: self.containers,
+                .."container_e01_1_0001_01_000001".parse().unwrap()
+            };
+            let request: RequestId = group.parse().unwrap();
+            let index = self.job.groups[self.job.positions[&request]].granted;
+            assert!(matches!(
+                self.job.on_grant(id, &request, index, &"n".parse().unwrap(), self.now),
+                Use::Launch(_)
+            ));
+            id
+        };
+        groups.iter().map(&mut start).collect()
+    }
+
+    fn end(&mut self, id: ContainerId, reason: CompletionReason, code: i32) -> Next {
+        self.job
+            .on_completion(
+                id,
+                Exit { reason, exit_code: Some(code), diagnostics: String::new() },
+                self.now,
+            )
+            .unwrap()
+            .1
+    }
+}
+
+#[test]
+fn a_gang_restarts_whole_once_all_of_it_is_gone_and_preemption_costs_no_retry() {
+    let mut run = Run::new(
+        json!([{"name": "a", "gang": "g"}, {"name": "b", "count": 2, "gang": "g", "retries": 1}]),
+    );
+    // A member that loses its peer fails before its own preemption arrives.
+    let first = run.start(&["a", "b", "b"]);
+    run.end(first[1], Exited, 1);
+    assert_eq!((run.job.take_unwanted(), run.demand().len()), (vec![first[0], first[2]], 0));
+    run.end(first[0], Preempted, 143);
+    run.end(first[2], Released, 143);
+    assert_eq!(run.demand(), ["a 2", "b 4"]);
+
+    // The one retry. The member that had succeeded runs again too.
+    let second = run.start(&["a", "b", "b"]);
+    assert_eq!(
+        [
+            run.end(second[0], Exited, 0),
+            run.end(second[1], Exited, 1),
+            run.end(second[2], Exited, 1)
+        ],
+        [Next::Succeeded, Next::RunAgain, Next::RunAgain]
+    );
+    assert_eq!(run.demand(), ["a 3", "b 6"]);
+
+    let third = run.start(&["a", "b", "b"]);
+    assert_eq!(
+        [
+            run.end(third[2], Exited, 7),
+            run.end(third[0], Released, 143),
+            run.end(third[1], Released, 143)
+        ],
+        [Next::Failed; 3]
+    );
+    let summary = run.job.summary().unwrap().to_string();
+    assert!(
+        summary.contains(
+            "a[0] on n: released, code 143: it was stopped because b[1], of its gang, failed"
+        ),
+        "{summary}"
+    );
+}
+
+#[test]
+fn a_gang_of_services_rests_and_comes_back_together() {
+    let mut run = Run::new(json!([{"name": "s", "count": 2, "gang": "g", "restart": "always"}]));
+    let first = run.start(&["s", "s"]);
+    run.end(first[0], Exited, 0);
+    assert_eq!(run.job.take_unwanted(), [first[1]]);
+    run.end(first[1], Released, 143);
+    assert!(run.demand().is_empty());
+    run.now += Duration::from_millis(500);
+    assert_eq!(run.demand(), ["s 4"]);
+}

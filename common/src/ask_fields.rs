@@ -1,0 +1,84 @@
+//! The fields of an ask, listed once for every body that has them.
+//!
+//! Flattening a shared struct would lose the path and the suggestion from every error.
+
+/// Declares a struct that has the fields given, and then those of an ask but `id` and `launch`.
+#[macro_export]
+macro_rules! with_ask_fields {
+    ($($declaration:tt)*) => {
+        $crate::with_optional_fields! {
+            [
+                /// The total that this ID is to be granted over its life, not the number still wanted. Default 1.
+                count: u64,
+                /// For each container. Default 1 CPU and 512 MiB. Fixed by the first grant.
+                #[serde(default, deserialize_with = "creel_common::resources::Resources::deserialize_task")]
+                resources: creel_common::resources::Resources,
+                /// Acceptable nodes. Any one of these, or of `racks`, will do.
+                nodes: Vec<creel_common::names::HostName>,
+                /// Acceptable racks.
+                racks: Vec<creel_common::names::Rack>,
+                /// False keeps to the named nodes and racks for ever. Default true.
+                relax_locality: bool,
+                /// The widest level that a relaxed request reaches: `rack`, or the default `any`.
+                relax_to: creel_common::resource_request::LocalityLevel,
+                /// How long a relaxed request stays at each level. The default is the cluster's.
+                locality_wait: creel_common::time::Span,
+                /// Lower goes first within the application. Default 0.
+                priority: i32,
+                /// Nodes never to use.
+                avoid_nodes: Vec<creel_common::names::HostName>,
+                /// Label keys that the node must have.
+                needs_labels: Vec<creel_common::labels::LabelKey>,
+                /// The most live containers of this ID on one node.
+                max_per_node: u32,
+                /// The most live containers of this ID on one rack.
+                max_per_rack: u32,
+                /// The pool of nodes to use. Fixed by the first grant.
+                partition: creel_common::sharing::Partition,
+                /// Asks of one call that share this name are granted, and preempted, together or not at all.
+                gang: creel_common::names::GangName,
+                /// Keeps its whole gang on one rack.
+                same_rack: bool,
+            ]
+            $($declaration)*
+        }
+    };
+}
+
+#[doc(hidden)]
+#[macro_export]
+macro_rules! with_optional_fields {
+    (
+        [$($(#[$attribute:meta])* $field:ident: $type:ty,)+]
+        $(#[$struct_attribute:meta])*
+        pub struct $name:ident { $($(#[$own_attribute:meta])* pub $own:ident: $own_type:ty,)+ }
+    ) => {
+        $(#[$struct_attribute])*
+        pub struct $name {
+            $($(#[$own_attribute])* pub $own: $own_type,)+
+            $(
+                $(#[$attribute])*
+                #[serde(skip_serializing_if = "Option::is_none")]
+                pub $field: Option<$type>,
+            )+
+        }
+
+        impl $name {
+            /// One that names none of an ask's fields.
+            #[allow(clippy::too_many_arguments, reason = "one for each field of its own")]
+            fn with_only($($own: $own_type),+) -> Self {
+                Self { $($own,)+ $($field: None,)+ }
+            }
+
+            /// This, with the fields that `ask` names in place of its own.
+            pub fn with_fields_of(self, ask: $crate::resource_request::Ask) -> Self {
+                Self { $($field: ask.$field.or(self.$field),)+ ..self }
+            }
+
+            /// `ask`, with the fields that this names in place of its own.
+            pub fn laid_over(&self, ask: $crate::resource_request::Ask) -> $crate::resource_request::Ask {
+                $crate::resource_request::Ask { $($field: self.$field.clone().or(ask.$field),)+ ..ask }
+            }
+        }
+    };
+}

@@ -1,0 +1,101 @@
+//! Why requests wait, and where one would land.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::Assigned;
+use crate::ids::{AppId, RequestId};
+use crate::lifecycle::{AppState, NodeCause, WaitReason, Warning};
+use crate::names::{HostName, Rack};
+use crate::resource_request::LocalityLevel;
+use crate::resources::Resources;
+use crate::time::Timestamp;
+use crate::with_ask_fields;
+
+/// Why an application's requests wait.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Explanation {
+    pub id: AppId,
+    pub state: AppState,
+    pub queue: String,
+    pub warnings: Vec<Warning>,
+    /// A page of those with containers outstanding. The master's own is `creel:am`.
+    pub requests: Vec<ExplainedRequest>,
+    /// The `after` for the next page. Null on the last.
+    pub next: Option<String>,
+}
+
+/// Why one request has containers outstanding.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct ExplainedRequest {
+    pub request_id: RequestId,
+    pub outstanding: u64,
+    /// For each container.
+    pub resources: Resources,
+    pub reason: WaitReason,
+    /// The reason as a sentence.
+    pub detail: String,
+    /// The setting, or the field of the ask, that is responsible.
+    pub setting: Option<String>,
+    pub waiting_since: Timestamp,
+    /// When it next accepts a wider locality.
+    pub widens_at: Option<Timestamp>,
+    pub nodes: NodeCensus,
+}
+
+/// What became of the cluster's nodes as candidates for one container.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct NodeCensus {
+    pub total: u64,
+    /// How many each cause removed. A node counts under the first that applies to it.
+    pub removed: BTreeMap<NodeCause, u64>,
+    /// Those left, which have room now.
+    pub available: u64,
+}
+
+with_ask_fields! {
+    /// A request to try, with the fields of a `ResourceRequest`.
+    #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+    #[serde(deny_unknown_fields)]
+    pub struct DryRun {
+        /// It only names the request in warnings.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub id: Option<RequestId>,
+        /// By default, the one that an application of the caller's would go to.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub queue: Option<String>,
+    }
+}
+
+impl Default for DryRun {
+    fn default() -> Self {
+        Self::with_only(None, None)
+    }
+}
+
+/// Where a request would land if it were asked now, and its turn came first.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct DryRunResult {
+    pub queue: String,
+    /// One for each container that has room, of the first 10,000.
+    pub placements: Vec<Placement>,
+    /// Why the rest would wait. Null, like `detail`, if none would.
+    pub reason: Option<WaitReason>,
+    pub detail: Option<String>,
+    pub setting: Option<String>,
+    pub widens_at: Option<Timestamp>,
+    /// For the first container.
+    pub nodes: NodeCensus,
+    pub warnings: Vec<Warning>,
+}
+
+/// Where one container would go.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Placement {
+    pub node: HostName,
+    pub rack: Rack,
+    pub locality: LocalityLevel,
+    pub assigned: Assigned,
+}

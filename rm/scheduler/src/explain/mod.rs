@@ -1,0 +1,315 @@
+//! Says why a request waits, by asking the queues and placement the questions that a grant would.
+
+mod nodes;
+mod queues;
+mod trial;
+
+use std::collections::BTreeMap;
+
+use creel_common::ids::{AppId, RequestId};
+use creel_common::lifecycle::{NodeCause, WaitReason, Warning};
+use creel_common::resources::Resources;
+use creel_common::time::{Span, Timestamp};
+
+pub use nodes::name_warning;
+pub use trial::{Trial, TrialPlacement};
+
+use crate::apps::App;
+use crate::placement::{Basis, Party, Placer};
+use crate::requests::PendingRequest;
+use crate::reservations::{Holder, Purpose, Reservation};
+use crate::{RequestKey, Scheduler};
+
+const NO_NODES: &str = "the cluster has no running nodes; nothing can start until one joins";
+/// Of a list in a sentence.
+const SHOWN: usize = 5;
+/// A page of explanations ends once it has looked at this many nodes.
+const NODES_PER_PAGE: usize = 200_000;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Cause {
+    pub reason: WaitReason,
+    pub detail: String,
+    /// The setting, or the field of the ask, that is responsible.
+    pub setting: Option<String>,
+}
+
+impl Cause {
+    fn new(reason: WaitReason, detail: impl Into<String>) -> Self {
+        Self { reason, detail: detail.into(), setting: None }
+    }
+
+    fn set_by(self, setting: impl Into<String>) -> Self {
+        Self { setting: Some(setting.into()), ..self }
+    }
+
+    /// For a setting that the sentence has not named.
+    fn citing(self, setting: String) -> Self {
+        Self { detail: format!("{} ({setting})", self.detail), ..self }.set_by(setting)
+    }
+
+    pub(crate) fn warning(self) -> Warning {
+        Warning::new(self.reason.as_str(), self.detail)
+    }
+}
+
+/// Why a request has containers outstanding.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Wait {
+    pub cause: Cause,
+    pub since: Timestamp,
+    pub widens_at: Option<Timestamp>,
+}
+
+/// How many nodes each cause removed.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Census {
+    pub total: u64,
+    pub removed: BTreeMap<NodeCause, u64>,
+    pub available: u64,
+}
+
+#[derive(Debug, Clone)]
+pub struct Explained {
+    pub id: RequestId,
+    pub outstanding: u64,
+    pub resources: Resources,
+    pub wait: Wait,
+    pub census: Census,
+}
+
+/// Explains one application's requests. It judges each gang once, however many asks that has.
+pub(crate) struct Explainer<'a> {
+    scheduler: &'a Scheduler,
+    app: &'a App,
+    now: Timestamp,
+    gangs: BTreeMap<RequestKey, Option<Cause>>,
+}
+
+impl Scheduler {
+    pub(crate) fn explainer<'a>(&'a self, app: &'a App, now: Timestamp) -> Explainer<'a> {
+        Explainer { scheduler: self, app, now, gangs: BTreeMap::new() }
+    }
+
+    /// Up to `limit` waiting requests from `first` on, the master's own among them, and where the next page starts.
+    pub fn explain(
+        &self,
+        id: AppId,
+        first: RequestKey,
+        limit: usize,
+        now: Timestamp,
+    ) -> Option<(Vec<Explained>, Option<RequestKey>)> {
+        let (app, requests) = (self.apps.get(&id)?, &self.requests[id]);
+        let mut explainer = self.explainer(app, now);
+        let mut waiting =
+            requests.all().iter().skip(first.0 as usize).filter(|entry| entry.waiting.is_some());
+        let limit = limit.min(1 + NODES_PER_PAGE / self.nodes.running().max(1));
+        let page = waiting.by_ref().take(limit).filter_map(|entry| {
+            Some(Explained {
+                id: entry.request.id.clone(),
+                outstanding: entry.outstanding(),
+                resources: entry.request.terms.resources.clone(),
+                wait: explainer.wait(entry)?,
+                census: self
+                    .placer(app, entry)?
+                    .census(Some(Holder { app: id, request: requests.leader(entry.key) }), now),
+            })
+        });
+        Some((page.collect(), waiting.next().map(|entry| entry.key)))
+    }
+
+    /// What an active application's owner should know about the cluster.
+    pub(crate) fn cluster_warnings(&self) -> Vec<Warning> {
+        Vec::from_iter(
+            (self.nodes.running() == 0)
+                .then(|| Cause::new(WaitReason::NoNodes, NO_NODES).warning()),
+        )
+    }
+
+    /// What a master should hear about an ask: names that match nothing, and lasting obstacles.
+    pub(crate) fn ask_warnings(&self, app: &App, key: RequestKey, now: Timestamp) -> Vec<Warning> {
+        let (requests, holder) =
+            (&self.requests[app.record.id], Holder { app: app.record.id, request: key });
+        let Some(placer) = self.placer(app, &requests[key]) else { return Vec::new() };
+        let mut warnings = placer.warnings();
+        if requests.leader(key) == key {
+            let is_gang = requests[key].is_in_gang() && placer.obstacle().is_none();
+            let too_large = is_gang.then(|| gang_obstacle(self.party(app, key, now))).flatten();
+            let barrier = self
+                .barrier(app, holder)
+                .filter(|barrier| barrier.is_lasting())
+                .map(|barrier| barrier.cause(&self.queues));
+            warnings.extend(
+                too_large
+                    .into_iter()
+                    .chain(barrier)
+                    .map(|cause| cause.warning().about(&requests[key].request.id)),
+            );
+        }
+        warnings
+    }
+
+    /// Why one container has no room: as the nodes are, unless it is a reservation that is in its way.
+    fn shortage(&self, placer: &Placer<'_>, holder: Option<Holder>, now: Timestamp) -> Cause {
+        const CLAIMS_TO_CHECK: usize = 1000;
+        let judge = placer.judge(holder, now);
+        let claimed = self
+            .reservations
+            .iter()
+            .flat_map(|(_, held)| held.nodes())
+            .take(CLAIMS_TO_CHECK)
+            .map(|key| &self.nodes[key]);
+        let in_the_way = claimed
+            .filter(|node| judge(node) == Some(NodeCause::Reserved))
+            .find_map(|node| Some((node, node.claims.first()?)));
+        let Some((node, claim)) = in_the_way else { return placer.shortage(now) };
+        let why = if claim.is_urgent {
+            "which is owed it"
+        } else {
+            "which needs more and has waited long"
+        };
+        let detail = format!(
+            "{} has room for {}, but holds {} for {}, {why}",
+            node.name(),
+            placer.waiting.shape.resources,
+            claim.amounts,
+            claim.holder.app
+        );
+        let cause = Cause::new(WaitReason::Reserved, detail);
+        if claim.is_urgent { cause } else { cause.citing("scheduler.reserve_after".to_owned()) }
+    }
+}
+
+impl Explainer<'_> {
+    /// `None` for a request with nothing outstanding.
+    pub fn wait(&mut self, entry: &PendingRequest) -> Option<Wait> {
+        let Self { scheduler, app, now, .. } = *self;
+        let placer = scheduler.placer(app, entry)?;
+        let holder = Holder {
+            app: app.record.id,
+            request: scheduler.requests[app.record.id].leader(entry.key),
+        };
+        let cause = placer.obstacle().or_else(|| match self.gangs.get(&holder.request) {
+            Some(known) => known.clone(),
+            None if entry.is_in_gang() => self
+                .gangs
+                .entry(holder.request)
+                .or_insert(cause_of(scheduler, app, holder, &placer, now))
+                .clone(),
+            None => cause_of(scheduler, app, holder, &placer, now),
+        });
+        let cause = cause.unwrap_or_else(|| {
+            match scheduler.requests[holder.app].holding_back(entry.urgency()) {
+                Some(urgent) => {
+                    let detail = format!(
+                        "the more urgent request {} is waiting out its locality_wait",
+                        urgent.request.id
+                    );
+                    Cause::new(WaitReason::HeldBack, detail).set_by("priority")
+                }
+                None => Cause::new(
+                    WaitReason::Scheduling,
+                    "there is room, and its turn is about to come",
+                ),
+            }
+        });
+        Some(Wait { cause, since: placer.waiting.since, widens_at: placer.reach(now).widens_at })
+    }
+}
+
+/// What keeps a request, which some node could hold, from its next grant. Lasting causes come first.
+fn cause_of(
+    scheduler: &Scheduler,
+    app: &App,
+    holder: Holder,
+    placer: &Placer<'_>,
+    now: Timestamp,
+) -> Option<Cause> {
+    let (is_gang, held) = (placer.request.terms.gang.is_some(), scheduler.reservations.get(holder));
+    let party = || scheduler.party(app, holder.request, now);
+    let lasting = is_gang.then(|| gang_obstacle(party())).flatten();
+    if let Some(cause) = lasting.or_else(|| scheduler.pause_cause(app)) {
+        return Some(cause);
+    }
+    let shortage = match (scheduler.barrier(app, holder), held) {
+        (Some(barrier), _) => barrier.cause(&scheduler.queues),
+        _ if is_gang => gang_shortage(&party(), Some(holder))?,
+        (None, Some(held)) => {
+            placer.plan_holding(holder, held, now).err().map(|_| placer.shortage(now))?
+        }
+        (None, None) => {
+            placer.plan(now).err().map(|_| scheduler.shortage(placer, Some(holder), now))?
+        }
+    };
+    Some(held.and_then(|held| holding(scheduler, held, now)).unwrap_or(shortage))
+}
+
+fn holding(scheduler: &Scheduler, held: &Reservation, now: Timestamp) -> Option<Cause> {
+    let mut nodes: Vec<_> =
+        held.claims.keys().map(|(node, _)| scheduler.nodes[*node].name()).collect();
+    nodes.dedup();
+    let room =
+        format!("{} on {}", held.amounts, listed(nodes.first().map(|_| nodes.iter())?, SHOWN));
+    Some(match held.purpose {
+        Purpose::Starved { lapses_at } => {
+            let detail = format!(
+                "it holds {room}, and starts once the containers in its way have ended; it lets go in {}",
+                whole_seconds(lapses_at, now)
+            );
+            Cause::new(WaitReason::Reserving, detail).citing("scheduler.reserve_for".to_owned())
+        }
+        Purpose::Preempting { victims, deadline: Some(deadline) } if deadline > now => {
+            let noun = if victims == 1 { "container" } else { "containers" };
+            let detail = format!(
+                "it is owed {room}, for which {victims} {noun} will be preempted within {}",
+                whole_seconds(deadline, now)
+            );
+            Cause::new(WaitReason::Preempting, detail)
+                .citing("scheduler.preemption_grace".to_owned())
+        }
+        Purpose::Preempting { .. } => Cause::new(
+            WaitReason::Preempting,
+            format!("it is owed {room}, where containers are stopping"),
+        ),
+    })
+}
+
+fn whole_seconds(time: Timestamp, now: Timestamp) -> Span {
+    Span::from_secs(time.since(now).millis().div_ceil(1000))
+}
+
+/// Why a gang would not fit even in an empty cluster, if that is so.
+fn gang_obstacle(party: Party<'_>) -> Option<Cause> {
+    let party = party.widened();
+    let fitting = party.plan(Basis::Empty).err()?.len();
+    let (place, setting) = if party.is_on_one_rack() {
+        ("any one rack", "same_rack")
+    } else {
+        ("the nodes that it may use", "gang")
+    };
+    let detail = format!(
+        "its gang needs {} containers at once, and only {fitting} fit {place} even when empty; it waits until more nodes join",
+        party.containers()
+    );
+    Some(Cause::new(WaitReason::GangTooLarge, detail).set_by(setting))
+}
+
+fn gang_shortage(party: &Party<'_>, holder: Option<Holder>) -> Option<Cause> {
+    let fitting = party.plan(Basis::Free(holder)).err()?.len();
+    let (place, setting) =
+        if party.is_on_one_rack() { (" on one rack", "same_rack") } else { ("", "gang") };
+    let detail = format!(
+        "its gang needs {} containers at once{place}, and there is room for {fitting}",
+        party.containers()
+    );
+    Some(Cause::new(WaitReason::GangBusy, detail).set_by(setting))
+}
+
+/// The first `most` of a list that may be very long.
+pub fn listed(mut items: impl Iterator<Item = impl ToString>, most: usize) -> String {
+    let shown: Vec<String> = items.by_ref().take(most).map(|item| item.to_string()).collect();
+    match items.count() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}

@@ -1,0 +1,162 @@
+//! What the queues have to do with a wait, with the figures and the setting responsible.
+
+use creel_common::lifecycle::WaitReason;
+use creel_common::names::UserName;
+use creel_common::resources::Quota;
+
+use super::Cause;
+use crate::apps::App;
+use crate::queues::{Barrier, Cap, CapKind, Claimant, QueueTree};
+use crate::reactor::Pause;
+use crate::settings::queue_field;
+use crate::{MAX_UNACKNOWLEDGED_EVENTS, QueueKey, Scheduler};
+
+impl Barrier<'_> {
+    pub fn cause(&self, queues: &QueueTree) -> Cause {
+        let path = &queues[self.queue()].path;
+        match self {
+            Self::Partition { queue, partition } => Cause::new(
+                WaitReason::PartitionAccess,
+                format!("queue {path} may not use partition {partition}"),
+            )
+            .citing(queues.origin(*queue, "partitions", |settings| &settings.partitions)),
+            Self::Container { resource, most, asked, .. } => {
+                let detail = format!(
+                    "a container in queue {path} may have {resource} {} at most, and this asks for {}",
+                    resource.show(*most),
+                    resource.show(*asked)
+                );
+                Cause::new(WaitReason::MaxContainer, detail)
+                    .citing(queue_field(path, "max_container"))
+            }
+            Self::Cap { cap, who, resource, most, asked } => {
+                let (reason, holder, setting, quota) = describe(cap, who, queues);
+                let [most, asked, used, reserved] = [
+                    *most,
+                    *asked,
+                    cap.balance.allocated.get(resource),
+                    cap.balance.reserved.get(resource),
+                ]
+                .map(|amount| resource.show(amount));
+                let percentage = quota
+                    .filter(|quota| quota.fraction().is_some())
+                    .map(|quota| format!(", or {quota}"))
+                    .unwrap_or_default();
+                let has_reserved = cap.balance.reserved.get(resource) > 0;
+                let reserved = if has_reserved {
+                    format!(", {reserved} is reserved for requests that have waited long")
+                } else {
+                    String::new()
+                };
+                let detail = match self.is_lasting() {
+                    true => format!(
+                        "it needs {resource} {asked} at once, and the limit for {holder} is {most}{percentage}"
+                    ),
+                    false => format!(
+                        "the limit for {holder} is {resource} {most}{percentage}; {used} is in use{reserved}, and this needs {asked} more"
+                    ),
+                };
+                Cause::new(reason, detail).citing(setting)
+            }
+        }
+    }
+}
+
+/// A cap's reason, whom it binds, its setting, and that setting's value.
+fn describe(
+    cap: &Cap<'_>,
+    who: &Claimant<'_>,
+    queues: &QueueTree,
+) -> (WaitReason, String, String, Option<Quota>) {
+    let queue = &queues[cap.queue];
+    let (path, settings, Claimant { user, partition, .. }) = (&queue.path, &queue.settings, who);
+    match cap.kind {
+        CapKind::Total => {
+            (WaitReason::QueueMax, format!("queue {path}"), queue_field(path, "max"), None)
+        }
+        CapKind::Partition => {
+            let holder = if partition.is_default() {
+                format!("queue {path}")
+            } else {
+                format!("queue {path} in partition {partition}")
+            };
+            (
+                WaitReason::QueueMax,
+                holder,
+                queue.share_field(partition, "max", |share| share.max.is_some()),
+                settings.share_in(partition).max,
+            )
+        }
+        CapKind::User => {
+            let (setting, quota) = settings
+                .max_for_user
+                .get(user)
+                .map_or(("max_per_user", settings.max_per_user.as_ref()), |own| {
+                    ("max_for_user", Some(own))
+                });
+            (
+                WaitReason::UserMax,
+                format!("{user} in queue {path}"),
+                queue_field(path, setting),
+                quota.cloned(),
+            )
+        }
+        CapKind::Masters => {
+            let setting =
+                queues.origin(cap.queue, "max_am_share", |settings| &settings.max_am_share);
+            (
+                WaitReason::MaxAmShare,
+                format!("masters in queue {path}"),
+                setting,
+                Some(settings.am_share()),
+            )
+        }
+    }
+}
+
+impl Scheduler {
+    pub(crate) fn pause_cause(&self, app: &App) -> Option<Cause> {
+        let record = &app.record;
+        match self.pause(app)? {
+            Pause::QueueStopped => self.queues[app.queue].state.map(|(_, origin)| {
+                let path = &self.queues[origin].path;
+                Cause::new(
+                    WaitReason::QueueStopped,
+                    format!("queue {path} is stopped, and grants nothing"),
+                )
+                .citing(queue_field(path, "state"))
+            }),
+            Pause::Queued => self
+                .queues
+                .running_limit(app.queue, &record.user)
+                .map(|limit| self.running_limit_cause(limit, &record.user)),
+            Pause::Unacknowledged => {
+                let detail = format!(
+                    "{} events are unacknowledged, and grants pause at {MAX_UNACKNOWLEDGED_EVENTS}; send `ack`",
+                    app.unacknowledged()
+                );
+                Some(Cause::new(WaitReason::UnacknowledgedEvents, detail).set_by("ack"))
+            }
+        }
+    }
+
+    pub(crate) fn running_limit_cause(
+        &self,
+        (queue, most, is_users): (QueueKey, u32, bool),
+        user: &UserName,
+    ) -> Cause {
+        let (path, accounts) = (&self.queues[queue].path, &self.queues[queue].accounts);
+        let (running, whose, setting) = match is_users {
+            true => (
+                accounts.running_by_user.get(user).copied().unwrap_or(0),
+                format!(" of {user}'s"),
+                "max_running_apps_per_user",
+            ),
+            false => (accounts.running, String::new(), "max_running_apps"),
+        };
+        let noun = if running == 1 { "application" } else { "applications" };
+        let detail =
+            format!("queue {path} is running {running} {noun}{whose}, and its limit is {most}");
+        Cause::new(WaitReason::MaxRunningApps, detail).citing(queue_field(path, setting))
+    }
+}

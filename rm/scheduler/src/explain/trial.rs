@@ -1,0 +1,130 @@
+//! The dry run: where a request would land now, changing nothing.
+
+use std::sync::Arc;
+
+use creel_common::lifecycle::Warning;
+use creel_common::node::NodeDescription;
+use creel_common::problem::Problem;
+use creel_common::resource_request::{Ask, LocalityLevel, MAX_GANG_CONTAINERS};
+use creel_common::resources::Assignment;
+use creel_common::time::Timestamp;
+
+use super::{Cause, Census, gang_obstacle, gang_shortage};
+use crate::placement::{Basis, Member, Party, Plan};
+use crate::queues::{Barrier, Claimant};
+use crate::reactor::check_gang_size;
+use crate::requests::{NO_EXCLUSIONS, Occupancy, PendingRequest, Waiting};
+use crate::{Actor, RequestKey, Scheduler};
+
+#[derive(Debug)]
+pub struct Trial {
+    pub queue: String,
+    pub placements: Vec<TrialPlacement>,
+    /// Why the rest would wait.
+    pub cause: Option<Cause>,
+    pub widens_at: Option<Timestamp>,
+    pub census: Census,
+    pub warnings: Vec<Warning>,
+}
+
+#[derive(Debug)]
+pub struct TrialPlacement {
+    pub node: Arc<NodeDescription>,
+    pub locality: LocalityLevel,
+    pub assignment: Option<Arc<Assignment>>,
+}
+
+impl Scheduler {
+    /// As if a new application of the actor's asked it. It is refused where that would be.
+    pub fn dry_run(
+        &self,
+        ask: Ask,
+        queue: Option<&str>,
+        actor: &Actor,
+        now: Timestamp,
+    ) -> Result<Trial, Problem> {
+        let queue = self.queues.choose(queue, actor, &self.settings.queue_rules)?;
+        let mut entry = PendingRequest::new(RequestKey(0), ask.resolve(None)?);
+        let (terms, is_gang) = (entry.request.terms.clone(), entry.is_in_gang());
+        self.queues.check_terms(queue, &terms)?;
+        if is_gang {
+            check_gang_size(entry.request.count)?;
+        }
+        let count = entry.request.count.min(MAX_GANG_CONTAINERS);
+        entry.waiting = Some(Box::new(Waiting::new(&terms, now)));
+        let placer = || {
+            self.placer_with(&entry, &NO_EXCLUSIONS).ok_or_else(|| Problem::not_found("request"))
+        };
+        let party = |count| {
+            Ok::<_, Problem>(Party::new(self, vec![Member::new(entry.key, placer()?, count, now)]))
+        };
+
+        let who = Claimant {
+            queue,
+            user: &actor.identity.user,
+            partition: &terms.partition,
+            is_master: false,
+        };
+        let barrier = |count| self.queues.cap_barrier(who, &terms.resources.times(count), false);
+        let queued = self
+            .queues
+            .running_limit(queue, who.user)
+            .map(|limit| self.running_limit_cause(limit, who.user));
+        let allowed = if queued.is_some() {
+            0
+        } else {
+            (1..=count).take_while(|count| barrier(*count).is_none()).count() as u64
+        };
+        let mut plans = party(allowed)?.plan(Basis::Free(None)).unwrap_or_else(|some| some);
+        let (placer, placed) = (placer()?, plans.len() as u64);
+        let cause = if placed == count {
+            None
+        } else if let Some(cause) = placer
+            .obstacle()
+            .or(if is_gang { gang_obstacle(party(count)?) } else { None })
+            .or(queued)
+        {
+            Some(cause)
+        } else if is_gang {
+            barrier(count)
+                .map(|barrier| barrier.cause(&self.queues))
+                .or(gang_shortage(&party(count)?, None))
+        } else if placed == allowed {
+            barrier(placed + 1).as_ref().map(|barrier: &Barrier<'_>| barrier.cause(&self.queues))
+        } else {
+            // Those that were placed count towards its maxima.
+            let mut occupancy = Occupancy::default();
+            plans.iter().for_each(|(_, plan)| occupancy.add(&self.nodes[plan.node]));
+            let cause = self.shortage(&placer.occupying(&occupancy), None, now);
+            Some(if placed == 0 {
+                cause
+            } else {
+                Cause {
+                    detail: format!("after the first {placed}, {}", before_totals(&cause)),
+                    ..cause
+                }
+            })
+        };
+        if is_gang && cause.is_some() {
+            plans.clear();
+        }
+        let placement = |(_, Plan { node, locality, assignment })| TrialPlacement {
+            node: self.nodes[node].description().clone(),
+            locality,
+            assignment,
+        };
+        Ok(Trial {
+            queue: self.queues[queue].path.clone(),
+            placements: plans.into_iter().map(placement).collect(),
+            widens_at: placer.reach(now).widens_at.filter(|_| cause.is_some()),
+            cause,
+            census: placer.census(None, now),
+            warnings: placer.warnings(),
+        })
+    }
+}
+
+/// What is free in all is the figure from before the trial, so it is left out.
+fn before_totals(cause: &Cause) -> &str {
+    cause.detail.split_once("; all nodes").map_or(&cause.detail, |(start, _)| start)
+}

@@ -1,0 +1,136 @@
+//! Finds nodes for a shape, through the smallest index that has them all.
+
+use creel_common::names::Rack;
+use creel_common::resources::{Resource, Resources};
+use creel_common::sharing::Partition;
+
+use super::fit_tree::{FitTree, in_order};
+use super::pools::Selector;
+use super::{Measure, Node, Nodes, Rank};
+use crate::requests::{Exclusions, Place, Shape};
+
+impl Nodes {
+    /// Of the labels and custom resources that `shape` needs, the one that fewest nodes have.
+    fn rarest_need(&self, shape: &Shape) -> Option<Selector> {
+        let labels = shape.labels.iter().cloned().map(Selector::Label);
+        let resources = shape.resources.custom_names().cloned().map(Selector::Resource);
+        labels.chain(resources).min_by_key(|selector| self.pools.size(selector))
+    }
+
+    /// Builds the pool for `shape`, where that would spare searches most of the cluster.
+    pub fn index_for(&mut self, shape: &Shape) {
+        let Some(selector) = self.rarest_need(shape) else { return };
+        if (1..=self.running() / 2).contains(&self.pools.size(&selector))
+            && self.pools.build(&selector)
+        {
+            for node in self
+                .nodes
+                .iter_mut()
+                .filter(|node| node.is_running() && node.selectors().contains(&selector))
+            {
+                node.take_seat(&mut self.pools, &selector);
+            }
+        }
+    }
+
+    /// Indexes that between them have every node, in `rack` or anywhere, that `shape` could fit.
+    fn trees<'a>(
+        &'a self,
+        rack: Option<&Rack>,
+        shape: &Shape,
+        measure: Measure,
+    ) -> impl Iterator<Item = &'a FitTree> + use<'a> {
+        let own = Selector::Partition(shape.partition.clone());
+        let lends = shape.partition.is_default() && !self.shared.is_empty();
+        let (selector, with_lenders) = match (self.rarest_need(shape), rack) {
+            (Some(rarest), _) if self.pools.size(&rarest) == 0 => (rarest, false),
+            (_, Some(rack)) => (Selector::Rack(rack.clone()), false),
+            (Some(rarest), None)
+                if self.pools.tree(&rarest, measure).is_some()
+                    && (lends || self.pools.size(&rarest) < self.pools.size(&own)) =>
+            {
+                (rarest, false)
+            }
+            _ => (own, lends),
+        };
+        let lenders =
+            self.shared.iter().take_while(move |_| with_lenders).cloned().map(Selector::Partition);
+        std::iter::once(selector)
+            .chain(lenders)
+            .filter_map(move |selector| self.pools.tree(&selector, measure))
+    }
+
+    /// The best node, in `rack` or anywhere, that `shape` fits and `accept` agrees to.
+    pub fn best(
+        &self,
+        rack: Option<&Rack>,
+        shape: &Shape,
+        measure: Measure,
+        accept: impl Fn(&Node) -> bool,
+    ) -> Option<Rank> {
+        let accept = |key| self[key].fits(shape, measure) && accept(&self[key]);
+        self.trees(rack, shape, measure)
+            .filter_map(|tree| tree.best(shape.resources.built_in(), &accept))
+            .min()
+    }
+
+    /// Best first, the nodes in `racks`, or anywhere, that `shape` might fit and that measure at least `least`.
+    pub fn ranked<'a>(
+        &'a self,
+        racks: Option<&[&Rack]>,
+        shape: &Shape,
+        measure: Measure,
+        least: &Resources,
+    ) -> impl Iterator<Item = &'a Node> + use<'a> {
+        let trees = match racks {
+            Some(racks) => {
+                racks.iter().flat_map(|rack| self.trees(Some(rack), shape, measure)).collect()
+            }
+            None => self.trees(None, shape, measure).collect(),
+        };
+        in_order(trees, least.built_in()).map(|key| &self[key])
+    }
+
+    /// Whether any node of `place` that is not in `blacklist` has room for `shape` now.
+    pub fn has_room(&self, place: &Place, shape: &Shape, blacklist: &Exclusions) -> bool {
+        let accept = |node: &Node| !blacklist.covers(node);
+        match place {
+            Place::Host(stem) => {
+                let mut nodes = self.directory.with_stem(stem).iter().map(|key| &self[*key]);
+                nodes.any(|node| node.fits(shape, Measure::Free) && accept(node))
+            }
+            Place::Rack(rack) => self.best(Some(rack), shape, Measure::Free, accept).is_some(),
+            Place::Anywhere => self.best(None, shape, Measure::Free, accept).is_some(),
+            Place::NewNode => false,
+            // Only trying the next request can tell.
+            Place::Queue(_) => true,
+        }
+    }
+
+    /// The node with most of `resource` among those that serve `partition`.
+    pub fn largest(&self, partition: &Partition, resource: &Resource) -> Option<&Node> {
+        let mut shape = Shape { partition: partition.clone(), ..Shape::default() };
+        let mut largest = None;
+        // Bisecting on the index spares a scan for each request that is too large.
+        let (mut low, mut high) = (0, self.capacity.get(resource));
+        while low <= high {
+            let middle = low + (high - low) / 2;
+            shape.resources.set(resource, middle);
+            let has_enough = |key| {
+                self[key].serves(partition) && self[key].ledger.capacity().get(resource) >= middle
+            };
+            match self
+                .trees(None, &shape, Measure::Capacity)
+                .find_map(|tree| tree.best(shape.resources.built_in(), &has_enough))
+            {
+                Some(Rank { node, .. }) => {
+                    (largest, low) =
+                        (Some(&self[node]), self[node].ledger.capacity().get(resource) + 1)
+                }
+                None if middle == 0 => break,
+                None => high = middle - 1,
+            }
+        }
+        largest
+    }
+}

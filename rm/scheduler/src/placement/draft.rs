@@ -1,0 +1,223 @@
+//! Places many containers on paper, each seeing the room that those before it took.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+use std::sync::Arc;
+
+use creel_common::names::Rack;
+use creel_common::resource_request::LocalityLevel;
+use creel_common::resources::Resources;
+use creel_common::time::Timestamp;
+
+use super::{Member, Plan, Stage};
+use crate::nodes::{Ledger, Measure, Node, Rank};
+use crate::reservations::Holder;
+use crate::{NodeKey, Scheduler};
+
+/// A reservation looks this far down the ranking for nodes that will empty soon.
+const NODES_TO_COMPARE: usize = 256;
+
+/// The room that a draft starts from.
+#[derive(Debug, Clone, Copy)]
+pub enum Basis<'a> {
+    /// What is free now, and what is reserved for this holder.
+    Free(Option<Holder>),
+    /// What will be free once today's tasks have ended, on nodes other than `shunned`.
+    ///
+    /// Masters and earlier reservations stay. So all reservations can fill at once, and none waits
+    /// for a master that in turn waits for it.
+    Lasting { shunned: &'a BTreeSet<NodeKey>, now: Timestamp },
+    /// Whole nodes.
+    Empty,
+}
+
+struct Page {
+    ledger: Ledger,
+    drafted: Resources,
+}
+
+pub(super) struct Draft<'a> {
+    scheduler: &'a Scheduler,
+    basis: Basis<'a>,
+    rack: Option<&'a Rack>,
+    /// It fills each node before the next, which leaves fewer gaps between mixed sizes.
+    packs: bool,
+    pages: BTreeMap<NodeKey, Page>,
+}
+
+impl<'a> Draft<'a> {
+    pub fn new(
+        scheduler: &'a Scheduler,
+        basis: Basis<'a>,
+        rack: Option<&'a Rack>,
+        packs: bool,
+    ) -> Self {
+        let mut draft = Self { scheduler, basis, rack, packs, pages: BTreeMap::new() };
+        // The indexes show these as full.
+        if let Basis::Free(Some(holder)) = basis {
+            for key in scheduler
+                .reservations
+                .get(holder)
+                .into_iter()
+                .flat_map(|reservation| reservation.nodes())
+            {
+                draft.page(&scheduler.nodes[key]);
+            }
+        }
+        draft
+    }
+
+    fn page(&mut self, node: &Node) -> &mut Page {
+        let Self { scheduler, basis, pages, .. } = self;
+        pages.entry(node.key).or_insert_with(|| {
+            let mut ledger = if let Basis::Free(_) = basis {
+                node.ledger.clone()
+            } else {
+                node.ledger.emptied()
+            };
+            match basis {
+                Basis::Free(holder) => ledger.set_reserved(node.reserved_before(*holder)),
+                Basis::Lasting { .. } => {
+                    let masters = scheduler.containers_on(node).filter(|held| held.is_master());
+                    masters.for_each(|held| ledger.take(held.size(), held.assignment()));
+                    ledger.set_reserved(node.reserved_before(None));
+                }
+                Basis::Empty => {}
+            }
+            Page { ledger, drafted: Resources::NONE }
+        })
+    }
+
+    /// Puts one container on `node`, if it has room.
+    pub fn take(&mut self, node: &Node, size: &Resources, locality: LocalityLevel) -> Option<Plan> {
+        let page = Some(self.page(node)).filter(|page| page.ledger.has_room(size))?;
+        let assignment = page.ledger.choose(size);
+        page.ledger.take(size, assignment.as_ref());
+        page.drafted.add(size);
+        Some(Plan { node: node.key, locality, assignment: assignment.map(Arc::new) })
+    }
+
+    /// As many of a member's containers as have room, each at the closest level that does.
+    pub fn fill(&mut self, member: &Member<'a>) -> Vec<Plan> {
+        let (placer, count) = (&member.placer, member.count as usize);
+        let (size, nodes) = (&placer.waiting.shape.resources, &self.scheduler.nodes);
+        let mut occupancy = placer
+            .occupancy
+            .filter(|_| !matches!(self.basis, Basis::Empty))
+            .cloned()
+            .unwrap_or_default();
+        let mut plans = Vec::new();
+        for level in placer.levels().take_while(|level| *level <= member.widest) {
+            let (mut candidates, mut seen) = (self.candidates(member, level), BTreeSet::new());
+            let mut open = BinaryHeap::new();
+            while plans.len() < count {
+                let Some(Reverse((_, Rank { node, .. }))) = open.pop() else {
+                    // Each container needs one node at most, so only that many are brought in at a time.
+                    let least =
+                        if let Basis::Lasting { .. } = self.basis { NODES_TO_COMPARE } else { 1 };
+                    let wanted = (count - plans.len()).max(least) + self.pages.len();
+                    for node in candidates.by_ref().filter(|node| seen.insert(node.key)) {
+                        if self.is_usable(member, node)
+                            && placer.is_below_maxima(&occupancy, node, Stage::Room)
+                        {
+                            open.push(Reverse(self.rank(node, size)));
+                        }
+                        if open.len() == wanted {
+                            break;
+                        }
+                    }
+                    if open.is_empty() { break } else { continue }
+                };
+                let node = &nodes[node];
+                if placer.is_below_maxima(&occupancy, node, Stage::Room)
+                    && let Some(plan) = self.take(node, size, level)
+                {
+                    plans.push(plan);
+                    occupancy.add(node);
+                    open.push(Reverse(self.rank(node, size)));
+                }
+            }
+        }
+        plans
+    }
+
+    /// Nodes at `level`, perhaps with repeats: those that the draft has changed, then the rest by rank.
+    fn candidates(
+        &self,
+        member: &Member<'a>,
+        level: LocalityLevel,
+    ) -> Box<dyn Iterator<Item = &'a Node> + 'a> {
+        let (placer, nodes) = (&member.placer, &self.scheduler.nodes);
+        let racks: Option<Vec<&Rack>> = match level {
+            LocalityLevel::Node => return Box::new(placer.named_nodes()),
+            LocalityLevel::Rack => Some(
+                placer
+                    .racks()
+                    .into_iter()
+                    .filter(|rack| self.rack.is_none_or(|only| only == *rack))
+                    .collect(),
+            ),
+            LocalityLevel::Any => self.rack.map(|rack| vec![rack]),
+        };
+        let shape = &placer.waiting.shape;
+        let (measure, least) = match self.basis {
+            Basis::Free(_) => (Measure::Free, &shape.resources),
+            Basis::Lasting { .. } => (Measure::Free, const { &Resources::NONE }),
+            Basis::Empty => (Measure::Capacity, &shape.resources),
+        };
+        let is_at_level =
+            |node: &&Node| racks.as_ref().is_none_or(|racks| racks.contains(&node.rack()));
+        let changed: Vec<&Node> =
+            self.pages.keys().map(|key| &nodes[*key]).filter(is_at_level).collect();
+        Box::new(changed.into_iter().chain(nodes.ranked(racks.as_deref(), shape, measure, least)))
+    }
+
+    fn is_usable(&mut self, member: &Member<'_>, node: &Node) -> bool {
+        let shape = &member.placer.waiting.shape;
+        if !member.placer.suits(node) || self.rack.is_some_and(|rack| rack != node.rack()) {
+            return false;
+        }
+        match (self.basis, self.pages.get(&node.key)) {
+            // Borrowed room is not held against those whose partition it is.
+            (Basis::Lasting { shunned, .. }, _) => {
+                node.partition == shape.partition
+                    && !shunned.contains(&node.key)
+                    && self.page(node).ledger.has_room(&shape.resources)
+            }
+            (_, Some(page)) => page.ledger.has_room(&shape.resources),
+            (Basis::Free(_), None) => node.ledger.has_room(&shape.resources),
+            (Basis::Empty, None) => true,
+        }
+    }
+
+    /// The least goes first.
+    fn rank(&self, node: &Node, size: &Resources) -> (u32, Rank) {
+        let drafted =
+            self.pages.get(&node.key).map_or(const { &Resources::NONE }, |page| &page.drafted);
+        match self.basis {
+            _ if self.packs => (u32::from(drafted.is_zero()), node.rank()),
+            Basis::Lasting { now, .. } => {
+                (self.delay(node, &drafted.plus(size), now), node.rank_with(drafted))
+            }
+            Basis::Free(_) | Basis::Empty => (0, node.rank_with(drafted)),
+        }
+    }
+
+    /// How long `need` may have to wait on `node`, as a power of two. A container that has run long,
+    /// such as a service, is taken to be the kind that goes on.
+    fn delay(&self, node: &Node, need: &Resources, now: Timestamp) -> u32 {
+        let need = need.plus(node.ledger.reserved());
+        let mut free = node.ledger.capacity().minus(&node.ledger.held().amounts);
+        let mut tasks: Vec<_> =
+            self.scheduler.containers_on(node).filter(|held| !held.is_master()).collect();
+        tasks.sort_by_key(|held| Reverse(held.container.grant.at));
+        let in_the_way = tasks.into_iter().take_while(|held| {
+            let is_short = !free.holds(&need);
+            free.add(held.size());
+            is_short
+        });
+        in_the_way.last().map_or(0, |oldest| {
+            1 + (now.since(oldest.container.grant.at).millis() / 1000 + 1).ilog2()
+        })
+    }
+}

@@ -1,0 +1,182 @@
+//! Places requests that are granted together: a gang, or one container by itself.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+
+use creel_common::names::Rack;
+use creel_common::resource_request::LocalityLevel;
+use creel_common::resources::Resources;
+use creel_common::time::Timestamp;
+
+use super::draft::{Basis, Draft};
+use super::{Placer, Plan};
+use crate::apps::App;
+use crate::nodes::Measure;
+use crate::requests::Parking;
+use crate::reservations::Holder;
+use crate::{RequestKey, Scheduler};
+
+/// Each container, with the request that it is for.
+pub type Plans = Vec<(RequestKey, Plan)>;
+
+/// One request of a party.
+pub struct Member<'a> {
+    pub key: RequestKey,
+    pub placer: Placer<'a>,
+    pub count: u64,
+    pub widest: LocalityLevel,
+    pub widens_at: Option<Timestamp>,
+}
+
+impl<'a> Member<'a> {
+    pub fn new(key: RequestKey, placer: Placer<'a>, count: u64, now: Timestamp) -> Self {
+        let reach = placer.reach(now);
+        Self { key, placer, count, widest: reach.widest, widens_at: reach.widens_at }
+    }
+
+    pub fn size(&self) -> &'a Resources {
+        &self.placer.waiting.shape.resources
+    }
+}
+
+/// The containers that one grant would give.
+pub struct Party<'a> {
+    scheduler: &'a Scheduler,
+    /// The hardest to place come first.
+    pub members: Vec<Member<'a>>,
+}
+
+impl Scheduler {
+    pub(crate) fn party<'a>(&'a self, app: &'a App, key: RequestKey, now: Timestamp) -> Party<'a> {
+        let together = self.requests[app.record.id].together_with(key);
+        Party::new(
+            self,
+            together
+                .filter_map(|entry| {
+                    Some(Member::new(entry.key, self.placer(app, entry)?, entry.at_once(), now))
+                })
+                .collect(),
+        )
+    }
+}
+
+impl<'a> Party<'a> {
+    pub fn new(scheduler: &'a Scheduler, mut members: Vec<Member<'a>>) -> Self {
+        members.sort_by_cached_key(|member| {
+            let share = member.size().dominant_share(scheduler.nodes.capacity());
+            (
+                member.placer.final_level(),
+                Reverse(member.placer.waiting.shape.labels.len()),
+                Reverse(share.to_bits()),
+            )
+        });
+        Self { scheduler, members }
+    }
+
+    pub fn containers(&self) -> u64 {
+        self.members.iter().map(|member| member.count).sum()
+    }
+
+    pub fn is_on_one_rack(&self) -> bool {
+        self.members.iter().any(|member| {
+            member.placer.request.terms.gang.as_ref().is_some_and(|gang| gang.same_rack)
+        })
+    }
+
+    /// As it will be once every locality wait is over.
+    pub fn widened(mut self) -> Self {
+        self.members.iter_mut().for_each(|member| member.widest = member.placer.final_level());
+        self
+    }
+
+    /// A plan for every container, in order of request, or else the most that could be placed.
+    ///
+    /// With one size that is exact. Mixed sizes are spread and then packed, which can miss a tight fit.
+    pub fn plan(&self, basis: Basis<'a>) -> Result<Plans, Plans> {
+        let styles: &[bool] = if self.members.len() > 1 { &[false, true] } else { &[false] };
+        let mut most = Vec::new();
+        for rack in self.racks(basis) {
+            for packs in styles {
+                let mut draft = Draft::new(self.scheduler, basis, rack, *packs);
+                let placed = self.members.iter().flat_map(|member| {
+                    draft.fill(member).into_iter().map(|plan| (member.key, plan))
+                });
+                let mut plans: Vec<_> = placed.collect();
+                plans.sort_by_key(|(key, _)| *key);
+                if plans.len() as u64 == self.containers() {
+                    return Ok(plans);
+                }
+                most = std::cmp::max_by_key(most, plans, Vec::len);
+            }
+        }
+        match basis {
+            Basis::Free(Some(holder)) => self.as_reserved(holder).ok_or(most),
+            _ => Err(most),
+        }
+    }
+
+    /// Each container just where its room is held, if all of that is free.
+    fn as_reserved(&self, holder: Holder) -> Option<Plans> {
+        let mut draft = Draft::new(self.scheduler, Basis::Free(Some(holder)), None, false);
+        let mut plans = Vec::new();
+        for ((node, key), count) in &self.scheduler.reservations.get(holder)?.claims {
+            let (member, node) = (
+                self.members.iter().find(|member| member.key == *key)?,
+                &self.scheduler.nodes[*node],
+            );
+            for _ in 0..*count {
+                plans.push((
+                    *key,
+                    draft.take(node, member.size(), member.placer.locality_of(node))?,
+                ));
+            }
+        }
+        plans.sort_by_key(|(key, _)| *key);
+        (plans.len() as u64 == self.containers()).then_some(plans)
+    }
+
+    /// The racks to try in turn: those that it names, then the rest. Just `None` if it may span racks.
+    pub fn racks(&self, basis: Basis<'_>) -> Vec<Option<&'a Rack>> {
+        let Some(first) = self.members.first().filter(|_| self.is_on_one_rack()) else {
+            return vec![None];
+        };
+        let nodes = &self.scheduler.nodes;
+        let (least, holder) = match basis {
+            Basis::Free(holder) => (first.size(), holder),
+            _ => (const { &Resources::NONE }, None),
+        };
+        let reserved = holder
+            .and_then(|holder| self.scheduler.reservations.get(holder))
+            .into_iter()
+            .flat_map(|held| held.nodes());
+        let others = reserved.map(|key| &nodes[key]).chain(nodes.ranked(
+            None,
+            &first.placer.waiting.shape,
+            Measure::Free,
+            least,
+        ));
+        let named_nodes = self
+            .members
+            .iter()
+            .flat_map(|member| member.placer.named_nodes())
+            .map(|node| node.rack());
+        let named_racks = self.members.iter().flat_map(|member| member.placer.racks());
+        let mut seen = BTreeSet::new();
+        named_nodes
+            .chain(named_racks)
+            .chain(others.map(|node| node.rack()))
+            .filter(|rack| seen.insert(*rack))
+            .map(Some)
+            .collect()
+    }
+
+    /// What each member waits for, most urgent first.
+    pub fn parkings(&self, now: Timestamp) -> Vec<(RequestKey, Parking)> {
+        let mut members: Vec<&Member<'_>> = self.members.iter().collect();
+        members.sort_by_key(|member| (member.placer.request.terms.priority, member.key));
+        members
+            .into_iter()
+            .map(|member| (member.key, member.placer.parking(&member.placer.reach(now))))
+            .collect()
+    }
+}

@@ -1,0 +1,169 @@
+//! One partition as it will be once a pass's victims have gone and its requests run.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+
+use creel_common::names::UserName;
+use creel_common::resources::{Assignment, Resource, Resources};
+use creel_common::sharing::Partition;
+
+use super::victims::Victim;
+use crate::nodes::{Ledger, Node};
+use crate::queues::{Cap, CapKind, Claimant, QueueTree};
+use crate::{ContainerKey, NodeKey, QueueKey, RequestKey, Scheduler};
+
+/// One change to the books, which can be undone.
+pub(super) enum Entry<'a> {
+    Evict(Rc<Victim<'a>>),
+    Seat { node: NodeKey, request: RequestKey, size: &'a Resources, assignment: Option<Assignment> },
+}
+
+pub(super) struct Books<'a> {
+    pub scheduler: &'a Scheduler,
+    pub partition: &'a Partition,
+    /// Some of its nodes run containers that asked for no partition.
+    pub has_borrowers: bool,
+    ledgers: BTreeMap<NodeKey, Ledger>,
+    evicted: BTreeSet<ContainerKey>,
+    /// What each queue will hold.
+    kept: BTreeMap<QueueKey, Resources>,
+    /// What the pass gives each user in each queue, or with no user, its masters.
+    given: BTreeMap<(QueueKey, Option<&'a UserName>), Resources>,
+    pub entries: Vec<Entry<'a>>,
+}
+
+impl<'a> Books<'a> {
+    pub fn new(scheduler: &'a Scheduler, partition: &'a Partition) -> Self {
+        let Scheduler { nodes, queues, .. } = scheduler;
+        let own = &queues[QueueTree::ROOT].accounts.in_partition(partition).allocated;
+        let has_borrowers = nodes.is_shared(partition) && nodes.held_in(partition) != *own;
+        let (ledgers, evicted, kept, given, entries) = Default::default();
+        let mut books =
+            Self { scheduler, partition, has_borrowers, ledgers, evicted, kept, given, entries };
+        for app in scheduler.apps.values() {
+            if let Some(stake) = app.stakes.get(partition).filter(|stake| !stake.stopping.is_zero())
+            {
+                books.change_kept(app.queue, |kept| kept.subtract(&stake.stopping));
+            }
+        }
+        books
+    }
+
+    fn allocated(&self, queue: QueueKey) -> &'a Resources {
+        &self.scheduler.queues[queue].accounts.in_partition(self.partition).allocated
+    }
+
+    pub fn kept(&self, queue: QueueKey) -> &Resources {
+        self.kept.get(&queue).unwrap_or(self.allocated(queue))
+    }
+
+    fn change_kept(&mut self, queue: QueueKey, change: impl Fn(&mut Resources)) {
+        for key in self.scheduler.queues.lineage(queue) {
+            let allocated = self.allocated(key);
+            change(self.kept.entry(key).or_insert_with(|| allocated.clone()));
+        }
+    }
+
+    /// Of `queue` and those above it, the ones whose guarantee has room for `need`.
+    pub fn entitled(&self, queue: QueueKey, need: &Resources) -> Vec<QueueKey> {
+        let queues = &self.scheduler.queues;
+        let may_take_back = |key: &QueueKey| {
+            *key != QueueTree::ROOT && queues[*key].settings.preempt != Some(false)
+        };
+        queues
+            .lineage(queue)
+            .filter(may_take_back)
+            .filter(|key| queues.guarantee(*key, self.partition).covers(self.kept(*key), need))
+            .collect()
+    }
+
+    /// With no reservations, and without the containers that are already stopping.
+    pub fn ledger(&mut self, node: &Node) -> &mut Ledger {
+        let scheduler = self.scheduler;
+        self.ledgers.entry(node.key).or_insert_with(|| {
+            let mut ledger = node.ledger.clone();
+            ledger.set_reserved(Resources::NONE);
+            let stopping = scheduler.containers_on(node).filter(|held| held.is_stopping());
+            stopping.for_each(|held| ledger.give_back(held.size(), held.assignment()));
+            ledger
+        })
+    }
+
+    pub fn is_evicted(&self, victim: &Victim<'_>) -> bool {
+        self.evicted.contains(&victim.id)
+    }
+
+    /// A limit that `need` would pass, and the resource.
+    pub fn exceeded_cap(
+        &self,
+        who: Claimant<'a>,
+        need: &Resources,
+    ) -> Option<(Cap<'a>, &'a Resource)> {
+        self.scheduler.queues.caps(who).find_map(|cap| {
+            let given = |user| {
+                cap.balance
+                    .allocated
+                    .plus(self.given.get(&(cap.queue, user)).unwrap_or(const { &Resources::NONE }))
+            };
+            let used = match cap.kind {
+                CapKind::Partition | CapKind::Total => cap
+                    .balance
+                    .allocated
+                    .minus(self.allocated(cap.queue))
+                    .plus(self.kept(cap.queue)),
+                CapKind::User => given(Some(who.user)),
+                CapKind::Masters => given(None),
+            };
+            Some((cap, cap.limit.exceeded_by(&used, need)?.0))
+        })
+    }
+
+    /// Counts a grant that is now certain against its queues.
+    pub fn charge(&mut self, who: Claimant<'a>, need: &Resources) {
+        self.change_kept(who.queue, |kept| kept.add(need));
+        let users = self.scheduler.queues.lineage(who.queue).map(|key| (key, Some(who.user)));
+        users
+            .chain(who.is_master.then_some((who.queue, None)))
+            .for_each(|key| self.given.entry(key).or_default().add(need));
+    }
+
+    pub fn enter(&mut self, entry: Entry<'a>) {
+        self.apply(&entry, true);
+        self.entries.push(entry);
+    }
+
+    /// Undoes the entries after the first `kept`.
+    pub fn undo(&mut self, kept: usize) {
+        self.entries.split_off(kept).iter().rev().for_each(|entry| self.apply(entry, false));
+    }
+
+    fn apply(&mut self, entry: &Entry<'a>, is_forward: bool) {
+        let nodes = &self.scheduler.nodes;
+        let mut change = |node: NodeKey,
+                          size: &Resources,
+                          assignment: Option<&Assignment>,
+                          takes: bool| {
+            let ledger = self.ledger(&nodes[node]);
+            if takes { ledger.take(size, assignment) } else { ledger.give_back(size, assignment) }
+        };
+        match entry {
+            Entry::Seat { node, size, assignment, .. } => {
+                change(*node, size, assignment.as_ref(), is_forward)
+            }
+            Entry::Evict(victim) => {
+                for held in &victim.containers {
+                    change(held.container.grant.node, held.size(), held.assignment(), !is_forward);
+                }
+                if is_forward {
+                    self.evicted.insert(victim.id)
+                } else {
+                    self.evicted.remove(&victim.id)
+                };
+                if !victim.is_borrower {
+                    let operation = if is_forward { Resources::subtract } else { Resources::add };
+                    self.change_kept(victim.queue, |kept| operation(kept, &victim.total));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,264 @@
+//! Which containers may be preempted, what each costs, and the cheapest set that clears a node.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::iter::Sum;
+use std::rc::Rc;
+
+use creel_common::resources::Resources;
+
+use super::search::{Search, Seeker};
+use crate::nodes::{Ledger, Node};
+use crate::occupants::Occupant;
+use crate::{ContainerKey, NodeKey, QueueKey};
+
+/// What preempting would lose. The fields are in order of importance.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Cost {
+    masters: u32,
+    /// Containers of applications that outrank another in their queue.
+    favoured: u32,
+    /// Dominant share by time run.
+    work: u64,
+    containers: u32,
+    /// Those that have notice count only here and below, so that a plan keeps to its victims.
+    in_grace: u32,
+    out_of_grace: u32,
+}
+
+impl Cost {
+    /// Without the work lost, which a closer node is allowed to outweigh.
+    pub fn roughly(self) -> Self {
+        Self { work: 0, ..self }
+    }
+}
+
+impl Sum for Cost {
+    fn sum<I: Iterator<Item = Self>>(costs: I) -> Self {
+        costs.fold(Self::default(), |sum, cost| Self {
+            masters: sum.masters + cost.masters,
+            favoured: sum.favoured + cost.favoured,
+            work: sum.work.saturating_add(cost.work),
+            containers: sum.containers + cost.containers,
+            in_grace: sum.in_grace + cost.in_grace,
+            out_of_grace: sum.out_of_grace + cost.out_of_grace,
+        })
+    }
+}
+
+/// A container or, since they go together, the live members of its gang.
+#[derive(Debug)]
+pub(super) struct Victim<'a> {
+    /// Its own key, or that of its gang's first container.
+    pub id: ContainerKey,
+    pub queue: QueueKey,
+    /// It asked for no partition, so no guarantee here protects it.
+    pub is_borrower: bool,
+    pub containers: Vec<Occupant<'a>>,
+    pub total: Resources,
+    pub cost: Cost,
+}
+
+impl Victim<'_> {
+    /// Of equals, the last granted goes first.
+    pub fn order(&self) -> (Cost, Reverse<ContainerKey>) {
+        (self.cost, Reverse(self.id))
+    }
+}
+
+/// The victims that make room for one container on one node.
+pub(super) struct Clearing<'a> {
+    pub node: NodeKey,
+    pub cost: Cost,
+    pub victims: Vec<Rc<Victim<'a>>>,
+}
+
+/// A victim, and those of its containers that are on the node in question.
+type Candidate<'a> = (Rc<Victim<'a>>, Vec<Occupant<'a>>);
+
+impl<'a> Search<'a> {
+    pub(super) fn victim(&mut self, held: Occupant<'a>) -> Rc<Victim<'a>> {
+        let (app, key) = (held.app, held.key());
+        let numbers =
+            app.gang_of(key.number).map_or(key.number..key.number + 1, |(numbers, _)| numbers);
+        let id = ContainerKey { number: numbers.start, ..key };
+        if let Some(known) = self.victims.get(&id) {
+            return known.clone();
+        }
+        let members = app
+            .containers
+            .range(numbers)
+            .map(|(_, container)| self.books.scheduler.occupant(app, container));
+        let containers: Vec<Occupant<'a>> = members.filter(|held| !held.is_stopping()).collect();
+        let victim = Rc::new(Victim {
+            id,
+            queue: app.queue,
+            is_borrower: held.terms.partition != *self.books.partition,
+            total: containers.iter().fold(Resources::NONE, |total, held| total.plus(held.size())),
+            cost: containers.iter().map(|held| self.cost_of(held)).sum(),
+            containers,
+        });
+        self.victims.insert(id, victim.clone());
+        victim
+    }
+
+    fn cost_of(&self, held: &Occupant<'_>) -> Cost {
+        const PARTS_OF_CLUSTER: f64 = 1e9;
+        let scheduler = self.books.scheduler;
+        if let Some(notice) = scheduler.preemption.notices.get(&held.key()) {
+            let is_due = notice.deadline <= self.now;
+            return Cost {
+                in_grace: u32::from(!is_due),
+                out_of_grace: u32::from(is_due),
+                ..Cost::default()
+            };
+        }
+        // A master may take all of its application's work with it.
+        let at_stake = if held.is_master() { &held.app.allocated } else { held.size() };
+        let seconds = held.container.launch.as_ref().map_or(0.0, |_| {
+            1.0 + self.now.since(held.container.grant.at).duration().as_secs_f64()
+        });
+        Cost {
+            masters: held.is_master().into(),
+            favoured: self
+                .lowest_priorities
+                .get(&held.app.queue)
+                .is_some_and(|lowest| held.app.record.priority > *lowest)
+                .into(),
+            work: (at_stake.dominant_share(scheduler.nodes.capacity()) * PARTS_OF_CLUSTER * seconds)
+                as u64,
+            containers: 1,
+            ..Cost::default()
+        }
+    }
+
+    /// Whether the seeker may have `size` of what `queue` holds, where `held` is what each queue would
+    /// be left with. Below the point where their paths part, the seeker's branch must be within its
+    /// guarantee, and `size` must be beyond the guarantee of every queue on the other.
+    pub(super) fn outranks(
+        &self,
+        seeker: &Seeker<'_>,
+        queue: QueueKey,
+        size: &Resources,
+        left: impl Fn(QueueKey) -> Resources,
+    ) -> bool {
+        let queues = &self.books.scheduler.queues;
+        let fork = queues.lineage(queue).find(|key| queues.is_within(seeker.who.queue, *key));
+        let mut other_branch = queues.lineage(queue).take_while(|key| Some(*key) != fork);
+        seeker.entitled.iter().any(|key| queues[*key].parent == fork)
+            && other_branch
+                .all(|key| !queues.guarantee(key, self.books.partition).covers(&left(key), size))
+    }
+
+    /// `taken` is what each queue has already lost to this clearing.
+    pub(super) fn may_evict(
+        &self,
+        seeker: &Seeker<'_>,
+        victim: &Victim<'_>,
+        taken: &BTreeMap<QueueKey, Resources>,
+    ) -> bool {
+        let left = |key| {
+            self.books
+                .kept(key)
+                .minus(&victim.total.plus(taken.get(&key).unwrap_or(const { &Resources::NONE })))
+        };
+        !self.books.is_evicted(victim)
+            && (victim.is_borrower
+                || self.books.scheduler.queues[victim.queue].settings.preemptible != Some(false)
+                    && self.outranks(seeker, victim.queue, &victim.total, left))
+    }
+
+    /// The cheapest way that it finds to make room for `size` on `node`.
+    pub(super) fn clear(
+        &mut self,
+        seeker: &Seeker<'_>,
+        node: &'a Node,
+        size: &Resources,
+    ) -> Option<Clearing<'a>> {
+        self.work += 1 + node.containers.len();
+        let withheld = self.withheld(seeker, node);
+        if self.books.ledger(node).has_room_beside(&withheld, size) {
+            return Some(Clearing { node: node.key, cost: Cost::default(), victims: Vec::new() });
+        }
+        let mut by_victim: BTreeMap<ContainerKey, Candidate<'a>> = BTreeMap::new();
+        for held in self
+            .books
+            .scheduler
+            .containers_on(node)
+            .filter(|held| !held.is_stopping() && node.serves(&held.terms.partition))
+        {
+            let victim = self.victim(held);
+            if self.may_evict(seeker, &victim, &BTreeMap::new()) {
+                by_victim.entry(victim.id).or_insert((victim, Vec::new())).1.push(held);
+            }
+        }
+        let mut candidates: Vec<Candidate<'a>> = by_victim.into_values().collect();
+        let mut ledger = Some(self.books.ledger(node)).filter(|_| !candidates.is_empty())?.clone();
+        ledger.set_reserved(withheld);
+        candidates.sort_by_key(|(victim, _)| victim.order());
+        let cheapest_first = self.take_until_room(seeker, &candidates, ledger.clone(), size);
+        // Small victims can use up all that a queue has to lose, where one large one would have done.
+        candidates.sort_by_key(|(victim, _)| {
+            (victim.cost.masters, Reverse(victim.total.dominant_share(ledger.capacity()).to_bits()))
+        });
+        let largest_first = self.take_until_room(seeker, &candidates, ledger, size);
+        let clearing = |victims: Vec<Rc<Victim<'a>>>| Clearing {
+            node: node.key,
+            cost: victims.iter().map(|victim| victim.cost).sum(),
+            victims,
+        };
+        cheapest_first
+            .into_iter()
+            .chain(largest_first)
+            .map(clearing)
+            .min_by_key(|clearing| clearing.cost)
+    }
+
+    fn take_until_room(
+        &self,
+        seeker: &Seeker<'_>,
+        candidates: &[Candidate<'a>],
+        mut ledger: Ledger,
+        size: &Resources,
+    ) -> Option<Vec<Rc<Victim<'a>>>> {
+        let (mut chosen, mut taken) = (Vec::new(), BTreeMap::<QueueKey, Resources>::new());
+        for candidate @ (victim, here) in candidates {
+            let lacking = size.minus(ledger.free());
+            // With no amount lacking, it is a whole device that is wanted.
+            let helps = |held: &Occupant<'_>| {
+                if lacking.is_zero() {
+                    held.assignment().is_some()
+                } else {
+                    lacking.beside(held.size()).any(|(_, has)| has > 0)
+                }
+            };
+            if ledger.has_room(size)
+                || !here.iter().any(helps)
+                || !self.may_evict(seeker, victim, &taken)
+            {
+                continue;
+            }
+            here.iter().for_each(|held| ledger.give_back(held.size(), held.assignment()));
+            for key in
+                self.books.scheduler.queues.lineage(victim.queue).filter(|_| !victim.is_borrower)
+            {
+                taken.entry(key).or_default().add(&victim.total);
+            }
+            chosen.push(candidate);
+        }
+        if !ledger.has_room(size) {
+            return None;
+        }
+        // A later victim may have made an earlier one needless. The dearest are spared first.
+        chosen.sort_by_key(|(victim, _)| Reverse(victim.order()));
+        chosen.retain(|(_, here)| {
+            here.iter().for_each(|held| ledger.take(held.size(), held.assignment()));
+            let is_needed = !ledger.has_room(size);
+            here.iter()
+                .filter(|_| is_needed)
+                .for_each(|held| ledger.give_back(held.size(), held.assignment()));
+            is_needed
+        });
+        Some(chosen.into_iter().map(|(victim, _)| victim.clone()).collect())
+    }
+}

@@ -1,0 +1,131 @@
+//! Carries out a plan of preemption: room is held, notice is given, and containers are stopped.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use creel_common::lifecycle::CompletionReason;
+use creel_common::time::{Span, Timestamp};
+
+use crate::preemption::{Eviction, PreemptionPlan};
+use crate::reservations::{Holder, Purpose};
+use crate::{ContainerKey, EventKind, NoticeRecord, Scheduler};
+
+/// A unit of a pass's work takes a fraction of a microsecond, so passes take a tenth of the time or so.
+const WORK_PER_MILLISECOND_OF_REST: usize = 500;
+
+impl Scheduler {
+    pub(super) fn preempt(&mut self, now: Timestamp) {
+        self.preemption.next_pass = None;
+        if !self.preemption.is_possible && self.preemption.notices.is_empty() {
+            return;
+        }
+        if now < self.preemption.rests_until {
+            self.preemption.next_pass = Some(self.preemption.rests_until);
+            return;
+        }
+        let PreemptionPlan { mut claims, evictions, work } = self.plan_preemption(now);
+        self.preemption.rests_until =
+            now + Span::from_millis((work / WORK_PER_MILLISECOND_OF_REST) as u64);
+        let progress = self.evict(evictions, now);
+        let purpose = |holder| {
+            let (victims, deadline) = progress.get(&holder).copied().unwrap_or_default();
+            Purpose::Preempting { victims, deadline }
+        };
+        // What has not changed is left alone, since holding room wakes its request.
+        for holder in self.reservations.iter().map(|(holder, _)| holder).collect::<Vec<_>>() {
+            match (self.reservations.get_mut(holder), claims.get(&holder)) {
+                (Some(held), Some(wanted)) if held.is_preempting() && held.claims == *wanted => {
+                    held.purpose = purpose(holder);
+                    claims.remove(&holder);
+                }
+                (Some(held), None) if !held.is_preempting() => {}
+                _ => drop(self.drop_reservation(holder)),
+            }
+        }
+        for (holder, claims) in claims {
+            // Stopping a container can end an attempt, and its requests with it.
+            if self.requests[holder.app][holder.request].waiting.is_some() {
+                self.hold_room(holder, purpose(holder), claims);
+            }
+        }
+        let deadlines = self.preemption.notices.values().map(|notice| notice.deadline);
+        self.preemption.next_pass = deadlines.filter(|deadline| *deadline > now).min();
+    }
+
+    /// Returns how many victims each request has, and the last of their deadlines.
+    fn evict(
+        &mut self,
+        evictions: Vec<Eviction>,
+        now: Timestamp,
+    ) -> BTreeMap<Holder, (usize, Option<Timestamp>)> {
+        let (mut progress, mut chosen) =
+            (BTreeMap::<Holder, (usize, Option<Timestamp>)>::new(), BTreeSet::new());
+        for Eviction { holder, victims } in evictions {
+            let deadline =
+                victims.iter().filter_map(|victim| self.give_notice(*victim, holder, now)).max();
+            // Until all can go, stopping some would let nothing run.
+            if deadline.is_some_and(|deadline| deadline <= now) {
+                victims
+                    .iter()
+                    .for_each(|victim| self.stop(*victim, CompletionReason::Preempted, now));
+            }
+            let (count, last) = progress.entry(holder).or_default();
+            (*count, *last) = (*count + victims.len(), deadline.max(*last));
+            chosen.extend(victims);
+        }
+        // One whose time has come and that nobody needs is spared, and would get a new notice.
+        let apps = &self.apps;
+        let is_stopping =
+            |key: &ContainerKey| apps[&key.app].containers[&key.number].stop.is_some();
+        self.preemption.notices.retain(|key, notice| {
+            notice.deadline > now || chosen.contains(key) || is_stopping(key)
+        });
+        progress
+    }
+
+    /// Returns the deadline, which an earlier notice keeps.
+    fn give_notice(
+        &mut self,
+        key: ContainerKey,
+        holder: Holder,
+        now: Timestamp,
+    ) -> Option<Timestamp> {
+        if let Some(notice) = self.preemption.notices.get(&key) {
+            return Some(notice.deadline);
+        }
+        let claimant = &self.queues[self.apps[&holder.app].queue].path;
+        let app = self.apps.get_mut(&key.app)?;
+        let container = app.containers.get(&key.number)?;
+        let (request, node) =
+            (&self.requests[key.app][container.request].request, &self.nodes[container.grant.node]);
+        let partition = &self.requests[holder.app][holder.request].request.terms.partition;
+        let detail = if request.terms.partition == *partition {
+            format!("its queue is above its guarantee, and queue {claimant} is owed the room")
+        } else {
+            format!("partition {partition} lent it room, which queue {claimant} needs")
+        };
+        app.last_event += 1;
+        let notice = NoticeRecord {
+            container: key,
+            event: app.last_event,
+            deadline: now + self.settings.preemption_grace,
+            detail: detail.into(),
+        };
+        self.output.messages.events.push(container.event(
+            &app.record,
+            notice.event,
+            request,
+            node.description(),
+            notice.kind(),
+        ));
+        self.output.journal.notices.push(notice.clone());
+        self.changed_apps.insert(key.app);
+        self.requests.touch(key.app);
+        Some(self.preemption.notices.entry(key).or_insert(notice).deadline)
+    }
+}
+
+impl NoticeRecord {
+    pub(crate) fn kind(&self) -> EventKind {
+        EventKind::Preempting { deadline: self.deadline, detail: self.detail.clone() }
+    }
+}

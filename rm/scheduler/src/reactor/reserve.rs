@@ -1,0 +1,360 @@
+//! Reservations against starvation: when they are made, used and given up.
+//!
+//! A request reserves only at the moment when a smaller one, which does not come before it in the
+//! fair order, would take what it waits for. So a full cluster of like tasks reserves nothing, and
+//! reserving never gains an application more than its share.
+
+use creel_common::ids::AppId;
+use creel_common::resources::Resources;
+use creel_common::time::{Span, Timestamp};
+use foldhash::HashMap;
+
+use crate::apps::App;
+use crate::nodes::{Claim, Node};
+use crate::placement::{Basis, Stage};
+use crate::queues::CapKind;
+use crate::reservations::{Claims, Holder, Purpose, Reservation};
+use crate::{NodeKey, Scheduler};
+
+/// Only an application's most urgent waiting requests are looked at, and a few sizes of those.
+const REQUESTS_PER_APP: usize = 256;
+const SIZES_PER_APP: usize = 8;
+/// Each request looked at takes well under a microsecond, so this keeps it to a few percent of the time.
+const REQUESTS_PER_MILLISECOND_OF_REST: usize = 500;
+const SHORTEST_SETBACK: Span = Span::from_secs(1);
+
+impl Scheduler {
+    /// Notes the requests that have waited for `reserve_after`, if there is anything to grant.
+    pub(super) fn find_overdue(&mut self, now: Timestamp) {
+        if now < self.reservations.rests_until || self.next_in_line().is_none() {
+            return;
+        }
+        let parked = self.apps.keys().flat_map(|app| {
+            let demands = self.requests[*app].demands().values();
+            demands
+                .flat_map(|demand| demand.parked.iter().take(REQUESTS_PER_APP))
+                .map(|urgency| Holder { app: *app, request: urgency.key })
+        });
+        let parked: Vec<Holder> = parked.collect();
+        self.reservations.rests_until = now
+            + Span::from_millis(
+                ((self.apps.len() + parked.len()) / REQUESTS_PER_MILLISECOND_OF_REST) as u64,
+            );
+        self.reservations.overdue.clear();
+        parked.into_iter().for_each(|holder| self.note_if_overdue(holder, now));
+    }
+
+    fn note_if_overdue(&mut self, holder: Holder, now: Timestamp) {
+        let (requests, reservations) = (&self.requests[holder.app], &mut self.reservations);
+        let has_waited = requests[holder.request]
+            .waiting
+            .as_ref()
+            .is_some_and(|waiting| waiting.since + self.settings.reserve_after <= now);
+        let is_set_back =
+            || reservations.setbacks.get(&holder).is_some_and(|setback| now < setback.not_before);
+        if !has_waited
+            || is_set_back()
+            || requests.leader(holder.request) != holder.request
+            || reservations.get(holder).is_some()
+        {
+            return;
+        }
+        let (need, noted) =
+            (requests.need(holder.request), reservations.overdue.range(Holder::all_of(holder.app)));
+        if noted.clone().count() < SIZES_PER_APP && noted.clone().all(|(_, other)| *other != need) {
+            reservations.overdue.insert(holder, need);
+        }
+    }
+
+    /// A request was tried and must wait, for a queue's limit or else for room.
+    pub(super) fn note_failure(&mut self, holder: Holder, is_at_limit: bool, now: Timestamp) {
+        match self.reservations.get(holder) {
+            None => self.note_if_overdue(holder, now),
+            // It holds room and cannot use it, or holds only headroom and needs room too.
+            Some(held) if !held.is_preempting() && held.claims.is_empty() != is_at_limit => {
+                self.drop_reservation(holder);
+                self.reserve(holder, now);
+            }
+            Some(_) => {}
+        }
+    }
+
+    /// Lets an overdue request reserve before `taker` is granted room on `node`. True if one did.
+    pub(super) fn gives_way(
+        &mut self,
+        taker: Holder,
+        node: NodeKey,
+        now: Timestamp,
+        grants: &mut HashMap<AppId, u32>,
+    ) -> bool {
+        if self.reservations.overdue.is_empty() || self.reservations.get(taker).is_some() {
+            return false;
+        }
+        // Ever more rarely within one slice, so that many overdue requests do not slow every grant.
+        let granted = grants.entry(taker.app).or_default();
+        if *granted < 8 || granted.is_power_of_two() {
+            let taken = self.requests[taker.app].need(taker.request);
+            let larger = self
+                .reservations
+                .overdue
+                .iter()
+                .filter(|(_, need)| taken.beside(need).any(|(taken, need)| need > taken));
+            let starved: Vec<Holder> = larger
+                .map(|(holder, _)| *holder)
+                .filter(|holder| self.is_starved_by(*holder, taker, &self.nodes[node], now))
+                .collect();
+            if starved.into_iter().any(|holder| self.reserve(holder, now)) {
+                return true;
+            }
+        }
+        *granted += 1;
+        false
+    }
+
+    fn is_starved_by(&self, holder: Holder, taker: Holder, node: &Node, now: Timestamp) -> bool {
+        let Some(app) = self.apps.get(&holder.app).filter(|app| self.pause(app).is_none()) else {
+            return false;
+        };
+        let requests = &self.requests[holder.app];
+        let holds_already = self
+            .reservations
+            .of_app(holder.app)
+            .any(|(other, held)| other == holder || !held.is_preempting());
+        if holder == taker
+            || holds_already
+            || requests[holder.request].waiting.is_none()
+            || !self.comes_no_later(app, holder, taker)
+        {
+            return false;
+        }
+        match self.barrier(app, holder) {
+            Some(barrier) => {
+                !barrier.is_lasting() && self.contends_for_headroom(app, holder, taker)
+            }
+            None => {
+                self.contends_for_room(app, holder, taker, node, now)
+                    || self.contends_for_headroom(app, holder, taker)
+            }
+        }
+    }
+
+    fn comes_no_later(&self, app: &App, holder: Holder, taker: Holder) -> bool {
+        let [own, other] =
+            [holder, taker].map(|it| &self.requests[it.app][it.request].request.terms);
+        if own.partition != other.partition {
+            return other.partition.is_default() && self.nodes.is_shared(&own.partition);
+        }
+        if holder.app == taker.app {
+            return own.priority <= other.priority;
+        }
+        // Its master is left out, or a stream of new applications, each holding nothing, would always lead.
+        let master = app
+            .master()
+            .map(|master| self.occupant(app, master))
+            .filter(|master| master.terms.partition == own.partition);
+        let (need, ignored) = (
+            self.requests[holder.app].need(holder.request),
+            master.map_or(const { &Resources::NONE }, |master| master.size()),
+        );
+        let seated = self.entrant(app, &own.partition).zip(self.shares.get(&own.partition));
+        seated.is_some_and(|((seat, entrant), tree)| tree.would_lead(seat, &entrant, need, ignored))
+    }
+
+    /// Whether `holder` could use `node`, and would be short there of something that it needs more of.
+    fn contends_for_room(
+        &self,
+        app: &App,
+        holder: Holder,
+        taker: Holder,
+        node: &Node,
+        now: Timestamp,
+    ) -> bool {
+        let (need, taken) = (
+            self.requests[holder.app].need(holder.request),
+            self.requests[taker.app].need(taker.request),
+        );
+        let short = need.minus(&node.ledger.free().minus(&taken));
+        let is_short = taken
+            .beside(&need)
+            .zip(taken.beside(&short))
+            .any(|((taken, need), (_, short))| need > taken && short > 0);
+        is_short
+            && self.party(app, holder.request, now).members.iter().any(|member| {
+                node.partition == member.placer.waiting.shape.partition
+                    && member.placer.suits(node)
+                    && member.placer.allows(node, Stage::Room)
+                    && member.placer.locality_of(node) <= member.widest
+            })
+    }
+
+    /// Whether they share a limit, under which `holder` would not fit after `taker`.
+    fn contends_for_headroom(&self, app: &App, holder: Holder, taker: Holder) -> bool {
+        let [(need, partition), (taken, takers_partition)] = [holder, taker].map(|it| {
+            (
+                self.requests[it.app].need(it.request),
+                &self.requests[it.app][it.request].request.terms.partition,
+            )
+        });
+        let takers_caps: Vec<_> = self
+            .queues
+            .caps(self.apps[&taker.app].claimant(taker.request, takers_partition))
+            .collect();
+        self.queues.caps(app.claimant(holder.request, partition)).any(|cap| {
+            let is_shared = takers_caps.iter().any(|other| {
+                (other.queue, other.kind) == (cap.queue, cap.kind)
+                    && match cap.kind {
+                        CapKind::Partition => partition == takers_partition,
+                        CapKind::User => app.record.user == self.apps[&taker.app].record.user,
+                        CapKind::Total => true,
+                        CapKind::Masters => false,
+                    }
+            });
+            let used = cap.balance.allocated.plus(&cap.balance.reserved).plus(&taken);
+            let contested =
+                need.map(&taken, |need, taken| if need > taken && taken > 0 { need } else { 0 });
+            is_shared && cap.limit.exceeded_by(&used, &contested).is_some()
+        })
+    }
+
+    /// Holds room for all of the request's next grant, or for none. Behind a limit it holds only headroom.
+    fn reserve(&mut self, holder: Holder, now: Timestamp) -> bool {
+        let app = &self.apps[&holder.app];
+        let (setback, nowhere) = (self.reservations.setbacks.get(&holder), Default::default());
+        let claims = match self.barrier_if(app, holder, true) {
+            Some(barrier) => (!barrier.is_lasting()).then(Claims::new),
+            None => {
+                let party = self.party(app, holder.request, now);
+                let mut choices =
+                    setback.map(|setback| &setback.shunned).into_iter().chain([&nowhere]);
+                let plans =
+                    choices.find_map(|shunned| party.plan(Basis::Lasting { shunned, now }).ok());
+                plans.map(|plans| {
+                    let mut claims = Claims::new();
+                    plans
+                        .into_iter()
+                        .for_each(|(key, plan)| *claims.entry((plan.node, key)).or_default() += 1);
+                    claims
+                })
+            }
+        };
+        let Some(claims) = claims else {
+            self.set_back(holder, now);
+            return false;
+        };
+        // Doubling means that it outlasts the tasks in its way in the end, however long they are.
+        let patience = self
+            .settings
+            .reserve_for
+            .millis()
+            .saturating_mul(2_u64.saturating_pow(setback.map_or(0, |setback| setback.lapses)));
+        self.hold_room(
+            holder,
+            Purpose::Starved { lapses_at: now + Span::from_millis(patience) },
+            claims,
+        );
+        true
+    }
+
+    fn set_back(&mut self, holder: Holder, now: Timestamp) {
+        self.reservations.overdue.remove(&holder);
+        self.reservations.setbacks.entry(holder).or_default().not_before =
+            now + self.settings.reserve_after.max(SHORTEST_SETBACK);
+    }
+
+    /// What is in its way may be a service, or may itself be waiting for the room that is held.
+    pub(super) fn lapse(&mut self, holder: Holder, now: Timestamp) {
+        let Some(reservation) = self.drop_reservation(holder) else { return };
+        let is_stuck = |key: &NodeKey| !self.nodes[*key].containers.is_empty();
+        let setback = self.reservations.setbacks.entry(holder).or_default();
+        setback.lapses += 1;
+        setback.shunned.extend(reservation.nodes().filter(is_stuck));
+        self.set_back(holder, now);
+    }
+
+    pub(super) fn hold_room(&mut self, holder: Holder, purpose: Purpose, claims: Claims) {
+        let (requests, is_urgent) =
+            (&self.requests[holder.app], matches!(purpose, Purpose::Preempting { .. }));
+        let mut amounts =
+            if claims.is_empty() { requests.need(holder.request) } else { Resources::NONE };
+        for ((node, key), count) in &claims {
+            let here = requests[*key].request.terms.resources.times(*count);
+            amounts.add(&here);
+            self.nodes.claim(*node, Claim { holder, amounts: here, is_urgent });
+        }
+        let partition = requests[holder.request].request.terms.partition.clone();
+        self.queues.book(self.apps[&holder.app].claimant(holder.request, &partition), |balance| {
+            balance.reserved.add(&amounts)
+        });
+        self.reservations.insert(
+            holder,
+            Reservation { purpose, partition, claims, amounts, last_used: NodeKey(0) },
+        );
+        self.requests.wake_if_waiting(holder.app, holder.request);
+    }
+
+    /// The request has been granted one container, on `node`, or else its whole gang.
+    pub(super) fn use_reservation(&mut self, holder: Holder, node: Option<NodeKey>) {
+        let entry = &self.requests[holder.app][holder.request];
+        let Some(held) = self
+            .reservations
+            .get_mut(holder)
+            .filter(|held| held.is_preempting() && entry.waiting.is_some())
+        else {
+            return self.forget_reservation(holder);
+        };
+        // With room found elsewhere, the next pass of preemption takes back what is left over.
+        let Some(claim) =
+            node.map(|node| (node, holder.request)).filter(|claim| held.claims.contains_key(claim))
+        else {
+            return;
+        };
+        let size = &entry.request.terms.resources;
+        crate::requests::count_down(&mut held.claims, &claim, 1);
+        held.amounts.subtract(size);
+        held.last_used = claim.0;
+        self.nodes.unclaim(claim.0, holder, Some(size));
+        self.queues.book_return(
+            self.apps[&holder.app].claimant(holder.request, &held.partition),
+            |balance| balance.reserved.subtract(size),
+        );
+        if held.claims.is_empty() {
+            self.drop_reservation(holder);
+        }
+    }
+
+    pub(super) fn drop_reservation(&mut self, holder: Holder) -> Option<Reservation> {
+        let held = self.reservations.remove(holder)?;
+        held.nodes().for_each(|node| self.nodes.unclaim(node, holder, None));
+        self.queues.book_return(
+            self.apps[&holder.app].claimant(holder.request, &held.partition),
+            |balance| balance.reserved.subtract(&held.amounts),
+        );
+        Some(held)
+    }
+
+    /// The request has been served, changed or withdrawn, so how it fared no longer matters.
+    pub(super) fn forget_reservation(&mut self, holder: Holder) {
+        self.drop_reservation(holder);
+        self.reservations.overdue.remove(&holder);
+        self.reservations.setbacks.remove(&holder);
+    }
+
+    pub(super) fn drop_reservations_of(&mut self, app: AppId) {
+        let Self { reservations, .. } = self;
+        let noted = reservations.overdue.range(Holder::all_of(app)).map(|(holder, _)| *holder);
+        let set_back = reservations.setbacks.range(Holder::all_of(app)).map(|(holder, _)| *holder);
+        let holders: Vec<Holder> = reservations
+            .of_app(app)
+            .map(|(holder, _)| holder)
+            .chain(noted)
+            .chain(set_back)
+            .collect();
+        holders.into_iter().for_each(|holder| self.forget_reservation(holder));
+    }
+
+    pub(super) fn drop_reservations_on(&mut self, node: NodeKey) {
+        while let Some(claim) = self.nodes[node].claims.first() {
+            self.drop_reservation(claim.holder);
+        }
+    }
+}

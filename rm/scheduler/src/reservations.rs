@@ -1,0 +1,118 @@
+//! Room that is held for waiting requests, against starvation or to restore a guarantee.
+//!
+//! None of this is stored. It follows from what waits and since when, so a restart finds it again.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
+
+use creel_common::ids::AppId;
+use creel_common::resources::Resources;
+use creel_common::sharing::Partition;
+use creel_common::time::Timestamp;
+
+use crate::{NodeKey, RequestKey};
+
+/// A request or, for a gang, its first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Holder {
+    pub app: AppId,
+    pub request: RequestKey,
+}
+
+impl Holder {
+    pub fn all_of(app: AppId) -> RangeInclusive<Self> {
+        Self { app, request: RequestKey(0) }..=Self { app, request: RequestKey(u32::MAX) }
+    }
+}
+
+/// How many containers of each request have their room on each node.
+pub type Claims = BTreeMap<(NodeKey, RequestKey), u64>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// It waits for containers to end by themselves, but not for ever.
+    Starved { lapses_at: Timestamp },
+    /// It waits for `victims` to be preempted, the last of them at `deadline`.
+    Preempting { victims: usize, deadline: Option<Timestamp> },
+}
+
+#[derive(Debug)]
+pub struct Reservation {
+    pub purpose: Purpose,
+    pub partition: Partition,
+    /// Empty where it holds only headroom under a queue's limit.
+    pub claims: Claims,
+    /// What it holds of that headroom.
+    pub amounts: Resources,
+    /// Where the search for filled room resumes, so that thousands of claims are not each passed again.
+    pub last_used: NodeKey,
+}
+
+impl Reservation {
+    pub fn is_preempting(&self) -> bool {
+        matches!(self.purpose, Purpose::Preempting { .. })
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = NodeKey> {
+        let start = (self.last_used, RequestKey(0));
+        self.claims.range(start..).chain(self.claims.range(..start)).map(|((node, _), _)| *node)
+    }
+}
+
+/// What is remembered of a request whose reservation failed or lapsed.
+#[derive(Debug, Default)]
+pub struct Setback {
+    pub not_before: Timestamp,
+    pub lapses: u32,
+    /// The nodes that never emptied for it.
+    pub shunned: BTreeSet<NodeKey>,
+}
+
+#[derive(Debug, Default)]
+pub struct Reservations {
+    held: BTreeMap<Holder, Reservation>,
+    lapses: BTreeSet<(Timestamp, Holder)>,
+    /// Requests that have waited long enough to reserve, with what each needs.
+    pub overdue: BTreeMap<Holder, Resources>,
+    pub setbacks: BTreeMap<Holder, Setback>,
+    /// Looking for overdue requests takes time, so after a long look it rests until this.
+    pub rests_until: Timestamp,
+}
+
+impl Reservations {
+    pub fn get(&self, holder: Holder) -> Option<&Reservation> {
+        self.held.get(&holder)
+    }
+
+    pub fn get_mut(&mut self, holder: Holder) -> Option<&mut Reservation> {
+        self.held.get_mut(&holder)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Holder, &Reservation)> {
+        self.held.iter().map(|(holder, reservation)| (*holder, reservation))
+    }
+
+    pub fn of_app(&self, app: AppId) -> impl Iterator<Item = (Holder, &Reservation)> {
+        self.held.range(Holder::all_of(app)).map(|(holder, reservation)| (*holder, reservation))
+    }
+
+    pub fn insert(&mut self, holder: Holder, reservation: Reservation) {
+        if let Purpose::Starved { lapses_at } = reservation.purpose {
+            self.lapses.insert((lapses_at, holder));
+        }
+        self.overdue.remove(&holder);
+        self.held.insert(holder, reservation);
+    }
+
+    pub fn remove(&mut self, holder: Holder) -> Option<Reservation> {
+        let reservation = self.held.remove(&holder)?;
+        if let Purpose::Starved { lapses_at } = reservation.purpose {
+            self.lapses.remove(&(lapses_at, holder));
+        }
+        Some(reservation)
+    }
+
+    pub fn next_lapse(&self) -> Option<(Timestamp, Holder)> {
+        self.lapses.first().copied()
+    }
+}

@@ -1,0 +1,113 @@
+//! What an operator configures.
+
+mod check;
+mod queue;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use creel_common::access::{Identity, Principal};
+use creel_common::sharing::Partition;
+use creel_common::time::Span;
+use serde::Deserialize;
+
+pub use check::queue_field;
+pub use queue::{QueueSettings, ShareSettings};
+
+pub const DEFAULT_QUEUE: &str = "default";
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Settings {
+    pub locality_wait: Span,
+    /// A grant that has no launch spec after this long expires.
+    pub unlaunched_timeout: Span,
+    /// A request that has waited this long may hold space against smaller ones.
+    pub reserve_after: Span,
+    /// Space that has not filled in this long is given up. It doubles each time.
+    pub reserve_for: Span,
+    pub preemption_grace: Span,
+    /// By path, such as `prod.etl`. Parents are implied.
+    pub queues: BTreeMap<String, QueueSettings>,
+    /// A partition that is not here is exclusive.
+    pub partitions: BTreeMap<Partition, PartitionSettings>,
+    pub queue_rules: Vec<QueueRule>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct PartitionSettings {
+    /// Its idle room is lent to requests that name no partition.
+    pub shared: bool,
+}
+
+/// Where the applications of some users go when they name no queue.
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct QueueRule {
+    pub users: Vec<Principal>,
+    /// It may hold `{user}` or `{group}`.
+    pub queue: String,
+}
+
+impl QueueRule {
+    /// The names that it gives for `identity`, to be tried in order.
+    pub(crate) fn targets(&self, identity: &Identity) -> Vec<String> {
+        // A dot in a name must not lead into another queue.
+        let fill = |queue: &str, token, name: &str| queue.replace(token, &name.replace('.', "_"));
+        let queue = fill(&self.queue, "{user}", identity.user.as_str());
+        match (identity.is_in(&self.users), queue.contains("{group}")) {
+            (false, _) => Vec::new(),
+            (true, false) => vec![queue],
+            (true, true) => identity
+                .groups
+                .iter()
+                .map(|group| fill(&queue, "{group}", group.as_str()))
+                .collect(),
+        }
+    }
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            locality_wait: Span::from_secs(3),
+            unlaunched_timeout: Span::from_secs(300),
+            reserve_after: Span::from_secs(10),
+            reserve_for: Span::from_secs(300),
+            preemption_grace: Span::from_secs(15),
+            queues: [(DEFAULT_QUEUE.to_owned(), QueueSettings::default())].into(),
+            partitions: BTreeMap::new(),
+            queue_rules: Vec::new(),
+        }
+    }
+}
+
+impl Settings {
+    /// The queues in which `identity` manages every application. That reaches the queues below them.
+    pub fn administered_by(&self, identity: &Identity) -> Vec<String> {
+        let queues = self.queues.iter().filter(|(_, queue)| identity.is_in(&queue.admins));
+        queues.map(|(path, _)| path.clone()).collect()
+    }
+
+    pub(crate) fn shared_partitions(&self) -> BTreeSet<Partition> {
+        self.partitions
+            .iter()
+            .filter(|(_, settings)| settings.shared)
+            .map(|(name, _)| name.clone())
+            .collect()
+    }
+
+    /// Whether anything could ever be taken back.
+    pub(crate) fn may_preempt(&self) -> bool {
+        self.partitions.values().any(|partition| partition.shared)
+            || self
+                .queues
+                .values()
+                .flat_map(QueueSettings::shares)
+                .any(|(_, share)| share.guaranteed.is_some())
+    }
+}
+
+/// Whether the queue at `path` is `ancestor`, or below it.
+pub fn is_within(path: &str, ancestor: &str) -> bool {
+    path.strip_prefix(ancestor).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+}

@@ -1,0 +1,89 @@
+//! Why an application's requests wait, and where a new one would land.
+
+use creel_common::ids::RequestId;
+use creel_common::problem::Problem;
+use creel_common::resource_request::Ask;
+use creel_common::wire::{
+    DryRun, DryRunResult, ExplainedRequest, Explanation, NodeCensus, PageQuery, Placement,
+};
+use creel_scheduler::{Cause, Census, Explained, RequestKey, TrialPlacement, Wait};
+
+use super::Service;
+use super::access::{AppReader, Reader};
+use super::paging::Paging;
+
+impl Service {
+    pub async fn explain(
+        &self,
+        AppReader { app, .. }: AppReader,
+        query: PageQuery,
+    ) -> Result<Explanation, Problem> {
+        let paging = Paging::<u32>::new(query.limit, query.after)?;
+        let (first, limit) = (RequestKey(paging.after), paging.wanted() - 1);
+        let live = self.call(move |scheduler, now| {
+            scheduler.app(app, now).zip(scheduler.explain(app, first, limit, now))
+        });
+        let (view, (requests, next)) = match live.await? {
+            Some(live) => live,
+            None => (self.stored_app(app).await?, Default::default()),
+        };
+        Ok(Explanation {
+            id: app,
+            state: view.record.state,
+            queue: view.record.queue,
+            warnings: view.warnings,
+            requests: requests.into_iter().map(explained).collect(),
+            next: next.map(|key| key.0.to_string()),
+        })
+    }
+
+    pub async fn dry_run(&self, reader: Reader, call: DryRun) -> Result<DryRunResult, Problem> {
+        let id = call
+            .id
+            .clone()
+            .map_or_else(|| "request".parse::<RequestId>(), Ok)
+            .map_err(|error| Problem::invalid("id", error))?;
+        let (ask, actor) =
+            (call.laid_over(Ask::new(id)), self.actor(reader.user, reader.sees_all).await);
+        let trial = self
+            .call(move |scheduler, now| scheduler.dry_run(ask, call.queue.as_deref(), &actor, now))
+            .await??;
+        let placement = |TrialPlacement { node, locality, assignment }| Placement {
+            node: node.name.clone(),
+            rack: node.rack.clone(),
+            locality,
+            assigned: assignment.as_deref().into(),
+        };
+        Ok(DryRunResult {
+            queue: trial.queue,
+            placements: trial.placements.into_iter().map(placement).collect(),
+            reason: trial.cause.as_ref().map(|cause| cause.reason),
+            detail: trial.cause.as_ref().map(|cause| cause.detail.clone()),
+            setting: trial.cause.and_then(|cause| cause.setting),
+            widens_at: trial.widens_at,
+            nodes: census(trial.census),
+            warnings: trial.warnings,
+        })
+    }
+}
+
+fn explained(
+    Explained { id, outstanding, resources, wait, census: counted }: Explained,
+) -> ExplainedRequest {
+    let Wait { cause: Cause { reason, detail, setting }, since, widens_at } = wait;
+    ExplainedRequest {
+        request_id: id,
+        outstanding,
+        resources,
+        reason,
+        detail,
+        setting,
+        waiting_since: since,
+        widens_at,
+        nodes: census(counted),
+    }
+}
+
+fn census(Census { total, removed, available }: Census) -> NodeCensus {
+    NodeCensus { total, removed, available }
+}

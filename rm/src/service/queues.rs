@@ -1,0 +1,99 @@
+//! Reading queues: their shares, and who is asking in them.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use creel_common::names::UserName;
+use creel_common::problem::{Code, Problem};
+use creel_common::wire::{AppDemand, Page, PageQuery, Queue, QueueInPartition, UserDemand};
+use creel_scheduler::{AppUsage, Figures, QueueView, Usage, is_within};
+
+use super::Service;
+use super::access::Reader;
+use super::paging::Paging;
+
+const USERS_SHOWN: usize = 100;
+const APPS_SHOWN: usize = 20;
+
+impl Service {
+    pub async fn queue(&self, reader: Reader, name: String) -> Result<Queue, Problem> {
+        let path = self.call(move |scheduler, _| scheduler.queue_path(&name)).await??;
+        let queue = self.queue_views(reader).await?.into_iter().find(|queue| queue.path == path);
+        queue.map(present).ok_or_else(|| Problem::not_found(format_args!("queue {path}")))
+    }
+
+    pub async fn queues(&self, reader: Reader, query: PageQuery) -> Result<Page<Queue>, Problem> {
+        let paging = Paging::<String>::new(query.limit, query.after)?;
+        let mut queues = self.queue_views(reader).await?;
+        queues.retain(|queue| queue.path > paging.after);
+        Ok(paging.page(queues, |queue: &QueueView| queue.path.clone(), present))
+    }
+
+    /// With only the applications that the reader could list.
+    async fn queue_views(&self, reader: Reader) -> Result<Vec<QueueView>, Problem> {
+        let survey = self.call(|scheduler, _| scheduler.survey_queues()).await?;
+        let mut views = tokio::task::spawn_blocking(|| survey.views())
+            .await
+            .map_err(|error| Problem::new(Code::Internal, error.to_string()))?;
+        if let Some(scope) = self.scope(&reader).await {
+            for view in views
+                .iter_mut()
+                .filter(|view| !scope.queues.iter().any(|queue| is_within(&view.path, queue)))
+            {
+                view.apps.retain(|app| app.user == scope.user);
+            }
+        }
+        Ok(views)
+    }
+}
+
+fn present(view: QueueView) -> Queue {
+    let Figures { weight, allocated, pending, guaranteed, max, fair_share } = view.total;
+    let in_partition =
+        |(partition, Figures { weight, allocated, pending, guaranteed, max, fair_share })| {
+            QueueInPartition { partition, weight, allocated, pending, guaranteed, max, fair_share }
+        };
+    Queue {
+        path: view.path,
+        parent: view.parent,
+        state: view.state,
+        accepts_apps: view.accepts_apps,
+        order: view.order,
+        weight,
+        allocated,
+        pending,
+        guaranteed,
+        max,
+        fair_share,
+        active_apps: view.usage.active_apps,
+        queued_apps: view.queued_apps,
+        live_containers: view.usage.live_containers,
+        outstanding: view.usage.outstanding,
+        partitions: view.partitions.into_iter().map(in_partition).collect(),
+        users: users(&view.apps),
+        asking: asking(view.apps),
+        warnings: view.warnings,
+    }
+}
+
+fn users(apps: &[AppUsage]) -> Vec<UserDemand> {
+    let mut by_user: BTreeMap<&UserName, Usage> = BTreeMap::new();
+    apps.iter().for_each(|app| by_user.entry(&app.user).or_default().add(&app.usage));
+    let demand =
+        |(user, Usage { allocated, pending, active_apps, outstanding, .. }): (&UserName, Usage)| {
+            UserDemand { user: user.clone(), active_apps, allocated, pending, outstanding }
+        };
+    let mut users: Vec<UserDemand> = by_user.into_iter().map(demand).collect();
+    users.sort_by_key(|user| Reverse(user.outstanding));
+    users.truncate(USERS_SHOWN);
+    users
+}
+
+fn asking(mut apps: Vec<AppUsage>) -> Vec<AppDemand> {
+    apps.retain(|app| app.usage.outstanding > 0);
+    apps.sort_by_key(|app| Reverse(app.usage.outstanding));
+    let demand = |AppUsage { id, user, usage: Usage { allocated, pending, outstanding, .. } }| {
+        AppDemand { id, user, allocated, pending, outstanding }
+    };
+    apps.into_iter().take(APPS_SHOWN).map(demand).collect()
+}

@@ -1,0 +1,237 @@
+//! The tables that keep only the latest row for each node or application.
+
+use anyhow::Result;
+use creel_common::ids::AppId;
+use creel_common::time::{Span, Timestamp};
+use creel_scheduler::{
+    AppRecord, Checkpoint, Cursor, Idempotency, MasterPolicy, NodeKey, NodeRecord,
+    RequestCheckpoint, RequestKey,
+};
+
+use super::Name;
+use crate::store::documents::{AppDetails, LiveSet, from_json, to_json};
+use crate::store::sql::{Kind, row};
+
+row!(NodeRow in "nodes", Kind::Replaced, {
+    node: u32,
+    state: Name,
+    removed: u8,
+    identity: String,
+    boot_id: String,
+    description: String,
+});
+
+impl From<(&NodeKey, &NodeRecord)> for NodeRow {
+    fn from((key, record): (&NodeKey, &NodeRecord)) -> Self {
+        Self {
+            node: key.0,
+            state: record.state.as_str().into(),
+            removed: record.removed.into(),
+            identity: record.identity.clone(),
+            boot_id: record.boot_id.clone(),
+            description: to_json(&record.description),
+        }
+    }
+}
+
+impl NodeRow {
+    pub fn record(self) -> Result<(NodeKey, NodeRecord)> {
+        let Self { node, state, removed, identity, boot_id, description } = self;
+        let record = NodeRecord {
+            description: from_json(&description)?,
+            state: state.parse()?,
+            identity,
+            boot_id,
+            removed: removed != 0,
+        };
+        Ok((NodeKey(node), record))
+    }
+}
+
+row!(AppRow in "apps", Kind::Replaced, {
+    app: u32,
+    cluster_timestamp: i64,
+    name: String,
+    user_name: String,
+    queue: String,
+    kind: Option<String>,
+    state: Name,
+    settled: u8,
+    idempotency_key: Option<String>,
+    details: String,
+});
+
+impl From<&AppRecord> for AppRow {
+    fn from(record: &AppRecord) -> Self {
+        let record = record.clone();
+        let (idempotency_key, submission_fingerprint) =
+            record.idempotency.map(|made| (made.key, made.fingerprint)).unzip();
+        let details = AppDetails {
+            attempt: record.attempt,
+            max_attempts: record.master.map(|policy| policy.max_attempts),
+            attempt_window_ms: record
+                .master
+                .and_then(|policy| policy.attempt_window)
+                .map(Span::millis),
+            keep_containers: record.master.is_some_and(|policy| policy.keep_containers),
+            failures: record.failures.iter().map(|time| time.0).collect(),
+            first_request: record.first_request.0,
+            start_deadline_ms: record.start_deadline.map(Span::millis),
+            max_lifetime_ms: record.max_lifetime.map(Span::millis),
+            submitted_by: record.submitted_by,
+            queued: record.is_queued,
+            weight: record.weight,
+            weight_pinned: record.is_weight_pinned,
+            priority: record.priority,
+            tags: record.tags,
+            final_status: record.final_status,
+            diagnostics: record.diagnostics,
+            tracking_url: record.tracking_url,
+            blacklist: record.blacklist,
+            submitted_at: record.submitted_at.0,
+            started_at: record.started_at.map(|time| time.0),
+            finished_at: record.finished_at.map(|time| time.0),
+            submission_warnings: record.submission_warnings,
+            submission_fingerprint,
+        };
+        Self {
+            app: record.id.number,
+            cluster_timestamp: record.id.cluster_timestamp.cast_signed(),
+            name: record.name,
+            user_name: record.user.to_string(),
+            queue: record.queue,
+            kind: record.kind,
+            state: record.state.as_str().into(),
+            settled: record.settled.into(),
+            idempotency_key,
+            details: to_json(&details),
+        }
+    }
+}
+
+impl AppRow {
+    pub fn record(self) -> Result<AppRecord> {
+        let details: AppDetails = from_json(&self.details)?;
+        let idempotency = self.idempotency_key.zip(details.submission_fingerprint);
+        Ok(AppRecord {
+            id: AppId {
+                number: self.app,
+                cluster_timestamp: self.cluster_timestamp.cast_unsigned(),
+            },
+            attempt: details.attempt,
+            master: details.max_attempts.map(|max_attempts| MasterPolicy {
+                max_attempts,
+                attempt_window: details.attempt_window_ms.map(Span::from_millis),
+                keep_containers: details.keep_containers,
+            }),
+            failures: details.failures.into_iter().map(Timestamp).collect(),
+            first_request: RequestKey(details.first_request),
+            start_deadline: details.start_deadline_ms.map(Span::from_millis),
+            max_lifetime: details.max_lifetime_ms.map(Span::from_millis),
+            name: self.name,
+            user: self.user_name.parse()?,
+            queue: self.queue,
+            kind: self.kind,
+            submitted_by: details.submitted_by,
+            is_queued: details.queued,
+            weight: details.weight,
+            is_weight_pinned: details.weight_pinned,
+            priority: details.priority,
+            tags: details.tags,
+            state: self.state.parse()?,
+            final_status: details.final_status,
+            diagnostics: details.diagnostics,
+            tracking_url: details.tracking_url,
+            blacklist: details.blacklist,
+            submitted_at: Timestamp(details.submitted_at),
+            started_at: details.started_at.map(Timestamp),
+            finished_at: details.finished_at.map(Timestamp),
+            submission_warnings: details.submission_warnings,
+            idempotency: idempotency.map(|(key, fingerprint)| Idempotency { key, fingerprint }),
+            settled: self.settled != 0,
+        })
+    }
+}
+
+row!(CursorRow in "cursors", Kind::Replaced, {
+    app: u32,
+    acknowledged: i64,
+    seq: i64,
+    progress: f64,
+});
+
+impl From<(&AppId, &Cursor)> for CursorRow {
+    fn from((app, cursor): (&AppId, &Cursor)) -> Self {
+        Self {
+            app: app.number,
+            acknowledged: cursor.acknowledged.cast_signed(),
+            seq: cursor.seq.cast_signed(),
+            progress: cursor.progress,
+        }
+    }
+}
+
+impl CursorRow {
+    pub fn record(&self) -> Cursor {
+        Cursor {
+            acknowledged: self.acknowledged.cast_unsigned(),
+            seq: self.seq.cast_unsigned(),
+            progress: self.progress,
+        }
+    }
+}
+
+row!(CheckpointRow in "checkpoints", Kind::Replaced, {
+    app: u32,
+    last_event: i64,
+    last_container: i64,
+    last_revision: i64,
+    live_set: String,
+});
+
+impl From<(&AppId, &Checkpoint)> for CheckpointRow {
+    fn from((app, checkpoint): (&AppId, &Checkpoint)) -> Self {
+        let steps = checkpoint
+            .containers
+            .iter()
+            .scan(0, |last, number| Some(number - std::mem::replace(last, *number)));
+        let requests = checkpoint
+            .requests
+            .iter()
+            .map(|request| [request.defined_in, request.revision, request.granted]);
+        Self {
+            app: app.number,
+            last_event: checkpoint.last_event.cast_signed(),
+            last_container: checkpoint.last_container.cast_signed(),
+            last_revision: checkpoint.last_revision.cast_signed(),
+            live_set: to_json(&LiveSet {
+                container_steps: steps.collect(),
+                requests: requests.collect(),
+                gangs: checkpoint.gangs.clone(),
+                notices: checkpoint.notices.clone(),
+            }),
+        }
+    }
+}
+
+impl CheckpointRow {
+    pub fn record(&self) -> Result<Checkpoint> {
+        let LiveSet { container_steps, requests, gangs, notices } = from_json(&self.live_set)?;
+        let containers = container_steps.into_iter().scan(0, |number, step| {
+            *number += step;
+            Some(*number)
+        });
+        let requests = requests.into_iter().map(|[defined_in, revision, granted]| {
+            RequestCheckpoint { defined_in, revision, granted }
+        });
+        Ok(Checkpoint {
+            last_event: self.last_event.cast_unsigned(),
+            last_container: self.last_container.cast_unsigned(),
+            last_revision: self.last_revision.cast_unsigned(),
+            containers: containers.collect(),
+            requests: requests.collect(),
+            gangs,
+            notices,
+        })
+    }
+}
