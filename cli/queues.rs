@@ -109,7 +109,7 @@ fn rows(queue: &Queue) -> Vec<[String; 10]> {
         [allocated, pending, guaranteed, fair_share, max],
     );
     for QueueInPartition { partition, weight, allocated, pending, guaranteed, max, fair_share } in
-        &queue.partitions
+        queue.partitions.iter().filter(|_| queue.partitions.len() > 1)
     {
         rows.extend(block(
             row![format!("{indent}  in {partition}"), "", "", weight],

@@ -90,10 +90,10 @@ pub struct Args {
     #[arg(long)]
     queue: Option<String>,
     /// Its share of the queue, up to the queue's max_app_weight [default: 1]
-    #[arg(long)]
+    #[arg(long, conflicts_with = "dry_run")]
     weight: Option<Weight>,
     /// Higher goes first within the queue [default: 0]
-    #[arg(long, allow_negative_numbers = true)]
+    #[arg(long, allow_negative_numbers = true, conflicts_with = "dry_run")]
     priority: Option<i32>,
     /// Run as this user's application; it takes a gateway's token, or an admin's
     #[arg(long, value_name = "USER", conflicts_with = "dry_run")]
@@ -282,6 +282,10 @@ async fn run_job(
         Report::Note(note) => console.note(note),
         _ => {}
     });
-    let summary = summary.await?;
+    let summary = summary.await.map_err(|error| match error {
+        // The field is one of an ask that the person never wrote.
+        creel_client::Error::Refused { status: 403 | 422, problem } => anyhow!(problem.detail),
+        other => other.into(),
+    })?;
     Ok((summary, streams.drain().await))
 }

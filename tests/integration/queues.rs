@@ -180,6 +180,8 @@ fn a_gateway_submits_for_the_users_that_it_may_act_for() {
         );
         api.get(&for_carol.path(""));
     }
+    // A later token of the same gateway has only the rights that it names.
+    cluster.user("notebooks").send("POST", &for_carol.path("/allocate"), "{}").problem(403);
     for (api, user, field) in [
         (&gateway, "alice", "on_behalf_of"),
         (&cluster.user("dave"), "carol", "on_behalf_of"),

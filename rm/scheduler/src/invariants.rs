@@ -158,9 +158,12 @@ impl Scheduler {
                 recount.count_running(app.queue, &app.record.user, true);
             }
             for (holder, held) in self.reservations.of_app(*id) {
-                recount.book(app.claimant(holder.request, &held.partition), |balance| {
-                    balance.reserved.add(&held.amounts)
-                });
+                recount.reserve(
+                    app.claimant(holder.request, &held.partition),
+                    held.under,
+                    &held.amounts,
+                    true,
+                );
             }
         }
         for key in self.queues.keys().chain([QueueTree::ROOT]) {

@@ -165,7 +165,7 @@ impl QueueSurvey {
                 allocated: queue.accounts.in_partition(partition).allocated.clone(),
                 pending: appetites
                     .fold(Resources::NONE, |pending, appetite| pending.plus(&appetite.pending)),
-                guaranteed: part.guaranteed.amounts(),
+                guaranteed: part.guaranteed.promised.amounts(),
                 max: part.ceiling.amounts(),
                 fair_share: fair[key].accounts.in_partition(partition).allocated.clone(),
             };

@@ -88,7 +88,9 @@ pub struct AppRecord {
     /// Requests before this one are the master's own, or an earlier attempt's. It sees neither.
     pub first_request: RequestKey,
     pub start_deadline: Option<Span>,
+    /// The shorter of its own and its queue's.
     pub max_lifetime: Option<Span>,
+    pub own_lifetime: Option<Span>,
     pub name: String,
     pub user: UserName,
     /// The gateway that submitted it on behalf of `user`.

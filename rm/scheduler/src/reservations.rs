@@ -10,7 +10,8 @@ use creel_common::resources::Resources;
 use creel_common::sharing::Partition;
 use creel_common::time::Timestamp;
 
-use crate::{NodeKey, RequestKey};
+use crate::queues::CapKind;
+use crate::{NodeKey, QueueKey, RequestKey};
 
 /// A request or, for a gang, its first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,9 +41,10 @@ pub enum Purpose {
 pub struct Reservation {
     pub purpose: Purpose,
     pub partition: Partition,
-    /// Empty where it holds only headroom under a queue's limit.
     pub claims: Claims,
-    /// What it holds of that headroom.
+    /// The limit in its way, where it holds only headroom under that, and no room.
+    pub under: Option<(QueueKey, CapKind)>,
+    /// What it holds of headroom.
     pub amounts: Resources,
     /// Where the search for filled room resumes, so that thousands of claims are not each passed again.
     pub last_used: NodeKey,

@@ -150,7 +150,7 @@ pub struct AppManager {
 /// How a caller comes to manage an application.
 pub(super) enum Standing {
     Admin(UserName),
-    /// Its owner, or the gateway that submitted it.
+    /// Its owner, or the gateway that submitted it and may still act for them.
     Owner(UserName),
     QueueAdmin(UserName),
     /// With the attempt that its token is for. Only the current one may change anything.
@@ -236,7 +236,7 @@ impl Service {
                 self.owner_of(app).await.map(|_| Some(Standing::Master(attempt.attempt)))?
             }
             Caller::Admin(user) => self.owner_of(app).await.map(|_| Some(Standing::Admin(user)))?,
-            Caller::User(user, _) => self.standing_of(user, app).await?,
+            Caller::User(user, may_act_for) => self.standing_of(user, &may_act_for, app).await?,
             _ => None,
         };
         let standing = standing.ok_or_else(|| {
@@ -245,12 +245,19 @@ impl Service {
         Ok(AppManager { app, standing })
     }
 
-    async fn standing_of(&self, user: UserName, app: AppId) -> Result<Option<Standing>, Problem> {
+    async fn standing_of(
+        &self,
+        user: UserName,
+        may_act_for: &[Principal],
+        app: AppId,
+    ) -> Result<Option<Standing>, Problem> {
         if self.owner_of(app).await? == user {
             return Ok(Some(Standing::Owner(user)));
         }
         let record = self.stored_app(app).await?.record;
-        if record.submitted_by.as_ref() == Some(&user) {
+        if record.submitted_by.as_ref() == Some(&user)
+            && self.actor(record.user, false).await.identity.is_in(may_act_for)
+        {
             return Ok(Some(Standing::Owner(user)));
         }
         let Scope { user, queues } = self.scope_of(user).await;

@@ -44,7 +44,10 @@ pub struct AppDetails {
     pub failures: Vec<u64>,
     pub first_request: u32,
     pub start_deadline_ms: Option<u64>,
+    /// Its own.
     pub max_lifetime_ms: Option<u64>,
+    /// Its queue's, where that is shorter.
+    pub queue_lifetime_ms: Option<u64>,
     pub submitted_by: Option<UserName>,
     pub queued: bool,
     pub weight: Weight,

@@ -241,7 +241,14 @@ fn cause_of(
             placer.plan(now).err().map(|_| scheduler.shortage(placer, Some(holder), now))?
         }
     };
-    Some(held.and_then(|held| holding(scheduler, held, now)).unwrap_or(shortage))
+    let (who, need) = (
+        app.claimant(holder.request, &placer.request.terms.partition),
+        scheduler.requests[holder.app].need(holder.request),
+    );
+    Some(
+        held.and_then(|held| holding(scheduler, held, now))
+            .unwrap_or_else(|| scheduler.with_guarantee(shortage, who, &need, false)),
+    )
 }
 
 fn holding(scheduler: &Scheduler, held: &Reservation, now: Timestamp) -> Option<Cause> {
@@ -282,11 +289,21 @@ fn whole_seconds(time: Timestamp, now: Timestamp) -> Span {
 fn gang_obstacle(party: Party<'_>) -> Option<Cause> {
     let party = party.widened();
     let fitting = party.plan(Basis::Empty).err()?.len();
+    let mut terms = party.members.iter().map(|member| &member.placer.request.terms);
+    let maximum = terms.find_map(|terms| {
+        terms
+            .max_per_node
+            .map(|most| ("max_per_node", most))
+            .or(terms.max_per_rack.map(|most| ("max_per_rack", most)))
+    });
     let (place, setting) = if party.is_on_one_rack() {
         ("any one rack", "same_rack")
     } else {
         ("the nodes that it may use", "gang")
     };
+    let (place, setting) = maximum.map_or((place.to_owned(), setting), |(field, most)| {
+        (format!("{place}, with {field} {most},"), field)
+    });
     let detail = format!(
         "its gang needs {} containers at once, and only {fitting} fit {place} even when empty; it waits until more nodes join",
         party.containers()

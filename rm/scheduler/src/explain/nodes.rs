@@ -76,6 +76,20 @@ impl Placer<'_> {
                 listed(others, SHOWN)
             );
             (WaitReason::EmptyPartition, "partition", cause)
+        } else if let Some(node) = self
+            .named_nodes()
+            .find(|node| node.is_running() && !self.any_node_passes(&anything, Stage::Shape))
+        {
+            (
+                WaitReason::UnknownNode,
+                "partition",
+                format!(
+                    "{} is in partition {}, and this asks for {}",
+                    node.name(),
+                    node.partition,
+                    shape.partition
+                ),
+            )
         } else if !self.any_node_passes(&anything, Stage::Shape) {
             (WaitReason::UnknownNode, self.locality_setting(), format!("{among} is running"))
         } else if !self.any_node_passes(&labels_alone, Stage::Shape) {
@@ -140,7 +154,7 @@ impl Placer<'_> {
                 let detail = format!(
                     "there is no room for {size} at or near {}; it widens in {}",
                     self.places(),
-                    time.since(now)
+                    super::whole_seconds(time, now)
                 );
                 let setting = if terms.locality_wait.is_some() {
                     "locality_wait"

@@ -2,7 +2,7 @@
 
 use creel_common::lifecycle::WaitReason;
 use creel_common::names::UserName;
-use creel_common::resources::Quota;
+use creel_common::resources::{Quota, Resources};
 
 use super::Cause;
 use crate::apps::App;
@@ -138,6 +138,79 @@ impl Scheduler {
                 Some(Cause::new(WaitReason::UnacknowledgedEvents, detail).set_by("ack"))
             }
         }
+    }
+
+    /// Adds to a shortage of room what the queue's guarantee has to do with it, if it has one.
+    pub(super) fn with_guarantee(
+        &self,
+        cause: Cause,
+        who: Claimant<'_>,
+        need: &Resources,
+        is_trial: bool,
+    ) -> Cause {
+        let (queues, partition) = (&self.queues, who.partition);
+        let held = |key: QueueKey| &queues[key].accounts.in_partition(partition).allocated;
+        let promising = || {
+            queues.lineage(who.queue).filter(|key| {
+                *key != QueueTree::ROOT
+                    && !queues.guarantee(*key, partition).promised.amounts().is_zero()
+            })
+        };
+        let covering =
+            promising().find(|key| queues.guarantee(*key, partition).covers(held(*key), need));
+        let is_short_of_room = matches!(
+            cause.reason,
+            WaitReason::Busy | WaitReason::GangBusy | WaitReason::StrictLocality
+        );
+        let Some(key) = covering.or(promising().next()).filter(|_| is_short_of_room) else {
+            return cause;
+        };
+        let (path, own_setting) = (
+            &queues[key].path,
+            queues[key].share_field(partition, "guaranteed", |share| share.guaranteed.is_some()),
+        );
+        let is_exempt = |other: &QueueKey| {
+            queues[*other].settings.preemptible == Some(false)
+                && !held(*other).is_zero()
+                && !queues.is_within(who.queue, *other)
+        };
+        let (clause, setting) = match queues.guarantee(key, partition).exceeded_by(held(key), need)
+        {
+            Some((resource, most)) => (
+                format!(
+                    "it preempts nothing, since it would take queue {path} past the {resource} {} that its guarantee covers",
+                    resource.show(most)
+                ),
+                own_setting,
+            ),
+            None if covering.is_none() => return cause,
+            None if queues[who.queue].settings.preempt == Some(false) => (
+                format!("queue {path} is below its guarantee, but does not preempt"),
+                queues.origin(who.queue, "preempt", |settings| &settings.preempt),
+            ),
+            None if is_trial => (
+                format!(
+                    "queue {path} is below its guarantee, so it would preempt what others have borrowed"
+                ),
+                own_setting,
+            ),
+            None => match queues.keys().find(is_exempt) {
+                Some(other) => (
+                    format!(
+                        "queue {path} is below its guarantee, but queue {} is never preempted",
+                        queues[other].path
+                    ),
+                    queues.origin(other, "preemptible", |settings| &settings.preemptible),
+                ),
+                None => (
+                    format!(
+                        "queue {path} is below its guarantee, but preempting what others have borrowed would not make room"
+                    ),
+                    own_setting,
+                ),
+            },
+        };
+        Cause { detail: format!("{}; {clause}", cause.detail), ..cause }.citing(setting)
     }
 
     pub(crate) fn running_limit_cause(

@@ -11,7 +11,7 @@ use creel_common::time::Timestamp;
 
 use super::{Cause, Census, gang_obstacle, gang_shortage};
 use crate::placement::{Basis, Member, Party, Plan};
-use crate::queues::{Barrier, Claimant};
+use crate::queues::{Balance, Barrier, Cap, Claimant};
 use crate::reactor::check_gang_size;
 use crate::requests::{NO_EXCLUSIONS, Occupancy, PendingRequest, Waiting};
 use crate::{Actor, RequestKey, Scheduler};
@@ -90,7 +90,24 @@ impl Scheduler {
                 .map(|barrier| barrier.cause(&self.queues))
                 .or(gang_shortage(&party(count)?, None))
         } else if placed == allowed {
-            barrier(placed + 1).as_ref().map(|barrier: &Barrier<'_>| barrier.cause(&self.queues))
+            barrier(placed + 1).map(|barrier| match barrier {
+                // Told as the next container would meet it.
+                Barrier::Cap { cap, who, resource, most, .. } => {
+                    let balance = Balance {
+                        allocated: cap.balance.allocated.plus(&terms.resources.times(placed)),
+                        ..cap.balance.clone()
+                    };
+                    Barrier::Cap {
+                        cap: Cap { balance: &balance, ..cap },
+                        who,
+                        resource,
+                        most,
+                        asked: terms.resources.get(resource),
+                    }
+                    .cause(&self.queues)
+                }
+                other => other.cause(&self.queues),
+            })
         } else {
             // Those that were placed count towards its maxima.
             let mut occupancy = Occupancy::default();
@@ -105,6 +122,8 @@ impl Scheduler {
                 }
             })
         };
+        let need = terms.resources.times(if is_gang { count } else { placed + 1 });
+        let cause = cause.map(|cause| self.with_guarantee(cause, who, &need, true));
         if is_gang && cause.is_some() {
             plans.clear();
         }
@@ -119,7 +138,16 @@ impl Scheduler {
             widens_at: placer.reach(now).widens_at.filter(|_| cause.is_some()),
             cause,
             census: placer.census(None, now),
-            warnings: placer.warnings(),
+            warnings: placer
+                .warnings()
+                .into_iter()
+                .chain((count < entry.request.count).then(|| {
+                    Warning::new(
+                        "count_cut",
+                        format!("a dry run tries only the first {count} containers"),
+                    )
+                }))
+                .collect(),
         })
     }
 }

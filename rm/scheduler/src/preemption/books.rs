@@ -1,6 +1,6 @@
 //! One partition as it will be once a pass's victims have gone and its requests run.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use creel_common::names::UserName;
@@ -10,7 +10,7 @@ use creel_common::sharing::Partition;
 use super::victims::Victim;
 use crate::nodes::{Ledger, Node};
 use crate::queues::{Cap, CapKind, Claimant, QueueTree};
-use crate::{ContainerKey, NodeKey, QueueKey, RequestKey, Scheduler};
+use crate::{NodeKey, QueueKey, RequestKey, Scheduler};
 
 /// One change to the books, which can be undone.
 pub(super) enum Entry<'a> {
@@ -24,7 +24,7 @@ pub(super) struct Books<'a> {
     /// Some of its nodes run containers that asked for no partition.
     pub has_borrowers: bool,
     ledgers: BTreeMap<NodeKey, Ledger>,
-    evicted: BTreeSet<ContainerKey>,
+
     /// What each queue will hold.
     kept: BTreeMap<QueueKey, Resources>,
     /// What the pass gives each user in each queue, or with no user, its masters.
@@ -37,9 +37,8 @@ impl<'a> Books<'a> {
         let Scheduler { nodes, queues, .. } = scheduler;
         let own = &queues[QueueTree::ROOT].accounts.in_partition(partition).allocated;
         let has_borrowers = nodes.is_shared(partition) && nodes.held_in(partition) != *own;
-        let (ledgers, evicted, kept, given, entries) = Default::default();
-        let mut books =
-            Self { scheduler, partition, has_borrowers, ledgers, evicted, kept, given, entries };
+        let (ledgers, kept, given, entries) = Default::default();
+        let mut books = Self { scheduler, partition, has_borrowers, ledgers, kept, given, entries };
         for app in scheduler.apps.values() {
             if let Some(stake) = app.stakes.get(partition).filter(|stake| !stake.stopping.is_zero())
             {
@@ -89,10 +88,6 @@ impl<'a> Books<'a> {
         })
     }
 
-    pub fn is_evicted(&self, victim: &Victim<'_>) -> bool {
-        self.evicted.contains(&victim.id)
-    }
-
     /// A limit that `need` would pass, and the resource.
     pub fn exceeded_cap(
         &self,
@@ -114,7 +109,7 @@ impl<'a> Books<'a> {
                 CapKind::User => given(Some(who.user)),
                 CapKind::Masters => given(None),
             };
-            Some((cap, cap.limit.exceeded_by(&used, need)?.0))
+            Some((cap, cap.exceeded_by(&used, need)?.0))
         })
     }
 
@@ -154,11 +149,7 @@ impl<'a> Books<'a> {
                 for held in &victim.containers {
                     change(held.container.grant.node, held.size(), held.assignment(), !is_forward);
                 }
-                if is_forward {
-                    self.evicted.insert(victim.id)
-                } else {
-                    self.evicted.remove(&victim.id)
-                };
+                victim.is_gone.set(is_forward);
                 if !victim.is_borrower {
                     let operation = if is_forward { Resources::subtract } else { Resources::add };
                     self.change_kept(victim.queue, |kept| operation(kept, &victim.total));

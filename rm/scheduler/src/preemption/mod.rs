@@ -26,7 +26,7 @@ use books::Books;
 use search::Search;
 
 /// A pass stops once it has looked at about this many containers. The rest wait for the next.
-const MOST_WORK: usize = 2_000_000;
+const MOST_WORK: usize = 1_000_000;
 /// An application's further requests are not tried after this many have found no victims.
 const MOST_FAILURES: usize = 256;
 

@@ -6,13 +6,14 @@ use std::ops::Bound::{Excluded, Included, Unbounded};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use creel_common::ids::AppId;
 use creel_common::names::Rack;
 use creel_common::resource_request::LocalityLevel;
 use creel_common::resources::Resources;
 use creel_common::time::Timestamp;
 
 use super::books::{Books, Entry};
-use super::victims::{Clearing, Cost, Victim};
+use super::victims::{Candidate, Clearing, Cost, Victim};
 use crate::apps::App;
 use crate::nodes::{Measure, Node};
 use crate::placement::{Basis, Member, Party, Stage};
@@ -42,6 +43,9 @@ pub(super) struct Search<'a> {
     pub now: Timestamp,
     pub work: usize,
     pub victims: BTreeMap<ContainerKey, Rc<Victim<'a>>>,
+    pub candidates: BTreeMap<NodeKey, Rc<[Vec<Candidate<'a>>; 2]>>,
+    /// The applications that have been found room.
+    pub served: BTreeSet<AppId>,
     pub lowest_priorities: BTreeMap<QueueKey, i32>,
     /// Each node's last known price, which is checked again before it is used.
     prices: BTreeMap<Market<'a>, BTreeSet<(Cost, NodeKey)>>,
@@ -56,8 +60,18 @@ impl<'a> Search<'a> {
             let lowest = lowest_priorities.entry(app.queue).or_insert(i32::MAX);
             *lowest = app.record.priority.min(*lowest);
         }
-        let (victims, prices, under_limit) = Default::default();
-        Self { books, now, work: 0, victims, lowest_priorities, prices, under_limit }
+        let (victims, candidates, served, prices, under_limit) = Default::default();
+        Self {
+            books,
+            now,
+            work: 0,
+            victims,
+            candidates,
+            served,
+            lowest_priorities,
+            prices,
+            under_limit,
+        }
     }
 
     /// Enters in the books all that one grant needs, or nothing.
@@ -83,7 +97,11 @@ impl<'a> Search<'a> {
                     .lasting_barrier(app.queue, who.partition, member.size())
                     .is_some()
         };
-        if seeker.entitled.is_empty() && !self.books.has_borrowers
+        let loses_master = app.master().is_some_and(|master| {
+            self.victims.get(&master.grant.id.into()).is_some_and(|victim| victim.is_gone.get())
+        });
+        if loses_master
+            || seeker.entitled.is_empty() && !self.books.has_borrowers
             || party.members.iter().any(must_wait)
         {
             return None;
@@ -98,6 +116,7 @@ impl<'a> Search<'a> {
             return None;
         }
         self.books.charge(who, &need);
+        self.served.insert(holder.app);
         let mut room = Room { seats: Vec::new(), victims: Vec::new() };
         for entry in &self.books.entries {
             match entry {

@@ -1,5 +1,6 @@
 //! Which containers may be preempted, what each costs, and the cheapest set that clears a node.
 
+use std::cell::Cell;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::iter::Sum;
@@ -57,6 +58,8 @@ pub(super) struct Victim<'a> {
     pub containers: Vec<Occupant<'a>>,
     pub total: Resources,
     pub cost: Cost,
+    /// The pass has already chosen it.
+    pub is_gone: Cell<bool>,
 }
 
 impl Victim<'_> {
@@ -74,7 +77,7 @@ pub(super) struct Clearing<'a> {
 }
 
 /// A victim, and those of its containers that are on the node in question.
-type Candidate<'a> = (Rc<Victim<'a>>, Vec<Occupant<'a>>);
+pub(super) type Candidate<'a> = (Rc<Victim<'a>>, Vec<Occupant<'a>>);
 
 impl<'a> Search<'a> {
     pub(super) fn victim(&mut self, held: Occupant<'a>) -> Rc<Victim<'a>> {
@@ -97,6 +100,7 @@ impl<'a> Search<'a> {
             total: containers.iter().fold(Resources::NONE, |total, held| total.plus(held.size())),
             cost: containers.iter().map(|held| self.cost_of(held)).sum(),
             containers,
+            is_gone: Cell::new(false),
         });
         self.victims.insert(id, victim.clone());
         victim
@@ -162,7 +166,13 @@ impl<'a> Search<'a> {
                 .kept(key)
                 .minus(&victim.total.plus(taken.get(&key).unwrap_or(const { &Resources::NONE })))
         };
-        !self.books.is_evicted(victim)
+        // Room is of no use to an application that loses its master for it.
+        let is_needed = |held: &Occupant<'_>| {
+            held.is_master()
+                && (held.key().app == seeker.holder.app || self.served.contains(&held.key().app))
+        };
+        !victim.is_gone.get()
+            && !victim.containers.first().is_some_and(is_needed)
             && (victim.is_borrower
                 || self.books.scheduler.queues[victim.queue].settings.preemptible != Some(false)
                     && self.outranks(seeker, victim.queue, &victim.total, left))
@@ -175,33 +185,17 @@ impl<'a> Search<'a> {
         node: &'a Node,
         size: &Resources,
     ) -> Option<Clearing<'a>> {
-        self.work += 1 + node.containers.len();
+        self.work += 1;
         let withheld = self.withheld(seeker, node);
         if self.books.ledger(node).has_room_beside(&withheld, size) {
             return Some(Clearing { node: node.key, cost: Cost::default(), victims: Vec::new() });
         }
-        let mut by_victim: BTreeMap<ContainerKey, Candidate<'a>> = BTreeMap::new();
-        for held in self
-            .books
-            .scheduler
-            .containers_on(node)
-            .filter(|held| !held.is_stopping() && node.serves(&held.terms.partition))
-        {
-            let victim = self.victim(held);
-            if self.may_evict(seeker, &victim, &BTreeMap::new()) {
-                by_victim.entry(victim.id).or_insert((victim, Vec::new())).1.push(held);
-            }
-        }
-        let mut candidates: Vec<Candidate<'a>> = by_victim.into_values().collect();
-        let mut ledger = Some(self.books.ledger(node)).filter(|_| !candidates.is_empty())?.clone();
+        let mut ledger = self.books.ledger(node).clone();
         ledger.set_reserved(withheld);
-        candidates.sort_by_key(|(victim, _)| victim.order());
-        let cheapest_first = self.take_until_room(seeker, &candidates, ledger.clone(), size);
-        // Small victims can use up all that a queue has to lose, where one large one would have done.
-        candidates.sort_by_key(|(victim, _)| {
-            (victim.cost.masters, Reverse(victim.total.dominant_share(ledger.capacity()).to_bits()))
-        });
-        let largest_first = self.take_until_room(seeker, &candidates, ledger, size);
+        let orders = self.candidates_on(node);
+        let [cheapest_first, largest_first] = orders
+            .each_ref()
+            .map(|candidates| self.take_until_room(seeker, candidates, ledger.clone(), size));
         let clearing = |victims: Vec<Rc<Victim<'a>>>| Clearing {
             node: node.key,
             cost: victims.iter().map(|victim| victim.cost).sum(),
@@ -214,17 +208,52 @@ impl<'a> Search<'a> {
             .min_by_key(|clearing| clearing.cost)
     }
 
+    /// The cheapest first, and the largest first: small victims can use up all that a queue has to
+    /// lose, where one large one would have done.
+    fn candidates_on(&mut self, node: &'a Node) -> Rc<[Vec<Candidate<'a>>; 2]> {
+        if let Some(known) = self.candidates.get(&node.key) {
+            return known.clone();
+        }
+        self.work += 4 * node.containers.len();
+        let mut by_victim: BTreeMap<ContainerKey, Candidate<'a>> = BTreeMap::new();
+        for held in self
+            .books
+            .scheduler
+            .containers_on(node)
+            .filter(|held| !held.is_stopping() && node.serves(&held.terms.partition))
+        {
+            let victim = self.victim(held);
+            by_victim.entry(victim.id).or_insert((victim, Vec::new())).1.push(held);
+        }
+        let mut cheapest: Vec<Candidate<'a>> = by_victim.into_values().collect();
+        cheapest.sort_by_key(|(victim, _)| victim.order());
+        let mut largest = cheapest.clone();
+        largest.sort_by_cached_key(|(victim, _)| {
+            (
+                victim.cost.masters,
+                Reverse(victim.total.dominant_share(node.ledger.capacity()).to_bits()),
+            )
+        });
+        self.candidates.entry(node.key).or_insert(Rc::new([cheapest, largest])).clone()
+    }
+
     fn take_until_room(
-        &self,
+        &mut self,
         seeker: &Seeker<'_>,
         candidates: &[Candidate<'a>],
         mut ledger: Ledger,
         size: &Resources,
     ) -> Option<Vec<Rc<Victim<'a>>>> {
         let (mut chosen, mut taken) = (Vec::new(), BTreeMap::<QueueKey, Resources>::new());
-        for candidate @ (victim, here) in candidates {
+        for candidate @ (victim, here) in
+            candidates.iter().filter(|(victim, _)| !victim.is_gone.get())
+        {
+            self.work += 1;
+            if ledger.has_room(size) {
+                break;
+            }
             let lacking = size.minus(ledger.free());
-            // With no amount lacking, it is a whole device that is wanted.
+            // With no amount lacking, it is a particular device or core that is wanted.
             let helps = |held: &Occupant<'_>| {
                 if lacking.is_zero() {
                     held.assignment().is_some()
@@ -232,10 +261,7 @@ impl<'a> Search<'a> {
                     lacking.beside(held.size()).any(|(_, has)| has > 0)
                 }
             };
-            if ledger.has_room(size)
-                || !here.iter().any(helps)
-                || !self.may_evict(seeker, victim, &taken)
-            {
+            if !here.iter().any(helps) || !self.may_evict(seeker, victim, &taken) {
                 continue;
             }
             here.iter().for_each(|held| ledger.give_back(held.size(), held.assignment()));

@@ -6,7 +6,7 @@ use creel_common::names::UserName;
 use creel_common::resources::Resources;
 use creel_common::sharing::Partition;
 
-use super::{QueueKey, QueueTree};
+use super::{CapKind, QueueKey, QueueTree};
 use crate::requests::count_down;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -92,6 +92,28 @@ impl QueueTree {
             self.relieved.insert(key);
             next = self[key].parent;
         }
+    }
+
+    /// Reserves `amounts`, or gives them back: under one cap, or else under all of the claimant's.
+    pub fn reserve(
+        &mut self,
+        who: Claimant<'_>,
+        under: Option<(QueueKey, CapKind)>,
+        amounts: &Resources,
+        is_held: bool,
+    ) {
+        let change = |balance: &mut Balance| {
+            if is_held { balance.reserved.add(amounts) } else { balance.reserved.subtract(amounts) }
+        };
+        let Some((key, kind)) = under else { return self.book_return(who, change) };
+        let accounts = &mut self.queues[key.0].accounts;
+        match kind {
+            CapKind::Partition => change_entry(&mut accounts.by_partition, who.partition, change),
+            CapKind::Total => change(&mut accounts.total),
+            CapKind::User => change_entry(&mut accounts.by_user, who.user, change),
+            CapKind::Masters => change(&mut accounts.masters),
+        }
+        self.relieved.insert(key);
     }
 
     pub fn has_relieved(&self) -> bool {

@@ -10,14 +10,35 @@ use creel_common::names::UserName;
 use creel_common::resources::{Limit, Quota, Resource, Resources};
 use creel_common::sharing::{Partition, Weight};
 
-use super::{QueueKey, QueueTree};
+use super::{Queue, QueueKey, QueueTree};
 use crate::nodes::Nodes;
+
+#[derive(Debug, Clone, Default)]
+pub struct Guarantee {
+    pub promised: Limit,
+    /// For a resource that it does not name and a sibling's does: its part of what is not promised.
+    /// Without this, a promise of memory would protect any number of CPUs.
+    bounds: Limit,
+}
+
+impl Guarantee {
+    pub const NONE: Self = Self { promised: Limit::NONE, bounds: Limit::NONE };
+
+    /// Whether it promises `need` on top of `used`.
+    pub fn covers(&self, used: &Resources, need: &Resources) -> bool {
+        self.promised.covers(used, need) && self.bounds.exceeded_by(used, need).is_none()
+    }
+
+    pub fn exceeded_by(&self, used: &Resources, need: &Resources) -> Option<(&Resource, u64)> {
+        self.promised.exceeded_by(used, need).or_else(|| self.bounds.exceeded_by(used, need))
+    }
+}
 
 /// A queue's due in one partition.
 #[derive(Debug, Clone, Default)]
 pub struct Entitlement {
     pub weight: Weight,
-    pub guaranteed: Limit,
+    pub guaranteed: Guarantee,
     /// The most that it could hold, whether its own `max` says so, one above, or the nodes.
     pub ceiling: Limit,
     /// Its own `max`.
@@ -43,7 +64,10 @@ impl QueueTree {
         for partition in nodes.partitions() {
             let whole = |resources: &Resources| resources.iter().collect::<Limit>();
             let all = Entitlement {
-                guaranteed: whole(&nodes.capacity_of(&partition)),
+                guaranteed: Guarantee {
+                    promised: whole(&nodes.capacity_of(&partition)),
+                    bounds: Limit::NONE,
+                },
                 ceiling: whole(&nodes.within_reach_of(&partition)),
                 ..Entitlement::default()
             };
@@ -68,8 +92,7 @@ impl QueueTree {
                 .lineage(key)
                 .filter_map(|key| self[key].settings.max.as_ref()?.amounts())
                 .fold(reachable, |ceiling, max| ceiling.at_most(max));
-            let Self { queues, .. } = self;
-            let super::Queue { settings, entitlements, .. } = &mut queues[key.0];
+            let Queue { settings, entitlements, .. } = &mut self.queues[key.0];
             entitlements.max_per_user =
                 settings.max_per_user.as_ref().map(|quota| quota.of(&ceiling));
             entitlements.max_for_user = settings
@@ -105,19 +128,43 @@ impl QueueTree {
             let part = share
                 .guaranteed
                 .filter(|quota| quota.fraction().is_some())
-                .map(|quota| quota.of(&whole.guaranteed));
-            let guaranteed = part
+                .map(|quota| quota.of(&whole.guaranteed.promised));
+            let promised = part
                 .unwrap_or_default()
                 .or(&amounts)
                 .at_most(max.as_ref().unwrap_or(const { &Limit::NONE }));
-            asked.add(&guaranteed.amounts());
+            asked.add(&promised.amounts());
             in_amounts.add(&amounts.amounts());
             parts.push((
                 key,
-                Entitlement { weight: share.weight.unwrap_or_default(), guaranteed, ceiling, max },
+                Entitlement {
+                    weight: share.weight.unwrap_or_default(),
+                    guaranteed: Guarantee { promised, bounds: Limit::NONE },
+                    ceiling,
+                    max,
+                },
             ));
         }
-        let available = whole.guaranteed.amounts();
+        let available = whole.guaranteed.promised.amounts();
+        let is_implied =
+            parent != Self::ROOT && self[parent].settings.share_in(partition).guaranteed.is_none();
+        let unpromised =
+            if is_implied { whole.ceiling.amounts() } else { available.clone() }.minus(&asked);
+        let silent_on = |resource: &Resource| {
+            let promises = parts.iter().map(|(_, part)| &part.guaranteed.promised);
+            promises
+                .filter(|promised| **promised != Limit::NONE && promised.get(resource).is_none())
+                .count() as u64
+        };
+        let bounds: Limit = asked
+            .iter()
+            .filter_map(|(resource, _)| {
+                Some((
+                    resource.clone(),
+                    unpromised.get(&resource).checked_div(silent_on(&resource))?,
+                ))
+            })
+            .collect();
         // Percentages alone pass the whole only by rounding.
         let is_short = |resource: &Resource| {
             in_amounts.get(resource) > 0 && asked.get(resource) > available.get(resource)
@@ -130,7 +177,7 @@ impl QueueTree {
             // That one partition lacks what the others have is no news.
             let is_news =
                 |resource: &Resource| available.get(resource) > 0 || cluster.get(resource) == 0;
-            let short = part.guaranteed.iter().filter(|(resource, amount)| {
+            let short = part.guaranteed.promised.iter().filter(|(resource, amount)| {
                 *amount > 0 && is_short(resource) && is_news(resource)
             });
             let warnings: Vec<Warning> = short
@@ -144,7 +191,12 @@ impl QueueTree {
                     )
                 })
                 .collect();
-            part.guaranteed = part.guaranteed.map(|resource, amount| {
+            part.guaranteed.bounds = bounds
+                .iter()
+                .filter(|(resource, _)| part.guaranteed.promised.get(resource).is_none())
+                .map(|(resource, most)| (resource.clone(), most))
+                .collect();
+            part.guaranteed.promised = part.guaranteed.promised.map(|resource, amount| {
                 if is_short(resource) { scaled(resource, amount) } else { amount }
             });
             let entitlements = &mut self.queues[key.0].entitlements;
@@ -176,8 +228,8 @@ impl QueueTree {
         self[key].entitlements.by_partition.get(partition)
     }
 
-    pub fn guarantee(&self, key: QueueKey, partition: &Partition) -> &Limit {
-        self.entitlement(key, partition).map_or(const { &Limit::NONE }, |part| &part.guaranteed)
+    pub fn guarantee(&self, key: QueueKey, partition: &Partition) -> &Guarantee {
+        self.entitlement(key, partition).map_or(const { &Guarantee::NONE }, |part| &part.guaranteed)
     }
 
     pub fn scaling_warning(

@@ -25,6 +25,19 @@ pub struct Cap<'a> {
     pub balance: &'a Balance,
 }
 
+impl<'a> Cap<'a> {
+    pub fn exceeded_by(&self, used: &Resources, need: &Resources) -> Option<(&'a Resource, u64)> {
+        // A queue with no master always admits one, however large.
+        self.limit
+            .exceeded_by(used, need)
+            .filter(|_| self.kind != CapKind::Masters || !used.is_zero())
+    }
+
+    pub fn id(&self) -> (QueueKey, CapKind) {
+        (self.queue, self.kind)
+    }
+}
+
 /// What keeps a request from its container, whatever room the nodes have.
 #[derive(Debug, Clone)]
 pub enum Barrier<'a> {
@@ -39,6 +52,10 @@ impl Barrier<'_> {
             Self::Partition { queue, .. } | Self::Container { queue, .. } => *queue,
             Self::Cap { cap, .. } => cap.queue,
         }
+    }
+
+    pub fn cap_id(&self) -> Option<(QueueKey, CapKind)> {
+        if let Self::Cap { cap, .. } = self { Some(cap.id()) } else { None }
     }
 
     /// Whether it would stand even if every container ended.
@@ -80,9 +97,7 @@ impl QueueTree {
                 of_user.map(|limit| cap(CapKind::User, limit, accounts.of_user(who.user))),
             ]
         });
-        // A queue with no master always admits one, however large.
-        caps.flatten()
-            .chain((who.is_master && !masters.balance.allocated.is_zero()).then_some(masters))
+        caps.flatten().chain(who.is_master.then_some(masters))
     }
 
     /// What would refuse an ask for containers of `size`.
@@ -115,8 +130,8 @@ impl QueueTree {
         let barriers = self.caps(who).filter_map(|cap| {
             let Balance { allocated, reserved } = cap.balance;
             let used = if has_reservation { allocated.clone() } else { allocated.plus(reserved) };
-            let alone = cap.limit.exceeded_by(const { &Resources::NONE }, need);
-            let (resource, most) = alone.or_else(|| cap.limit.exceeded_by(&used, need))?;
+            let alone = cap.exceeded_by(const { &Resources::NONE }, need);
+            let (resource, most) = alone.or_else(|| cap.exceeded_by(&used, need))?;
             Some(Barrier::Cap { cap, who, resource, most, asked: need.get(resource) })
         });
         barriers.min_by_key(|barrier| !barrier.is_lasting())

@@ -12,7 +12,7 @@ use creel_common::sharing::{Partition, QueueState};
 use creel_common::text::{nearest, quoted};
 
 pub use accounts::{Accounts, Balance, Claimant};
-pub use entitlements::{Entitlement, Entitlements};
+pub use entitlements::{Entitlement, Entitlements, Guarantee};
 pub use limits::{Barrier, Cap, CapKind};
 
 use crate::settings::{QueueSettings, Settings, ShareSettings, queue_field};

@@ -104,6 +104,10 @@ impl Scheduler {
         for (at, id) in call.release.iter().enumerate() {
             check_ownership(app, *id).map_err(|problem| problem.at(format!("release[{at}]")))?;
         }
+        let gangs = self.gang_parts(app, call.launch.iter().map(|(id, _)| id.number));
+        let gang_of = |id: &ContainerId| {
+            app.gang_of(id.number).map_or(&[][..], |(numbers, _)| &gangs[&numbers.start])
+        };
         for (at, (id, spec)) in call.launch.iter().enumerate() {
             check_ownership(app, *id)
                 .map_err(|problem| problem.at(format!("launch[{at}].container_id")))?;
@@ -111,9 +115,7 @@ impl Scheduler {
                 .container(*id)
                 .map(|container| &self.requests[id.app][container.request].request);
             spec.validate(request.map(|request| &request.terms.resources))
-                .and_then(|()| {
-                    request.map_or(Ok(()), |_| spec.check_gang(&self.gang_parts(app, id.number)))
-                })
+                .and_then(|()| request.map_or(Ok(()), |_| spec.check_gang(gang_of(id))))
                 .map_err(|problem| problem.within(format_args!("launch[{at}].spec")))?;
         }
         Ok(())

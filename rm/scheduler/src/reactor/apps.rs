@@ -84,6 +84,7 @@ impl Scheduler {
                 .into_iter()
                 .chain(longest.as_ref().map(|(most, _)| *most))
                 .min(),
+            own_lifetime: new.max_lifetime,
             name: new.name,
             user: new.owner.identity.user,
             submitted_by: new.submitted_by,

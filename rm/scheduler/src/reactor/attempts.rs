@@ -200,7 +200,12 @@ impl Scheduler {
                 .into_iter()
                 .for_each(|key| self.stop(key, CompletionReason::Killed, now));
         } else if let Some(span) = passed(record.end_by()).and(record.max_lifetime) {
-            format!("it outlived its max_lifetime of {span}")
+            let whose = if record.own_lifetime == Some(span) {
+                "its".to_owned()
+            } else {
+                format!("queue {}'s", record.queue)
+            };
+            format!("it outlived {whose} max_lifetime of {span}")
         } else if let Some(span) =
             passed(record.start_by()).filter(|_| is_stalled).and(record.start_deadline)
         {

@@ -6,12 +6,12 @@ use creel_common::access::Identity;
 use creel_common::ids::AppId;
 use creel_common::lifecycle::Warning;
 use creel_common::problem::{Code, Problem};
-use creel_common::resources::Resources;
+
 use creel_common::sharing::Weight;
 use creel_common::time::Timestamp;
 
 use super::queues::enter;
-use crate::apps::App;
+use crate::apps::{App, MASTER_REQUEST};
 use crate::queues::{Barrier, CapKind, Claimant};
 use crate::{Actor, QueueKey, Scheduler};
 
@@ -128,13 +128,23 @@ impl Scheduler {
                 .into_iter()
                 .flat_map(|demand| demand.sizes.keys());
             let refusal = wanted
-                .chain([const { &Resources::NONE }])
+                .chain(stake.sizes.keys())
                 .find_map(|size| self.queues.lasting_barrier(target, partition, size));
-            let who = Claimant { queue: target, user: &record.user, partition, is_master: false };
+            let who = Claimant {
+                queue: target,
+                user: &record.user,
+                partition,
+                is_master: app.live_masters > 0,
+            };
             let excess = self.queues.caps(who).filter(|cap| is_new(cap.queue)).find_map(|cap| {
-                let held =
-                    if cap.kind == CapKind::Partition { &stake.allocated } else { &app.allocated };
-                let (resource, most) = cap.limit.exceeded_by(&cap.balance.allocated, held)?;
+                let held = match cap.kind {
+                    CapKind::Partition => &stake.allocated,
+                    CapKind::Masters => {
+                        &self.requests[record.id][MASTER_REQUEST].request.terms.resources
+                    }
+                    CapKind::Total | CapKind::User => &app.allocated,
+                };
+                let (resource, most) = cap.exceeded_by(&cap.balance.allocated, held)?;
                 Some(Barrier::Cap { cap, who, resource, most, asked: held.get(resource) })
             });
             if let Some(barrier) = refusal.or(excess) {
@@ -156,7 +166,7 @@ impl Scheduler {
         app.record.is_queued = app.last_container == 0;
         app.record.max_lifetime = app
             .record
-            .max_lifetime
+            .own_lifetime
             .into_iter()
             .chain(self.queues.max_lifetime(target).map(|(most, _)| most))
             .min();

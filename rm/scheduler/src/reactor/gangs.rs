@@ -102,10 +102,26 @@ impl Scheduler {
         prospects.into_iter().map(|(_, prospect)| prospect).collect()
     }
 
-    /// The gang of a container that is to be launched, as its tokens see it.
-    pub(super) fn gang_parts(&self, app: &App, number: u64) -> Vec<GangPart> {
-        let members = app.gang_of(number).into_iter().flat_map(|(_, members)| members.iter());
-        members.map(|member| GangPart { members: 1, ports: member.ports.len() as u64 }).collect()
+    /// Each of an application's gangs as its tokens see it, by its first container.
+    pub(super) fn gang_parts(
+        &self,
+        app: &App,
+        containers: impl Iterator<Item = u64>,
+    ) -> BTreeMap<u64, Vec<GangPart>> {
+        let gangs: BTreeMap<u64, _> = containers
+            .filter_map(|number| app.gang_of(number))
+            .map(|(numbers, members)| (numbers.start, members))
+            .collect();
+        let parts = |members: &[GangMember]| {
+            let alike = members.chunk_by(|a, b| a.ports.len() == b.ports.len());
+            alike
+                .map(|alike| GangPart {
+                    members: alike.len() as u64,
+                    ports: alike[0].ports.len() as u64,
+                })
+                .collect()
+        };
+        gangs.into_iter().map(|(first, members)| (first, parts(members))).collect()
     }
 
     /// A gang is about to gain, lose or change a member, so any room that it holds is for the wrong shape.

@@ -44,7 +44,7 @@ impl Scheduler {
         for (holder, claims) in claims {
             // Stopping a container can end an attempt, and its requests with it.
             if self.requests[holder.app][holder.request].waiting.is_some() {
-                self.hold_room(holder, purpose(holder), claims);
+                self.hold_room(holder, purpose(holder), claims, None);
             }
         }
         let deadlines = self.preemption.notices.values().map(|notice| notice.deadline);

@@ -13,8 +13,9 @@ use crate::apps::App;
 use crate::nodes::{Claim, Node};
 use crate::placement::{Basis, Stage};
 use crate::queues::CapKind;
+use crate::requests::count_down;
 use crate::reservations::{Claims, Holder, Purpose, Reservation};
-use crate::{NodeKey, Scheduler};
+use crate::{NodeKey, QueueKey, Scheduler};
 
 /// Only an application's most urgent waiting requests are looked at, and a few sizes of those.
 const REQUESTS_PER_APP: usize = 256;
@@ -67,11 +68,16 @@ impl Scheduler {
     }
 
     /// A request was tried and must wait, for a queue's limit or else for room.
-    pub(super) fn note_failure(&mut self, holder: Holder, is_at_limit: bool, now: Timestamp) {
+    pub(super) fn note_failure(
+        &mut self,
+        holder: Holder,
+        cap: Option<(QueueKey, CapKind)>,
+        now: Timestamp,
+    ) {
         match self.reservations.get(holder) {
             None => self.note_if_overdue(holder, now),
-            // It holds room and cannot use it, or holds only headroom and needs room too.
-            Some(held) if !held.is_preempting() && held.claims.is_empty() != is_at_limit => {
+            // What it holds is no longer what it lacks.
+            Some(held) if !held.is_preempting() && held.under != cap => {
                 self.drop_reservation(holder);
                 self.reserve(holder, now);
             }
@@ -127,13 +133,13 @@ impl Scheduler {
         {
             return false;
         }
-        match self.barrier(app, holder) {
-            Some(barrier) => {
-                !barrier.is_lasting() && self.contends_for_headroom(app, holder, taker)
-            }
+        match self.barrier_if(app, holder, true) {
+            Some(barrier) => barrier
+                .cap_id()
+                .is_some_and(|cap| self.contends_for_headroom(app, holder, taker, Some(cap))),
             None => {
                 self.contends_for_room(app, holder, taker, node, now)
-                    || self.contends_for_headroom(app, holder, taker)
+                    || self.contends_for_headroom(app, holder, taker, None)
             }
         }
     }
@@ -188,7 +194,13 @@ impl Scheduler {
     }
 
     /// Whether they share a limit, under which `holder` would not fit after `taker`.
-    fn contends_for_headroom(&self, app: &App, holder: Holder, taker: Holder) -> bool {
+    fn contends_for_headroom(
+        &self,
+        app: &App,
+        holder: Holder,
+        taker: Holder,
+        only: Option<(QueueKey, CapKind)>,
+    ) -> bool {
         let [(need, partition), (taken, takers_partition)] = [holder, taker].map(|it| {
             (
                 self.requests[it.app].need(it.request),
@@ -201,7 +213,8 @@ impl Scheduler {
             .collect();
         self.queues.caps(app.claimant(holder.request, partition)).any(|cap| {
             let is_shared = takers_caps.iter().any(|other| {
-                (other.queue, other.kind) == (cap.queue, cap.kind)
+                other.id() == cap.id()
+                    && only.is_none_or(|only| only == cap.id())
                     && match cap.kind {
                         CapKind::Partition => partition == takers_partition,
                         CapKind::User => app.record.user == self.apps[&taker.app].record.user,
@@ -220,8 +233,11 @@ impl Scheduler {
     fn reserve(&mut self, holder: Holder, now: Timestamp) -> bool {
         let app = &self.apps[&holder.app];
         let (setback, nowhere) = (self.reservations.setbacks.get(&holder), Default::default());
-        let claims = match self.barrier_if(app, holder, true) {
-            Some(barrier) => (!barrier.is_lasting()).then(Claims::new),
+        let barrier = self.barrier_if(app, holder, true);
+        let under = barrier.as_ref().and_then(|barrier| barrier.cap_id());
+        let claims = match barrier {
+            _ if !self.could_get_under_limits(app, holder) => None,
+            Some(_) => under.map(|_| Claims::new()),
             None => {
                 let party = self.party(app, holder.request, now);
                 let mut choices =
@@ -251,8 +267,29 @@ impl Scheduler {
             holder,
             Purpose::Starved { lapses_at: now + Span::from_millis(patience) },
             claims,
+            under,
         );
         true
+    }
+
+    /// Whether its limits will have headroom for it once tasks have ended. Masters and earlier reservations stay.
+    fn could_get_under_limits(&self, app: &App, holder: Holder) -> bool {
+        let requests = &self.requests[holder.app];
+        let own_master = app
+            .master()
+            .map_or(const { &Resources::NONE }, |master| self.occupant(app, master).size());
+        self.queues
+            .caps(app.claimant(holder.request, &requests[holder.request].request.terms.partition))
+            .all(|cap| {
+                let masters = if cap.kind == CapKind::User {
+                    own_master
+                } else {
+                    &self.queues[cap.queue].accounts.masters.allocated
+                };
+                let staying =
+                    masters.map(&cap.balance.allocated, u64::min).plus(&cap.balance.reserved);
+                cap.exceeded_by(&staying, &requests.need(holder.request)).is_none()
+            })
     }
 
     fn set_back(&mut self, holder: Holder, now: Timestamp) {
@@ -271,7 +308,13 @@ impl Scheduler {
         self.set_back(holder, now);
     }
 
-    pub(super) fn hold_room(&mut self, holder: Holder, purpose: Purpose, claims: Claims) {
+    pub(super) fn hold_room(
+        &mut self,
+        holder: Holder,
+        purpose: Purpose,
+        claims: Claims,
+        under: Option<(QueueKey, CapKind)>,
+    ) {
         let (requests, is_urgent) =
             (&self.requests[holder.app], matches!(purpose, Purpose::Preempting { .. }));
         let mut amounts =
@@ -282,12 +325,15 @@ impl Scheduler {
             self.nodes.claim(*node, Claim { holder, amounts: here, is_urgent });
         }
         let partition = requests[holder.request].request.terms.partition.clone();
-        self.queues.book(self.apps[&holder.app].claimant(holder.request, &partition), |balance| {
-            balance.reserved.add(&amounts)
-        });
+        self.queues.reserve(
+            self.apps[&holder.app].claimant(holder.request, &partition),
+            under,
+            &amounts,
+            true,
+        );
         self.reservations.insert(
             holder,
-            Reservation { purpose, partition, claims, amounts, last_used: NodeKey(0) },
+            Reservation { purpose, partition, claims, under, amounts, last_used: NodeKey(0) },
         );
         self.requests.wake_if_waiting(holder.app, holder.request);
     }
@@ -309,13 +355,15 @@ impl Scheduler {
             return;
         };
         let size = &entry.request.terms.resources;
-        crate::requests::count_down(&mut held.claims, &claim, 1);
+        count_down(&mut held.claims, &claim, 1);
         held.amounts.subtract(size);
         held.last_used = claim.0;
         self.nodes.unclaim(claim.0, holder, Some(size));
-        self.queues.book_return(
+        self.queues.reserve(
             self.apps[&holder.app].claimant(holder.request, &held.partition),
-            |balance| balance.reserved.subtract(size),
+            None,
+            size,
+            false,
         );
         if held.claims.is_empty() {
             self.drop_reservation(holder);
@@ -325,9 +373,11 @@ impl Scheduler {
     pub(super) fn drop_reservation(&mut self, holder: Holder) -> Option<Reservation> {
         let held = self.reservations.remove(holder)?;
         held.nodes().for_each(|node| self.nodes.unclaim(node, holder, None));
-        self.queues.book_return(
+        self.queues.reserve(
             self.apps[&holder.app].claimant(holder.request, &held.partition),
-            |balance| balance.reserved.subtract(&held.amounts),
+            held.under,
+            &held.amounts,
+            false,
         );
         Some(held)
     }
@@ -340,7 +390,7 @@ impl Scheduler {
     }
 
     pub(super) fn drop_reservations_of(&mut self, app: AppId) {
-        let Self { reservations, .. } = self;
+        let reservations = &self.reservations;
         let noted = reservations.overdue.range(Holder::all_of(app)).map(|(holder, _)| *holder);
         let set_back = reservations.setbacks.range(Holder::all_of(app)).map(|(holder, _)| *holder);
         let holders: Vec<Holder> = reservations

@@ -9,7 +9,7 @@ use foldhash::HashMap;
 
 use crate::apps::App;
 use crate::placement::{Basis, Plan};
-use crate::queues::Barrier;
+use crate::queues::{Barrier, CapKind};
 use crate::requests::{Parking, Place};
 use crate::reservations::Holder;
 use crate::{QueueKey, RequestKey, Scheduler};
@@ -19,7 +19,7 @@ enum Attempt {
     One(Plan),
     Gang(Vec<(RequestKey, Plan)>),
     NoRoom(Vec<(RequestKey, Parking)>),
-    AtLimit(QueueKey),
+    AtLimit(QueueKey, Option<(QueueKey, CapKind)>),
 }
 
 impl Scheduler {
@@ -153,11 +153,11 @@ impl Scheduler {
                 parkings.into_iter().for_each(|(key, parking)| {
                     self.requests.repark(app, key, parking, &self.nodes)
                 });
-                self.note_failure(holder, false, now);
+                self.note_failure(holder, None, now);
             }
-            Attempt::AtLimit(queue) => {
+            Attempt::AtLimit(queue, cap) => {
                 self.park_at_limit(holder, queue);
-                self.note_failure(holder, true, now);
+                self.note_failure(holder, cap, now);
             }
         }
         work
@@ -165,7 +165,7 @@ impl Scheduler {
 
     fn attempt(&self, app: &App, holder: Holder, now: Timestamp) -> Attempt {
         if let Some(barrier) = self.barrier(app, holder) {
-            return Attempt::AtLimit(barrier.queue());
+            return Attempt::AtLimit(barrier.queue(), barrier.cap_id());
         }
         let entry = &self.requests[holder.app][holder.request];
         if entry.is_in_gang() {

@@ -9,12 +9,13 @@ mod standing;
 use std::collections::BTreeSet;
 
 use creel_common::ids::AppId;
-use creel_common::resources::{Limit, Resources};
+use creel_common::resources::Resources;
 use creel_common::sharing::Partition;
 use foldhash::HashMap;
 
 pub use standing::Entrant;
 
+use crate::queues::Guarantee;
 use seating::Group;
 use standing::{Bid, Standing};
 
@@ -70,7 +71,7 @@ struct Seat {
     /// Settles ties with its siblings, whatever happens inside them.
     seniority: u64,
     weight: f64,
-    guaranteed: Limit,
+    guaranteed: Guarantee,
     summary: Summary,
     children: u32,
     sums: Sums,

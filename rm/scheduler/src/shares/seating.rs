@@ -2,11 +2,11 @@
 
 use creel_common::ids::AppId;
 use creel_common::names::UserName;
-use creel_common::resources::Limit;
+
 use creel_common::sharing::Weight;
 
 use super::{ROOT, Seat, SeatKey, ShareTree, Summary};
-use crate::queues::{QueueKey, QueueTree};
+use crate::queues::{Guarantee, QueueKey, QueueTree};
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(super) enum Group {
@@ -31,7 +31,7 @@ impl ShareTree {
                 parent,
                 Group::LeftBehind(queue),
                 Weight::ONE,
-                const { &Limit::NONE },
+                const { &Guarantee::NONE },
             );
         }
         if let Some(weights) = &queues[queue].settings.user_weights {
@@ -40,7 +40,7 @@ impl ShareTree {
                 parent,
                 Group::User(queue, user.clone()),
                 weight,
-                const { &Limit::NONE },
+                const { &Guarantee::NONE },
             );
         }
         self.add(parent, Seat { seniority: app.number.into(), ..Seat::default() })
@@ -64,7 +64,7 @@ impl ShareTree {
         parent: SeatKey,
         group: Group,
         weight: Weight,
-        guaranteed: &Limit,
+        guaranteed: &Guarantee,
     ) -> SeatKey {
         if let Some(key) = self.groups.get(&group) {
             return *key;

@@ -82,7 +82,7 @@ impl ShareTree {
             counted.dominant_share(&self.capacity).max(self.share_in_kind(&allocated, &bid.need));
         let (tier, level) = match seat.weight {
             _ if seat.guaranteed.covers(&allocated, &bid.need) => {
-                (Tier::Guaranteed, seat.guaranteed.usage(&allocated))
+                (Tier::Guaranteed, seat.guaranteed.promised.usage(&allocated))
             }
             0.0 => (Tier::Leftovers, share),
             weight => (Tier::Weighted, share / weight),

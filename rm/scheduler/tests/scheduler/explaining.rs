@@ -98,7 +98,11 @@ fn a_dry_run_says_what_the_ask_then_gets() {
             .iter()
             .map(|it| format!("x {} {}", it.node.name, it.locality))
             .collect();
-        let reason = cluster.request(app, "x").wait.map(|wait| wait.cause.reason);
+        let cause = cluster.request(app, "x").wait.map(|wait| wait.cause);
+        if cause.as_ref().is_some_and(|cause| cause.reason == WaitReason::QueueMax) {
+            assert_eq!(trial.cause, cause);
+        }
+        let reason = cause.map(|cause| cause.reason);
         assert_eq!(
             (predicted, trial.cause.map(|cause| cause.reason)),
             (cluster.grants(app), reason),

@@ -5,7 +5,7 @@ use creel_common::problem::Code;
 use creel_scheduler::{Allocation, Settings};
 use serde_json::{Value, json};
 
-use crate::cluster::{Cluster, ask, joining, settings};
+use crate::cluster::{Cluster, ask, joining, managed, settings};
 
 fn cluster(queues: Value, is_shared: bool) -> Cluster {
     let partitions = serde_json::from_value(json!({"gpu": {"shared": is_shared}})).unwrap();
@@ -113,5 +113,20 @@ fn a_node_that_changes_partition_keeps_its_containers() {
     assert_eq!(
         (cluster.grants(app), cluster.completions(app).len()),
         (vec!["x n any".to_owned(), "g n any".to_owned()], 0)
+    );
+}
+
+#[test]
+fn an_application_never_preempts_its_own_master() {
+    let mut cluster = cluster(json!({"default": {}}), true);
+    add_nodes(&mut cluster);
+    cluster.fill("plain");
+    let app = cluster.submit_new(managed(2, false)).unwrap();
+    cluster.lose("plain");
+    cluster.ask(app, json!({"id": "x", "partition": "gpu", "resources": {"memory": 1 << 20}}));
+    cluster.advance(60_000);
+    assert_eq!(
+        (cluster.grants(app).last().unwrap().as_str(), cluster.notices(app).len()),
+        ("creel:am special any", 0)
     );
 }

@@ -155,6 +155,8 @@ fn nothing_is_preempted_unless_that_lets_a_request_run() {
     pass(&mut cluster, 2);
     assert_eq!((cluster.notices(b).len(), cluster.notices(c).len()), (0, 0));
 
+    assert_eq!(cluster.cause(a, "x").setting.unwrap(), "queues.c.preemptible");
+
     // A victim whose room is no longer wanted at its deadline is spared.
     cluster.ask(a, json!({"id": "y"}));
     cluster
@@ -174,7 +176,10 @@ fn a_queue_that_does_not_preempt_waits() {
     let [b, a] =
         ["b", "a"].map(|queue| working(&mut cluster, queue, json!({"id": "x", "count": 9})));
     pass(&mut cluster, 2);
-    assert_eq!((cluster.notices(b).len(), cluster.reason(a, "x")), (0, WaitReason::Busy));
+    assert_eq!(
+        (cluster.notices(b).len(), cluster.cause(a, "x").setting.unwrap().as_str()),
+        (0, "queues.a.preempt")
+    );
 }
 
 #[test]
@@ -221,4 +226,41 @@ fn a_notice_and_its_deadline_outlast_a_restart() {
     cluster.advance(1);
     cluster.confirm_stops();
     assert_eq!((cluster.holding([a, b]), cluster.notices(b).len()), ([1, 1], 1));
+}
+
+#[test]
+fn a_guarantee_of_one_resource_does_not_protect_anothers_share_of_the_rest() {
+    let mut cluster = Cluster::sharing(
+        json!({"a": {"guaranteed": {"memory": "1GiB"}}, "b": {"guaranteed": "50%"}}),
+    )
+    .node("n", "r1", 6);
+    let a =
+        working(&mut cluster, "a", json!({"id": "x", "count": 50, "resources": {"memory": 64}}));
+    let b = working(&mut cluster, "b", json!({"id": "x", "count": 50}));
+    pass(&mut cluster, 6);
+    assert_eq!(
+        (cluster.holding([a, b]), cluster.notices(a).len(), cluster.notices(b).len()),
+        ([3, 3], 3, 0)
+    );
+    assert!(
+        cluster
+            .cause(b, "x")
+            .detail
+            .ends_with("past the cpu 3 that its guarantee covers (queues.b.guaranteed)")
+    );
+}
+
+#[test]
+fn nothing_is_preempted_for_masters_that_their_limit_would_refuse() {
+    let mut cluster =
+        Cluster::sharing(json!({"a": {"guaranteed": "100%", "max_am_share": "10%"}, "b": {}}))
+            .node("n", "r1", 10);
+    let b = working(&mut cluster, "b", json!({"id": "x", "count": 10}));
+    for _ in 0..8 {
+        let mut new = NewApp { queue: Some("a".to_owned()), ..managed(2, false) };
+        new.master.as_mut().unwrap().0 = ask(json!({"id": "x", "launch": {"command": ["am"]}}));
+        cluster.submit_new(new).unwrap();
+    }
+    pass(&mut cluster, 3);
+    assert_eq!(cluster.notices(b).len(), 1);
 }

@@ -143,3 +143,15 @@ fn a_move_takes_its_containers_along_and_never_passes_a_limit() {
     );
     assert_eq!(cluster.view(app).weight, weight(1.0));
 }
+
+#[test]
+fn a_move_leaves_the_old_lifetime_behind_and_brings_in_no_container_that_is_too_large() {
+    let queues =
+        json!({"brief": {"max_lifetime": "2s"}, "fine": {"max_container": {"cpu": 1}}, "long": {}});
+    let mut cluster = Cluster::sharing(queues).node("a", "r1", 8);
+    let app = cluster.wanting("brief", 1, 8);
+    assert_eq!(cluster.change(app, move_to("fine"), &admin()).unwrap_err().code, Code::QueueFull);
+    cluster.change(app, move_to("long"), &admin()).unwrap();
+    cluster.advance(9000);
+    assert_eq!((cluster.record(app).max_lifetime, cluster.holding([app])), (None, [1]));
+}

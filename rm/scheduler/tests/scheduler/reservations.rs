@@ -6,7 +6,7 @@ use creel_common::time::{Span, Timestamp};
 use creel_scheduler::{Allocation, NewApp};
 use serde_json::json;
 
-use crate::cluster::{Cluster, ask, managed};
+use crate::cluster::{Cluster, ask, managed, new_app, user};
 
 const TASK: Span = Span::from_secs(60);
 
@@ -183,4 +183,28 @@ fn room_that_never_fills_is_given_up_and_another_node_is_tried() {
         (vec!["x b any".to_owned()], true),
         "{seconds} s"
     );
+}
+
+#[test]
+fn headroom_is_held_only_under_the_limit_in_the_way_and_only_if_it_can_fill() {
+    // Alice is at her own limit, which is no reason to keep bob from the queue's.
+    let mut cluster =
+        Cluster::sharing(json!({"default": {"max": {"cpu": 8}, "max_per_user": {"cpu": 4}}}))
+            .node("a", "r1", 16);
+    let (running, _waiting) = (cluster.wanting("default", 99, 1), cluster.wanting("default", 1, 4));
+    cluster.advance(60_000);
+    cluster.release(cluster.live(running)[0]);
+    let bob = cluster.submit_new(NewApp { owner: user("bob", &[]), ..new_app() }).unwrap();
+    cluster.ask(bob, json!({"id": "x", "count": 4}));
+    assert_eq!(cluster.holding([running, bob]), [3, 4]);
+
+    // The gang and its own master would together be over the maximum.
+    let mut cluster = Cluster::sharing(json!({"default": {"max": {"cpu": 8}}})).node("a", "r1", 16);
+    let mut with_master = managed(1, false);
+    with_master.master.as_mut().unwrap().0 = ask(json!({"id": "x", "launch": {"command": ["am"]}}));
+    let job = cluster.submit_new(with_master).unwrap();
+    cluster.ask(job, json!({"id": "x", "count": 8, "gang": "g"}));
+    cluster.advance(60_000);
+    let other = cluster.wanting("default", 9, 1);
+    assert_eq!(cluster.holding([other]), [7]);
 }

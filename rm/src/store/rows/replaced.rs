@@ -77,7 +77,11 @@ impl From<&AppRecord> for AppRow {
             failures: record.failures.iter().map(|time| time.0).collect(),
             first_request: record.first_request.0,
             start_deadline_ms: record.start_deadline.map(Span::millis),
-            max_lifetime_ms: record.max_lifetime.map(Span::millis),
+            max_lifetime_ms: record.own_lifetime.map(Span::millis),
+            queue_lifetime_ms: record
+                .max_lifetime
+                .filter(|span| Some(*span) != record.own_lifetime)
+                .map(Span::millis),
             submitted_by: record.submitted_by,
             queued: record.is_queued,
             weight: record.weight,
@@ -127,7 +131,11 @@ impl AppRow {
             failures: details.failures.into_iter().map(Timestamp).collect(),
             first_request: RequestKey(details.first_request),
             start_deadline: details.start_deadline_ms.map(Span::from_millis),
-            max_lifetime: details.max_lifetime_ms.map(Span::from_millis),
+            max_lifetime: details
+                .queue_lifetime_ms
+                .or(details.max_lifetime_ms)
+                .map(Span::from_millis),
+            own_lifetime: details.max_lifetime_ms.map(Span::from_millis),
             name: self.name,
             user: self.user_name.parse()?,
             queue: self.queue,
