@@ -5,7 +5,6 @@ extern crate self as creel_common;
 
 pub mod access;
 mod ask_fields;
-pub mod constraint;
 pub mod credentials;
 pub mod document;
 pub mod ids;
@@ -18,7 +17,6 @@ pub mod node;
 pub mod problem;
 pub mod resource_request;
 pub mod resources;
-mod scanner;
 #[cfg(feature = "server")]
 pub mod server;
 pub mod sharing;

@@ -1,9 +1,7 @@
 //! Decides where containers would go. It changes nothing: the reactor applies the plan.
 
 mod draft;
-mod grades;
 mod levels;
-mod pack;
 mod together;
 
 use std::sync::Arc;
@@ -13,7 +11,6 @@ use creel_common::resources::Assignment;
 use creel_common::time::{Span, Timestamp};
 
 pub use draft::Basis;
-pub use pack::Workload;
 pub use together::{Member, Party};
 
 use crate::apps::App;
@@ -53,8 +50,6 @@ pub struct Placer<'a> {
     pub blacklist: &'a Exclusions,
     pub occupancy: Option<&'a Occupancy>,
     locality_wait: Span,
-    /// Present under the policy `pack`.
-    workload: Option<&'a Workload>,
 }
 
 impl Scheduler {
@@ -85,14 +80,13 @@ impl Scheduler {
             waiting: entry.waiting.as_deref()?,
             blacklist,
             occupancy: entry.occupancy.as_deref(),
-            workload: self.workload.as_ref(),
             locality_wait: entry.request.terms.locality_wait.unwrap_or(self.settings.locality_wait),
         })
     }
 }
 
 impl Placer<'_> {
-    /// The best node at the closest level that has room, or else what to wait for.
+    /// The emptiest node at the closest level that has room, or else what to wait for.
     pub fn plan(&self, now: Timestamp) -> Result<Plan, Parking> {
         // The named nodes are always allowed, which spares most grants working out the levels.
         if let Some(plan) = self.plan_at(LocalityLevel::Node) {
@@ -120,15 +114,15 @@ impl Placer<'_> {
         reservation: &Reservation,
         now: Timestamp,
     ) -> Result<Plan, Parking> {
-        let shape = &self.waiting.shape;
+        let size = &self.waiting.shape.resources;
         let is_ripe = |node: &&Node| {
-            node.ledger.has_room_beside(&node.reserved_before(Some(holder)), shape)
+            node.ledger.has_room_beside(&node.reserved_before(Some(holder)), size)
                 && self.allows(node, Stage::Room)
         };
         let own = reservation.nodes().map(|key| &self.nodes[key]).find(is_ripe).map(|node| Plan {
             node: node.key,
             locality: self.locality_of(node),
-            assignment: self.assign(&node.ledger),
+            assignment: node.ledger.choose(size).map(Arc::new),
         });
         match (own, self.plan(now)) {
             (Some(own), Ok(open)) if open.locality < own.locality => Ok(open),
@@ -138,12 +132,9 @@ impl Placer<'_> {
     }
 
     fn plan_at(&self, locality: LocalityLevel) -> Option<Plan> {
-        let node = match self.nodes_to_compare() {
-            1 => self.best_at(locality, &self.waiting.shape, Stage::Room),
-            _ => self.best_graded(locality),
-        }?
-        .node;
-        let assignment = self.assign(&self.nodes[node].ledger);
+        let shape = &self.waiting.shape;
+        let node = self.best_at(locality, shape, Stage::Room)?.node;
+        let assignment = self.nodes[node].ledger.choose(&shape.resources).map(Arc::new);
         Some(Plan { node, locality, assignment })
     }
 

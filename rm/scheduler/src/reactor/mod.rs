@@ -8,7 +8,6 @@ mod attempts;
 mod change;
 mod containers;
 mod gangs;
-mod labels;
 mod nodes;
 mod output;
 mod preempt;

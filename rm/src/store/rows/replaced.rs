@@ -1,10 +1,7 @@
 //! The tables that keep only the latest row for each node or application.
 
-use std::sync::Arc;
-
 use anyhow::Result;
 use creel_common::ids::AppId;
-use creel_common::node::NodeDescription;
 use creel_common::time::{Span, Timestamp};
 use creel_scheduler::{
     AppRecord, Checkpoint, Cursor, Idempotency, MasterPolicy, NodeKey, NodeRecord,
@@ -12,7 +9,7 @@ use creel_scheduler::{
 };
 
 use super::Name;
-use crate::store::documents::{AppDetails, LiveSet, NodeLabels, from_json, to_json};
+use crate::store::documents::{AppDetails, LiveSet, from_json, to_json};
 use crate::store::sql::{Kind, row};
 
 row!(NodeRow in "nodes", Kind::Replaced, {
@@ -22,7 +19,6 @@ row!(NodeRow in "nodes", Kind::Replaced, {
     identity: String,
     boot_id: String,
     description: String,
-    labels: Option<String>,
 });
 
 impl From<(&NodeKey, &NodeRecord)> for NodeRow {
@@ -34,28 +30,15 @@ impl From<(&NodeKey, &NodeRecord)> for NodeRow {
             identity: record.identity.clone(),
             boot_id: record.boot_id.clone(),
             description: to_json(&record.description),
-            labels: (!record.operator_labels.is_empty()).then(|| {
-                to_json(&NodeLabels {
-                    own: record.own_labels.clone(),
-                    operator: record.operator_labels.clone(),
-                })
-            }),
         }
     }
 }
 
 impl NodeRow {
     pub fn record(self) -> Result<(NodeKey, NodeRecord)> {
-        let Self { node, state, removed, identity, boot_id, description, labels } = self;
-        let description: Arc<NodeDescription> = from_json(&description)?;
-        let labels = labels.as_deref().map(from_json).transpose()?.unwrap_or_else(|| NodeLabels {
-            own: description.labels.clone(),
-            operator: Default::default(),
-        });
+        let Self { node, state, removed, identity, boot_id, description } = self;
         let record = NodeRecord {
-            description,
-            own_labels: labels.own,
-            operator_labels: labels.operator,
+            description: from_json(&description)?,
             state: state.parse()?,
             identity,
             boot_id,
