@@ -40,7 +40,8 @@ pub struct Args {
     /// Overrides what is detected, key by key, as in 'cpu:8;memory:16GiB;ports:[31000-32000];licences:2'
     #[arg(long, value_name = "LIST", value_parser = resource_list)]
     resources: Option<String>,
-    #[arg(long, hide = true, value_parser = crate::unsupported)]
+    /// Nested labels on resources, or on their members
+    #[arg(long, alias = "resources_info", value_name = "LABELS")]
     resources_info: Option<String>,
     /// An hwloc export (`lstopo --of xml`) to report in place of this machine's hardware
     #[arg(long, value_name = "FILE")]
@@ -82,6 +83,7 @@ pub async fn run(args: Args) -> Result<()> {
         rack: args.rack,
         labels,
         resources: args.resources.unwrap_or_default(),
+        resources_info: args.resources_info.unwrap_or_default(),
         topology_file: args.topology,
         run_as: args.run_as,
         max_file_bytes: args.max_file_size << 20,

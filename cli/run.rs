@@ -5,10 +5,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail};
 use creel_client::job::{self, Group, Next, Report, Summary};
 use creel_client::{Client, Master};
+use creel_common::constraint::{Constraint, Preference};
 use creel_common::ids::AppId;
 use creel_common::launch::FileSpec;
 use creel_common::lifecycle::CompletionReason;
 use creel_common::names::{HostName, Rack, UserName};
+use creel_common::resource_request::Alignment;
 use creel_common::resources::{Resource, Resources};
 use creel_common::server::termination;
 use creel_common::sharing::{Partition, Weight};
@@ -104,8 +106,21 @@ pub struct Args {
     /// The application's name [default: the program's]
     #[arg(long)]
     name: Option<String>,
-    #[arg(long = "where", hide = true, value_parser = crate::unsupported)]
-    constraint: Option<String>,
+    /// A condition on the labels of the node and its resources, such as 'ssd && cpu.frequency >= 3.5'
+    #[arg(long = "where", value_name = "CONDITION")]
+    constraint: Option<Constraint>,
+    /// Ranks the nodes, by a condition or such as 'max(cpu.frequency)'. Repeat it to break ties
+    #[arg(long)]
+    prefer: Vec<Preference>,
+    /// Give each task its hardware threads for itself
+    #[arg(long)]
+    exclusive_cpus: bool,
+    /// Keep a task's cores and memory on one NUMA node, or on those of its GPUs: require, prefer or ignore
+    #[arg(long, value_name = "HOW")]
+    numa: Option<Alignment>,
+    /// Whether a task's GPUs are to be linked to each other: require, prefer or ignore [default: prefer]
+    #[arg(long, value_name = "HOW")]
+    gpu_link: Option<Alignment>,
 
     /// The program and its arguments; no shell is involved unless you name one
     #[arg(required_unless_present = "dry_run", trailing_var_arg = true)]
@@ -153,6 +168,11 @@ impl Args {
             gang: self.gang.then(|| "all".parse()).transpose()?,
             same_rack: self.same_rack.then_some(true),
             partition: self.partition.clone(),
+            constraint: self.constraint.clone(),
+            prefer: (!self.prefer.is_empty()).then(|| self.prefer.clone()),
+            exclusive_cpus: self.exclusive_cpus.then_some(true),
+            numa: self.numa,
+            gpu_link: self.gpu_link,
             env: self.env.iter().cloned().collect(),
             files: self.files.iter().map(|name| FileSpec::at_url(name)).collect(),
             chdir: self

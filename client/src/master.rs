@@ -10,8 +10,8 @@ use creel_common::resource_request::Ask;
 use creel_common::resources::Resources;
 use creel_common::time::Span;
 use creel_common::wire::{
-    AllocateCall, App, BlacklistChange, Completion, FinishCall, Grant, Launch, PreemptNotice,
-    RegisterCall, Registered, Started,
+    AllocateCall, App, BlacklistChange, Completion, FinishCall, Grant, Launch, NodeUpdate,
+    PreemptNotice, RegisterCall, Registered, Started,
 };
 
 use crate::{Client, Error, retrying};
@@ -19,7 +19,7 @@ use crate::{Client, Error, retrying};
 /// With the limit on specs, this keeps a call well within what the resource manager takes.
 const ITEMS_PER_LIST: usize = 2000;
 
-/// Something that happened to one of the application's containers.
+/// Something that happened to one of the application's containers, or to a node.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 #[allow(
@@ -32,6 +32,8 @@ pub enum Event {
     /// The container is to be taken away, so this is the time to save its work.
     Preempting(PreemptNotice),
     Completed(Completion),
+    /// A node's labels have changed.
+    NodeUpdated(NodeUpdate),
 }
 
 /// The result of one turn of the loop.
@@ -179,6 +181,12 @@ impl Master {
         let events: BTreeMap<u64, Event> = granted
             .chain(started)
             .chain(noticed)
+            .chain(
+                reply
+                    .updated_nodes
+                    .into_iter()
+                    .map(|event| (event.event, Event::NodeUpdated(event))),
+            )
             .chain(completed)
             .filter(|(number, _)| *number > self.cursor)
             .collect();

@@ -7,9 +7,9 @@ use creel_common::names::HostName;
 use creel_common::wire::{
     AllocateCall, AllocateReply, App, AppChange, AppsQuery, Check, Cluster, Container,
     ContainersQuery, DryRun, DryRunResult, Explanation, FinishCall, Heartbeat, IssuedToken,
-    LogsQuery, Node, NodeRegistration, NodeSession, NodesQuery, Orders, Page, PageQuery, Queue,
-    RegisterCall, Registered, Reloaded, RequestStatus, RequestsQuery, Submission, Submitted,
-    TokenCall, TokenInfo,
+    LabelsCall, LogsQuery, Node, NodeRegistration, NodeSession, NodesQuery, Orders, Page,
+    PageQuery, Queue, RegisterCall, Registered, Reloaded, RequestStatus, RequestsQuery, Submission,
+    Submitted, TokenCall, TokenInfo,
 };
 use reqwest::{Method, RequestBuilder};
 
@@ -161,6 +161,10 @@ impl Client {
 
     pub async fn check(&self) -> Result<Check, Error> {
         self.reply(self.get(&["admin", "check"])).await
+    }
+
+    pub async fn label_node(&self, name: &HostName, call: &LabelsCall) -> Result<Node, Error> {
+        self.reply(self.request(Method::PUT, &["nodes", name.as_str(), "labels"]).json(call)).await
     }
 
     pub async fn remove_node(&self, name: &HostName) -> Result<(), Error> {

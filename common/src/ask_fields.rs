@@ -33,6 +33,16 @@ macro_rules! with_ask_fields {
                 max_per_node: u32,
                 /// The most live containers of this ID on one rack.
                 max_per_rack: u32,
+                /// A condition on the labels of the node and its resources. It also selects the devices and cores.
+                constraint: creel_common::constraint::Constraint,
+                /// Ranks the nodes that pass, by the first item and then by the next.
+                prefer: Vec<creel_common::constraint::Preference>,
+                /// Its hardware threads are its alone, and it is pinned to them. `cpu` must be whole.
+                exclusive_cpus: bool,
+                /// Keeps its cores and memory on one NUMA node, or on those of its GPUs. By default `prefer` with GPUs or exclusive CPUs, and otherwise `ignore`.
+                numa: creel_common::resource_request::Alignment,
+                /// Whether its GPUs are to be linked to each other. Default `prefer`.
+                gpu_link: creel_common::resource_request::Alignment,
                 /// The pool of nodes to use. Fixed by the first grant.
                 partition: creel_common::sharing::Partition,
                 /// Asks of one call that share this name are granted, and preempted, together or not at all.

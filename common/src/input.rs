@@ -5,11 +5,6 @@ use serde::de::DeserializeOwned;
 use crate::problem::{Code, Problem};
 use crate::text::{quoted, suggestion};
 
-/// Fields of Creel's contract that this version does not act on. They are refused as such,
-/// so that nobody hunts for a typing mistake.
-const UNSUPPORTED_FIELDS: &[&str] =
-    &["constraint", "exclusive_cpus", "gpu_link", "numa", "placement", "prefer"];
-
 /// Parses a JSON object. An empty body is the empty object.
 pub fn parse_json<T: DeserializeOwned>(body: &[u8]) -> Result<T, Problem> {
     let body = match body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body).trim_ascii_end() {
@@ -66,9 +61,6 @@ fn inside(path: &str, problem: Problem) -> Problem {
 }
 
 fn unknown_field(name: &str, expected: &str) -> Problem {
-    if UNSUPPORTED_FIELDS.contains(&name) {
-        return unsupported(name);
-    }
     Problem::new(
         Code::UnknownField,
         format!("{} is not a known field; {}", quoted(name), nearest_of(name, expected)),
@@ -78,14 +70,6 @@ fn unknown_field(name: &str, expected: &str) -> Problem {
 /// Suggests one of the names in backquotes in `expected`.
 fn nearest_of(typed: &str, expected: &str) -> String {
     suggestion(typed, &expected.split('`').skip(1).step_by(2).collect::<Vec<_>>())
-}
-
-/// The refusal of a field that the contract has and this version lacks.
-fn unsupported(name: &str) -> Problem {
-    Problem::new(
-        Code::UnsupportedField,
-        format!("`{name}` is not supported by this version of Creel; leave it out"),
-    )
 }
 
 /// Replaces the Rust types in serde's message with what they mean to a caller.
@@ -138,7 +122,11 @@ mod tests {
                 Code::InvalidField,
                 "ask[0].resources.cpu",
             ),
-            (r#"{"ask": [{"id": "a", "numa": "prefer"}]}"#, Code::UnsupportedField, "ask[0].numa"),
+            (
+                r#"{"ask": [{"id": "a", "prefer": ["max("]}]}"#,
+                Code::InvalidField,
+                "ask[0].prefer[0]",
+            ),
             (r#"{"ack": 1, "ack": 2}"#, Code::InvalidField, "ack"),
             (r#"{"wait": 10}"#, Code::InvalidField, "wait"),
             (r#"{"ack": 1} junk"#, Code::MalformedJson, ""),

@@ -1,6 +1,6 @@
 //! Labels: the `key=value` pairs that describe a node or a device.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use utoipa::openapi::{ObjectBuilder, RefOr, Schema, Type};
 
 use crate::names::fold_case;
-use crate::text::{ParseError, check_word, checked_name, refuse};
+use crate::text::{ParseError, check_word, checked_name, quoted, refuse};
 
 const MAX_LABELS: usize = 256;
 const MAX_VALUE_BYTES: usize = 4096;
@@ -71,6 +71,44 @@ impl Labels {
         self.0.get(key).map(|label| label.value.as_str())
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// These, with `other` in place of any that have the same keys.
+    pub fn overlaid(&self, other: &Self) -> Self {
+        if other.is_empty() {
+            return self.clone();
+        }
+        let mut all = BTreeMap::clone(&self.0);
+        all.extend(BTreeMap::clone(&other.0));
+        Self(Arc::new(all))
+    }
+
+    /// Those that `keeps` agrees to, by key and value.
+    pub fn filtered(&self, keeps: impl Fn(&LabelKey, &str) -> bool) -> Self {
+        Self(Arc::new(
+            self.0
+                .iter()
+                .filter(|(key, label)| keeps(key, &label.value))
+                .map(|(key, label)| (key.clone(), label.clone()))
+                .collect(),
+        ))
+    }
+
+    /// Like `get`, for a key that the code itself names, in lower case.
+    pub fn named(&self, key: &str) -> Option<&str> {
+        self.get(&LabelKey(key.into()))
+    }
+
+    /// Refuses more than a node or a device may have, which laying sets over each other can give.
+    pub fn check_size(&self) -> Result<(), ParseError> {
+        if self.0.len() > MAX_LABELS {
+            refuse!("the limit is {MAX_LABELS} labels");
+        }
+        Ok(())
+    }
+
     pub fn keys(&self) -> impl Iterator<Item = &LabelKey> {
         self.0.keys()
     }
@@ -99,6 +137,80 @@ impl<'de> Deserialize<'de> for Labels {
         Self::new(BTreeMap::<String, String>::deserialize(deserializer)?).map_err(de::Error::custom)
     }
 }
+
+/// Labels as people write them in TOML or JSON. Numbers and booleans are text, and nested keys are
+/// joined with dots. A null takes a label away.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct LabelChanges {
+    pub set: Labels,
+    pub hidden: BTreeSet<LabelKey>,
+}
+
+impl LabelChanges {
+    pub fn from_value(value: &serde_json::Value) -> Result<Self, ParseError> {
+        fn flatten(
+            path: &str,
+            value: &serde_json::Value,
+            pairs: &mut Vec<(String, Option<String>)>,
+        ) -> Result<(), ParseError> {
+            use serde_json::Value::{Array, Null, Object, String};
+            match value {
+                Object(inner) => inner.iter().try_for_each(|(key, value)| {
+                    flatten(format!("{path}.{key}").trim_start_matches('.'), value, pairs)
+                })?,
+                _ if path.is_empty() => {
+                    refuse!("labels are an object, such as {{\"zone\": \"a\"}}")
+                }
+                Array(_) => {
+                    refuse!("label {} is a list; give text, a number or a boolean", quoted(path))
+                }
+                Null => pairs.push((path.to_owned(), None)),
+                String(text) => pairs.push((path.to_owned(), Some(text.clone()))),
+                other => pairs.push((path.to_owned(), Some(other.to_string()))),
+            }
+            Ok(())
+        }
+        let mut pairs = Vec::new();
+        flatten("", value, &mut pairs)?;
+        let all =
+            Labels::new(pairs.iter().map(|(key, value)| (key, value.as_deref().unwrap_or(""))))?;
+        let hidden: BTreeSet<LabelKey> = pairs
+            .iter()
+            .filter(|(_, value)| value.is_none())
+            .map(|(key, _)| key.parse())
+            .collect::<Result<_, _>>()?;
+        Ok(Self { set: all.filtered(|key, _| !hidden.contains(key)), hidden })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.set.is_empty() && self.hidden.is_empty()
+    }
+
+    pub fn applied_to(&self, labels: &Labels) -> Labels {
+        labels.filtered(|key, _| !self.hidden.contains(key)).overlaid(&self.set)
+    }
+}
+
+impl Serialize for LabelChanges {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let set = self.set.iter().map(|(key, value)| (key, Some(value)));
+        serializer.collect_map(set.chain(self.hidden.iter().map(|key| (key.as_str(), None))))
+    }
+}
+
+impl<'de> Deserialize<'de> for LabelChanges {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Self::from_value(&serde_json::Value::deserialize(deserializer)?).map_err(de::Error::custom)
+    }
+}
+
+impl utoipa::PartialSchema for LabelChanges {
+    fn schema() -> RefOr<Schema> {
+        ObjectBuilder::new().description(Some("Values by key. Nested keys are joined with dots, and null hides one of the node's own labels.")).into()
+    }
+}
+
+impl utoipa::ToSchema for LabelChanges {}
 
 impl utoipa::PartialSchema for Labels {
     fn schema() -> RefOr<Schema> {

@@ -5,6 +5,7 @@ extern crate self as creel_common;
 
 pub mod access;
 mod ask_fields;
+pub mod constraint;
 pub mod credentials;
 pub mod document;
 pub mod ids;
@@ -17,6 +18,7 @@ pub mod node;
 pub mod problem;
 pub mod resource_request;
 pub mod resources;
+mod scanner;
 #[cfg(feature = "server")]
 pub mod server;
 pub mod sharing;

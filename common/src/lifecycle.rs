@@ -99,6 +99,10 @@ named_enum! {
         "empty_partition" => EmptyPartition,
         /// No node that it may use has the labels that it needs.
         "missing_label" => MissingLabel,
+        /// No node that it may use meets its constraint.
+        "constraint" => Constraint,
+        /// No node has hardware for its `exclusive_cpus`, or for the `numa` or `gpu_link` that it requires.
+        "topology" => Topology,
         /// It is larger than every node that it may use.
         "fits_no_node" => FitsNoNode,
         /// Every node that could hold it is blacklisted or avoided.
@@ -151,8 +155,11 @@ named_enum! {
         /// It is in another partition.
         "partition" => Partition,
         "missing_label" => MissingLabel,
+        "constraint" => Constraint,
         /// It could not hold the container even if it were empty.
         "too_small" => TooSmall,
+        /// Its hardware could never be as close together as the request requires.
+        "topology" => Topology,
         /// It is blacklisted or avoided.
         "excluded" => Excluded,
         /// It is beyond the places that the request accepts, for now or for good.
@@ -161,6 +168,8 @@ named_enum! {
         "max_per_rack" => MaxPerRack,
         /// It has too little free.
         "busy" => Busy,
+        /// It has the amounts free, but not the particular cores or devices.
+        "fragmented" => Fragmented,
         /// What it has free is held for another request.
         "reserved" => Reserved,
         _ => Unknown,

@@ -11,7 +11,7 @@ named_enum! {
         "invalid_parameter" => InvalidParameter,
         "invalid_field" => InvalidField,
         "unknown_field" => UnknownField,
-        "unsupported_field" => UnsupportedField,
+
         "invalid_config" => InvalidConfig,
         "limit_exceeded" => LimitExceeded,
         "idempotency_key_reused" => IdempotencyKeyReused,

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use crate::constraint::{Constraint, Preference};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -11,7 +12,7 @@ use crate::labels::LabelKey;
 use crate::launch::LaunchSpec;
 use crate::names::{GangName, HostName, Rack};
 use crate::problem::Problem;
-use crate::resources::Resources;
+use crate::resources::{Resource, Resources, UNIT};
 use crate::sharing::Partition;
 use crate::text::named_enum;
 use crate::time::Span;
@@ -23,6 +24,7 @@ pub const MAX_COUNT: u64 = 1_000_000_000_000;
 pub const MAX_LIST_ITEMS: usize = 10_000;
 /// The most containers in one gang.
 pub const MAX_GANG_CONTAINERS: u64 = 10_000;
+const MAX_PREFERENCES: usize = 16;
 
 named_enum! {
     /// How close a container is to the places that its request named.
@@ -30,6 +32,49 @@ named_enum! {
         "node" => Node,
         "rack" => Rack,
         "any" => Any,
+    }
+}
+
+named_enum! {
+    /// How much a request cares that its hardware is close together.
+    Alignment {
+        "require" => Require,
+        /// It takes what there is, and the grant says if that missed.
+        "prefer" => Prefer,
+        "ignore" => Ignore,
+    }
+}
+
+/// What a request wants of a node's hardware, beyond amounts.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Wishes {
+    pub constraint: Option<Constraint>,
+    pub prefer: Vec<Preference>,
+    pub exclusive_cpus: bool,
+    pub numa: Option<Alignment>,
+    pub gpu_link: Option<Alignment>,
+}
+
+impl Wishes {
+    pub fn numa(&self, size: &Resources) -> Alignment {
+        let matters = self.exclusive_cpus || size.get(&Resource::Gpu) > 0;
+        self.numa.unwrap_or(if matters { Alignment::Prefer } else { Alignment::Ignore })
+    }
+
+    /// One GPU, or none, needs no link.
+    pub fn gpu_link(&self, size: &Resources) -> Alignment {
+        if size.get(&Resource::Gpu) > UNIT {
+            self.gpu_link.unwrap_or(Alignment::Prefer)
+        } else {
+            Alignment::Ignore
+        }
+    }
+
+    /// Whether any of them can rule a node out.
+    pub fn are_binding(&self) -> bool {
+        self.constraint.is_some()
+            || self.exclusive_cpus
+            || [self.numa, self.gpu_link].contains(&Some(Alignment::Require))
     }
 }
 
@@ -57,6 +102,7 @@ pub struct Terms {
     pub needs_labels: Vec<LabelKey>,
     pub max_per_node: Option<u32>,
     pub max_per_rack: Option<u32>,
+    pub wishes: Wishes,
     pub partition: Partition,
     pub gang: Option<GangTerms>,
     pub launch: Option<Arc<LaunchSpec>>,
@@ -83,6 +129,7 @@ impl Default for Terms {
             needs_labels: Vec::new(),
             max_per_node: None,
             max_per_rack: None,
+            wishes: Wishes::default(),
             partition: Partition::DEFAULT,
             gang: None,
             launch: None,
@@ -153,6 +200,16 @@ impl Ask {
             needs_labels: self.needs_labels.unwrap_or(old.needs_labels),
             max_per_node: self.max_per_node.or(old.max_per_node),
             max_per_rack: self.max_per_rack.or(old.max_per_rack),
+            wishes: Wishes {
+                constraint: self
+                    .constraint
+                    .or(old.wishes.constraint)
+                    .filter(|constraint| !constraint.keys().is_empty()),
+                prefer: self.prefer.unwrap_or(old.wishes.prefer),
+                exclusive_cpus: self.exclusive_cpus.unwrap_or(old.wishes.exclusive_cpus),
+                numa: self.numa.or(old.wishes.numa),
+                gpu_link: self.gpu_link.or(old.wishes.gpu_link),
+            },
             partition: self.partition.unwrap_or(old.partition),
             gang: gang.map(|gang| GangTerms {
                 same_rack: self.same_rack.unwrap_or(gang.same_rack),
@@ -193,6 +250,17 @@ impl ResourceRequest {
             ("needs_labels", terms.needs_labels.len()),
         ] {
             Problem::check_limit(field, items, MAX_LIST_ITEMS, "items")?;
+        }
+        Problem::check_limit("prefer", terms.wishes.prefer.len(), MAX_PREFERENCES, "items")?;
+        let cpu = terms.resources.get(&Resource::Cpu);
+        if terms.wishes.exclusive_cpus && (cpu == 0 || !cpu.is_multiple_of(UNIT)) {
+            return Err(Problem::invalid(
+                "exclusive_cpus",
+                format!(
+                    "exclusive_cpus needs a whole number of CPUs, not {}",
+                    Resource::Cpu.show(cpu)
+                ),
+            ));
         }
         if terms.relax_to == LocalityLevel::Node {
             let detail = "relax_to is `rack` or `any`; to stay on the named nodes, set relax_locality to false";

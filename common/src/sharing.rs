@@ -2,12 +2,12 @@
 
 use std::fmt;
 use std::str::FromStr;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use utoipa::openapi::{ObjectBuilder, RefOr, Schema, Type};
 
-use crate::labels::{LabelKey, Labels};
+use crate::labels::Labels;
 use crate::text::{ParseError, named_enum, quoted, refuse, text_value};
 
 /// A pool of nodes: those with one value of the label `partition`. The default one sorts first.
@@ -22,9 +22,7 @@ impl Partition {
 
     /// The partition of a node with these labels.
     pub fn of(labels: &Labels) -> Self {
-        static KEY: LazyLock<LabelKey> =
-            LazyLock::new(|| "partition".parse().expect("it is a word"));
-        Self::named(labels.get(&KEY).unwrap_or_default())
+        Self::named(labels.named("partition").unwrap_or_default())
     }
 
     fn named(name: &str) -> Self {
@@ -167,5 +165,15 @@ named_enum! {
         /// It takes no applications and grants nothing. Running containers go on.
         "stopped" => Stopped,
         _ => Unknown,
+    }
+}
+
+named_enum! {
+    /// Which of the nodes that have room is taken.
+    PlacementPolicy {
+        /// The emptiest.
+        "spread" => Spread,
+        /// The one where it leaves least unusable, and then the fullest.
+        "pack" => Pack,
     }
 }

@@ -1,9 +1,13 @@
 //! A node's hardware, as hwloc reports it.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-/// The processors and memory of one node. CPU and NUMA numbers are the operating system's.
+use crate::text::named_enum;
+
+/// The processors, memory and devices of one node. CPU and NUMA numbers are the operating system's.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Topology {
@@ -16,6 +20,19 @@ pub struct Topology {
     pub numa_nodes: Vec<NumaNode>,
     /// Every core, in hwloc's order.
     pub core_list: Vec<Core>,
+    /// Such as `x86_64`.
+    pub architecture: Option<String>,
+    pub cpu_vendor: Option<String>,
+    pub cpu_model: Option<String>,
+    /// The least powerful first. Empty where the system does not say.
+    pub cpu_kinds: Vec<CpuKind>,
+    pub caches: Vec<Cache>,
+    /// By bus ID.
+    pub gpus: Vec<Gpu>,
+    /// Each known link between two GPUs. None may only mean that none is known.
+    pub gpu_links: Vec<GpuLink>,
+    pub nics: Vec<Device>,
+    pub disks: Vec<Device>,
 }
 
 /// Memory, and the hardware threads nearest to it.
@@ -36,4 +53,98 @@ pub struct Core {
     pub package: u32,
     /// Its hardware threads.
     pub cpus: Vec<u32>,
+}
+
+/// Hardware threads that are alike, such as the performance cores of a hybrid processor.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct CpuKind {
+    /// Its rank among the kinds, from 0 for the least powerful.
+    pub efficiency: Option<u32>,
+    pub cpus: Vec<u32>,
+    /// As hwloc names them, such as `FrequencyMaxMHz` and `CoreType`.
+    pub infos: BTreeMap<String, String>,
+}
+
+/// The caches of one level and size.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Cache {
+    /// Such as `L1d` or `L3`.
+    pub name: String,
+    pub size_bytes: u64,
+    pub count: u32,
+}
+
+/// One GPU, which is one PCI device.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Gpu {
+    /// Such as `0000:34:00.0`.
+    pub bus_id: String,
+    /// `nvidia` or `amd`.
+    pub vendor: String,
+    pub pci_id: String,
+    pub name: Option<String>,
+    /// As it is reported, which may be all zeros.
+    pub uuid: Option<String>,
+    pub memory_mib: Option<u64>,
+    /// Those that it is nearest to.
+    pub numa_nodes: Vec<u32>,
+    /// The names that drivers give it, such as `cuda0`.
+    pub os_devices: Vec<String>,
+}
+
+named_enum! {
+    /// How two GPUs are joined.
+    LinkKind {
+        "pcie_switch" => PcieSwitch,
+        "xgmi" => Xgmi,
+        "nvswitch" => NvSwitch,
+        "nvlink" => NvLink,
+        _ => Unknown,
+    }
+}
+
+/// A link between the GPUs with these bus IDs.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct GpuLink {
+    pub a: String,
+    pub b: String,
+    pub kind: LinkKind,
+    /// Zero where it is unknown.
+    #[serde(default)]
+    pub bandwidth_mb_s: u64,
+}
+
+/// A network interface or a disk.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Device {
+    pub name: String,
+    /// `network`, `openfabrics` or `disk`.
+    pub kind: String,
+    pub model: Option<String>,
+    pub bus_id: Option<String>,
+    pub numa_nodes: Vec<u32>,
+}
+
+/// Ascending numbers as inclusive runs.
+pub fn runs(numbers: impl IntoIterator<Item = u32>) -> Vec<[u32; 2]> {
+    let mut runs: Vec<[u32; 2]> = Vec::new();
+    for number in numbers {
+        match runs.last_mut() {
+            Some([_, last]) if last.checked_add(1) == Some(number) => *last = number,
+            _ => runs.push([number; 2]),
+        }
+    }
+    runs
+}
+
+/// `0-3,8`
+pub fn number_list(numbers: &[u32]) -> String {
+    let run = |[first, last]: [u32; 2]| {
+        if first == last { first.to_string() } else { format!("{first}-{last}") }
+    };
+    runs(numbers.iter().copied()).into_iter().map(run).collect::<Vec<_>>().join(",")
 }

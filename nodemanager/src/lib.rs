@@ -46,6 +46,8 @@ pub struct Options {
     pub labels: Labels,
     /// Overrides what is detected, as in `cpu:8;memory:16GiB`.
     pub resources: String,
+    /// Nested labels on those resources, or on their members.
+    pub resources_info: String,
     /// An hwloc XML export to use in place of this machine's hardware.
     pub topology_file: Option<PathBuf>,
     pub run_as: Option<String>,
@@ -106,8 +108,9 @@ pub async fn run(
 
 fn describe(options: &Options, listening: SocketAddr) -> Result<NodeDescription> {
     let topology = hardware::discover(options.topology_file.as_deref())?;
-    let mut offer = hardware::offer_of(&topology);
+    let mut offer = hardware::offer_of(&topology)?;
     offer.override_with(&options.resources).context("cannot use --resources")?;
+    offer.describe_with(&options.resources_info).context("cannot use --resources-info")?;
     let host_name = || -> Result<HostName> {
         let name = nix::unistd::gethostname().context("cannot read the host name")?;
         name.to_string_lossy()

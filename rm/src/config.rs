@@ -8,7 +8,7 @@ use creel_common::document::{Document, DocumentError};
 use creel_common::lifecycle::Warning;
 use creel_common::names::{GroupName, UserName};
 use creel_common::problem::{Code, Problem};
-use creel_common::sharing::Partition;
+use creel_common::sharing::{Partition, PlacementPolicy};
 use creel_common::text::{deserialize_parsed, quoted};
 use creel_common::time::Span;
 use creel_scheduler::{PartitionSettings, QueueRule, QueueSettings, Settings, queue_field};
@@ -45,18 +45,10 @@ struct File {
 #[serde(default, deny_unknown_fields)]
 struct Scheduling {
     locality_wait: Option<Span>,
-    placement: Placement,
+    placement: Option<PlacementPolicy>,
     reserve_after: Option<Span>,
     reserve_for: Option<Span>,
     preemption_grace: Option<Span>,
-}
-
-#[derive(Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Placement {
-    #[default]
-    Spread,
-    Pack,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -178,15 +170,10 @@ impl File {
             }
         }
         let Scheduling { locality_wait, placement, reserve_after, reserve_for, preemption_grace } =
-            &self.scheduler;
-        if *placement == Placement::Pack {
-            return Err(Problem::invalid(
-                "scheduler.placement",
-                "\"pack\" is not supported yet; use \"spread\"",
-            ));
-        }
+            self.scheduler;
         Ok(Settings {
             locality_wait: locality_wait.unwrap_or(defaults.locality_wait),
+            placement: placement.unwrap_or(defaults.placement),
             unlaunched_timeout: self.timeouts.unlaunched,
             reserve_after: reserve_after.unwrap_or(defaults.reserve_after),
             reserve_for: reserve_for.unwrap_or(defaults.reserve_for),
@@ -262,7 +249,6 @@ mod tests {
             FILE.replace("50%", " 50.0 %"),
             FILE.replace("\"1GiB\"", "1024"),
             FILE.replace("root.", ""),
-            FILE.replace("[scheduler]", "[scheduler]\nplacement = \"spread\""),
         ] {
             assert_eq!(parse(&text).unwrap(), parse(FILE).unwrap());
         }
@@ -276,7 +262,6 @@ mod tests {
                 "line 3: scheduler.locality_wiat",
                 "did you mean `locality_wait`?",
             ),
-            ("[scheduler]\nplacement = \"pack\"", "line 2: scheduler.placement", "not supported"),
             ("[timeouts]\nnode = 30", "line 2: timeouts.node", "a string such as \"3s\""),
             ("[timeouts]\nnode = \"0s\"", "line 2: timeouts.node", "at least 100ms"),
             ("[queues.prod]\nwieght = 3", "line 2: queues.prod.wieght", "did you mean `weight`?"),

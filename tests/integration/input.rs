@@ -106,7 +106,7 @@ fn bad_input_names_its_field_and_changes_nothing() {
         ("nodes", json!("a"), "nodes", "expected a list"),
         ("relaxLocality", json!(false), "relaxLocality", "did you mean `relax_locality`?"),
         ("relax_to", json!("node"), "relax_to", "relax_locality"),
-        ("constraint", json!("ssd"), "constraint", "not supported"),
+        ("constraint", json!("ssd &&"), "constraint", "column"),
         ("launch", json!({"command": "echo hi"}), "launch.command", "expected a list"),
         ("launch", json!({"command": ["a\0"]}), "launch.command[0]", "NUL"),
         ("launch", json!({"command": ["x"], "env": {"A=B": ""}}), "launch.env", "holds `=`"),

@@ -108,10 +108,10 @@ fn a_container_gets_its_own_environment_ports_and_discovery() {
 
     let grant = &master.allocated[0];
     assert_eq!(grant["resources"], json!({"cpu": 0.5, "memory": 512, "ports": 2, "licences": 1}));
-    assert_eq!(
-        grant["assigned"],
-        json!({"cpus": [], "numa_nodes": [], "gpus": [], "ports": [9000, 9001]})
-    );
+    // The labels are those of whichever processor runs the test.
+    let mut assigned = grant["assigned"].clone();
+    assigned.as_object_mut().unwrap().remove("labels");
+    assert_eq!(assigned, json!({"cpus": [], "numa_nodes": [], "gpus": [], "ports": [9000, 9001]}));
     assert_eq!(grant["labels"], json!({"disk.kind": "ssd"}));
     assert_eq!(master.started[0]["discovery"], json!({"web": "127.0.0.1:9001"}));
     assert_eq!(

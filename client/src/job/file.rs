@@ -234,7 +234,12 @@ mod tests {
             (format!("{JOB}restart = \"allways\""), 12, "did you mean `always`?"),
             (format!("{JOB}files = [\"no-such-file\"]"), 12, "No such file"),
             (format!("{JOB}files = [{{ ulr = \"x\" }}]"), 12, "files[0].ulr"),
-            (format!("{JOB}numa = \"prefer\""), 12, "not supported"),
+            (format!("{JOB}numa = \"prefre\""), 12, "did you mean `prefer`?"),
+            (
+                format!("{JOB}constraint = \"ssd &&\""),
+                12,
+                "at line 1, column 7: expected a label's key",
+            ),
             (format!("{JOB}same_rack = true"), 12, "needs `gang`"),
             (JOB.replace("[\"true\"]", "[\"@gang.size@\"]"), 10, "needs a `gang`"),
             (JOB.replace("command", "gang = \"all\"\ncommand"), 13, "the same `after`"),

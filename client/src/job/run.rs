@@ -186,6 +186,7 @@ impl<R: FnMut(Report)> Runner<'_, R> {
                 "{} is to be preempted at {}: {}",
                 notice.id, notice.deadline, notice.detail
             ))),
+            Event::NodeUpdated(_) => {}
             Event::Completed(Completion { id, reason, exit_code, diagnostics, .. }) => {
                 if let Some((end, next)) =
                     self.job.on_completion(id, Exit { reason, exit_code, diagnostics }, now)

@@ -18,6 +18,7 @@ pub(super) enum Token<'a> {
     ContainerId,
     Index,
     Port(usize),
+    Gpus,
     WorkDir,
     LogDir,
     AppId,
@@ -76,11 +77,16 @@ impl<'a> Written<'a> {
             ("node", key) => Token::Label { key: key.parse()?, default: self.default },
             ("container", "id") => Token::ContainerId,
             ("container", "index") => Token::Index,
+            ("container", "gpus") => Token::Gpus,
             ("container", "work_dir") => Token::WorkDir,
             ("container", "log_dir") => Token::LogDir,
             ("container", other) => match other.strip_prefix("ports.").map(str::parse) {
                 Some(Ok(position)) => Token::Port(position),
-                _ => return Err(unknown(&["id", "index", "ports.0", "work_dir", "log_dir"])),
+                _ => {
+                    return Err(unknown(&[
+                        "id", "index", "ports.0", "gpus", "work_dir", "log_dir",
+                    ]));
+                }
             },
             ("app", "id") => Token::AppId,
             ("app", "dir") => Token::AppDir,
@@ -147,6 +153,8 @@ pub struct LaunchContext<'a> {
     pub request: &'a RequestId,
     pub index: u64,
     pub ports: &'a [u32],
+    /// The indexes of its GPUs, with commas between.
+    pub gpus: &'a str,
     pub work_dir: &'a str,
     pub log_dir: &'a str,
     pub app_dir: &'a str,
@@ -193,6 +201,7 @@ impl LaunchContext<'_> {
                     self.ports.len()
                 ),
             },
+            Token::Gpus => self.gpus.to_owned(),
             Token::WorkDir => self.work_dir.to_owned(),
             Token::LogDir => self.log_dir.to_owned(),
             Token::AppId => container.app.to_string(),
@@ -219,6 +228,7 @@ mod tests {
             request: &"maps".parse().unwrap(),
             index: 3,
             ports: &[31000, 31001],
+            gpus: "0,2",
             work_dir: "/work",
             log_dir: "/logs",
             app_dir: "/app",

@@ -1,16 +1,21 @@
 //! Amounts of resources, and what a node offers of them.
 
 mod amount;
+mod assignment;
+mod info;
 mod json;
 mod limit;
 mod offer;
+mod offer_text;
 
 use std::fmt;
 use std::sync::Arc;
 
 pub use amount::{Resource, UNIT};
+pub use assignment::{Assignment, DomainShare};
+pub use info::Target;
 pub use limit::{Limit, Quota};
-pub use offer::{Assignment, Member, Offer};
+pub use offer::{LabelledRange, Member, Offer};
 
 /// The resources with a fixed place in [`Resources`], in that order.
 const BUILT_IN: [Resource; 4] = [Resource::Cpu, Resource::Memory, Resource::Gpu, Resource::Ports];

@@ -8,11 +8,11 @@ use utoipa::ToSchema;
 
 use super::{Resource, Resources, UNIT};
 use crate::labels::Labels;
-use crate::text::{ParseError, check_word, quoted, refuse};
+use crate::text::{ParseError, check_word, refuse};
 
-const FIRST_PORT: u32 = 31_000;
+pub(super) const FIRST_PORT: u32 = 31_000;
 const LAST_PORT: u32 = 32_000;
-const MAX_PARTS: usize = 1024;
+pub(super) const MAX_PARTS: usize = 1024;
 
 /// The resources of one node. Each is in exactly one of the three parts.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -25,6 +25,12 @@ pub struct Offer {
     pub ranges: BTreeMap<Resource, Vec<[u32; 2]>>,
     /// Named things, such as devices. Containers that each ask for less than 1 share a member.
     pub sets: BTreeMap<Resource, Vec<Member>>,
+    /// Labels on the whole of a resource. A member's or a range's own come first.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<Resource, Labels>,
+    /// Ascending, and without overlap.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub range_labels: BTreeMap<Resource, Vec<LabelledRange>>,
 }
 
 /// One member of a set resource.
@@ -35,16 +41,17 @@ pub struct Member {
     pub labels: Labels,
 }
 
-/// The particular numbers and members that one container holds.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Assignment {
-    pub numbers: BTreeMap<Resource, Vec<u32>>,
-    pub members: BTreeMap<Resource, Vec<Member>>,
+/// Labels on some numbers of a range resource or, for `cpu`, on some hardware threads.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct LabelledRange {
+    pub first: u32,
+    pub last: u32,
+    pub labels: Labels,
 }
 
-impl Assignment {
-    pub fn ports(&self) -> &[u32] {
-        self.numbers.get(&Resource::Ports).map_or(&[], Vec::as_slice)
+impl Member {
+    pub fn new(name: &str) -> Self {
+        Self { name: name.into(), labels: Labels::default() }
     }
 }
 
@@ -75,54 +82,22 @@ impl Offer {
         capacity
     }
 
-    /// Replaces each resource that `text` names, as in `cpu:8;memory:16GiB;ports:[9000-9100]`.
-    pub fn override_with(&mut self, text: &str) -> Result<(), ParseError> {
-        let mut named = BTreeSet::new();
-        for item in text.split(';').map(str::trim).filter(|item| !item.is_empty()) {
-            let Some((name, value)) = item.split_once(':') else {
-                refuse!("{} has no amount: write resources as in cpu:8;memory:16GiB", quoted(item));
-            };
-            let resource: Resource = name.trim().parse()?;
-            if !named.insert(resource.clone()) {
-                refuse!("{resource} is given twice");
-            }
-            self.replace(resource, value.trim())?;
-        }
-        self.validate()
-    }
-
-    fn replace(&mut self, resource: Resource, value: &str) -> Result<(), ParseError> {
-        self.scalars.set(&resource, 0);
-        self.ranges.remove(&resource);
-        self.sets.remove(&resource);
-        if let Some(parts) = enclosed(value, '[', ']') {
-            let mut ranges = parts.map(parse_range).collect::<Result<Vec<_>, _>>()?;
-            ranges.sort_unstable();
-            self.ranges.insert(resource, ranges);
-        } else if let Some(parts) = enclosed(value, '{', '}') {
-            self.sets.insert(resource, parts.map(member).collect());
-        } else {
-            let amount = resource.parse_amount(value)?;
-            match resource {
-                _ if amount == 0 => {}
-                Resource::Ports => {
-                    let last =
-                        u32::try_from(amount - 1).unwrap_or(u32::MAX).saturating_add(FIRST_PORT);
-                    self.ranges.insert(resource, vec![[FIRST_PORT, last]]);
-                }
-                Resource::Gpu => {
-                    if !amount.is_multiple_of(UNIT) || amount / UNIT > MAX_PARTS as u64 {
-                        refuse!(
-                            "a node offers a whole number of GPUs, {MAX_PARTS} at most, not {value}"
-                        );
-                    }
-                    let devices = (0..amount / UNIT).map(|index| member(&index.to_string()));
-                    self.sets.insert(resource, devices.collect());
-                }
-                _ => self.scalars.set(&resource, amount),
-            }
-        }
-        Ok(())
+    /// The labels that all of `numbers` have in common, with those of the whole resource.
+    pub fn labels_of(&self, resource: &Resource, numbers: &[u32]) -> Labels {
+        let (whole, ranges) = (
+            self.labels.get(resource).cloned().unwrap_or_default(),
+            self.range_labels.get(resource).map_or(&[][..], Vec::as_slice),
+        );
+        let mut holders: Vec<Option<&LabelledRange>> = numbers
+            .iter()
+            .map(|number| ranges.iter().find(|range| (range.first..=range.last).contains(number)))
+            .collect();
+        holders.dedup_by_key(|range| range.map(|range| range.first));
+        let each = holders
+            .into_iter()
+            .map(|range| range.map_or(whole.clone(), |range| whole.overlaid(&range.labels)));
+        each.reduce(|common, next| common.filtered(|key, value| next.get(key) == Some(value)))
+            .unwrap_or(whole)
     }
 
     pub fn validate(&self) -> Result<(), ParseError> {
@@ -140,9 +115,9 @@ impl Offer {
                     "the ranges of {resource} must ascend without overlap, {MAX_PARTS} at most"
                 );
             }
-            let is_port = |number: &u32| (1..=u32::from(u16::MAX)).contains(number);
+            let is_port = |number: &u32| *number <= u32::from(u16::MAX);
             if *resource == Resource::Ports && !ranges.iter().flatten().all(is_port) {
-                refuse!("ports must lie between 1 and 65535");
+                refuse!("ports go up to 65535");
             }
         }
         for (resource, members) in &self.sets {
@@ -157,6 +132,22 @@ impl Offer {
                 .into_iter()
                 .try_for_each(|name| check_word("a member's name", name, 128, "/._:-"))?;
         }
+        for (resource, ranges) in &self.range_labels {
+            let in_order = ranges.iter().all(|range| range.first <= range.last)
+                && ranges.windows(2).all(|pair| pair[0].last < pair[1].first);
+            if !in_order || ranges.len() > MAX_PARTS {
+                refuse!(
+                    "the labelled ranges of {resource} must ascend without overlap, {MAX_PARTS} at most"
+                );
+            }
+        }
+        let of_parts = self
+            .sets
+            .values()
+            .flatten()
+            .map(|member| &member.labels)
+            .chain(self.range_labels.values().flatten().map(|range| &range.labels));
+        self.labels.values().chain(of_parts).try_for_each(Labels::check_size)?;
         let mut parts = BTreeSet::new();
         let scalars = self.scalars.iter().map(|(resource, _)| resource);
         for resource in scalars.chain(self.ranges.keys().chain(self.sets.keys()).cloned()) {
@@ -171,24 +162,6 @@ impl Offer {
         }
         Ok(())
     }
-}
-
-/// The comma-separated parts between `open` and `close`.
-fn enclosed(value: &str, open: char, close: char) -> Option<impl Iterator<Item = &str>> {
-    let inner = value.strip_prefix(open)?.strip_suffix(close)?;
-    Some(inner.split(',').map(str::trim).filter(|part| !part.is_empty()))
-}
-
-fn parse_range(text: &str) -> Result<[u32; 2], ParseError> {
-    let (first, last) = text.split_once('-').unwrap_or((text, text));
-    match (first.trim().parse(), last.trim().parse()) {
-        (Ok(first), Ok(last)) => Ok([first, last]),
-        _ => refuse!("{} is not a range such as 31000-32000", quoted(text)),
-    }
-}
-
-fn member(name: &str) -> Member {
-    Member { name: name.into(), labels: Labels::default() }
 }
 
 #[cfg(test)]
@@ -229,7 +202,40 @@ mod tests {
             "gpu:1.5",
             "gpu:{a,a}",
         ] {
-            assert!(overridden(text).is_err(), "{text}");
+            assert!(overridden(text).unwrap_err().0.starts_with("at line 1, column "), "{text}");
+        }
+        assert!(
+            overridden("cpu:1;\n  ports:[1-x]")
+                .unwrap_err()
+                .0
+                .starts_with("at line 2, column 12: expected a number")
+        );
+    }
+
+    #[test]
+    fn random_offers_read_as_they_were_written_and_damaged_ones_never_panic() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..2000 {
+            let [cpu, first, ports, gpus] = [(); 4].map(|()| random.u32(1..50));
+            let members: Vec<String> = (0..gpus).map(|at| format!("card{at}")).collect();
+            let space = ["", " ", "\r\n"][random.usize(..3)];
+            let mut text = format!(
+                "{space}cpus{space}:{cpu};{space}ports:[{first}{space}-{space}{}];gpu:{{{}}}",
+                first + ports - 1,
+                members.join(&format!(",{space}"))
+            );
+            assert_eq!(
+                overridden(&text).unwrap(),
+                format!("cpu {cpu}, memory 1GiB, gpu {gpus}, ports {ports}")
+            );
+            text.insert(
+                random.usize(..text.len()),
+                random.choice("[]{};:,-é9".chars().collect::<Vec<_>>()).unwrap(),
+            );
+            assert!(
+                overridden(&text).err().is_none_or(|error| error.0.starts_with("at line ")),
+                "{text}"
+            );
         }
     }
 }

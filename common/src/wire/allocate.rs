@@ -10,7 +10,7 @@ use super::Assigned;
 use crate::ids::{ContainerId, RequestId};
 use crate::labels::Labels;
 use crate::launch::LaunchSpec;
-use crate::lifecycle::{CompletionReason, Warning};
+use crate::lifecycle::{CompletionReason, NodeState, Warning};
 use crate::names::{Address, HostName, Rack};
 use crate::resource_request::{Ask, LocalityLevel};
 use crate::resources::Resources;
@@ -73,8 +73,7 @@ pub struct AllocateReply {
     pub completed: Vec<Completion>,
 
     pub preempt: Vec<PreemptNotice>,
-    /// Empty, as this version sends no node events.
-    pub updated_nodes: Vec<serde_json::Value>,
+    pub updated_nodes: Vec<NodeUpdate>,
     pub warnings: Vec<Warning>,
     /// Containers asked for and not yet granted, over all requests.
     pub outstanding: u64,
@@ -135,4 +134,15 @@ pub struct PreemptNotice {
     /// For whom, as a sentence.
     #[serde(default)]
     pub detail: String,
+}
+
+/// A node's labels have changed. Its running containers go on.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct NodeUpdate {
+    pub event: u64,
+    pub name: HostName,
+    pub rack: Rack,
+    pub state: NodeState,
+    /// All of them, as they are now.
+    pub labels: Labels,
 }

@@ -1,5 +1,6 @@
 //! Submitting, reading and finishing applications.
 
+use crate::constraint::{Constraint, Preference};
 use crate::sharing::{Partition, Weight};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -11,7 +12,7 @@ use crate::labels::LabelKey;
 use crate::launch::LaunchSpec;
 use crate::lifecycle::{AppState, FinalStatus, WaitReason, Warning};
 use crate::names::{GangName, HostName, Rack, UserName};
-use crate::resource_request::{Ask, LocalityLevel};
+use crate::resource_request::{Alignment, Ask, LocalityLevel};
 use crate::resources::Resources;
 use crate::time::{Span, Timestamp};
 
@@ -85,6 +86,10 @@ pub struct MasterSpec {
     pub needs_labels: Option<Vec<LabelKey>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub partition: Option<Partition>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub constraint: Option<Constraint>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prefer: Option<Vec<Preference>>,
 }
 
 impl From<MasterSpec> for Ask {
@@ -100,6 +105,8 @@ impl From<MasterSpec> for Ask {
             avoid_nodes,
             needs_labels,
             partition,
+            constraint,
+            prefer,
         } = spec;
         let (launch, unnamed) = (launch.map(Into::into), Self::new(RequestId::master()));
         Self {
@@ -113,6 +120,8 @@ impl From<MasterSpec> for Ask {
             avoid_nodes,
             needs_labels,
             partition,
+            constraint,
+            prefer,
             ..unnamed
         }
     }
@@ -208,6 +217,14 @@ pub struct RequestStatus {
     pub gang: Option<GangName>,
     #[serde(default)]
     pub same_rack: bool,
+    pub constraint: Option<Constraint>,
+    #[serde(default)]
+    pub prefer: Vec<Preference>,
+    #[serde(default)]
+    pub exclusive_cpus: bool,
+    /// Null, like `gpu_link`, where it has its default.
+    pub numa: Option<Alignment>,
+    pub gpu_link: Option<Alignment>,
     /// Not shown to viewers.
     #[serde(
         default,

@@ -1,13 +1,13 @@
 //! The cluster and its nodes.
 
 use crate::sharing::Partition;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
 use utoipa::ToSchema;
 
-use crate::labels::Labels;
+use crate::labels::{LabelChanges, Labels};
 use crate::lifecycle::NodeState;
 use crate::names::{Address, HostName, Rack};
-use crate::resources::Resources;
+use crate::resources::{Offer, Resources};
 use crate::time::Timestamp;
 use crate::topology::Topology;
 
@@ -47,8 +47,32 @@ pub struct Node {
     pub live_containers: u64,
     #[serde(default)]
     pub partition: Partition,
+    /// Its own, with the operator's in their place.
     pub labels: Labels,
+    #[serde(default)]
+    pub operator_labels: LabelChanges,
+    /// Its resources one by one, with their labels.
+    #[serde(default)]
+    pub offer: Offer,
     pub topology: Topology,
+}
+
+/// An operator's labels for one node, which replace the earlier ones. They may also be sent bare, as the whole body.
+#[derive(Debug, Clone, Default, Serialize, ToSchema)]
+pub struct LabelsCall {
+    pub labels: LabelChanges,
+}
+
+impl<'de> Deserialize<'de> for LabelsCall {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let body = serde_json::Value::deserialize(deserializer)?;
+        let wrapped = body.get("labels").filter(|labels| {
+            labels.is_object() && body.as_object().is_some_and(|all| all.len() == 1)
+        });
+        LabelChanges::from_value(wrapped.unwrap_or(&body))
+            .map(|labels| Self { labels })
+            .map_err(de::Error::custom)
+    }
 }
 
 /// A daemon's answer to a health check.

@@ -1,7 +1,10 @@
 //! Containers' records and logs.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
+use crate::labels::Labels;
+use crate::topology::LinkKind;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -10,7 +13,7 @@ use crate::launch::LaunchSpec;
 use crate::lifecycle::{CompletionReason, ContainerState};
 use crate::names::{Address, HostName, Rack};
 use crate::resource_request::LocalityLevel;
-use crate::resources::{Assignment, Member, Resource, Resources};
+use crate::resources::{Assignment, Member, Offer, Resource, Resources};
 use crate::text::named_enum;
 use crate::time::Timestamp;
 
@@ -50,11 +53,17 @@ pub struct Container {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Assigned {
-    /// Empty: containers share their node's CPUs.
+    /// The hardware threads that it is pinned to. Empty where it shares all that are not exclusive.
     pub cpus: Vec<u32>,
-    /// Empty: containers are not bound to memory.
+    /// It has `cpus` to itself.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub exclusive: bool,
+    /// The NUMA nodes whose cores and memory it keeps to. Empty where it keeps to none.
     pub numa_nodes: Vec<u32>,
-    pub gpus: Vec<Member>,
+    pub gpus: Vec<AssignedGpu>,
+    /// The weakest of the links that join its GPUs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_link: Option<LinkKind>,
     pub ports: Vec<u32>,
     /// The numbers held of other range resources.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -62,20 +71,70 @@ pub struct Assigned {
     /// The members held of other set resources.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub sets: BTreeMap<Resource, Vec<Member>>,
+    /// The labels of what it holds of each resource that is not a set.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<Resource, Labels>,
+    /// What it preferred and did not get: `numa`, `gpu_link`, or an item of `prefer`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub missed: Vec<String>,
 }
 
-impl From<Option<&Assignment>> for Assigned {
-    fn from(assignment: Option<&Assignment>) -> Self {
-        let Some(Assignment { numbers: mut ranges, members: mut sets }) = assignment.cloned()
-        else {
-            return Self::default();
+/// A GPU that a container holds, or has a share of.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct AssignedGpu {
+    /// Among the node's GPUs.
+    pub name: Arc<str>,
+    pub bus_id: Option<String>,
+    /// Null where it has none that tells it from the others.
+    pub uuid: Option<String>,
+    #[serde(default)]
+    pub labels: Labels,
+}
+
+impl Assigned {
+    /// For a container of `size` on a node that makes `offer`.
+    pub fn new(assignment: Option<&Assignment>, size: &Resources, offer: &Offer) -> Self {
+        let Assignment {
+            numbers: mut ranges,
+            members: mut sets,
+            cpus,
+            is_exclusive,
+            domains,
+            is_bound,
+            gpu_link,
+            missed,
+        } = assignment.cloned().unwrap_or_default();
+        let labelled = offer
+            .labels
+            .keys()
+            .chain(offer.range_labels.keys())
+            .filter(|resource| size.get(resource) > 0 && !sets.contains_key(resource));
+        let numbers = |resource: &Resource| {
+            if *resource == Resource::Cpu {
+                &cpus[..]
+            } else {
+                ranges.get(resource).map_or(&[][..], Vec::as_slice)
+            }
+        };
+        let labels = labelled
+            .map(|resource| (resource.clone(), offer.labels_of(resource, numbers(resource))))
+            .filter(|(_, labels)| !labels.is_empty())
+            .collect();
+        let gpu = |Member { name, labels }| {
+            let [bus_id, uuid] = ["bus_id", "uuid"].map(|key| labels.named(key).map(str::to_owned));
+            AssignedGpu { name, bus_id, uuid, labels }
         };
         Self {
-            gpus: sets.remove(&Resource::Gpu).unwrap_or_default(),
+            cpus,
+            exclusive: is_exclusive,
+            numa_nodes: domains.iter().filter(|_| is_bound).map(|share| share.numa_node).collect(),
+            gpus: sets.remove(&Resource::Gpu).into_iter().flatten().map(gpu).collect(),
+            gpu_link,
             ports: ranges.remove(&Resource::Ports).unwrap_or_default(),
             ranges,
             sets,
-            ..Self::default()
+            labels,
+            missed,
         }
     }
 }

@@ -1,5 +1,6 @@
 //! What node managers and the resource manager say to each other.
 
+use crate::labels::Labels;
 use serde::{Deserialize, Deserializer, Serialize, de};
 use utoipa::ToSchema;
 use uuid::Uuid;
@@ -88,6 +89,9 @@ pub struct LaunchOrder {
     pub assigned: Assigned,
     #[serde(deserialize_with = "tolerant_spec")]
     pub spec: LaunchSpec,
+    /// The node's labels, where an operator's make them differ from its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub labels: Option<Labels>,
     /// For an application's master: its `CREEL_TOKEN`. The node adds `CREEL_URL`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub master_token: Option<Secret>,

@@ -58,7 +58,6 @@ fn http_status(code: Code) -> u16 {
         Code::BodyTooLarge => 413,
         Code::InvalidField
         | Code::UnknownField
-        | Code::UnsupportedField
         | Code::LimitExceeded
         | Code::InvalidConfig
         | Code::IdempotencyKeyReused => 422,

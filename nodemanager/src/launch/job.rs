@@ -26,12 +26,21 @@ pub fn prepare(
     let id = order.id;
     let (work_dir, log_dir, app_dir) =
         (layout.work_dir(id), layout.log_dir(id), layout.app_dir(id.app));
+    let mut node = node.clone();
+    if let Some(labels) = &order.labels {
+        node.labels.clone_from(labels);
+    }
+    let node = &node;
+    let gpus = Vec::from_iter(
+        order.assigned.gpus.iter().map(|gpu| gpu.labels.named("index").unwrap_or(&gpu.name)),
+    );
     let spec = order.spec.expand(&LaunchContext {
         node,
         container: id,
         request: &order.request_id,
         index: order.index,
         ports: &order.assigned.ports,
+        gpus: &gpus.join(","),
         work_dir: &work_dir,
         log_dir: &log_dir,
         app_dir: &app_dir,

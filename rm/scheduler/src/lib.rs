@@ -6,6 +6,7 @@
 
 mod apps;
 mod explain;
+mod hardware;
 mod headroom;
 mod invariants;
 mod messages;
@@ -52,6 +53,7 @@ pub use views::*;
 
 use apps::App;
 use nodes::Nodes;
+use placement::Workload;
 use preemption::Preemption;
 use queues::QueueTree;
 use requests::PendingRequests;
@@ -86,6 +88,8 @@ pub struct Scheduler {
     queues: QueueTree,
     /// The order in which applications are served, for each partition that any has a stake in.
     shares: BTreeMap<Partition, ShareTree>,
+    /// Present under the policy `pack`.
+    workload: Option<Workload>,
     reservations: Reservations,
     preemption: Preemption,
     /// Applications that wait under a limit on running ones, by priority.

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use creel_common::ids::{AppId, ContainerId, RequestId};
+use creel_common::labels::Labels;
 use creel_common::launch::{GangMember, LaunchSpec};
-use creel_common::lifecycle::AppState;
+use creel_common::lifecycle::{AppState, NodeState};
 use creel_common::names::{HostName, UserName};
 use creel_common::node::{Discovery, Exit, NodeDescription};
 use creel_common::resource_request::{LocalityLevel, Terms};
@@ -27,6 +28,8 @@ pub struct Messages {
     pub statuses: Vec<AppStatus>,
     /// Each application's are in order of number.
     pub events: Vec<Event>,
+    /// Numbered along with those.
+    pub node_events: Vec<NodeEvent>,
     /// In the order that they must take effect.
     pub for_nodes: Vec<(HostName, NodeMessage)>,
     /// `None` if it has not changed.
@@ -67,6 +70,15 @@ pub enum EventKind {
     Completed(Exit),
 }
 
+/// A node's labels have changed.
+#[derive(Debug, Clone, PartialEq)]
+pub struct NodeEvent {
+    pub app: AppId,
+    pub number: u64,
+    pub node: Arc<NodeDescription>,
+    pub state: NodeState,
+}
+
 /// One registration of a node. Orders are numbered within it, and do not outlast it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Session {
@@ -104,6 +116,9 @@ pub struct LaunchDetails {
     pub resources: Resources,
     pub assignment: Option<Arc<Assignment>>,
     pub spec: Arc<LaunchSpec>,
+    pub node: Arc<NodeDescription>,
+    /// The node's labels, where they are not just its own.
+    pub labels: Option<Labels>,
     /// Its gang, and its own place in it. The spec's gang tokens have yet to be filled in.
     pub gang: Option<(Arc<[GangMember]>, usize)>,
 }

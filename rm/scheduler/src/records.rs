@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use creel_common::ids::{AppId, ContainerId, RequestId};
+use creel_common::labels::{LabelChanges, Labels};
 use creel_common::launch::{GangMember, LaunchSpec};
 use creel_common::lifecycle::{AppState, CompletionReason, FinalStatus, NodeState, Warning};
 use creel_common::names::{HostName, UserName};
@@ -26,6 +27,7 @@ pub struct Journal {
     pub grants: Vec<GrantRecord>,
     pub gangs: Vec<GangRecord>,
     pub notices: Vec<NoticeRecord>,
+    pub node_updates: Vec<NodeUpdateRecord>,
     pub launches: Vec<LaunchRecord>,
     pub starts: Vec<StartRecord>,
     pub stops: Vec<StopRecord>,
@@ -43,6 +45,7 @@ impl Journal {
         self.grants.extend(later.grants);
         self.gangs.extend(later.gangs);
         self.notices.extend(later.notices);
+        self.node_updates.extend(later.node_updates);
         self.launches.extend(later.launches);
         self.starts.extend(later.starts);
         self.stops.extend(later.stops);
@@ -58,6 +61,7 @@ impl Journal {
             && self.grants.is_empty()
             && self.gangs.is_empty()
             && self.notices.is_empty()
+            && self.node_updates.is_empty()
             && self.launches.is_empty()
             && self.starts.is_empty()
             && self.stops.is_empty()
@@ -67,7 +71,11 @@ impl Journal {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct NodeRecord {
+    /// With the operator's labels in place.
     pub description: Arc<NodeDescription>,
+    /// As the node reported them.
+    pub own_labels: Labels,
+    pub operator_labels: LabelChanges,
     pub state: NodeState,
     /// The fingerprint of the data directory that owns the name.
     pub identity: String,
@@ -259,4 +267,12 @@ pub struct NoticeRecord {
     pub deadline: Timestamp,
     /// For whom, as a sentence.
     pub detail: Arc<str>,
+}
+
+/// An application's event that a node's labels have changed. Sent again, it has the node as it is then.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct NodeUpdateRecord {
+    pub app: AppId,
+    pub event: u64,
+    pub node: NodeKey,
 }

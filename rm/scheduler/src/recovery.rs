@@ -16,7 +16,8 @@ use crate::queues::QueueTree;
 use crate::requests::{Occupancy, PendingRequest, PendingRequests};
 use crate::{
     AppRecord, Checkpoint, CompletionRecord, ContainerKey, Cursor, Definition, Epoch, EventKind,
-    GangRecord, Journal, NoticeRecord, Output, RequestKey, RequestRecord, Scheduler, Settings,
+    GangRecord, Journal, NodeUpdateRecord, NoticeRecord, Output, RequestKey, RequestRecord,
+    Scheduler, Settings,
 };
 
 /// The records contradict each other.
@@ -162,6 +163,7 @@ impl Scheduler {
             apps: HashMap::default(),
             requests: PendingRequests::default(),
             shares: BTreeMap::new(),
+            workload: None,
             reservations: Default::default(),
             preemption: Default::default(),
             queued_apps: Default::default(),
@@ -181,6 +183,12 @@ impl Scheduler {
         for record in journal.requests {
             requests.entry(record.app).or_default().push(record);
         }
+        let mut node_updates: BTreeMap<AppId, Vec<NodeUpdateRecord>> = BTreeMap::new();
+        journal.node_updates.sort_by_key(|update| update.event);
+        journal
+            .node_updates
+            .into_iter()
+            .for_each(|update| node_updates.entry(update.app).or_default().push(update));
         for (key, record) in journal.nodes {
             if scheduler.nodes.add(record) != key {
                 return Err(RecoveryError(format!("a node before number {} is missing", key.0)));
@@ -190,9 +198,16 @@ impl Scheduler {
             }
         }
         for (id, record) in journal.apps.into_iter().filter(|(_, record)| !record.settled) {
-            let checkpoint = journal.checkpoints.remove(&id).unwrap_or_default();
+            let mut checkpoint = journal.checkpoints.remove(&id).unwrap_or_default();
+            let updates = node_updates.remove(&id).unwrap_or_default();
+            checkpoint.last_event =
+                updates.iter().map(|update| update.event).fold(checkpoint.last_event, u64::max);
             let requests = replay_requests(requests.remove(&id).unwrap_or_default(), &checkpoint)?;
             let cursor = journal.cursors.remove(&id).unwrap_or_default();
+            updates
+                .into_iter()
+                .filter(|update| update.event > cursor.acknowledged)
+                .for_each(|update| scheduler.send_node_event(update));
             scheduler.restore_app(
                 record,
                 cursor,

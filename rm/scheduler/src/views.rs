@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use creel_common::ids::{AppId, ContainerId, RequestId};
+use creel_common::labels::LabelChanges;
 use creel_common::lifecycle::{ContainerState, NodeState, Warning};
 use creel_common::names::HostName;
 use creel_common::node::NodeDescription;
@@ -108,6 +109,7 @@ impl RequestView {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct NodeView {
     pub description: Arc<NodeDescription>,
+    pub operator_labels: LabelChanges,
     pub state: NodeState,
     pub capacity: Resources,
     pub allocated: Resources,
@@ -120,6 +122,7 @@ impl From<&Node> for NodeView {
     fn from(node: &Node) -> Self {
         Self {
             description: node.description().clone(),
+            operator_labels: node.record.operator_labels.clone(),
             state: node.record.state,
             capacity: node.ledger.capacity().clone(),
             allocated: node.ledger.held().amounts.clone(),

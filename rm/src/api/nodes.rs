@@ -6,7 +6,7 @@ use creel_common::names::HostName;
 use creel_common::problem::Problem;
 use creel_common::server::{Body, Query};
 use creel_common::wire::{
-    Heartbeat, Node, NodeRegistration, NodeSession, NodesQuery, Orders, Page,
+    Heartbeat, LabelsCall, Node, NodeRegistration, NodeSession, NodesQuery, Orders, Page,
 };
 use utoipa_axum::routes;
 
@@ -18,6 +18,7 @@ pub fn routes() -> Routes {
     Routes::new()
         .routes(routes!(list_nodes, register_node))
         .routes(routes!(get_node, remove_node))
+        .routes(routes!(label_node))
         .routes(routes!(heartbeat))
 }
 
@@ -41,6 +42,20 @@ async fn get_node(
     NodeInPath(name): NodeInPath,
 ) -> Reply<Node> {
     service.node(reader, name).await.map(Json)
+}
+
+/// Set the operator's labels of a node
+///
+/// They are stored, and win over the node's own. Waiting requests react at once, and running containers stay.
+#[utoipa::path(put, path = "/v1/nodes/{name}/labels", tag = "admin", params(("name" = HostName, Path)), request_body = LabelsCall,
+    responses((status = 200, description = "The node.", body = Node)))]
+async fn label_node(
+    service: State,
+    As(admin): As<Admin>,
+    NodeInPath(name): NodeInPath,
+    Body(call): Body<LabelsCall>,
+) -> Reply<Node> {
+    service.label_node(admin, name, call).await.map(Json)
 }
 
 /// Remove a lost node

@@ -44,7 +44,9 @@ pub fn openapi_json() -> String {
         .build();
     for path in document.paths.paths.values_mut() {
         for operation in
-            [&mut path.get, &mut path.post, &mut path.patch, &mut path.delete].into_iter().flatten()
+            [&mut path.get, &mut path.post, &mut path.put, &mut path.patch, &mut path.delete]
+                .into_iter()
+                .flatten()
         {
             operation.responses.responses.insert("default".to_owned(), refusal.clone().into());
         }

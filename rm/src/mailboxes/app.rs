@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use creel_common::lifecycle::AppState;
 use creel_common::names::UserName;
 use creel_common::time::Span;
-use creel_scheduler::{AppStatus, Cursor, Event, MAX_UNACKNOWLEDGED_EVENTS, QueueKey};
+use creel_scheduler::{AppStatus, Cursor, Event, MAX_UNACKNOWLEDGED_EVENTS, NodeEvent, QueueKey};
 use tokio::sync::watch;
 
 use super::Closed;
@@ -26,12 +26,14 @@ struct Contents {
     cursor: Cursor,
     outstanding: u64,
     events: VecDeque<Event>,
+    node_events: Vec<NodeEvent>,
     closed: Option<Closed>,
 }
 
 /// What a poll found.
 pub struct Delivery {
     pub events: Vec<Event>,
+    pub node_events: Vec<NodeEvent>,
     /// The last of the events, or else the last one acknowledged.
     pub cursor: u64,
     pub outstanding: u64,
@@ -52,7 +54,11 @@ impl AppMailbox {
         let next = Self::new(status);
         self.contents.send_modify(|contents| {
             contents.closed = Some(Closed::Ended);
-            next.deliver(status, contents.events.drain(..));
+            next.deliver(
+                status,
+                contents.events.drain(..),
+                std::mem::take(&mut contents.node_events),
+            );
         });
         next
     }
@@ -66,7 +72,12 @@ impl AppMailbox {
         self.contents.borrow().queue
     }
 
-    pub(super) fn deliver(&self, status: &AppStatus, events: impl Iterator<Item = Event>) {
+    pub(super) fn deliver(
+        &self,
+        status: &AppStatus,
+        events: impl Iterator<Item = Event>,
+        node_events: Vec<NodeEvent>,
+    ) {
         self.contents.send_modify(|contents| {
             contents.is_registered = status.state == AppState::Running;
             contents.awaits_master = status.awaits_master;
@@ -77,6 +88,8 @@ impl AppMailbox {
             let acknowledged =
                 contents.events.partition_point(|event| event.number <= status.cursor.acknowledged);
             contents.events.drain(..acknowledged);
+            contents.node_events.extend(node_events);
+            contents.node_events.retain(|event| event.number > status.cursor.acknowledged);
         });
     }
 
@@ -98,7 +111,9 @@ impl AppMailbox {
         if wait > Span::ZERO {
             let mut changes = self.contents.subscribe();
             let news = changes.wait_for(|contents| {
-                contents.events.iter().any(|event| !event.is_hidden) || contents.closed.is_some()
+                contents.events.iter().any(|event| !event.is_hidden)
+                    || !contents.node_events.is_empty()
+                    || contents.closed.is_some()
             });
             drop(tokio::time::timeout(wait.duration(), news).await);
         }
@@ -106,9 +121,20 @@ impl AppMailbox {
         if let Some(why) = contents.closed {
             return Err(why);
         }
+        let last = contents.cursor.acknowledged + MAX_UNACKNOWLEDGED_EVENTS;
         let events: Vec<Event> =
-            contents.events.iter().take(MAX_UNACKNOWLEDGED_EVENTS as usize).cloned().collect();
-        let cursor = events.last().map_or(contents.cursor.acknowledged, |event| event.number);
-        Ok(Delivery { events, cursor, outstanding: contents.outstanding })
+            contents.events.iter().take_while(|event| event.number <= last).cloned().collect();
+        let node_events: Vec<NodeEvent> =
+            contents.node_events.iter().take_while(|event| event.number <= last).cloned().collect();
+        let newest = events
+            .last()
+            .map(|event| event.number)
+            .max(node_events.last().map(|event| event.number));
+        Ok(Delivery {
+            events,
+            node_events,
+            cursor: newest.unwrap_or(contents.cursor.acknowledged),
+            outstanding: contents.outstanding,
+        })
     }
 }

@@ -3,12 +3,13 @@
 mod app;
 mod node;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use creel_common::ids::{AppId, AttemptId};
 use creel_common::names::HostName;
 use creel_common::resources::Resources;
-use creel_scheduler::{Headroom, Messages, NodeMessage};
+use creel_scheduler::{Headroom, Messages, NodeEvent, NodeMessage};
 use dashmap::DashMap;
 use parking_lot::RwLock;
 
@@ -59,7 +60,10 @@ impl Mailboxes {
         self.nodes.iter().filter(|entry| test(entry)).map(|entry| entry.clone()).collect()
     }
 
-    pub fn deliver(&self, Messages { statuses, mut events, for_nodes, headroom }: Messages) {
+    pub fn deliver(
+        &self,
+        Messages { statuses, mut events, node_events, for_nodes, headroom }: Messages,
+    ) {
         if let Some(headroom) = headroom {
             *self.headroom.write() = headroom;
         }
@@ -67,6 +71,10 @@ impl Mailboxes {
         // a poll never sees grants beside an `outstanding` that still counts them.
         events.sort_by_key(|event| event.container.app);
         let mut events = events.into_iter().peekable();
+        let mut about_nodes: BTreeMap<AppId, Vec<NodeEvent>> = BTreeMap::new();
+        node_events
+            .into_iter()
+            .for_each(|event| about_nodes.entry(event.app).or_default().push(event));
         for status in statuses {
             let id = status.app;
             let its_events =
@@ -80,7 +88,7 @@ impl Mailboxes {
                 if mailbox.attempt != status.attempt {
                     *mailbox = Arc::new(mailbox.hand_over(&status));
                 }
-                mailbox.deliver(&status, its_events);
+                mailbox.deliver(&status, its_events, about_nodes.remove(&id).unwrap_or_default());
             }
         }
         for (name, message) in for_nodes {

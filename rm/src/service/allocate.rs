@@ -97,6 +97,7 @@ impl Service {
         match mailbox.poll(wait).await {
             Ok(delivery) => Ok(AllocateReply {
                 cursor: delivery.cursor,
+                updated_nodes: delivery.node_events.into_iter().map(present::node_update).collect(),
                 warnings,
                 outstanding: delivery.outstanding,
                 headroom: term.mailboxes.headroom(&mailbox),

@@ -2,7 +2,7 @@
 
 use creel_common::names::HostName;
 use creel_common::problem::Problem;
-use creel_common::wire::{Check, Cluster, Node, NodesQuery, Page};
+use creel_common::wire::{Check, Cluster, LabelsCall, Node, NodesQuery, Page};
 use creel_scheduler::NodeView;
 
 use super::access::{Admin, NodeReader, Reader};
@@ -33,6 +33,19 @@ impl Service {
             })
             .await?;
         Ok(paging.page(nodes, |node: &NodeView| node.description.name.to_string(), present::node))
+    }
+
+    pub async fn label_node(
+        &self,
+        _: Admin,
+        name: HostName,
+        LabelsCall { labels }: LabelsCall,
+    ) -> Result<Node, Problem> {
+        self.call(move |scheduler, _| {
+            scheduler.on_operator_labels(&name, labels).and_then(|()| scheduler.node(&name))
+        })
+        .await?
+        .map(present::node)
     }
 
     pub async fn remove_node(&self, _: Admin, name: HostName) -> Result<(), Problem> {

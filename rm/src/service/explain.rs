@@ -4,7 +4,7 @@ use creel_common::ids::RequestId;
 use creel_common::problem::Problem;
 use creel_common::resource_request::Ask;
 use creel_common::wire::{
-    DryRun, DryRunResult, ExplainedRequest, Explanation, NodeCensus, PageQuery, Placement,
+    Assigned, DryRun, DryRunResult, ExplainedRequest, Explanation, NodeCensus, PageQuery, Placement,
 };
 use creel_scheduler::{Cause, Census, Explained, RequestKey, TrialPlacement, Wait};
 
@@ -52,7 +52,7 @@ impl Service {
             node: node.name.clone(),
             rack: node.rack.clone(),
             locality,
-            assigned: assignment.as_deref().into(),
+            assigned: Assigned::new(assignment.as_deref(), &trial.size, &node.offer),
         };
         Ok(DryRunResult {
             queue: trial.queue,

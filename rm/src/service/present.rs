@@ -6,12 +6,12 @@ use creel_common::lifecycle::CompletionReason;
 use creel_common::node::{Exit, NodeDescription};
 use creel_common::resource_request::Terms;
 use creel_common::wire::{
-    AllocateReply, App, Cluster, Completion, Container, Grant, LaunchOrder, Node, Orders,
-    PreemptNotice, Registered, RequestStatus, Started,
+    AllocateReply, App, Assigned, Cluster, Completion, Container, Grant, LaunchOrder, Node,
+    NodeUpdate, Orders, PreemptNotice, Registered, RequestStatus, Started,
 };
 use creel_scheduler::{
-    AppRecord, AppView, ClusterView, ContainerHistory, Event, EventKind, Inventory, NodeView,
-    Order, RequestView,
+    AppRecord, AppView, ClusterView, ContainerHistory, Event, EventKind, Inventory, NodeEvent,
+    NodeView, Order, RequestView,
 };
 
 use super::tokens::Tokens;
@@ -98,6 +98,11 @@ pub fn request(
         avoid_nodes: terms.avoid_nodes,
         max_per_node: terms.max_per_node,
         max_per_rack: terms.max_per_rack,
+        constraint: terms.wishes.constraint,
+        prefer: terms.wishes.prefer,
+        exclusive_cpus: terms.wishes.exclusive_cpus,
+        numa: terms.wishes.numa,
+        gpu_link: terms.wishes.gpu_link,
         partition: terms.partition,
         same_rack: terms.gang.as_ref().is_some_and(|gang| gang.same_rack),
         gang: terms.gang.map(|gang| gang.name),
@@ -124,7 +129,7 @@ pub fn container(history: ContainerHistory, node: &NodeDescription, sees_specs: 
         rack: node.rack.clone(),
         locality: grant.locality,
         resources: request.terms.resources.clone(),
-        assigned: grant.assignment.as_deref().into(),
+        assigned: Assigned::new(grant.assignment.as_deref(), &request.terms.resources, &node.offer),
         granted_at: grant.at,
         started_at: container.start.as_ref().map(|start| start.at),
         discovery: container.start.map(|start| start.discovery).unwrap_or_default(),
@@ -159,7 +164,7 @@ pub fn events(events: Vec<Event>) -> AllocateReply {
                 locality,
                 resources: terms.resources.clone(),
                 labels: described.labels.clone(),
-                assigned: assignment.as_deref().into(),
+                assigned: Assigned::new(assignment.as_deref(), &terms.resources, &described.offer),
             }),
             EventKind::Started(discovery) => {
                 reply.started.push(Started { event, id, request_id, index, node, discovery })
@@ -188,6 +193,16 @@ pub fn events(events: Vec<Event>) -> AllocateReply {
     reply
 }
 
+pub fn node_update(NodeEvent { number, node, state, .. }: NodeEvent) -> NodeUpdate {
+    NodeUpdate {
+        event: number,
+        name: node.name.clone(),
+        rack: node.rack.clone(),
+        state,
+        labels: node.labels.clone(),
+    }
+}
+
 pub fn orders(orders: Vec<Order>, cursor: u64, tokens: &Tokens) -> Orders {
     let mut reply = Orders { cursor, ..Orders::default() };
     for order in orders {
@@ -200,8 +215,13 @@ pub fn orders(orders: Vec<Order>, cursor: u64, tokens: &Tokens) -> Orders {
                 request_id: details.request_id,
                 index: details.index,
                 user: details.user,
+                assigned: Assigned::new(
+                    details.assignment.as_deref(),
+                    &details.resources,
+                    &details.node.offer,
+                ),
                 resources: details.resources,
-                assigned: details.assignment.as_deref().into(),
+                labels: details.labels,
                 spec: match &details.gang {
                     Some((members, own)) => details.spec.for_member(members, *own),
                     None => LaunchSpec::clone(&details.spec),
@@ -215,9 +235,18 @@ pub fn orders(orders: Vec<Order>, cursor: u64, tokens: &Tokens) -> Orders {
 }
 
 pub fn node(
-    NodeView { description, state, capacity, allocated, reserved, live_containers, partition }: NodeView,
+    NodeView {
+        description,
+        operator_labels,
+        state,
+        capacity,
+        allocated,
+        reserved,
+        live_containers,
+        partition,
+    }: NodeView,
 ) -> Node {
-    let NodeDescription { name, rack, address, port, labels, topology, .. } =
+    let NodeDescription { name, rack, address, port, labels, offer, topology } =
         NodeDescription::clone(&description);
     Node {
         name,
@@ -231,6 +260,8 @@ pub fn node(
         live_containers,
         partition,
         labels,
+        operator_labels,
+        offer,
         topology,
     }
 }

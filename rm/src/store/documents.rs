@@ -7,14 +7,16 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use creel_common::labels::LabelKey;
+use creel_common::constraint::{Constraint, Preference};
+use creel_common::labels::{LabelChanges, LabelKey, Labels};
 use creel_common::launch::LaunchSpec;
 use creel_common::lifecycle::{FinalStatus, Warning};
 use creel_common::names::{GangName, HostName, Rack, UserName};
-use creel_common::resource_request::{GangTerms, LocalityLevel, Terms};
-use creel_common::resources::{Assignment, Member, Resource, Resources};
+use creel_common::resource_request::{Alignment, GangTerms, LocalityLevel, Terms, Wishes};
+use creel_common::resources::{Assignment, DomainShare, Member, Resource, Resources};
 use creel_common::sharing::{Partition, Weight};
 use creel_common::time::Span;
+use creel_common::topology::LinkKind;
 use creel_scheduler::Definition;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -105,6 +107,16 @@ pub struct StoredDefinition {
     max_per_rack: Option<u32>,
     #[serde(skip_serializing_if = "is_default")]
     partition: Partition,
+    #[serde(skip_serializing_if = "is_default")]
+    constraint: Option<Constraint>,
+    #[serde(skip_serializing_if = "is_default")]
+    prefer: Vec<Preference>,
+    #[serde(skip_serializing_if = "is_default")]
+    exclusive_cpus: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    numa: Option<Alignment>,
+    #[serde(skip_serializing_if = "is_default")]
+    gpu_link: Option<Alignment>,
     /// Its name, its number, and whether it keeps to one rack.
     #[serde(skip_serializing_if = "is_default")]
     gang: Option<(GangName, Option<u64>, bool)>,
@@ -125,6 +137,7 @@ impl From<&Definition> for StoredDefinition {
             needs_labels,
             max_per_node,
             max_per_rack,
+            wishes: Wishes { constraint, prefer, exclusive_cpus, numa, gpu_link },
             partition,
             gang,
             launch,
@@ -141,6 +154,11 @@ impl From<&Definition> for StoredDefinition {
             needs_labels,
             max_per_node,
             max_per_rack,
+            constraint,
+            prefer,
+            exclusive_cpus,
+            numa,
+            gpu_link,
             partition,
             gang: gang.map(|GangTerms { name, number, same_rack }| (name, number, same_rack)),
             launch,
@@ -161,6 +179,13 @@ impl From<StoredDefinition> for Definition {
             needs_labels: stored.needs_labels,
             max_per_node: stored.max_per_node,
             max_per_rack: stored.max_per_rack,
+            wishes: Wishes {
+                constraint: stored.constraint,
+                prefer: stored.prefer,
+                exclusive_cpus: stored.exclusive_cpus,
+                numa: stored.numa,
+                gpu_link: stored.gpu_link,
+            },
             partition: stored.partition,
             gang: stored.gang.map(|(name, number, same_rack)| GangTerms {
                 name,
@@ -180,16 +205,64 @@ pub struct StoredAssignment {
     numbers: BTreeMap<Resource, Vec<u32>>,
     #[serde(skip_serializing_if = "is_default")]
     members: BTreeMap<Resource, Vec<Member>>,
+    #[serde(skip_serializing_if = "is_default")]
+    cpus: Vec<u32>,
+    #[serde(skip_serializing_if = "is_default")]
+    exclusive: bool,
+    /// Each NUMA node, with its CPU and memory.
+    #[serde(skip_serializing_if = "is_default")]
+    domains: Vec<(u32, u64, u64)>,
+    #[serde(skip_serializing_if = "is_default")]
+    bound: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    gpu_link: Option<LinkKind>,
+    #[serde(skip_serializing_if = "is_default")]
+    missed: Vec<String>,
 }
 
 impl From<Assignment> for StoredAssignment {
-    fn from(Assignment { numbers, members }: Assignment) -> Self {
-        Self { numbers, members }
+    fn from(
+        Assignment { numbers, members, cpus, is_exclusive, domains, is_bound, gpu_link, missed }: Assignment,
+    ) -> Self {
+        let domains =
+            domains.into_iter().map(|share| (share.numa_node, share.cpu, share.memory)).collect();
+        Self {
+            numbers,
+            members,
+            cpus,
+            exclusive: is_exclusive,
+            domains,
+            bound: is_bound,
+            gpu_link,
+            missed,
+        }
     }
 }
 
 impl From<StoredAssignment> for Assignment {
-    fn from(StoredAssignment { numbers, members }: StoredAssignment) -> Self {
-        Self { numbers, members }
+    fn from(
+        StoredAssignment { numbers, members, cpus, exclusive, domains, bound, gpu_link, missed }: StoredAssignment,
+    ) -> Self {
+        let domains = domains
+            .into_iter()
+            .map(|(numa_node, cpu, memory)| DomainShare { numa_node, cpu, memory })
+            .collect();
+        Self {
+            numbers,
+            members,
+            cpus,
+            is_exclusive: exclusive,
+            domains,
+            is_bound: bound,
+            gpu_link,
+            missed,
+        }
     }
+}
+
+/// Of a node that an operator has labelled.
+#[derive(Serialize, Deserialize)]
+pub struct NodeLabels {
+    pub own: Labels,
+    pub operator: LabelChanges,
 }

@@ -27,8 +27,8 @@ use tokio::sync::Mutex;
 pub use history::{AppFilter, Scope};
 
 use rows::{
-    AppRow, CheckpointRow, CompletionRow, CursorRow, GangRow, GrantRow, NodeRow, NoticeRow,
-    RequestRow, StartRow, StopRow,
+    AppRow, CheckpointRow, CompletionRow, CursorRow, GangRow, GrantRow, NodeRow, NodeUpdateRow,
+    NoticeRow, RequestRow, StartRow, StopRow,
 };
 use sql::write;
 
@@ -115,6 +115,7 @@ impl Store {
         write(db, journal.grants.iter().map(GrantRow::from)).await?;
         write(db, journal.gangs.iter().map(GangRow::from)).await?;
         write(db, journal.notices.iter().map(NoticeRow::from)).await?;
+        write(db, journal.node_updates.iter().map(NodeUpdateRow::from)).await?;
         launches::write_launches(db, &journal.launches).await?;
         write(db, journal.starts.iter().map(StartRow::from)).await?;
         write(db, journal.stops.iter().map(StopRow::from)).await?;

@@ -10,8 +10,8 @@ use sqlx::SqliteConnection;
 use super::Store;
 use super::launches::with_content;
 use super::rows::{
-    AppRow, CheckpointRow, CompletionRow, CursorRow, GangRow, GrantRow, NodeRow, NoticeRow,
-    RequestRow, StartRow, StopRow,
+    AppRow, CheckpointRow, CompletionRow, CursorRow, GangRow, GrantRow, NodeRow, NodeUpdateRow,
+    NoticeRow, RequestRow, StartRow, StopRow,
 };
 use super::sql::{Row, key_range, read, read_appended, read_keyed, select};
 
@@ -75,6 +75,12 @@ async fn read_live_set(db: &mut SqliteConnection, app: AppId) -> Result<Journal>
     let notices: BTreeSet<u64> = checkpoint.notices.iter().copied().chain(recent).collect();
     journal.notices =
         records(read_appended(db, app, &Vec::from_iter(notices)).await?, app, NoticeRow::record)?;
+    let updates: Vec<u64> =
+        keys_after::<NodeUpdateRow>(db, app, checkpoint.last_event.min(cursor.acknowledged))
+            .await?
+            .collect();
+    journal.node_updates =
+        records(read_appended(db, app, &updates).await?, app, NodeUpdateRow::record)?;
     journal.completions = completions;
     journal.cursors.insert(app, cursor);
     journal.checkpoints.insert(app, checkpoint);

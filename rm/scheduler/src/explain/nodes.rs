@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use creel_common::lifecycle::{NodeCause, WaitReason, Warning};
 use creel_common::names::HostName;
-use creel_common::resource_request::LocalityLevel;
+use creel_common::resource_request::{LocalityLevel, Wishes};
 use creel_common::resources::{Resource, Resources};
 use creel_common::sharing::Partition;
-use creel_common::text::nearest;
+use creel_common::text::{nearest, quoted};
 use creel_common::time::Timestamp;
 
 use super::{Cause, Census, NO_NODES, SHOWN, listed};
@@ -62,6 +62,22 @@ impl Placer<'_> {
         let anything = Shape { partition: shape.partition.clone(), ..Shape::default() };
         let labels_alone = Shape { labels: shape.labels.clone(), ..anything.clone() };
         let with_size = Shape { resources: shape.resources.clone(), ..labels_alone.clone() };
+        let constrained = |shape: &Shape| Shape {
+            wishes: Wishes {
+                constraint: self.waiting.shape.wishes.constraint.clone(),
+                ..Wishes::default()
+            },
+            ..shape.clone()
+        };
+        let (wishes, constraint) = (
+            &shape.wishes,
+            shape
+                .wishes
+                .constraint
+                .as_ref()
+                .map(|constraint| quoted(&constraint.to_string()))
+                .unwrap_or_default(),
+        );
         let (reason, setting, cause) = if self.nodes.within_reach_of(&shape.partition).is_zero()
             && self.nodes.partitions() != [shape.partition.clone()]
         {
@@ -99,12 +115,57 @@ impl Placer<'_> {
                 "needs_labels",
                 format!("{among} has the {noun} {}", listed(shape.labels.iter(), SHOWN)),
             )
+        } else if !self.any_node_passes(&constrained(&labels_alone), Stage::Shape) {
+            (
+                WaitReason::Constraint,
+                "constraint",
+                format!("{among} meets the constraint {constraint}"),
+            )
         } else if !self.any_node_passes(&with_size, Stage::Shape) {
             (
                 WaitReason::FitsNoNode,
                 "resources",
                 format!("{among} is large enough for {}{}", shape.resources, self.size_hint()),
             )
+        } else if !self.any_node_passes(&constrained(&with_size), Stage::Shape) {
+            (
+                WaitReason::Constraint,
+                "constraint",
+                format!("{among} has {} that meets the constraint {constraint}", shape.resources),
+            )
+        } else if !self
+            .any_node_passes(&Shape { wishes: wishes.clone(), ..with_size.clone() }, Stage::Shape)
+        {
+            let passes_with = |wishes: Wishes| {
+                self.any_node_passes(&Shape { wishes, ..with_size.clone() }, Stage::Shape)
+            };
+            let (setting, lack) = match (
+                passes_with(Wishes { numa: None, ..wishes.clone() }),
+                passes_with(Wishes { numa: None, gpu_link: None, ..wishes.clone() }),
+            ) {
+                (true, _) => (
+                    "numa",
+                    format!(
+                        "{} on one NUMA node, or on those of its GPUs (numa is require)",
+                        shape.resources
+                    ),
+                ),
+                (_, true) => (
+                    "gpu_link",
+                    format!(
+                        "{} GPUs that are known to be linked (gpu_link is require)",
+                        Resource::Gpu.show(shape.resources.get(&Resource::Gpu))
+                    ),
+                ),
+                _ => (
+                    "exclusive_cpus",
+                    format!(
+                        "{} hardware threads to give it (exclusive_cpus)",
+                        Resource::Cpu.show(shape.resources.get(&Resource::Cpu))
+                    ),
+                ),
+            };
+            (WaitReason::Topology, setting, format!("{among} has {lack}"))
         } else {
             let setting =
                 if self.any_node_passes(shape, Stage::Shape) { "blacklist" } else { "avoid_nodes" };
@@ -172,11 +233,16 @@ impl Placer<'_> {
                         .collect::<Vec<_>>()
                         .join(", ")
                 };
+                let particular = if shape.wishes.are_binding() {
+                    ", on the cores and devices that it requires"
+                } else {
+                    ""
+                };
                 let free = all(self.nodes.free_for(&shape.partition));
                 Cause::new(
                     WaitReason::Busy,
                     format!(
-                        "no node that it may use has {size} free; all nodes{} together have {free} free",
+                        "no node that it may use has {size} free{particular}; all nodes{} together have {free} free",
                         self.in_partition()
                     ),
                 )
@@ -206,21 +272,32 @@ impl Placer<'_> {
                 () if !node.is_running() => NodeCause::Lost,
                 () if !node.serves(&shape.partition) => NodeCause::Partition,
                 () if !node.has_labels(shape) => NodeCause::MissingLabel,
-                () if !node.ledger.could_hold(&shape.resources) => NodeCause::TooSmall,
+                () if shape
+                    .wishes
+                    .constraint
+                    .as_ref()
+                    .is_some_and(|constraint| !node.ledger.machine().meets(constraint)) =>
+                {
+                    NodeCause::Constraint
+                }
+                () if !node.ledger.is_large_enough(&shape.resources) => NodeCause::TooSmall,
+                () if !node.ledger.could_hold(shape) => NodeCause::Topology,
                 () if !self.suits(node) => NodeCause::Excluded,
                 () if closeness(node) > widest => NodeCause::Locality,
                 () if !self.allows(node, Stage::MaxPerNode) => NodeCause::MaxPerNode,
                 () if !self.allows(node, Stage::MaxPerRack) => NodeCause::MaxPerRack,
                 () if !node
                     .ledger
-                    .has_room_beside(const { &Resources::NONE }, &shape.resources) =>
+                    .capacity()
+                    .minus(&node.ledger.held().amounts)
+                    .holds(&shape.resources) =>
                 {
                     NodeCause::Busy
                 }
-                () if !node
-                    .ledger
-                    .has_room_beside(&node.reserved_before(holder), &shape.resources) =>
-                {
+                () if !node.ledger.has_room_beside(const { &Resources::NONE }, shape) => {
+                    NodeCause::Fragmented
+                }
+                () if !node.ledger.has_room_beside(&node.reserved_before(holder), shape) => {
                     NodeCause::Reserved
                 }
                 () => return None,

@@ -6,7 +6,7 @@ use creel_common::lifecycle::Warning;
 use creel_common::node::NodeDescription;
 use creel_common::problem::Problem;
 use creel_common::resource_request::{Ask, LocalityLevel, MAX_GANG_CONTAINERS};
-use creel_common::resources::Assignment;
+use creel_common::resources::{Assignment, Resources};
 use creel_common::time::Timestamp;
 
 use super::{Cause, Census, gang_obstacle, gang_shortage};
@@ -19,6 +19,7 @@ use crate::{Actor, RequestKey, Scheduler};
 #[derive(Debug)]
 pub struct Trial {
     pub queue: String,
+    pub size: Resources,
     pub placements: Vec<TrialPlacement>,
     /// Why the rest would wait.
     pub cause: Option<Cause>,
@@ -134,6 +135,7 @@ impl Scheduler {
         };
         Ok(Trial {
             queue: self.queues[queue].path.clone(),
+            size: terms.resources.clone(),
             placements: plans.into_iter().map(placement).collect(),
             widens_at: placer.reach(now).widens_at.filter(|_| cause.is_some()),
             cause,

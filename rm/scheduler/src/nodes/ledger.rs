@@ -1,106 +1,75 @@
 //! What one node offers, and which parts of it are held.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use creel_common::resources::{Assignment, Member, Offer, Resource, Resources, UNIT};
+use creel_common::node::NodeDescription;
+use creel_common::resource_request::Alignment;
+use creel_common::resources::{Assignment, Resource, Resources, UNIT};
 
-/// Scalars, numbers from ranges, and shares of set members.
-///
+use super::held::{Held, numbers_of};
+use crate::hardware::{Chooser, Fit, Machine};
+use crate::requests::Shape;
+
 /// What is held is kept apart from what is offered, so that a node can return with a different
 /// offer while its containers run.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone)]
 pub struct Ledger {
-    offer: Offer,
-    capacity: Resources,
+    machine: Arc<Machine>,
     /// What is neither held nor reserved.
     free: Resources,
     held: Held,
     reserved: Resources,
-    /// The number given out last. Starting after it leaves a closed port time to drain.
+    /// The thousandths that each GPU has free, ascending.
+    free_gpus: Vec<u64>,
     last_numbers: BTreeMap<Resource, u32>,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Held {
-    pub amounts: Resources,
-    numbers: BTreeSet<(Resource, u32)>,
-    /// Thousandths of each member.
-    shares: BTreeMap<(Resource, Arc<str>), u64>,
-}
-
-impl Held {
-    /// False if that gives out a number twice, or more than the whole of a member.
-    pub fn add(&mut self, amounts: &Resources, assignment: Option<&Assignment>) -> bool {
-        self.amounts.add(amounts);
-        let Some(assignment) = assignment else { return true };
-        let mut is_sound = true;
-        for number in numbers_of(assignment) {
-            is_sound &= self.numbers.insert(number);
-        }
-        for (member, share) in shares_of(amounts, assignment) {
-            let held = self.shares.entry(member).or_default();
-            *held += share;
-            is_sound &= *held <= UNIT;
-        }
-        is_sound
-    }
-
-    fn remove(&mut self, amounts: &Resources, assignment: Option<&Assignment>) {
-        self.amounts.subtract(amounts);
-        let Some(assignment) = assignment else { return };
-        for number in numbers_of(assignment) {
-            self.numbers.remove(&number);
-        }
-        for (member, share) in shares_of(amounts, assignment) {
-            match self.shares.get_mut(&member) {
-                Some(held) if *held > share => *held -= share,
-                _ => drop(self.shares.remove(&member)),
-            }
-        }
-    }
-}
-
-fn numbers_of(assignment: &Assignment) -> impl Iterator<Item = (Resource, u32)> {
-    (assignment.numbers.iter())
-        .flat_map(|(resource, numbers)| numbers.iter().map(|number| (resource.clone(), *number)))
-}
-
-fn shares_of(
-    amounts: &Resources,
-    assignment: &Assignment,
-) -> impl Iterator<Item = ((Resource, Arc<str>), u64)> {
-    assignment.members.iter().flat_map(|(resource, members)| {
-        let share = amounts.get(resource).min(UNIT);
-        members.iter().map(move |member| ((resource.clone(), member.name.clone()), share))
-    })
 }
 
 impl Ledger {
     /// The most numbers from one range that a container may hold: as many as there are ports.
     const MAX_NUMBERS: u64 = 1 << 16;
 
-    pub fn set_offer(&mut self, offer: &Offer) {
-        self.offer = offer.clone();
-        self.capacity = offer.capacity();
-        self.recount_free();
+    pub fn new(description: Arc<NodeDescription>) -> Self {
+        Self::of(Arc::new(Machine::new(description)))
+    }
+
+    fn of(machine: Arc<Machine>) -> Self {
+        let (free, held, reserved, free_gpus, last_numbers) = Default::default();
+        let mut ledger = Self { machine, free, held, reserved, free_gpus, last_numbers };
+        ledger.recount(true);
+        ledger
+    }
+
+    pub fn describe(&mut self, description: Arc<NodeDescription>) {
+        self.machine = Arc::new(Machine::new(description));
+        self.recount(true);
     }
 
     pub fn set_reserved(&mut self, reserved: Resources) {
         self.reserved = reserved;
-        self.recount_free();
+        self.recount(false);
     }
 
     /// Counted afresh, since the offer may have shrunk below what is held.
-    fn recount_free(&mut self) {
-        self.free = self.capacity.minus(&self.held.amounts.plus(&self.reserved));
+    fn recount(&mut self, with_gpus: bool) {
+        self.free = self.capacity().minus(&self.held.amounts.plus(&self.reserved));
+        if with_gpus {
+            let gpus =
+                self.machine.description.offer.sets.get(&Resource::Gpu).into_iter().flatten();
+            self.free_gpus = gpus
+                .map(|gpu| UNIT.saturating_sub(self.held.share_of(&Resource::Gpu, gpu)))
+                .collect();
+            self.free_gpus.sort_unstable();
+        }
     }
 
     /// The same offer, with nothing held or reserved.
     pub fn emptied(&self) -> Self {
-        let mut empty = Self::default();
-        empty.set_offer(&self.offer);
-        empty
+        Self::of(self.machine.clone())
+    }
+
+    pub fn machine(&self) -> &Machine {
+        &self.machine
     }
 
     pub fn reserved(&self) -> &Resources {
@@ -108,111 +77,117 @@ impl Ledger {
     }
 
     pub fn capacity(&self) -> &Resources {
-        &self.capacity
+        &self.machine.capacity
     }
 
     pub fn free(&self) -> &Resources {
         &self.free
     }
 
+    pub fn free_gpus(&self) -> &[u64] {
+        &self.free_gpus
+    }
+
     pub fn held(&self) -> &Held {
         &self.held
     }
 
-    /// Whether `need` would fit if the node were empty.
-    pub fn could_hold(&self, need: &Resources) -> bool {
-        self.capacity.holds(need) && self.divides(need)
+    /// Whether `shape` would fit if the node were empty.
+    pub fn could_hold(&self, shape: &Shape) -> bool {
+        self.is_large_enough(&shape.resources)
+            && (!shape.wishes.are_binding()
+                || self.fit_over(&Held::default(), shape, None).is_some())
     }
 
-    /// Whether `need` fits now.
-    pub fn has_room(&self, need: &Resources) -> bool {
-        self.free.holds(need) && self.has_parts(need)
+    pub fn is_large_enough(&self, size: &Resources) -> bool {
+        self.capacity().holds(size) && self.divides(size)
     }
 
-    /// Whether `need` would fit now if only `reserved` were reserved.
-    pub fn has_room_beside(&self, reserved: &Resources, need: &Resources) -> bool {
-        self.capacity.minus(&self.held.amounts.plus(reserved)).holds(need) && self.has_parts(need)
+    /// Whether `shape` fits now.
+    pub fn has_room(&self, shape: &Shape) -> bool {
+        self.free.holds(&shape.resources) && self.has_parts(shape)
     }
 
-    /// Free ranges are never fewer than the amounts say, but a set's free shares may be scattered.
-    fn has_parts(&self, need: &Resources) -> bool {
-        self.divides(need)
-            && self
-                .offer
-                .sets
-                .keys()
-                .all(|resource| self.choose_members(resource, need.get(resource)).is_some())
+    /// Whether `shape` would fit now if only `reserved` were reserved.
+    pub fn has_room_beside(&self, reserved: &Resources, shape: &Shape) -> bool {
+        self.capacity().minus(&self.held.amounts.plus(reserved)).holds(&shape.resources)
+            && self.has_parts(shape)
+    }
+
+    /// Free ranges are never fewer than the amounts say, but free shares and threads may be scattered.
+    fn has_parts(&self, shape: &Shape) -> bool {
+        let (size, gpu) = (&shape.resources, shape.resources.get(&Resource::Gpu));
+        let has_gpus = self.free_gpus.iter().filter(|free| **free >= gpu.min(UNIT)).count() as u64
+            >= gpu.div_ceil(UNIT);
+        let has_thread = self.held.threads() == 0
+            || self.held.threads() < self.machine.threads
+            || size.get(&Resource::Cpu) == 0;
+        let has_other_sets = self
+            .machine
+            .description
+            .offer
+            .sets
+            .keys()
+            .any(|resource| *resource != Resource::Gpu && size.get(resource) > 0);
+        self.divides(size)
+            && has_gpus
+            && has_thread
+            && (!shape.wishes.are_binding() && !has_other_sets || self.fit(shape, None).is_some())
     }
 
     /// Ranges are given out in whole numbers, and sets in whole members or a share of one.
     fn divides(&self, need: &Resources) -> bool {
+        let offer = &self.machine.description.offer;
         let is_whole = |resource: &Resource| need.get(resource).is_multiple_of(resource.scale());
         let is_few =
             |resource: &Resource| need.get(resource) / resource.scale() <= Self::MAX_NUMBERS;
-        self.offer.ranges.keys().all(|resource| is_whole(resource) && is_few(resource))
-            && self
-                .offer
-                .sets
-                .keys()
-                .all(|resource| is_whole(resource) || need.get(resource) < UNIT)
+        offer.ranges.keys().all(|resource| is_whole(resource) && is_few(resource))
+            && offer.sets.keys().all(|resource| is_whole(resource) || need.get(resource) < UNIT)
     }
 
-    /// The numbers and members for a `need` that has room. `None` if it is all scalars.
-    pub fn choose(&self, need: &Resources) -> Option<Assignment> {
-        let mut assignment = Assignment::default();
-        for (resource, ranges) in
-            self.offer.ranges.iter().filter(|(resource, _)| need.get(resource) > 0)
+    /// For a share of a GPU, `device_with` prefers the device that has that much free.
+    pub fn fit(&self, shape: &Shape, device_with: Option<u64>) -> Option<Fit> {
+        self.fit_over(&self.held, shape, device_with)
+    }
+
+    fn fit_over(&self, held: &Held, shape: &Shape, device_with: Option<u64>) -> Option<Fit> {
+        Chooser {
+            machine: &self.machine,
+            held,
+            last_numbers: &self.last_numbers,
+            size: &shape.resources,
+            wishes: &shape.wishes,
+            device_with,
+        }
+        .fit()
+    }
+
+    /// The particular things for a `shape` that has room. `None` if it is all scalars, anywhere on the node.
+    pub fn choose(&self, shape: &Shape, device_with: Option<u64>) -> Option<Assignment> {
+        let [_, _, gpu, ports] = shape.resources.built_in();
+        let is_plain = gpu + ports == 0
+            && shape.resources.custom_names().next().is_none()
+            && !shape.wishes.are_binding();
+        if is_plain
+            && shape.wishes.prefer.is_empty()
+            && shape.wishes.numa(&shape.resources) == Alignment::Ignore
         {
-            let count = (need.get(resource) / resource.scale()) as usize;
-            assignment
-                .numbers
-                .insert(resource.clone(), self.choose_numbers(resource, ranges, count));
+            return None;
         }
-        for resource in self.offer.sets.keys().filter(|resource| need.get(resource) > 0) {
-            let members = self.choose_members(resource, need.get(resource)).unwrap_or_default();
-            assignment.members.insert(resource.clone(), members.into_iter().cloned().collect());
-        }
-        (assignment != Assignment::default()).then_some(assignment)
-    }
-
-    fn choose_numbers(&self, resource: &Resource, ranges: &[[u32; 2]], count: usize) -> Vec<u32> {
-        let start = self.last_numbers.get(resource).map_or(0, |last| last.saturating_add(1));
-        let from_start = ranges.iter().flat_map(|[first, last]| start.max(*first)..=*last);
-        let before_start = ranges
-            .iter()
-            .flat_map(|[first, last]| *first..=*last)
-            .take_while(|number| *number < start);
-        let is_free = |number: &u32| !self.held.numbers.contains(&(resource.clone(), *number));
-        from_start.chain(before_start).filter(is_free).take(count).collect()
-    }
-
-    fn choose_members(&self, resource: &Resource, amount: u64) -> Option<Vec<&Member>> {
-        let members = self.offer.sets.get(resource)?.iter();
-        let held = |member: &Member| {
-            self.held.shares.get(&(resource.clone(), member.name.clone())).copied().unwrap_or(0)
-        };
-        if amount.is_multiple_of(UNIT) {
-            let count = (amount / UNIT) as usize;
-            let unused: Vec<&Member> =
-                members.filter(|member| held(member) == 0).take(count).collect();
-            return (unused.len() == count).then_some(unused);
-        }
-        // The fullest member with room, which keeps others whole.
-        let shared = members
-            .filter(|member| held(member) + amount <= UNIT)
-            .min_by_key(|member| UNIT - held(member));
-        shared.map(|member| vec![member])
+        self.fit(shape, device_with)
+            .map(|fit| fit.assignment)
+            .filter(|assignment| *assignment != Assignment::default())
     }
 
     pub fn take(&mut self, amounts: &Resources, assignment: Option<&Assignment>) {
         self.held.add(amounts, assignment);
         self.last_numbers.extend(assignment.into_iter().flat_map(numbers_of));
-        self.free.subtract(amounts);
+        self.recount(amounts.get(&Resource::Gpu) > 0);
     }
 
     pub fn give_back(&mut self, amounts: &Resources, assignment: Option<&Assignment>) {
         self.held.remove(amounts, assignment);
-        self.recount_free();
+        self.recount(amounts.get(&Resource::Gpu) > 0);
     }
 }
 
@@ -220,22 +195,26 @@ impl Ledger {
 mod tests {
     use super::*;
 
+    fn described(offered: &str) -> Arc<NodeDescription> {
+        let mut description: NodeDescription =
+            serde_json::from_str(r#"{"name": "a", "address": "a", "port": 1, "offer": {}}"#)
+                .unwrap();
+        description.offer.override_with(offered).unwrap();
+        Arc::new(description)
+    }
+
     fn ledger(offered: &str) -> Ledger {
-        let mut offer = Offer::default();
-        offer.override_with(offered).unwrap();
-        let mut ledger = Ledger::default();
-        ledger.set_offer(&offer);
-        ledger
+        Ledger::new(described(offered))
     }
 
-    fn need(json: &str) -> Resources {
-        serde_json::from_str(json).unwrap()
+    fn need(json: &str) -> Shape {
+        Shape { resources: serde_json::from_str(json).unwrap(), ..Shape::default() }
     }
 
-    fn take(ledger: &mut Ledger, need: &Resources) -> Assignment {
+    fn take(ledger: &mut Ledger, need: &Shape) -> Assignment {
         assert!(ledger.has_room(need));
-        let assignment = ledger.choose(need).unwrap();
-        ledger.take(need, Some(&assignment));
+        let assignment = ledger.choose(need, None).unwrap();
+        ledger.take(&need.resources, Some(&assignment));
         assignment
     }
 
@@ -247,7 +226,7 @@ mod tests {
         assert_eq!(first.ports(), [10, 11]);
         assert_eq!(take(&mut ledger, &two).ports(), [12, 20]);
         assert!(!ledger.has_room(&two));
-        ledger.give_back(&two, Some(&first));
+        ledger.give_back(&two.resources, Some(&first));
         assert_eq!(take(&mut ledger, &two).ports(), [21, 10]);
     }
 
@@ -259,7 +238,7 @@ mod tests {
         assert_eq!(member(r#"{"gpu": 0.5}"#), "a");
         assert_eq!(member(r#"{"gpu": 0.6}"#), "b");
         assert_eq!(member(r#"{"gpu": 0.1}"#), "b");
-        assert_eq!(ledger.free(), &need(r#"{"gpu": 0.8}"#));
+        assert_eq!(ledger.free(), &need(r#"{"gpu": 0.8}"#).resources);
         assert!(!ledger.has_room(&need(r#"{"gpu": 0.6}"#)));
         assert!(ledger.could_hold(&need(r#"{"gpu": 2}"#)));
     }
@@ -268,10 +247,10 @@ mod tests {
     fn a_smaller_offer_frees_nothing_that_is_gone() {
         let mut ledger = ledger("cpu:4");
         let two = need(r#"{"cpu": 2}"#);
-        ledger.take(&two, None);
-        ledger.take(&two, None);
-        ledger.set_offer(&Offer::machine(2, 0));
-        ledger.give_back(&two, None);
+        ledger.take(&two.resources, None);
+        ledger.take(&two.resources, None);
+        ledger.describe(described("cpu:2"));
+        ledger.give_back(&two.resources, None);
         assert!(!ledger.has_room(&need(r#"{"cpu": 1}"#)));
     }
 }

@@ -3,6 +3,7 @@
 mod claims;
 mod directory;
 mod fit_tree;
+mod held;
 mod ledger;
 mod partitions;
 mod pools;
@@ -21,7 +22,8 @@ use creel_common::sharing::Partition;
 pub use claims::Claim;
 pub use directory::Resolution;
 pub use fit_tree::Rank;
-pub use ledger::{Held, Ledger};
+pub use held::Held;
+pub use ledger::Ledger;
 pub use pools::Measure;
 
 use crate::requests::Shape;
@@ -72,8 +74,8 @@ impl Node {
 
     pub fn fits(&self, shape: &Shape, measure: Measure) -> bool {
         let has_size = match measure {
-            Measure::Free => self.ledger.has_room(&shape.resources),
-            Measure::Capacity => self.ledger.could_hold(&shape.resources),
+            Measure::Free => self.ledger.has_room(shape),
+            Measure::Capacity => self.ledger.could_hold(shape),
         };
         has_size
             && self.is_running()
@@ -193,9 +195,9 @@ impl Nodes {
         self.nodes.push(Node {
             key,
             stem: record.description.name.stem().into(),
+            ledger: Ledger::new(record.description.clone()),
             record,
             session: None,
-            ledger: Ledger::default(),
             containers: BTreeSet::new(),
             partition: Partition::DEFAULT,
             is_shared: false,
@@ -218,13 +220,14 @@ impl Nodes {
         if record.removed {
             self.directory.remove(node.name());
         }
+        node.ledger.describe(record.description.clone());
         node.record = record;
         self.index_node(key);
     }
 
     fn index_node(&mut self, key: NodeKey) {
         let node = &mut self.nodes[key.0 as usize];
-        node.ledger.set_offer(&node.record.description.offer);
+
         node.partition = Partition::of(&node.record.description.labels);
         node.is_shared = self.shared.contains(&node.partition);
         if !node.is_running() {

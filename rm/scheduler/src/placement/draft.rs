@@ -2,13 +2,13 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
-use std::sync::Arc;
 
 use creel_common::names::Rack;
 use creel_common::resource_request::LocalityLevel;
 use creel_common::resources::Resources;
 use creel_common::time::Timestamp;
 
+use super::grades::{Grade, Grader};
 use super::{Member, Plan, Stage};
 use crate::nodes::{Ledger, Measure, Node, Rank};
 use crate::reservations::Holder;
@@ -89,12 +89,18 @@ impl<'a> Draft<'a> {
     }
 
     /// Puts one container on `node`, if it has room.
-    pub fn take(&mut self, node: &Node, size: &Resources, locality: LocalityLevel) -> Option<Plan> {
-        let page = Some(self.page(node)).filter(|page| page.ledger.has_room(size))?;
-        let assignment = page.ledger.choose(size);
-        page.ledger.take(size, assignment.as_ref());
-        page.drafted.add(size);
-        Some(Plan { node: node.key, locality, assignment: assignment.map(Arc::new) })
+    pub fn take(
+        &mut self,
+        node: &Node,
+        member: &Member<'_>,
+        locality: LocalityLevel,
+    ) -> Option<Plan> {
+        let page = Some(self.page(node))
+            .filter(|page| page.ledger.has_room(&member.placer.waiting.shape))?;
+        let assignment = member.placer.assign(&page.ledger);
+        page.ledger.take(member.size(), assignment.as_deref());
+        page.drafted.add(member.size());
+        Some(Plan { node: node.key, locality, assignment })
     }
 
     /// As many of a member's containers as have room, each at the closest level that does.
@@ -106,21 +112,24 @@ impl<'a> Draft<'a> {
             .filter(|_| !matches!(self.basis, Basis::Empty))
             .cloned()
             .unwrap_or_default();
-        let mut plans = Vec::new();
+        let (mut plans, mut grader) = (Vec::new(), placer.grader());
         for level in placer.levels().take_while(|level| *level <= member.widest) {
             let (mut candidates, mut seen) = (self.candidates(member, level), BTreeSet::new());
-            let mut open = BinaryHeap::new();
+            let mut open: BinaryHeap<Reverse<(u32, Grade, Rank)>> = BinaryHeap::new();
             while plans.len() < count {
-                let Some(Reverse((_, Rank { node, .. }))) = open.pop() else {
+                let Some(Reverse((.., Rank { node, .. }))) = open.pop() else {
                     // Each container needs one node at most, so only that many are brought in at a time.
                     let least =
                         if let Basis::Lasting { .. } = self.basis { NODES_TO_COMPARE } else { 1 };
-                    let wanted = (count - plans.len()).max(least) + self.pages.len();
+                    let wanted = (count - plans.len())
+                        .max(least)
+                        .max(placer.nodes_to_compare())
+                        .saturating_add(self.pages.len());
                     for node in candidates.by_ref().filter(|node| seen.insert(node.key)) {
                         if self.is_usable(member, node)
                             && placer.is_below_maxima(&occupancy, node, Stage::Room)
                         {
-                            open.push(Reverse(self.rank(node, size)));
+                            open.push(Reverse(self.rank(node, size, &mut grader)));
                         }
                         if open.len() == wanted {
                             break;
@@ -130,11 +139,11 @@ impl<'a> Draft<'a> {
                 };
                 let node = &nodes[node];
                 if placer.is_below_maxima(&occupancy, node, Stage::Room)
-                    && let Some(plan) = self.take(node, size, level)
+                    && let Some(plan) = self.take(node, member, level)
                 {
                     plans.push(plan);
                     occupancy.add(node);
-                    open.push(Reverse(self.rank(node, size)));
+                    open.push(Reverse(self.rank(node, size, &mut grader)));
                 }
             }
         }
@@ -182,24 +191,29 @@ impl<'a> Draft<'a> {
             (Basis::Lasting { shunned, .. }, _) => {
                 node.partition == shape.partition
                     && !shunned.contains(&node.key)
-                    && self.page(node).ledger.has_room(&shape.resources)
+                    && self.page(node).ledger.has_room(shape)
             }
-            (_, Some(page)) => page.ledger.has_room(&shape.resources),
-            (Basis::Free(_), None) => node.ledger.has_room(&shape.resources),
+            (_, Some(page)) => page.ledger.has_room(shape),
+            (Basis::Free(_), None) => node.ledger.has_room(shape),
             (Basis::Empty, None) => true,
         }
     }
 
     /// The least goes first.
-    fn rank(&self, node: &Node, size: &Resources) -> (u32, Rank) {
-        let drafted =
-            self.pages.get(&node.key).map_or(const { &Resources::NONE }, |page| &page.drafted);
+    fn rank(&self, node: &Node, size: &Resources, grader: &mut Grader<'_>) -> (u32, Grade, Rank) {
+        let (ledger, drafted) =
+            self.pages.get(&node.key).map_or((&node.ledger, const { &Resources::NONE }), |page| {
+                (&page.ledger, &page.drafted)
+            });
         match self.basis {
-            _ if self.packs => (u32::from(drafted.is_zero()), node.rank()),
-            Basis::Lasting { now, .. } => {
-                (self.delay(node, &drafted.plus(size), now), node.rank_with(drafted))
-            }
-            Basis::Free(_) | Basis::Empty => (0, node.rank_with(drafted)),
+            _ if self.packs => (u32::from(drafted.is_zero()), Grade::default(), node.rank()),
+            Basis::Lasting { now, .. } => (
+                self.delay(node, &drafted.plus(size), now),
+                Grade::default(),
+                node.rank_with(drafted),
+            ),
+            Basis::Free(_) => (0, grader.grade(ledger), node.rank_with(drafted)),
+            Basis::Empty => (0, Grade::default(), node.rank_with(drafted)),
         }
     }
 

@@ -1,7 +1,9 @@
 //! Decides where containers would go. It changes nothing: the reactor applies the plan.
 
 mod draft;
+mod grades;
 mod levels;
+mod pack;
 mod together;
 
 use std::sync::Arc;
@@ -11,6 +13,7 @@ use creel_common::resources::Assignment;
 use creel_common::time::{Span, Timestamp};
 
 pub use draft::Basis;
+pub use pack::Workload;
 pub use together::{Member, Party};
 
 use crate::apps::App;
@@ -50,6 +53,8 @@ pub struct Placer<'a> {
     pub blacklist: &'a Exclusions,
     pub occupancy: Option<&'a Occupancy>,
     locality_wait: Span,
+    /// Present under the policy `pack`.
+    workload: Option<&'a Workload>,
 }
 
 impl Scheduler {
@@ -80,13 +85,14 @@ impl Scheduler {
             waiting: entry.waiting.as_deref()?,
             blacklist,
             occupancy: entry.occupancy.as_deref(),
+            workload: self.workload.as_ref(),
             locality_wait: entry.request.terms.locality_wait.unwrap_or(self.settings.locality_wait),
         })
     }
 }
 
 impl Placer<'_> {
-    /// The emptiest node at the closest level that has room, or else what to wait for.
+    /// The best node at the closest level that has room, or else what to wait for.
     pub fn plan(&self, now: Timestamp) -> Result<Plan, Parking> {
         // The named nodes are always allowed, which spares most grants working out the levels.
         if let Some(plan) = self.plan_at(LocalityLevel::Node) {
@@ -114,15 +120,15 @@ impl Placer<'_> {
         reservation: &Reservation,
         now: Timestamp,
     ) -> Result<Plan, Parking> {
-        let size = &self.waiting.shape.resources;
+        let shape = &self.waiting.shape;
         let is_ripe = |node: &&Node| {
-            node.ledger.has_room_beside(&node.reserved_before(Some(holder)), size)
+            node.ledger.has_room_beside(&node.reserved_before(Some(holder)), shape)
                 && self.allows(node, Stage::Room)
         };
         let own = reservation.nodes().map(|key| &self.nodes[key]).find(is_ripe).map(|node| Plan {
             node: node.key,
             locality: self.locality_of(node),
-            assignment: node.ledger.choose(size).map(Arc::new),
+            assignment: self.assign(&node.ledger),
         });
         match (own, self.plan(now)) {
             (Some(own), Ok(open)) if open.locality < own.locality => Ok(open),
@@ -132,9 +138,12 @@ impl Placer<'_> {
     }
 
     fn plan_at(&self, locality: LocalityLevel) -> Option<Plan> {
-        let shape = &self.waiting.shape;
-        let node = self.best_at(locality, shape, Stage::Room)?.node;
-        let assignment = self.nodes[node].ledger.choose(&shape.resources).map(Arc::new);
+        let node = match self.nodes_to_compare() {
+            1 => self.best_at(locality, &self.waiting.shape, Stage::Room),
+            _ => self.best_graded(locality),
+        }?
+        .node;
+        let assignment = self.assign(&self.nodes[node].ledger);
         Some(Plan { node, locality, assignment })
     }
 

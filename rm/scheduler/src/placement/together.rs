@@ -125,10 +125,7 @@ impl<'a> Party<'a> {
                 &self.scheduler.nodes[*node],
             );
             for _ in 0..*count {
-                plans.push((
-                    *key,
-                    draft.take(node, member.size(), member.placer.locality_of(node))?,
-                ));
+                plans.push((*key, draft.take(node, member, member.placer.locality_of(node))?));
             }
         }
         plans.sort_by_key(|(key, _)| *key);

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use creel_common::names::UserName;
 use creel_common::resources::{Assignment, Resource, Resources};
@@ -15,7 +16,12 @@ use crate::{NodeKey, QueueKey, RequestKey, Scheduler};
 /// One change to the books, which can be undone.
 pub(super) enum Entry<'a> {
     Evict(Rc<Victim<'a>>),
-    Seat { node: NodeKey, request: RequestKey, size: &'a Resources, assignment: Option<Assignment> },
+    Seat {
+        node: NodeKey,
+        request: RequestKey,
+        size: &'a Resources,
+        assignment: Option<Arc<Assignment>>,
+    },
 }
 
 pub(super) struct Books<'a> {
@@ -143,7 +149,7 @@ impl<'a> Books<'a> {
         };
         match entry {
             Entry::Seat { node, size, assignment, .. } => {
-                change(*node, size, assignment.as_ref(), is_forward)
+                change(*node, size, assignment.as_deref(), is_forward)
             }
             Entry::Evict(victim) => {
                 for held in &victim.containers {

@@ -221,7 +221,7 @@ impl<'a> Search<'a> {
                     self.cheapest(seeker, member, rack, occupancy)?;
                 let (node, size) = (&self.books.scheduler.nodes[node], member.size());
                 victims.into_iter().for_each(|victim| self.evict(victim));
-                let assignment = self.books.ledger(node).choose(size);
+                let assignment = member.placer.assign(self.books.ledger(node));
                 self.books.enter(Entry::Seat {
                     node: node.key,
                     request: member.key,
@@ -255,7 +255,7 @@ impl<'a> Search<'a> {
                 LocalityLevel::Node => placer
                     .named_nodes()
                     .filter(|node| is_allowed(node))
-                    .filter_map(|node| self.clear(seeker, node, member.size()))
+                    .filter_map(|node| self.clear(seeker, node, &member.placer.waiting.shape))
                     .collect(),
                 LocalityLevel::Rack => placer
                     .racks()
@@ -327,7 +327,7 @@ impl<'a> Search<'a> {
             }
             prices.remove(&offer);
             from = Included(offer);
-            if let Some(clearing) = self.clear(seeker, node, member.size()) {
+            if let Some(clearing) = self.clear(seeker, node, &member.placer.waiting.shape) {
                 prices.insert((clearing.cost, key));
                 cheapest = Some(clearing).filter(|clearing| clearing.cost <= price);
             }

@@ -11,6 +11,7 @@ use creel_common::resources::Resources;
 use super::search::{Search, Seeker};
 use crate::nodes::{Ledger, Node};
 use crate::occupants::Occupant;
+use crate::requests::Shape;
 use crate::{ContainerKey, NodeKey, QueueKey};
 
 /// What preempting would lose. The fields are in order of importance.
@@ -178,16 +179,16 @@ impl<'a> Search<'a> {
                     && self.outranks(seeker, victim.queue, &victim.total, left))
     }
 
-    /// The cheapest way that it finds to make room for `size` on `node`.
+    /// The cheapest way that it finds to make room for `shape` on `node`.
     pub(super) fn clear(
         &mut self,
         seeker: &Seeker<'_>,
         node: &'a Node,
-        size: &Resources,
+        shape: &Shape,
     ) -> Option<Clearing<'a>> {
         self.work += 1;
         let withheld = self.withheld(seeker, node);
-        if self.books.ledger(node).has_room_beside(&withheld, size) {
+        if self.books.ledger(node).has_room_beside(&withheld, shape) {
             return Some(Clearing { node: node.key, cost: Cost::default(), victims: Vec::new() });
         }
         let mut ledger = self.books.ledger(node).clone();
@@ -195,7 +196,7 @@ impl<'a> Search<'a> {
         let orders = self.candidates_on(node);
         let [cheapest_first, largest_first] = orders
             .each_ref()
-            .map(|candidates| self.take_until_room(seeker, candidates, ledger.clone(), size));
+            .map(|candidates| self.take_until_room(seeker, candidates, ledger.clone(), shape));
         let clearing = |victims: Vec<Rc<Victim<'a>>>| Clearing {
             node: node.key,
             cost: victims.iter().map(|victim| victim.cost).sum(),
@@ -242,17 +243,17 @@ impl<'a> Search<'a> {
         seeker: &Seeker<'_>,
         candidates: &[Candidate<'a>],
         mut ledger: Ledger,
-        size: &Resources,
+        shape: &Shape,
     ) -> Option<Vec<Rc<Victim<'a>>>> {
         let (mut chosen, mut taken) = (Vec::new(), BTreeMap::<QueueKey, Resources>::new());
         for candidate @ (victim, here) in
             candidates.iter().filter(|(victim, _)| !victim.is_gone.get())
         {
             self.work += 1;
-            if ledger.has_room(size) {
+            if ledger.has_room(shape) {
                 break;
             }
-            let lacking = size.minus(ledger.free());
+            let lacking = shape.resources.minus(ledger.free());
             // With no amount lacking, it is a particular device or core that is wanted.
             let helps = |held: &Occupant<'_>| {
                 if lacking.is_zero() {
@@ -272,14 +273,14 @@ impl<'a> Search<'a> {
             }
             chosen.push(candidate);
         }
-        if !ledger.has_room(size) {
+        if !ledger.has_room(shape) {
             return None;
         }
         // A later victim may have made an earlier one needless. The dearest are spared first.
         chosen.sort_by_key(|(victim, _)| Reverse(victim.order()));
         chosen.retain(|(_, here)| {
             here.iter().for_each(|held| ledger.take(held.size(), held.assignment()));
-            let is_needed = !ledger.has_room(size);
+            let is_needed = !ledger.has_room(shape);
             here.iter()
                 .filter(|_| is_needed)
                 .for_each(|held| ledger.give_back(held.size(), held.assignment()));

@@ -224,6 +224,14 @@ impl Scheduler {
             return None;
         }
         self.unreserve_for(app, &request);
+        if let Some(workload) = &mut self.workload {
+            workload.learn(
+                &request.terms.resources,
+                request.count.saturating_sub(
+                    self.requests[app].get(id).map_or(0, |known| known.request.count),
+                ),
+            );
+        }
         let (key, record) = self.requests.ask(app, request, &self.nodes, now);
         self.output.journal.requests.extend(record);
         let entry = &self.requests[app][key];

@@ -107,6 +107,7 @@ impl Scheduler {
             return;
         };
         let request = &self.requests[key.app][*request].request;
+        let record = &self.nodes[grant.node].record;
         let details = LaunchDetails {
             id: grant.id,
             request_id: request.id.clone(),
@@ -115,6 +116,8 @@ impl Scheduler {
             resources: request.terms.resources.clone(),
             assignment: grant.assignment.clone(),
             spec: spec.clone(),
+            node: record.description.clone(),
+            labels: (!record.operator_labels.is_empty()).then(|| record.description.labels.clone()),
             gang: app
                 .gang_of(key.number)
                 .map(|(numbers, members)| (members.clone(), (key.number - numbers.start) as usize)),

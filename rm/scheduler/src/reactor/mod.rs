@@ -8,6 +8,7 @@ mod attempts;
 mod change;
 mod containers;
 mod gangs;
+mod labels;
 mod nodes;
 mod output;
 mod preempt;

@@ -8,6 +8,7 @@ use creel_common::lifecycle::{CompletionReason, ContainerState, NodeState};
 use creel_common::names::HostName;
 use creel_common::node::{ContainerReport, Exit, NodeDescription};
 use creel_common::problem::{Code, Problem};
+use creel_common::sharing::Partition;
 use creel_common::time::{Span, Timestamp};
 use uuid::Uuid;
 
@@ -49,6 +50,8 @@ impl Scheduler {
             self.nodes.directory.owner(&joining.description.name).map(|key| &self.nodes[key]);
         check_claim(&joining, known)?;
         let has_rebooted = known.is_some_and(|node| node.record.boot_id != joining.boot_id);
+        let operator_labels =
+            known.map(|node| node.record.operator_labels.clone()).unwrap_or_default();
         let known = known.map(|node| node.key);
 
         let Joining {
@@ -62,13 +65,15 @@ impl Scheduler {
             ..
         } = joining;
         let record = NodeRecord {
+            own_labels: description.labels.clone(),
+            operator_labels: Default::default(),
             description: Arc::new(description),
             state: NodeState::Running,
             identity,
             boot_id,
             removed: false,
         };
-        let key = self.set_node(known, record);
+        let key = self.set_node(known, record.labelled(operator_labels)?);
         self.last_session += 1;
         // The epoch keeps a session from before a restart from passing for a new one.
         let number = u64::from(self.epoch.number) << 32 | self.last_session;
@@ -148,14 +153,30 @@ impl Scheduler {
     }
 
     /// Stores a node's record, and wakes the requests that the change may concern.
-    fn set_node(&mut self, known: Option<NodeKey>, record: NodeRecord) -> NodeKey {
+    pub(super) fn set_node(&mut self, known: Option<NodeKey>, record: NodeRecord) -> NodeKey {
         let key = match known {
             Some(key) if self.nodes[key].record == record => return key,
             Some(key) => {
                 let has_moved = *self.nodes[key].rack() != record.description.rack;
-                self.drop_reservations_on(key);
+                let (old, new) = (&self.nodes[key], &record.description);
+                let is_relabelled = old.description().labels != new.labels;
+                let is_same_size =
+                    (
+                        &old.description().offer,
+                        &old.description().topology,
+                        old.record.state,
+                        &old.partition,
+                    ) == (&new.offer, &new.topology, record.state, &Partition::of(&new.labels));
+                if has_moved || !is_same_size {
+                    self.drop_reservations_on(key);
+                    self.capacity_changed = true;
+                }
                 self.requests.wake_for_node(&self.nodes[key]);
                 self.nodes.update(key, record.clone());
+                if is_relabelled {
+                    self.drop_unsuited_reservations(key);
+                    self.announce_labels(key);
+                }
                 if has_moved {
                     self.recount_racks(key);
                 }
@@ -165,7 +186,7 @@ impl Scheduler {
         };
         self.requests.wake_for_node(&self.nodes[key]);
         self.output.journal.nodes.insert(key, record);
-        self.capacity_changed = true;
+        self.capacity_changed |= known.is_none();
         key
     }
 

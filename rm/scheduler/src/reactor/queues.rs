@@ -6,9 +6,11 @@ use std::collections::BTreeSet;
 use creel_common::ids::AppId;
 use creel_common::lifecycle::Warning;
 use creel_common::resources::Resources;
+use creel_common::sharing::PlacementPolicy;
 use creel_common::time::Timestamp;
 
 use crate::apps::{App, MASTER_REQUEST};
+use crate::placement::Workload;
 use crate::queues::{Claimant, QueueTree};
 use crate::requests::AppRequests;
 use crate::{Scheduler, Settings};
@@ -32,6 +34,9 @@ impl Scheduler {
         self.queues.configure(&self.settings);
         self.nodes.set_shared(self.settings.shared_partitions());
         self.preemption.is_possible = self.settings.may_preempt();
+        let known = self.workload.take();
+        self.workload = (self.settings.placement == PlacementPolicy::Pack)
+            .then(|| known.unwrap_or_else(|| self.present_workload()));
         self.queues.clear_accounts();
         self.apps
             .values()
@@ -40,7 +45,18 @@ impl Scheduler {
         self.reshare();
     }
 
-    fn app_ids(&self) -> Vec<AppId> {
+    /// What is held and wanted now, which is all that a restart can know of what has been asked.
+    fn present_workload(&self) -> Workload {
+        let mut workload = Workload::default();
+        for id in self.app_ids() {
+            let held = self.apps[&id].stakes.values().flat_map(|stake| &stake.sizes);
+            held.chain(self.requests[id].demands().values().flat_map(|demand| &demand.sizes))
+                .for_each(|(size, count)| workload.learn(size, *count));
+        }
+        workload
+    }
+
+    pub(super) fn app_ids(&self) -> Vec<AppId> {
         let mut ids: Vec<AppId> = self.apps.keys().copied().collect();
         ids.sort_unstable();
         ids

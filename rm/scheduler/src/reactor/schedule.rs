@@ -126,6 +126,7 @@ impl Scheduler {
         grants: &mut HashMap<AppId, u32>,
     ) -> usize {
         const NAMES_PER_ATTEMPT: usize = 16;
+        const NODES_GRADED_PER_ATTEMPT: usize = 4;
         let Some(key) = self.requests[app].next_to_try(partition) else { return 1 };
         let holder = Holder { app, request: self.requests[app].leader(key) };
         let mut work = 0;
@@ -133,6 +134,12 @@ impl Scheduler {
             work += entry.at_once() as usize
                 + (entry.request.nodes.len() + entry.request.terms.racks.len()) / NAMES_PER_ATTEMPT;
             entry.waiting.iter().for_each(|waiting| self.nodes.index_for(&waiting.shape));
+        }
+        if self
+            .placer(&self.apps[&app], &self.requests[app][key])
+            .is_some_and(|placer| placer.nodes_to_compare() > 1)
+        {
+            work += self.nodes.running() / NODES_GRADED_PER_ATTEMPT;
         }
         match self.attempt(&self.apps[&app], holder, now) {
             Attempt::One(plan) if self.gives_way(holder, plan.node, now, grants) => {}

@@ -111,6 +111,7 @@ impl Waiting {
                 labels: terms.required_labels(),
                 avoided: terms.avoid_nodes.iter().cloned().map(Exclusion::Node).collect(),
                 partition: terms.partition.clone(),
+                wishes: terms.wishes.clone(),
             }),
             parking: Parking::default(),
         }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use creel_common::ids::AppId;
 use creel_common::labels::LabelKey;
 use creel_common::names::Rack;
+use creel_common::resource_request::Wishes;
 use creel_common::resources::{Resource, Resources};
 use creel_common::sharing::Partition;
 use foldhash::HashMap;
@@ -23,6 +24,7 @@ pub struct Shape {
     pub labels: BTreeSet<LabelKey>,
     pub avoided: Exclusions,
     pub partition: Partition,
+    pub wishes: Wishes,
 }
 
 /// Where room would have to appear.

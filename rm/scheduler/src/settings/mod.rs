@@ -6,7 +6,7 @@ mod queue;
 use std::collections::{BTreeMap, BTreeSet};
 
 use creel_common::access::{Identity, Principal};
-use creel_common::sharing::Partition;
+use creel_common::sharing::{Partition, PlacementPolicy};
 use creel_common::time::Span;
 use serde::Deserialize;
 
@@ -18,6 +18,7 @@ pub const DEFAULT_QUEUE: &str = "default";
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Settings {
     pub locality_wait: Span,
+    pub placement: PlacementPolicy,
     /// A grant that has no launch spec after this long expires.
     pub unlaunched_timeout: Span,
     /// A request that has waited this long may hold space against smaller ones.
@@ -70,6 +71,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             locality_wait: Span::from_secs(3),
+            placement: PlacementPolicy::Spread,
             unlaunched_timeout: Span::from_secs(300),
             reserve_after: Span::from_secs(10),
             reserve_for: Span::from_secs(300),

@@ -7,6 +7,7 @@ mod counts;
 mod explaining;
 mod fairness;
 mod gangs;
+mod hardware;
 mod life_cycle;
 mod limits;
 mod locality;

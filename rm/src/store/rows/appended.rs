@@ -8,8 +8,8 @@ use creel_common::node::Exit;
 use creel_common::resources::Assignment;
 use creel_common::time::Timestamp;
 use creel_scheduler::{
-    CompletionRecord, ContainerKey, GangRecord, GrantRecord, LaunchRecord, NodeKey, NoticeRecord,
-    RequestKey, RequestRecord, StartRecord, StopRecord,
+    CompletionRecord, ContainerKey, GangRecord, GrantRecord, LaunchRecord, NodeKey,
+    NodeUpdateRecord, NoticeRecord, RequestKey, RequestRecord, StartRecord, StopRecord,
 };
 
 use super::Name;
@@ -298,5 +298,23 @@ impl NoticeRow {
             deadline: time(self.deadline),
             detail: self.detail.into(),
         })
+    }
+}
+
+row!(NodeUpdateRow in "node_updates", NARROW, {
+    app: u32,
+    event: i64,
+    node: u32,
+});
+
+impl From<&NodeUpdateRecord> for NodeUpdateRow {
+    fn from(NodeUpdateRecord { app, event, node }: &NodeUpdateRecord) -> Self {
+        Self { app: app.number, event: event.cast_signed(), node: node.0 }
+    }
+}
+
+impl NodeUpdateRow {
+    pub fn record(self, app: AppId) -> Result<NodeUpdateRecord> {
+        Ok(NodeUpdateRecord { app, event: self.event.cast_unsigned(), node: NodeKey(self.node) })
     }
 }

@@ -1,7 +1,10 @@
 //! The tables that keep only the latest row for each node or application.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use creel_common::ids::AppId;
+use creel_common::node::NodeDescription;
 use creel_common::time::{Span, Timestamp};
 use creel_scheduler::{
     AppRecord, Checkpoint, Cursor, Idempotency, MasterPolicy, NodeKey, NodeRecord,
@@ -9,7 +12,7 @@ use creel_scheduler::{
 };
 
 use super::Name;
-use crate::store::documents::{AppDetails, LiveSet, from_json, to_json};
+use crate::store::documents::{AppDetails, LiveSet, NodeLabels, from_json, to_json};
 use crate::store::sql::{Kind, row};
 
 row!(NodeRow in "nodes", Kind::Replaced, {
@@ -19,6 +22,7 @@ row!(NodeRow in "nodes", Kind::Replaced, {
     identity: String,
     boot_id: String,
     description: String,
+    labels: Option<String>,
 });
 
 impl From<(&NodeKey, &NodeRecord)> for NodeRow {
@@ -30,15 +34,28 @@ impl From<(&NodeKey, &NodeRecord)> for NodeRow {
             identity: record.identity.clone(),
             boot_id: record.boot_id.clone(),
             description: to_json(&record.description),
+            labels: (!record.operator_labels.is_empty()).then(|| {
+                to_json(&NodeLabels {
+                    own: record.own_labels.clone(),
+                    operator: record.operator_labels.clone(),
+                })
+            }),
         }
     }
 }
 
 impl NodeRow {
     pub fn record(self) -> Result<(NodeKey, NodeRecord)> {
-        let Self { node, state, removed, identity, boot_id, description } = self;
+        let Self { node, state, removed, identity, boot_id, description, labels } = self;
+        let description: Arc<NodeDescription> = from_json(&description)?;
+        let labels = labels.as_deref().map(from_json).transpose()?.unwrap_or_else(|| NodeLabels {
+            own: description.labels.clone(),
+            operator: Default::default(),
+        });
         let record = NodeRecord {
-            description: from_json(&description)?,
+            description,
+            own_labels: labels.own,
+            operator_labels: labels.operator,
             state: state.parse()?,
             identity,
             boot_id,

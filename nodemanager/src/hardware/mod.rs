@@ -1,25 +1,37 @@
 //! Finds out what the machine has, through hwloc.
 
+mod devices;
+mod links;
+mod offer;
+
+use std::collections::BTreeMap;
+use std::ffi::CStr;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
-use creel_common::resources::Offer;
-use creel_common::topology::{Core, NumaNode, Topology};
+use creel_common::topology::{Cache, Core, CpuKind, NumaNode, Topology};
+use hwlocality::cpu::cpuset::CpuSet;
 use hwlocality::object::TopologyObject;
 use hwlocality::object::attributes::ObjectAttributes;
-use hwlocality::object::types::ObjectType;
-use hwlocality::topology::builder::BuildFlags;
+use hwlocality::object::types::{CacheType, ObjectType};
+use hwlocality::topology::builder::{BuildFlags, TopologyBuilder, TypeFilter};
+
+pub use offer::offer_of;
 
 /// This machine's topology, as far as this process may use it, or the one exported to `file`.
 pub fn discover(file: Option<&Path>) -> Result<Topology> {
     let Some(file) = file else {
         // Without these, hwloc ignores an affinity that the node manager was started under.
         let flags = BuildFlags::ASSUME_THIS_SYSTEM | BuildFlags::RESTRICT_CPU_TO_THIS_PROCESS;
-        let machine = hwlocality::Topology::builder().with_flags(flags)?.build();
+        let machine = builder()?.with_flags(flags)?.build();
         return Ok(summarise(&machine.context("hwloc cannot read this machine's topology")?));
     };
     let read = || from_xml(&std::fs::read_to_string(file)?);
     read().with_context(|| format!("cannot read a topology from {}", file.display()))
+}
+
+fn builder() -> Result<TopologyBuilder> {
+    Ok(hwlocality::Topology::builder().with_io_type_filter(TypeFilter::KeepImportant)?)
 }
 
 fn from_xml(xml: &str) -> Result<Topology> {
@@ -29,9 +41,8 @@ fn from_xml(xml: &str) -> Result<Topology> {
             "it is not a whole hwloc XML export of version 1 or 2; make one with `lstopo --of xml` of hwloc 2"
         )
     };
-    let builder = hwlocality::Topology::builder()
-        .from_xml(xml.trim_start_matches('\u{feff}'))
-        .map_err(|_| not_an_export())?;
+    let builder =
+        builder()?.from_xml(xml.trim_start_matches('\u{feff}')).map_err(|_| not_an_export())?;
     Ok(summarise(&builder.build().map_err(|_| not_an_export())?))
 }
 
@@ -40,7 +51,20 @@ fn summarise(machine: &hwlocality::Topology) -> Topology {
     let core_list: Vec<Core> = all(ObjectType::Core).map(core).collect();
     let mut numa_nodes: Vec<NumaNode> = all(ObjectType::NUMANode).map(numa_node).collect();
     numa_nodes.sort_by_key(|node| node.os_index);
+    let about_cpu = |key| {
+        all(ObjectType::Package).chain([machine.root_object()]).find_map(|object| info(object, key))
+    };
+    let gpus = devices::gpus(machine);
     Topology {
+        architecture: info(machine.root_object(), "Architecture"),
+        cpu_vendor: about_cpu("CPUVendor"),
+        cpu_model: about_cpu("CPUModel"),
+        cpu_kinds: cpu_kinds(machine),
+        caches: caches(machine),
+        gpu_links: links::between(machine, &gpus),
+        gpus: gpus.into_iter().map(|(_, gpu)| gpu).collect(),
+        nics: devices::nics(machine),
+        disks: devices::disks(machine),
         packages: all(ObjectType::Package).count() as u32,
         cores: core_list.len() as u32,
         pus: all(ObjectType::PU).count() as u32,
@@ -69,17 +93,48 @@ fn numa_node(object: &TopologyObject) -> NumaNode {
     }
 }
 
-fn cpus(object: &TopologyObject) -> Vec<u32> {
-    object
-        .cpuset()
-        .map(|set| set.iter_set().map(|cpu| usize::from(cpu) as u32).collect())
-        .unwrap_or_default()
+fn cpu_kinds(machine: &hwlocality::Topology) -> Vec<CpuKind> {
+    let kinds = machine.cpu_kinds().into_iter().flatten().map(|kind| CpuKind {
+        efficiency: kind.efficiency.map(|rank| rank as u32),
+        cpus: numbers(&kind.cpuset),
+        infos: kind.infos.iter().map(|info| (text(info.name()), text(info.value()))).collect(),
+    });
+    kinds.collect()
 }
 
-/// Every hardware thread, and the memory near them. A NUMA node with no CPUs may be a GPU's memory.
-pub fn offer_of(topology: &Topology) -> Offer {
-    let near_cpus = topology.numa_nodes.iter().filter(|node| !node.cpus.is_empty());
-    Offer::machine(topology.pus.into(), near_cpus.map(|node| node.memory_bytes).sum::<u64>() >> 20)
+fn caches(machine: &hwlocality::Topology) -> Vec<Cache> {
+    let mut counts = BTreeMap::new();
+    for object in machine.normal_objects() {
+        if let Some(ObjectAttributes::Cache(cache)) = object.attributes() {
+            let holds = match cache.cache_type() {
+                CacheType::Data => "d",
+                CacheType::Instruction => "i",
+                _ => "",
+            };
+            let name = format!("L{}{holds}", cache.depth());
+            *counts.entry((name, cache.size().map_or(0, u64::from))).or_default() += 1;
+        }
+    }
+    counts
+        .into_iter()
+        .map(|((name, size_bytes), count)| Cache { name, size_bytes, count })
+        .collect()
+}
+
+fn cpus(object: &TopologyObject) -> Vec<u32> {
+    object.cpuset().map(|set| numbers(&set)).unwrap_or_default()
+}
+
+fn numbers(set: &CpuSet) -> Vec<u32> {
+    set.iter_set().map(|cpu| usize::from(cpu) as u32).collect()
+}
+
+fn info(object: &TopologyObject, key: &str) -> Option<String> {
+    object.info(key).map(text).filter(|value| !value.is_empty())
+}
+
+fn text(raw: &CStr) -> String {
+    raw.to_string_lossy().trim().to_owned()
 }
 
 #[cfg(test)]
@@ -105,7 +160,10 @@ mod tests {
             NumaNode { os_index: 1, memory_bytes: 1 << 30, cpus: vec![6, 7, 8, 9, 10, 11] }
         );
         assert_eq!(topology.core_list[6], Core { package: 1, cpus: vec![12, 13] });
-        assert_eq!(offer_of(&topology).capacity().to_string(), "cpu 24, memory 4GiB, ports 1001");
+        assert_eq!(
+            offer_of(&topology).unwrap().capacity().to_string(),
+            "cpu 24, memory 4GiB, ports 1001"
+        );
     }
 
     #[test]

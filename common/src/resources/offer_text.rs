@@ -1,0 +1,153 @@
+//! Reads `cpu:8;memory:16GiB;ports:[31000-32000];gpus:{card0,card1}`.
+
+use std::collections::BTreeSet;
+
+use super::offer::{FIRST_PORT, MAX_PARTS};
+use super::{Member, Offer, Resource, UNIT};
+use crate::scanner::Scanner;
+use crate::text::{ParseError, refuse};
+
+const MAX_BYTES: usize = 256 << 10;
+
+pub(super) fn is_in_name(character: char) -> bool {
+    character.is_alphanumeric() || "/._-".contains(character)
+}
+
+impl Offer {
+    /// Replaces each resource that `text` names.
+    pub fn override_with(&mut self, text: &str) -> Result<(), ParseError> {
+        let (mut scanner, mut named) = (Scanner::new(text, MAX_BYTES)?, BTreeSet::new());
+        loop {
+            while scanner.eat(";") {}
+            let start = scanner;
+            let resource: Resource = match scanner.word(is_in_name) {
+                "" if scanner.rest().is_empty() => return Ok(()),
+                "" => return Err(scanner.expected("a resource, as in cpu:8;memory:16GiB")),
+                name => name.parse().map_err(|error| start.error(error))?,
+            };
+            if !named.insert(resource.clone()) {
+                return Err(start.error(format_args!("{resource} is given twice")));
+            }
+            if !scanner.eat(":") {
+                return Err(scanner.expected("`:`, as in cpu:8;memory:16GiB"));
+            }
+            self.replace(resource, &mut scanner)?;
+            self.validate().map_err(|error| start.error(error))?;
+            if !scanner.rest().is_empty() && !scanner.is_on_new_line() {
+                scanner.expect(";")?;
+            }
+        }
+    }
+
+    fn replace(&mut self, resource: Resource, scanner: &mut Scanner<'_>) -> Result<(), ParseError> {
+        self.scalars.set(&resource, 0);
+        self.ranges.remove(&resource);
+        let detected = self.sets.remove(&resource).unwrap_or_default();
+        if scanner.rest().starts_with('[') {
+            self.ranges.insert(resource, ranges(scanner)?);
+        } else if scanner.eat("{") {
+            let names =
+                items(scanner, "}", |scanner| match scanner.word(|c| is_in_name(c) || c == ':') {
+                    "" => Err(scanner.expected("a member's name")),
+                    name => Ok(name),
+                })?;
+            self.sets.insert(
+                resource,
+                names.into_iter().map(|name| keep_detected(name, &detected)).collect(),
+            );
+        } else {
+            let start = *scanner;
+            let amount = scanner.rest().split([';', '\n', ',']).next().unwrap_or("");
+            scanner.eat(amount);
+            resource
+                .parse_amount(amount)
+                .and_then(|amount| self.set_amount(resource, amount, detected))
+                .map_err(|error| start.error(error))?;
+        }
+        Ok(())
+    }
+
+    fn set_amount(
+        &mut self,
+        resource: Resource,
+        amount: u64,
+        detected: Vec<Member>,
+    ) -> Result<(), ParseError> {
+        match resource {
+            _ if amount == 0 => {}
+            Resource::Ports => {
+                let last = u32::try_from(amount - 1).unwrap_or(u32::MAX).saturating_add(FIRST_PORT);
+                self.ranges.insert(resource, vec![[FIRST_PORT, last]]);
+            }
+            Resource::Gpu if !amount.is_multiple_of(UNIT) || amount / UNIT > MAX_PARTS as u64 => {
+                refuse!(
+                    "a node offers a whole number of GPUs, {MAX_PARTS} at most, not {}",
+                    resource.show(amount)
+                );
+            }
+            Resource::Gpu => {
+                let numbered = (detected.len()..).map(|index| Member::new(&index.to_string()));
+                self.sets.insert(
+                    resource,
+                    detected.into_iter().chain(numbered).take((amount / UNIT) as usize).collect(),
+                );
+            }
+            _ => self.scalars.set(&resource, amount),
+        }
+        Ok(())
+    }
+}
+
+/// A name that is a detected device's number, bus ID, UUID or driver's name means that device.
+fn keep_detected(name: &str, detected: &[Member]) -> Member {
+    let is_named = |member: &&Member| {
+        let aliases =
+            ["bus_id", "uuid", "os_devices"].into_iter().filter_map(|key| member.labels.named(key));
+        *member.name == *name
+            || aliases
+                .flat_map(|value| value.split(','))
+                .any(|alias| alias.eq_ignore_ascii_case(name))
+    };
+    Member {
+        labels: detected
+            .iter()
+            .find(is_named)
+            .map(|member| member.labels.clone())
+            .unwrap_or_default(),
+        ..Member::new(name)
+    }
+}
+
+/// `[1-5, 9]`, in ascending order.
+pub(super) fn ranges(scanner: &mut Scanner<'_>) -> Result<Vec<[u32; 2]>, ParseError> {
+    let number = |scanner: &mut Scanner<'_>| {
+        let start = *scanner;
+        scanner
+            .word(|c| c.is_ascii_digit())
+            .parse::<u32>()
+            .map_err(|_| start.expected("a number, as in [31000-32000]"))
+    };
+    scanner.expect("[")?;
+    let mut ranges = items(scanner, "]", |scanner| {
+        let (start, first) = (*scanner, number(scanner)?);
+        let last = if scanner.eat("-") { number(scanner)? } else { first };
+        if first <= last { Ok([first, last]) } else { Err(start.error("a range must ascend")) }
+    })?;
+    ranges.sort_unstable();
+    Ok(ranges)
+}
+
+fn items<'a, T>(
+    scanner: &mut Scanner<'a>,
+    close: &str,
+    item: impl Fn(&mut Scanner<'a>) -> Result<T, ParseError>,
+) -> Result<Vec<T>, ParseError> {
+    let mut items = Vec::new();
+    while !scanner.eat(close) {
+        items.push(item(scanner)?);
+        if !scanner.eat(",") && !scanner.rest().starts_with(close) {
+            return Err(scanner.expected(&format!("`,` or `{close}`")));
+        }
+    }
+    Ok(items)
+}

@@ -1,0 +1,95 @@
+//! Turns a topology into labelled resources.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use creel_common::labels::Labels;
+use creel_common::resources::{LabelledRange, Member, Offer, Resource};
+use creel_common::topology::{CpuKind, Gpu, Topology, number_list, runs};
+
+/// Every hardware thread and GPU, and the memory near CPUs. A NUMA node with none may be a GPU's memory.
+pub fn offer_of(topology: &Topology) -> Result<Offer> {
+    let near_cpus = topology.numa_nodes.iter().filter(|node| !node.cpus.is_empty());
+    let memory = near_cpus.map(|node| node.memory_bytes).sum::<u64>();
+    let mut offer = Offer::machine(topology.pus.into(), memory >> 20);
+
+    // A kind also lists the threads that this node may not use.
+    let usable = BTreeSet::from_iter(topology.numa_nodes.iter().flat_map(|node| &node.cpus));
+    let mut kinds = topology.cpu_kinds.clone();
+    kinds.retain_mut(|kind| {
+        kind.cpus.retain(|cpu| usable.contains(cpu));
+        !kind.cpus.is_empty()
+    });
+    // A container that is not pinned may run on the slowest threads.
+    let slowest = kinds
+        .iter()
+        .filter_map(gigahertz)
+        .reduce(f64::min)
+        .or_else(|| rated(topology.cpu_model.as_deref()?));
+    let cpu = known([
+        ("model", topology.cpu_model.clone()),
+        ("vendor", topology.cpu_vendor.clone()),
+        ("frequency", slowest.map(|ghz| ghz.to_string())),
+    ])?;
+    if !cpu.is_empty() {
+        offer.labels.insert(Resource::Cpu, cpu);
+    }
+    if kinds.len() > 1 {
+        let mut ranges = Vec::new();
+        for kind in &kinds {
+            let labels = known([
+                ("frequency", gigahertz(kind).map(|ghz| ghz.to_string())),
+                ("core_type", kind.infos.get("CoreType").cloned()),
+                ("efficiency", kind.efficiency.map(|rank| rank.to_string())),
+            ])?;
+            let labelled =
+                |[first, last]: [u32; 2]| LabelledRange { first, last, labels: labels.clone() };
+            ranges.extend(runs(kind.cpus.iter().copied()).into_iter().map(labelled));
+        }
+        ranges.sort_by_key(|range| range.first);
+        offer.range_labels.insert(Resource::Cpu, ranges);
+    }
+    if !topology.gpus.is_empty() {
+        let members = (0..topology.gpus.len()).map(|position| member(&topology.gpus, position));
+        offer.sets.insert(Resource::Gpu, members.collect::<Result<_>>()?);
+    }
+    Ok(offer)
+}
+
+fn member(gpus: &[Gpu], position: usize) -> Result<Member> {
+    let gpu = &gpus[position];
+    // Each vendor's runtime numbers only its own.
+    let index = gpus[..position].iter().filter(|other| other.vendor == gpu.vendor).count();
+    let identifies = |uuid: &String| {
+        uuid.chars().any(|digit| digit.is_ascii_hexdigit() && digit != '0')
+            && gpus.iter().filter(|other| other.uuid == gpu.uuid).count() == 1
+    };
+    let labels = known([
+        ("bus_id", Some(gpu.bus_id.clone())),
+        ("uuid", gpu.uuid.clone().filter(identifies)),
+        ("name", gpu.name.clone()),
+        ("vendor", Some(gpu.vendor.clone())),
+        ("index", Some(index.to_string())),
+        ("memory", gpu.memory_mib.map(|mib| format!("{mib}MiB"))),
+        ("numa_node", Some(number_list(&gpu.numa_nodes))),
+        ("os_devices", Some(gpu.os_devices.join(","))),
+    ])?;
+    Ok(Member { name: position.to_string().into(), labels })
+}
+
+fn gigahertz(kind: &CpuKind) -> Option<f64> {
+    let megahertz = kind.infos.get("FrequencyMaxMHz").or(kind.infos.get("FrequencyBaseMHz"))?;
+    Some(megahertz.parse::<f64>().ok()? / 1000.0)
+}
+
+/// From a model such as `Xeon Platinum 8174 CPU @ 3.10GHz`.
+fn rated(model: &str) -> Option<f64> {
+    model.rsplit_once('@')?.1.trim().strip_suffix("GHz")?.trim().parse().ok()
+}
+
+fn known<const N: usize>(facts: [(&str, Option<String>); N]) -> Result<Labels> {
+    let facts = facts
+        .into_iter()
+        .filter_map(|(key, value)| Some((key, value.filter(|value| !value.is_empty())?)));
+    Ok(Labels::new(facts)?)
+}

@@ -1,0 +1,241 @@
+//! A node's description, laid out for choosing: labelled parts, NUMA domains, cores and GPU links.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use creel_common::labels::Labels;
+use creel_common::node::NodeDescription;
+use creel_common::resources::{LabelledRange, Resource, Resources, UNIT};
+use creel_common::topology::{LinkKind, Topology, runs};
+
+/// Beyond this, GPUs are chosen with no regard to links or locality, since that work is cubic.
+const MOST_GPUS_TO_ALIGN: usize = 64;
+
+/// A member of a set, or the numbers of a range or the threads that have the same labels, or a whole scalar.
+#[derive(Debug)]
+pub struct Part {
+    pub labels: Labels,
+    pub numbers: Vec<[u32; 2]>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Thread {
+    pub number: u32,
+    /// Its place among the parts of `cpu`.
+    pub part: usize,
+}
+
+#[derive(Debug)]
+pub struct Core {
+    pub threads: Vec<Thread>,
+    /// Higher for a more powerful kind.
+    pub efficiency: u32,
+}
+
+/// A NUMA node that has CPUs.
+#[derive(Debug)]
+pub struct Domain {
+    pub numa_node: u32,
+    pub cpu: u64,
+    pub memory: u64,
+    pub cores: Vec<Core>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Link {
+    pub strength: u64,
+    pub kind: LinkKind,
+}
+
+#[derive(Debug)]
+pub struct Machine {
+    pub description: Arc<NodeDescription>,
+    pub capacity: Resources,
+    /// For every set, and every other resource that has labels.
+    pub parts: BTreeMap<Resource, Vec<Part>>,
+    pub domains: Vec<Domain>,
+    pub threads: usize,
+    /// For each GPU, the domains that it is near. Empty, like `links`, if no GPU is in the topology.
+    pub gpu_homes: Vec<Vec<usize>>,
+    /// By the two GPUs' places, the lower first.
+    pub links: BTreeMap<(usize, usize), Link>,
+}
+
+impl Machine {
+    pub fn new(description: Arc<NodeDescription>) -> Self {
+        let (offer, topology) = (&description.offer, &description.topology);
+        let threads: BTreeSet<u32> =
+            topology.numa_nodes.iter().flat_map(|node| &node.cpus).copied().collect();
+        let mut parts = BTreeMap::new();
+        for resource in
+            offer.labels.keys().chain(offer.range_labels.keys()).chain(offer.sets.keys())
+        {
+            let whole = offer.labels.get(resource).cloned().unwrap_or_default();
+            let numbers = if *resource == Resource::Cpu {
+                runs(threads.iter().copied())
+            } else {
+                offer.ranges.get(resource).cloned().unwrap_or_default()
+            };
+            let own = match offer.sets.get(resource) {
+                Some(members) => members
+                    .iter()
+                    .map(|member| Part {
+                        labels: whole.overlaid(&member.labels),
+                        numbers: Vec::new(),
+                    })
+                    .collect(),
+                None => cut(
+                    &numbers,
+                    offer.range_labels.get(resource).map_or(&[], Vec::as_slice),
+                    &whole,
+                ),
+            };
+            parts.insert(resource.clone(), own);
+        }
+        let capacity = offer.capacity();
+        let domains =
+            domains(topology, &capacity, parts.get(&Resource::Cpu).map_or(&[], Vec::as_slice));
+        let mut machine = Self {
+            capacity,
+            parts,
+            domains,
+            threads: threads.len(),
+            gpu_homes: Vec::new(),
+            links: BTreeMap::new(),
+            description,
+        };
+        machine.locate_gpus();
+        machine
+    }
+
+    fn locate_gpus(&mut self) {
+        let topology = &self.description.topology;
+        let gpus = self
+            .parts
+            .get(&Resource::Gpu)
+            .filter(|gpus| gpus.len() <= MOST_GPUS_TO_ALIGN && !topology.gpus.is_empty());
+        let bus_ids: Vec<Option<&str>> =
+            gpus.into_iter().flatten().map(|gpu| gpu.labels.named("bus_id")).collect();
+        let home = |bus_id: &Option<&str>| {
+            let near = topology
+                .gpus
+                .iter()
+                .find(|gpu| Some(gpu.bus_id.as_str()) == *bus_id)
+                .map_or(&[][..], |gpu| &gpu.numa_nodes);
+            let home: Vec<usize> = (0..self.domains.len())
+                .filter(|at| near.contains(&self.domains[*at].numa_node))
+                .collect();
+            // Near everything says nothing.
+            if home.len() == self.domains.len() { Vec::new() } else { home }
+        };
+        self.gpu_homes = bus_ids.iter().map(home).collect();
+        for link in &topology.gpu_links {
+            let [Some(a), Some(b)] = [&link.a, &link.b]
+                .map(|end| bus_ids.iter().position(|bus_id| *bus_id == Some(end)))
+            else {
+                continue;
+            };
+            // Any fabric beats a PCIe switch, and a switch as well settles a tie.
+            let strength = if link.kind == LinkKind::PcieSwitch {
+                2
+            } else {
+                link.bandwidth_mb_s.min(u32::MAX.into()) * 4 + 4
+            };
+            let known = self
+                .links
+                .entry((a.min(b), a.max(b)))
+                .or_insert(Link { strength: 0, kind: link.kind });
+            *known = Link { strength: known.strength + strength, kind: known.kind.max(link.kind) };
+        }
+    }
+
+    pub fn link(&self, a: usize, b: usize) -> Option<Link> {
+        self.links.get(&(a.min(b), a.max(b))).copied()
+    }
+}
+
+/// Groups `offered` by labels. A resource with no numbers is one part.
+fn cut(offered: &[[u32; 2]], ranges: &[LabelledRange], whole: &Labels) -> Vec<Part> {
+    let mut parts: Vec<Part> = Vec::new();
+    let mut add = |labels: Labels, numbers: [u32; 2]| match parts
+        .iter_mut()
+        .find(|part| part.labels == labels)
+    {
+        Some(part) => part.numbers.push(numbers),
+        None => parts.push(Part { labels, numbers: vec![numbers] }),
+    };
+    for [first, last] in offered.iter().copied() {
+        let mut next = Some(first);
+        for range in ranges.iter().filter(|range| range.first <= last && first <= range.last) {
+            next.filter(|next| *next < range.first)
+                .into_iter()
+                .for_each(|next| add(whole.clone(), [next, range.first - 1]));
+            add(whole.overlaid(&range.labels), [range.first.max(first), range.last.min(last)]);
+            next = range.last.checked_add(1);
+        }
+        next.filter(|next| *next <= last)
+            .into_iter()
+            .for_each(|next| add(whole.clone(), [next, last]));
+    }
+    if parts.is_empty() { vec![Part { labels: whole.clone(), numbers: Vec::new() }] } else { parts }
+}
+
+fn domains(topology: &Topology, capacity: &Resources, cpu_parts: &[Part]) -> Vec<Domain> {
+    let core_of: BTreeMap<u32, usize> = topology
+        .core_list
+        .iter()
+        .enumerate()
+        .flat_map(|(at, core)| core.cpus.iter().map(move |cpu| (*cpu, at)))
+        .collect();
+    let efficiencies: BTreeMap<u32, u32> = topology
+        .cpu_kinds
+        .iter()
+        .flat_map(|kind| kind.cpus.iter().map(|cpu| (*cpu, kind.efficiency.unwrap_or(0))))
+        .collect();
+    let part_of = |number| {
+        cpu_parts
+            .iter()
+            .position(|part| {
+                part.numbers.iter().any(|[first, last]| (*first..=*last).contains(&number))
+            })
+            .unwrap_or(0)
+    };
+    let (mut seen, mut domains) = (BTreeSet::new(), Vec::new());
+    for node in &topology.numa_nodes {
+        // Two kinds of memory can be near the same threads, which then belong to the first.
+        let mut cores: BTreeMap<Result<usize, u32>, Core> = BTreeMap::new();
+        for number in node.cpus.iter().copied().filter(|number| seen.insert(*number)) {
+            let core = Core {
+                threads: Vec::new(),
+                efficiency: efficiencies.get(&number).copied().unwrap_or(0),
+            };
+            cores
+                .entry(core_of.get(&number).copied().ok_or(number))
+                .or_insert(core)
+                .threads
+                .push(Thread { number, part: part_of(number) });
+        }
+        let cpu = cores.values().map(|core| core.threads.len() as u64 * UNIT).sum();
+        domains.extend((cpu > 0).then(|| Domain {
+            numa_node: node.os_index,
+            cpu,
+            memory: node.memory_bytes >> 20,
+            cores: cores.into_values().collect(),
+        }));
+    }
+    // Whatever is offered beyond what is there is spread over them by their threads.
+    let (cpu, memory) = domains.iter().fold((0, 0_u64), |(cpu, memory), domain| {
+        (cpu + domain.cpu, memory.saturating_add(domain.memory))
+    });
+    for domain in &mut domains {
+        let extra = |offered: u64, present: u64| {
+            (u128::from(offered.saturating_sub(present)) * u128::from(domain.cpu))
+                .div_ceil(cpu.into()) as u64
+        };
+        (domain.cpu, domain.memory) = (
+            domain.cpu + extra(capacity.get(&Resource::Cpu), cpu),
+            domain.memory + extra(capacity.get(&Resource::Memory), memory),
+        );
+    }
+    domains
+}

@@ -1,0 +1,82 @@
+//! A node's labels change, by its own report or an operator's word.
+
+use std::sync::Arc;
+
+use creel_common::labels::LabelChanges;
+use creel_common::lifecycle::AppState;
+use creel_common::names::HostName;
+use creel_common::node::NodeDescription;
+use creel_common::problem::Problem;
+
+use crate::reservations::Holder;
+use crate::{NodeEvent, NodeKey, NodeRecord, NodeUpdateRecord, Scheduler};
+
+impl NodeRecord {
+    /// The same record, where `operator_labels` are laid over the node's own.
+    pub(super) fn labelled(self, operator_labels: LabelChanges) -> Result<Self, Problem> {
+        let labels = operator_labels.applied_to(&self.own_labels);
+        labels.check_size().map_err(|error| {
+            Problem::invalid("labels", format!("with both the node's and the operator's, {error}"))
+        })?;
+        let description =
+            Arc::new(NodeDescription { labels, ..Arc::unwrap_or_clone(self.description) });
+        Ok(Self { description, operator_labels, ..self })
+    }
+}
+
+impl Scheduler {
+    /// Replaces the operator's labels of a node. They outlast its restarts.
+    pub fn on_operator_labels(
+        &mut self,
+        name: &HostName,
+        labels: LabelChanges,
+    ) -> Result<(), Problem> {
+        let node = self.find_node(name)?;
+        let (key, record) = (node.key, node.record.clone().labelled(labels)?);
+        self.set_node(Some(key), record);
+        Ok(())
+    }
+
+    /// Only its labels have changed, so it is just the reservations that it no longer suits that must go.
+    pub(super) fn drop_unsuited_reservations(&mut self, key: NodeKey) {
+        let node = &self.nodes[key];
+        let is_unsuited = |holder: &Holder| {
+            let (app, mut members) =
+                (&self.apps[&holder.app], self.requests[holder.app].together_with(holder.request));
+            members.any(|entry| self.placer(app, entry).is_none_or(|placer| !placer.suits(node)))
+        };
+        for holder in
+            node.claims.iter().map(|claim| claim.holder).filter(is_unsuited).collect::<Vec<_>>()
+        {
+            self.drop_reservation(holder);
+        }
+    }
+
+    pub(super) fn announce_labels(&mut self, node: NodeKey) {
+        for id in self.app_ids() {
+            let Some(app) =
+                self.apps.get_mut(&id).filter(|app| app.record.state == AppState::Running)
+            else {
+                continue;
+            };
+            let record = NodeUpdateRecord { app: id, event: app.next_event(), node };
+            self.output.journal.node_updates.push(record);
+            self.send_node_event(record);
+            self.changed_apps.insert(id);
+            self.requests.touch(id);
+        }
+    }
+
+    pub(crate) fn send_node_event(
+        &mut self,
+        NodeUpdateRecord { app, event, node }: NodeUpdateRecord,
+    ) {
+        let events = self.nodes.get(node).map(|node| NodeEvent {
+            app,
+            number: event,
+            node: node.description().clone(),
+            state: node.record.state,
+        });
+        self.output.messages.node_events.extend(events);
+    }
+}
