@@ -1,8 +1,12 @@
 .DEFAULT_GOAL := help
-.PHONY: help prerequisites build dist demo test test-install test-docker lint bench openapi
+.PHONY: help prerequisites build dist demo test test-data test-install test-docker lint fuzz bench bench-packing openapi
+
+DATA ?= ../shared/data
+TICKET ?= $(DATA)/../background/mesos-3521.txt
+FUZZ_SECONDS ?= 60
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
 
 prerequisites:
 	@scripts/prerequisites.sh
@@ -19,6 +23,11 @@ demo: build ## Run the word count example on a temporary cluster
 test: prerequisites ## Run the tests
 	cargo test --locked
 
+test-data: prerequisites ## Test on real machines' topologies, from the folder DATA (docs/hardware.md)
+	$(if $(wildcard $(TICKET)),,@echo "SKIPPED: the example of MESOS-3521, since there is no $(TICKET)")
+	CREEL_TEST_DATA="$(abspath $(DATA))" CREEL_TEST_TICKET="$(abspath $(TICKET))" \
+		cargo test --locked --test integration real_data -- --ignored $(if $(wildcard $(TICKET)),,--skip mesos)
+
 test-install: build ## Test each way of installing, and the client-only build
 	@scripts/test-install.sh
 
@@ -28,10 +37,16 @@ test-docker: ## Test the Dockerfile and the Compose cluster; FROM_SOURCE=1 compi
 lint: prerequisites ## Run rustfmt, clippy, ruff and mypy
 	@scripts/lint.sh
 
+fuzz: prerequisites ## Fuzz each parser for FUZZ_SECONDS
+	@scripts/fuzz.sh $(FUZZ_SECONDS)
+
 bench: prerequisites ## Run the benchmark on a release build; ARGS=... gives it flags
 	cargo build --locked --release -p creel -p creel-bench
 	release="$$(bash -c '. scripts/lib.sh && target_dir')/release" && \
 		"$$release/creel-bench" --creel "$$release/creel" $(ARGS)
+
+bench-packing: prerequisites ## Run the GPU-packing experiment, on the trace in DATA/traces
+	cargo run --locked --release -p creel-bench --bin creel-packing -- "$(DATA)/traces" $(ARGS)
 
 openapi: prerequisites ## Write the OpenAPI file again, from the code
 	UPDATE_OPENAPI=1 cargo test --locked --test integration openapi

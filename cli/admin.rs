@@ -12,9 +12,10 @@ use creel_common::time::Span;
 use creel_common::wire::{AppChange, MAX_PAGE_ITEMS, PageQuery, TokenCall, TokenInfo};
 
 use crate::connection::Connection;
+use crate::label;
 use crate::output::{self, or_none, row};
 
-/// Manage tokens, applications' shares and nodes; reload and check the cluster
+/// Manage tokens, applications' shares, nodes and labels; reload and check the cluster
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
@@ -50,6 +51,9 @@ enum Command {
         /// The queue to move it to
         queue: String,
     },
+    /// Set labels on a node, which win over its own and outlast its restarts
+    #[command(alias = "labels")]
+    Label(label::Args),
     /// Read the configuration file again; a faulty one changes nothing
     Reload,
     /// Recount every total from the containers; exits 1 if anything is off
@@ -108,6 +112,7 @@ pub async fn run(Args { command, connection }: Args) -> Result<()> {
             change(&client, app, AppChange { queue: Some(queue), ..AppChange::default() }, json)
                 .await
         }
+        Command::Label(args) => label::run(args, &client, json).await,
         Command::Reload => {
             let reloaded = client.reload().await?;
             if json {

@@ -12,6 +12,7 @@ mod daemon;
 mod dev;
 mod dev_registry;
 mod kill;
+mod label;
 mod logs;
 #[cfg(feature = "node")]
 mod node;
@@ -23,6 +24,7 @@ mod run;
 mod status;
 mod streams;
 mod submit;
+mod topology;
 mod why;
 
 use std::io::ErrorKind;

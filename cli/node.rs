@@ -8,7 +8,8 @@ use creel_common::names::{Address, HostName, Rack};
 use creel_common::resources::{Offer, Resource};
 use creel_common::server::{read_secret, termination};
 use creel_common::text::ParseError;
-use creel_nodemanager::Options;
+use creel_common::time::Span;
+use creel_nodemanager::{Options, Profile};
 
 use crate::UsageError;
 use crate::daemon::{Logging, announce, host_and_port};
@@ -31,16 +32,25 @@ pub struct Args {
     /// The node's name [default: the host name]
     #[arg(long)]
     name: Option<HostName>,
-    /// The rack that it is in
-    #[arg(long, default_value_t)]
-    rack: Rack,
+    /// The rack that it is in [default: /default-rack]
+    #[arg(long)]
+    rack: Option<Rack>,
+    /// A TOML or JSON file of its rack, labels and resources, read again on SIGHUP; flags override it
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
     /// A label; a bare KEY means KEY=true. Repeat it for more
     #[arg(long = "label", value_name = "KEY[=VALUE]")]
     labels: Vec<String>,
+    /// A program that prints more labels, one KEY=VALUE to a line
+    #[arg(long, value_name = "FILE")]
+    label_script: Option<PathBuf>,
+    /// The time between its runs [default: 60s]
+    #[arg(long, value_name = "DURATION")]
+    label_interval: Option<Span>,
     /// Overrides what is detected, key by key, as in 'cpu:8;memory:16GiB;ports:[31000-32000];licences:2'
     #[arg(long, value_name = "LIST", value_parser = resource_list)]
     resources: Option<String>,
-    /// Nested labels on resources, or on their members
+    /// Nested labels on resources, or on their members, as in 'gpu: {0: {slot: left}, *: {driver: 550}}'
     #[arg(long, alias = "resources_info", value_name = "LABELS")]
     resources_info: Option<String>,
     /// An hwloc export (`lstopo --of xml`) to report in place of this machine's hardware
@@ -78,13 +88,18 @@ pub async fn run(args: Args) -> Result<()> {
         join_token: read_secret(&args.token_file)?,
         data_dir: args.data_dir,
         listen: args.listen,
-        name: args.name,
-        advertise: args.advertise,
-        rack: args.rack,
-        labels,
-        resources: args.resources.unwrap_or_default(),
-        resources_info: args.resources_info.unwrap_or_default(),
-        topology_file: args.topology,
+        profile: Profile {
+            name: args.name,
+            advertise: args.advertise,
+            rack: args.rack,
+            labels,
+            resources: args.resources.unwrap_or_default(),
+            resources_info: args.resources_info.unwrap_or_default(),
+            topology_file: args.topology,
+            config_file: args.config,
+            label_script: args.label_script,
+            label_interval: args.label_interval,
+        },
         run_as: args.run_as,
         max_file_bytes: args.max_file_size << 20,
         stop_containers_on_exit: args.stop_containers_on_exit,

@@ -4,11 +4,12 @@ use anyhow::Result;
 use creel_client::all_pages;
 use creel_common::lifecycle::NodeState;
 use creel_common::names::{HostName, Rack};
-use creel_common::resources::Resource;
+use creel_common::resources::{Offer, Resource};
 use creel_common::wire::{MAX_PAGE_ITEMS, Node, NodesQuery};
 
 use crate::connection::Connection;
 use crate::output::{self, row, used_of};
+use crate::topology;
 
 /// List nodes, or show one with its hardware
 ///
@@ -51,27 +52,35 @@ pub async fn run(Args { name, state, rack, connection }: Args) -> Result<()> {
 }
 
 fn show(node: &Node) -> Result<()> {
-    let topology = &node.topology;
     let fields = [
         row!["Name", node.name],
         row!["Rack", node.rack],
         row!["Address", node.address.http_url(node.port)],
         row!["State", node.state],
         row!["Labels", node.labels],
+        row!["Operator's", node.operator_labels],
         row!["Offers", node.capacity],
         row!["Granted", node.allocated],
         row!["Reserved", output::or_empty((!node.reserved.is_zero()).then_some(&node.reserved))],
         row!["Containers", node.live_containers],
-        row!["Packages", topology.packages],
-        row!["Cores", topology.cores],
-        row!["Threads", topology.pus],
     ];
-    let numa_nodes = topology.numa_nodes.iter().map(|numa| {
-        let memory = Resource::Memory.show(numa.memory_bytes >> 20);
-        row![
-            format!("NUMA node {}", numa.os_index),
-            format!("{} threads, {memory}", numa.cpus.len())
-        ]
+    output::fields(fields)?;
+    output::section(["RESOURCE", "PART", "LABELS"], labelled_parts(&node.offer))?;
+    output::line("")?;
+    topology::draw(&node.topology).into_iter().try_for_each(output::line)
+}
+
+fn labelled_parts(offer: &Offer) -> Vec<[String; 3]> {
+    let wholes = offer.labels.iter().map(|(resource, labels)| row![resource, "*", labels]);
+    let ranges = offer.range_labels.iter().flat_map(|(resource, ranges)| {
+        ranges
+            .iter()
+            .map(move |it| row![resource, format!("[{}-{}]", it.first, it.last), it.labels])
     });
-    output::fields(fields.into_iter().chain(numa_nodes))
+    let members = offer.sets.iter().flat_map(|(resource, members)| {
+        members.iter().map(move |member| row![resource, member.name, member.labels])
+    });
+    let mut rows = Vec::from_iter(wholes.chain(ranges).chain(members));
+    rows.sort_by(|a, b| a[0].cmp(&b[0]));
+    rows
 }

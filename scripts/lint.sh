@@ -12,6 +12,8 @@ need_component() {
 }
 need_component rustfmt fmt
 need_component clippy clippy
+# The fuzz targets build libFuzzer.
+have c++ || install_packages g++
 
 requirements=scripts/lint-requirements.txt
 venv=$(target_dir)/lint-venv

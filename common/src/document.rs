@@ -1,4 +1,4 @@
-//! Reads a file that a person wrote, in TOML or JSON. A mistake is reported with its line.
+//! Reads a file that a person wrote, in TOML or JSON. A mistake is reported with its line and column.
 
 use std::fmt;
 use std::io::Read;
@@ -11,6 +11,7 @@ use serde::de::{
 
 use crate::input::{explain, parse_json};
 use crate::problem::Problem;
+use crate::scanner::line_and_column;
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
@@ -59,21 +60,22 @@ impl Document {
         advise: impl Fn(Problem) -> Problem,
     ) -> Result<T, DocumentError> {
         if self.is_json() {
-            let line = serde_json::from_str::<T>(&self.text).err().map(|error| error.line());
+            let place = serde_json::from_str::<T>(&self.text).err().map(place_in_json);
             return parse_json(self.text.as_bytes())
-                .map_err(|problem| self.error_at(line, &advise(problem)));
+                .map_err(|problem| self.error_at(place, &advise(problem)));
         }
-        let table = toml::Deserializer::parse(&self.text)
-            .map_err(|error| self.error_at(self.line_of(&error), &explain("", error.message())))?;
+        let table = toml::Deserializer::parse(&self.text).map_err(|error| {
+            self.error_at(self.place_in_toml(&error), &explain("", error.message()))
+        })?;
         serde_path_to_error::deserialize(table).map_err(|error| {
             self.error_at(
-                self.line_of(error.inner()),
+                self.place_in_toml(error.inner()),
                 &advise(explain(&error.path().to_string(), error.inner().message())),
             )
         })
     }
 
-    /// The error for a problem that was found after parsing, at the line of its field. A key
+    /// The error for a problem that was found after parsing, at the place of its field. A key
     /// with dots in it is in double quotes there.
     pub fn locate(&self, problem: &Problem) -> DocumentError {
         let parts = problem.field.iter().flat_map(|field| field.split('"').enumerate());
@@ -82,27 +84,34 @@ impl Document {
             .filter(|step| !step.is_empty())
             .collect();
         // Both parsers say where an error arose, so one is raised on arriving at the field.
-        let line = if self.is_json() {
+        let place = if self.is_json() {
             FailAt(&steps)
                 .deserialize(&mut serde_json::Deserializer::from_str(&self.text))
                 .err()
-                .map(|error| error.line())
+                .map(place_in_json)
         } else {
             toml::Deserializer::parse(&self.text)
                 .and_then(|table| FailAt(&steps).deserialize(table))
                 .err()
-                .and_then(|error| self.line_of(&error))
+                .and_then(|error| self.place_in_toml(&error))
         };
-        self.error_at(line, problem)
+        self.error_at(place, problem)
     }
 
-    fn line_of(&self, error: &toml::de::Error) -> Option<usize> {
-        Some(self.text.get(..error.span()?.start)?.matches('\n').count() + 1)
+    fn place_in_toml(&self, error: &toml::de::Error) -> Option<Place> {
+        Some(line_and_column(self.text.get(..error.span()?.start)?))
     }
 
-    fn error_at(&self, line: Option<usize>, problem: &Problem) -> DocumentError {
-        DocumentError(format!("{}, line {}: {problem}", self.name, line.unwrap_or(1)))
+    fn error_at(&self, place: Option<Place>, problem: &Problem) -> DocumentError {
+        let (line, column) = place.unwrap_or((1, 1));
+        DocumentError(format!("{}, line {line}, column {column}: {problem}", self.name))
     }
+}
+
+type Place = (usize, usize);
+
+fn place_in_json(error: serde_json::Error) -> Place {
+    (error.line(), error.column().max(1))
 }
 
 /// Follows a path of keys and positions as far as the document has it, and fails there.

@@ -67,6 +67,21 @@ impl Labels {
         Self::new(flags.into_iter().map(|flag| flag.split_once('=').unwrap_or((flag, "true"))))
     }
 
+    /// Reads such items, one to a line. Blank lines and those that start with `#` are passed over.
+    pub fn from_lines(text: &str) -> Result<Self, ParseError> {
+        let mut labels = Self::default();
+        for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim))
+        {
+            if line.is_empty() || line.starts_with('#') {
+                continue;
+            }
+            let (key, value) = line.split_once('=').unwrap_or((line, "true"));
+            labels = Self::new(labels.iter().chain([(key.trim(), value.trim())]))
+                .map_err(|error| ParseError(format!("at line {number}: {error}")))?;
+        }
+        Ok(labels)
+    }
+
     pub fn get(&self, key: &LabelKey) -> Option<&str> {
         self.0.get(key).map(|label| label.value.as_str())
     }
@@ -191,6 +206,14 @@ impl LabelChanges {
     }
 }
 
+impl fmt::Display for LabelChanges {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let set = self.set.iter().map(|(key, value)| format!("{key}={value}"));
+        let hidden = self.hidden.iter().map(|key| format!("{key} hidden"));
+        f.pad(&Vec::from_iter(set.chain(hidden)).join(", "))
+    }
+}
+
 impl Serialize for LabelChanges {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let set = self.set.iter().map(|(key, value)| (key, Some(value)));
@@ -233,5 +256,27 @@ mod tests {
         assert_eq!(labels.get(&"RACK_id".parse().unwrap()), Some("a=b"));
         assert_eq!(serde_json::to_string(&labels).unwrap(), r#"{"Rack_ID":"a=b","ssd":"true"}"#);
         assert!(Labels::from_flags(["ssd", "SSD=no"]).is_err());
+    }
+
+    #[test]
+    fn random_lines_read_as_they_were_written_and_a_bad_one_is_named() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..500 {
+            let pairs = Vec::from_iter((0..random.u8(..6)).map(|at| {
+                (format!("k{at}"), random.choice(["", "a=b", "two words", "#é"]).unwrap())
+            }));
+            let [space, end] =
+                [["", " "], ["\n", "\r\n\n# note\n"]].map(|ways| ways[random.usize(..2)]);
+            let text: String = pairs
+                .iter()
+                .map(|(key, value)| format!("{key}{space}={space}{value}{end}"))
+                .collect();
+            assert_eq!(Labels::from_lines(&text).unwrap(), Labels::new(pairs).unwrap());
+            let error = Labels::from_lines(&format!("{text}not a key")).unwrap_err().0;
+            assert!(
+                error.starts_with(&format!("at line {}:", text.lines().count() + 1)),
+                "{error}"
+            );
+        }
     }
 }

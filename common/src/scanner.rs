@@ -87,11 +87,13 @@ impl<'a> Scanner<'a> {
 
     /// Copies of a scanner are cheap, so one made earlier points at the start of what was read.
     pub fn error(&self, cause: impl std::fmt::Display) -> ParseError {
-        let before = &self.text[..self.at];
-        let column = before.rsplit('\n').next().unwrap_or("").chars().count() + 1;
-        ParseError(format!(
-            "at line {}, column {column}: {cause}",
-            before.matches('\n').count() + 1
-        ))
+        let (line, column) = line_and_column(&self.text[..self.at]);
+        ParseError(format!("at line {line}, column {column}: {cause}"))
     }
+}
+
+/// Of whatever follows `before`, from 1.
+pub fn line_and_column(before: &str) -> (usize, usize) {
+    let column = before.rsplit('\n').next().unwrap_or("").chars().count() + 1;
+    (before.matches('\n').count() + 1, column)
 }

@@ -29,10 +29,20 @@ pub struct Topology {
     pub caches: Vec<Cache>,
     /// By bus ID.
     pub gpus: Vec<Gpu>,
+    /// Display devices that are not offered, such as the chip behind a server's console.
+    pub ignored_display_devices: Vec<DisplayDevice>,
     /// Each known link between two GPUs. None may only mean that none is known.
     pub gpu_links: Vec<GpuLink>,
     pub nics: Vec<Device>,
     pub disks: Vec<Device>,
+}
+
+impl Topology {
+    /// The hardware threads nearest to any of these NUMA nodes.
+    pub fn cpus_near(&self, numa_nodes: &[u32]) -> impl Iterator<Item = u32> {
+        let near = self.numa_nodes.iter().filter(|node| numa_nodes.contains(&node.os_index));
+        near.flat_map(|node| node.cpus.iter().copied())
+    }
 }
 
 /// Memory, and the hardware threads nearest to it.
@@ -84,7 +94,10 @@ pub struct Gpu {
     pub bus_id: String,
     /// `nvidia` or `amd`.
     pub vendor: String,
+    /// Vendor and device, such as `10de:2335`.
     pub pci_id: String,
+    /// Such as `0302`.
+    pub pci_class: String,
     pub name: Option<String>,
     /// As it is reported, which may be all zeros.
     pub uuid: Option<String>,
@@ -93,6 +106,17 @@ pub struct Gpu {
     pub numa_nodes: Vec<u32>,
     /// The names that drivers give it, such as `cuda0`.
     pub os_devices: Vec<String>,
+    /// How many devices its driver has cut it into. They are granted together.
+    pub partitions: u32,
+}
+
+/// A PCI device that shows a picture, and is no GPU to compute on.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct DisplayDevice {
+    pub bus_id: String,
+    pub pci_id: String,
+    pub name: Option<String>,
 }
 
 named_enum! {
@@ -127,6 +151,13 @@ pub struct Device {
     pub model: Option<String>,
     pub bus_id: Option<String>,
     pub numa_nodes: Vec<u32>,
+}
+
+impl Gpu {
+    /// The numbers after `prefix` among its drivers' names for it: 3 for `rsmi3`.
+    pub fn numbers_as(&self, prefix: &str) -> impl Iterator<Item = u32> {
+        self.os_devices.iter().filter_map(move |name| name.strip_prefix(prefix)?.parse().ok())
+    }
 }
 
 /// Ascending numbers as inclusive runs.

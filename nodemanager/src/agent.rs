@@ -24,11 +24,7 @@ impl Agent {
     /// Adopts the containers that an earlier node manager left.
     pub fn start(launcher: Launcher, layout: Layout) -> Result<Arc<Self>> {
         let (observations, mut observed) = mpsc::unbounded_channel();
-        let adopted = layout
-            .containers()?
-            .into_iter()
-            .filter_map(|id| launcher.adopt(id, observations.clone()))
-            .collect();
+        let adopted = launcher.adopt(&observations)?;
         let state = watch::Sender::new(NodeState::adopting(adopted, layout.apps()?));
         let agent = Arc::new(Self { state, launcher, layout, observations });
         let observer = agent.clone();

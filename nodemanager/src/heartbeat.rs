@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Result, anyhow, ensure};
 use creel_client::{Backoff, Client, Error};
 use creel_common::credentials::Secret;
+use creel_common::names::HostName;
 use creel_common::node::NodeDescription;
 use creel_common::problem::Code;
 use creel_common::time::Span;
@@ -14,6 +15,7 @@ use creel_common::wire::{Heartbeat, NodeRegistration, NodeSession, Orders};
 use parking_lot::Mutex;
 
 use crate::agent::Agent;
+use crate::description::Description;
 use crate::identity::Identity;
 use crate::state::NodeState;
 
@@ -24,7 +26,8 @@ pub struct Link {
     /// These hold the token for joining.
     clients: Vec<Client>,
     failures: AtomicUsize,
-    description: Arc<NodeDescription>,
+    name: HostName,
+    description: Description,
     identity: Identity,
     agent: Arc<Agent>,
     /// What the resource manager presents to this node. `None` until the node has joined.
@@ -34,13 +37,15 @@ pub struct Link {
 impl Link {
     pub fn new(
         clients: Vec<Client>,
-        description: Arc<NodeDescription>,
+        description: Description,
         identity: Identity,
         agent: Arc<Agent>,
     ) -> Result<Self> {
         ensure!(!clients.is_empty(), "a node needs the URL of a resource manager");
+        let name = description.borrow().name.clone();
         Ok(Self {
             clients,
+            name,
             failures: AtomicUsize::new(0),
             description,
             identity,
@@ -57,12 +62,24 @@ impl Link {
         self.rm_token.lock().as_ref().is_some_and(|expected| expected.matches(token))
     }
 
-    /// Keeps the node in the cluster through any outage. It returns only a final refusal.
+    /// Keeps the node in the cluster through any outage. A new description is a new registration.
+    /// It returns only a final refusal.
     pub async fn maintain(&self, after_first_try: impl FnOnce()) -> anyhow::Error {
         let mut after_first_try = Some(after_first_try);
         let mut backoff = Backoff::default();
+        let (mut description, mut accepted) = (self.description.clone(), None);
         for tries in 0.. {
-            let outcome = self.register(tries).await;
+            let node = description.borrow_and_update().clone();
+            let mut outcome = self.register(&node, tries).await;
+            match (&outcome, &accepted) {
+                (Ok(_), _) => accepted = Some(node),
+                // A bad label must not cost the node its containers.
+                (Err(error @ Error::Refused { status: 400 | 413 | 422, .. }), Some(accepted)) => {
+                    tracing::warn!(node = %self.name, "the node's last description stays, since its new one is refused: {error}");
+                    outcome = self.register(accepted, tries).await;
+                }
+                _ => {}
+            }
             if let Some(error) = outcome
                 .as_ref()
                 .err()
@@ -76,24 +93,25 @@ impl Link {
                 Ok(session) => {
                     backoff = Backoff::default();
                     tokio::select! {
-                        end = self.follow_orders(&session) => end,
-                        end = self.report_changes(&session) => end,
-                    }
+                                            end = self.follow_orders(&session) => end,
+                                            end = self.report_changes(&session) => end,
+                    Ok(()) = description.changed() => continue,
+                                        }
                 }
             };
             match end.code() {
                 Some(Code::Superseded) => return end.into(),
-                Some(Code::RegisterAgain) => tracing::info!(node = %self.description.name, "{end}"),
+                Some(Code::RegisterAgain) => tracing::info!(node = %self.name, "{end}"),
                 _ => self.pause_after(&end, &mut backoff).await,
             }
         }
         anyhow!("this node manager has used up its registrations; restart it")
     }
 
-    async fn register(&self, tries: u32) -> Result<NodeSession, Error> {
+    async fn register(&self, node: &NodeDescription, tries: u32) -> Result<NodeSession, Error> {
         let (containers, apps) = self.agent.apply(NodeState::on_registering);
         let registration = NodeRegistration {
-            node: NodeDescription::clone(&self.description),
+            node: node.clone(),
             identity: self.identity.secret.clone(),
             incarnation: self.identity.incarnation,
             generation: self.identity.generation(tries),
@@ -121,7 +139,7 @@ impl Link {
         }
         *self.rm_token.lock() = Some(session.rm_token.clone());
         self.agent.apply(|state| state.on_registered(&registration.containers, &session.disowned));
-        tracing::info!(node = %self.description.name, containers = registration.containers.len(), "joined {}", client.origin());
+        tracing::info!(node = %self.name, containers = registration.containers.len(), "joined {}", client.origin());
         Ok(session)
     }
 
@@ -176,7 +194,7 @@ impl Link {
             match self
                 .client()
                 .with_token(session.token.clone())
-                .heartbeat(&self.description.name, heartbeat)
+                .heartbeat(&self.name, heartbeat)
                 .await
             {
                 Err(error) if error.is_transient() => self.pause_after(&error, &mut backoff).await,
@@ -192,7 +210,7 @@ impl Link {
 
     async fn pause_after(&self, error: &Error, backoff: &mut Backoff) {
         if backoff.is_fresh() {
-            tracing::warn!(node = %self.description.name, "{error}; trying again, while containers go on running");
+            tracing::warn!(node = %self.name, "{error}; trying again, while containers go on running");
         }
         self.failures.fetch_add(1, Relaxed);
         backoff.pause().await;

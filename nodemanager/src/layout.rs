@@ -1,13 +1,14 @@
 //! Where things are in the data directory.
 //!
 //! ```text
-//! containers/CONTAINER/      markers, until the resource manager has stored the exit
-//! apps/APP/shared/           @app.dir@, until the application ends
-//! apps/APP/CONTAINER/        the working directory, likewise
-//! apps/APP/downloads/        files fetched with no checksum, likewise
-//! cache/SHA256               files fetched with one
-//! incoming/                  files that are being fetched
-//! logs/APP/CONTAINER/        stdout and stderr
+//! containers/CONTAINER/         markers, until the resource manager has stored the exit
+//! containers/CONTAINER.binding  the CPUs that it keeps to, if any, likewise
+//! apps/APP/shared/              @app.dir@, until the application ends
+//! apps/APP/CONTAINER/           the working directory, likewise
+//! apps/APP/downloads/           files fetched with no checksum, likewise
+//! cache/SHA256                  files fetched with one
+//! incoming/                     files that are being fetched
+//! logs/APP/CONTAINER/           stdout and stderr
 //! ```
 
 use std::fs::{self, DirBuilder};

@@ -5,6 +5,7 @@
 
 mod agent;
 mod api;
+mod description;
 mod files;
 mod hardware;
 mod heartbeat;
@@ -19,15 +20,15 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use creel_client::Client;
 use creel_common::credentials::Secret;
-use creel_common::labels::Labels;
-use creel_common::names::{Address, HostName, Rack};
-use creel_common::node::NodeDescription;
 use creel_common::server::{DataDir, Listener, raise_open_file_limit};
 
+pub use description::Profile;
+
 use agent::Agent;
+use description::Describer;
 use heartbeat::Link;
 use identity::Identity;
 use launch::{Account, Launcher};
@@ -40,16 +41,7 @@ pub struct Options {
     pub data_dir: PathBuf,
     /// `HOST:PORT`.
     pub listen: String,
-    pub name: Option<HostName>,
-    pub advertise: Option<Address>,
-    pub rack: Rack,
-    pub labels: Labels,
-    /// Overrides what is detected, as in `cpu:8;memory:16GiB`.
-    pub resources: String,
-    /// Nested labels on those resources, or on their members.
-    pub resources_info: String,
-    /// An hwloc XML export to use in place of this machine's hardware.
-    pub topology_file: Option<PathBuf>,
+    pub profile: Profile,
     pub run_as: Option<String>,
     /// The most that a launch's file may be, or that an archive may unpack to.
     pub max_file_bytes: u64,
@@ -72,8 +64,11 @@ pub async fn run(
     let data_dir = DataDir::open(&options.data_dir)?;
     let listener = Listener::bind(&options.listen).await?;
     let address = listener.address();
-    let description = Arc::new(describe(&options, address)?);
-    tracing::info!(node = %description.name, "offering {}; containers run as {}", description.offer.capacity(), account.name);
+    let describer = Describer::start(options.profile, address).await?;
+    let description = describer.description();
+    let node = description.borrow().clone();
+    tracing::info!(node = %node.name, "offering {}; containers run as {}", node.offer.capacity(), account.name);
+    tokio::spawn(describer.keep_current());
 
     let identity = Identity::load(data_dir.path())?;
     let layout = Layout::create(data_dir.path())?;
@@ -104,31 +99,4 @@ pub async fn run(
         }
         () = leave => Ok(()),
     }
-}
-
-fn describe(options: &Options, listening: SocketAddr) -> Result<NodeDescription> {
-    let topology = hardware::discover(options.topology_file.as_deref())?;
-    let mut offer = hardware::offer_of(&topology)?;
-    offer.override_with(&options.resources).context("cannot use --resources")?;
-    offer.describe_with(&options.resources_info).context("cannot use --resources-info")?;
-    let host_name = || -> Result<HostName> {
-        let name = nix::unistd::gethostname().context("cannot read the host name")?;
-        name.to_string_lossy()
-            .parse()
-            .context("cannot use this machine's host name; give --name and --advertise")
-    };
-    let address = match &options.advertise {
-        Some(address) => address.clone(),
-        None if listening.ip().is_unspecified() => host_name()?.as_str().parse()?,
-        None => listening.ip().to_string().parse()?,
-    };
-    Ok(NodeDescription {
-        name: options.name.clone().map_or_else(host_name, Ok)?,
-        rack: options.rack.clone(),
-        address,
-        port: listening.port(),
-        labels: options.labels.clone(),
-        offer,
-        topology,
-    })
 }

@@ -249,6 +249,7 @@ mod tests {
             FILE.replace("50%", " 50.0 %"),
             FILE.replace("\"1GiB\"", "1024"),
             FILE.replace("root.", ""),
+            FILE.replace("[scheduler]", "[scheduler]\nplacement = \"spread\""),
         ] {
             assert_eq!(parse(&text).unwrap(), parse(FILE).unwrap());
         }
@@ -259,12 +260,17 @@ mod tests {
         for (text, line, cure) in [
             (
                 "\n[scheduler]\nlocality_wiat = \"1s\"",
-                "line 3: scheduler.locality_wiat",
+                "line 3, column 1: scheduler.locality_wiat",
                 "did you mean `locality_wait`?",
             ),
-            ("[timeouts]\nnode = 30", "line 2: timeouts.node", "a string such as \"3s\""),
-            ("[timeouts]\nnode = \"0s\"", "line 2: timeouts.node", "at least 100ms"),
-            ("[queues.prod]\nwieght = 3", "line 2: queues.prod.wieght", "did you mean `weight`?"),
+            ("[scheduler]\nplacement = \"pak\"", "line 2, column 13: scheduler.placement", "pack"),
+            ("[timeouts]\nnode = 30", "line 2, column 8: timeouts.node", "a string such as \"3s\""),
+            ("[timeouts]\nnode = \"0s\"", "line 2, column 8: timeouts.node", "at least 100ms"),
+            (
+                "[queues.prod]\nwieght = 3",
+                "line 2, column 1: queues.prod.wieght",
+                "did you mean `weight`?",
+            ),
             ("[queues.prod]\nweight = -1", "line 2", "from 0.001"),
             ("[queues.prod]\nguaranteed = 40", "line 2", "such as \"40%\""),
             ("[queues.prod]\nmax = \"120%\"", "line 2", "0% to 100%"),
@@ -276,7 +282,7 @@ mod tests {
             ("[queues.a]\n[queues.\"root.a\"]", "line 2", "declared twice"),
             (
                 "[queues.a]\nguaranteed = \"60%\"\n[queues.b]\nguaranteed = \"50%\"",
-                "line 4: queues.b.guaranteed",
+                "line 4, column 14: queues.b.guaranteed",
                 "add up to 110%",
             ),
             (

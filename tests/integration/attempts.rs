@@ -27,7 +27,7 @@ fn act_for_master(cluster: &Cluster, app: &str, attempt: usize) -> Master {
     let [url, id, token] = line.split_whitespace().collect::<Vec<_>>()[..] else {
         panic!("{line}")
     };
-    let (allocated, started, preempt, completed) = Default::default();
+    let (allocated, started, preempt, completed, updated_nodes) = Default::default();
     Master {
         id: id.to_owned(),
         api: Api::new(url, Some(token)),
@@ -36,6 +36,7 @@ fn act_for_master(cluster: &Cluster, app: &str, attempt: usize) -> Master {
         started,
         preempt,
         completed,
+        updated_nodes,
     }
 }
 

@@ -23,7 +23,10 @@ fn dev_starts_a_cluster_that_commands_find_and_that_ends_with_all_its_processes(
             "node3 /rack2 running 0/4 0MiB/8GiB 0 rack_id=R2N3",
             "node4 /rack2 running 0/4 0MiB/8GiB 0 rack_id=R2N4",
         ];
-        assert_eq!(lines(run(&["nodes"])), expected);
+        // Some machines have these labels too.
+        let listed =
+            lines(run(&["nodes"])).join("\n").replace("nvme=true, ", "").replace(", rdma=true", "");
+        assert_eq!(listed, expected.join("\n"));
         let mut master = Master::submit(&admin, json!({"name": "service"}));
         let launch = json!({"command": ["sh", "-c", "echo $$; exec sleep 100"]});
         let grant = master.ask(json!({"id": "x", "launch": launch}))["allocated"][0].clone();
@@ -115,7 +118,7 @@ fn a_node_reports_this_machines_hardware_or_an_exports() {
     );
     let shown = lines(cluster.creel(&["nodes", "exported"])).join("\n");
     assert!(shown.contains("Offers: cpu 8, memory 4GiB, ports 1001"), "{shown}");
-    assert!(shown.ends_with("Packages: 2\nCores: 4\nThreads: 8\nNUMA node 0: 4 threads, 2GiB\nNUMA node 1: 4 threads, 2GiB"), "{shown}");
+    assert!(shown.contains("Machine: 2 packages, 4 cores, 8 threads"), "{shown}");
 }
 
 #[test]
@@ -152,7 +155,7 @@ fn bad_usage_exits_2_and_failed_calls_exit_1_with_the_cause() {
     assert_fails(
         cluster.creel(&["rm", "--data-dir", "new", "--config", "bad.toml"]),
         1,
-        "line 2: timeouts.nodes",
+        "line 2, column 1: timeouts.nodes",
     );
     assert_fails(
         cluster.creel(&["kill", "application_1_0001"]),

@@ -137,12 +137,12 @@ fn a_job_saved_on_windows_runs_and_a_failure_or_a_mistake_is_reported() {
     assert_fails(
         submit(&job.replace("after", "afer")),
         1,
-        "job.toml, line 10: groups[1].afer: \"afer\" is not a known field; did you mean `after`?",
+        "job.toml, line 10, column 1: groups[1].afer: \"afer\" is not a known field; did you mean `after`?",
     );
     assert_fails(
         submit(&format!("\nqueue = \"defualt\"\n{job}")),
         1,
-        "job.toml, line 2: queue: there is no queue \"defualt\" (did you mean `default`?)",
+        "job.toml, line 2, column 9: queue: there is no queue \"defualt\" (did you mean `default`?)",
     );
     assert_eq!(items(&cluster.admin.get("/v1/apps")["items"]).len(), 1);
 }

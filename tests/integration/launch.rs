@@ -112,7 +112,7 @@ fn a_container_gets_its_own_environment_ports_and_discovery() {
     let mut assigned = grant["assigned"].clone();
     assigned.as_object_mut().unwrap().remove("labels");
     assert_eq!(assigned, json!({"cpus": [], "numa_nodes": [], "gpus": [], "ports": [9000, 9001]}));
-    assert_eq!(grant["labels"], json!({"disk.kind": "ssd"}));
+    assert_eq!(grant["labels"]["disk.kind"], "ssd");
     assert_eq!(master.started[0]["discovery"], json!({"web": "127.0.0.1:9001"}));
     assert_eq!(
         master.api.get(&format!("/v1/containers/{}", text(&grant["id"])))["discovery"],

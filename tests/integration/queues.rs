@@ -216,7 +216,7 @@ fn check_reload_and_start_refuse_the_same_file_and_a_refused_reload_changes_noth
     let mut dev = wanting(&cluster.admin, "dev", 5);
     let before = cluster.admin.get("/v1/queues");
     cluster.write("creel.toml", &TEAMS.replace("max = { cpu = 3 }", "guaranteed = \"60%\""));
-    let cause = "creel.toml, line 7: queues.prod.guaranteed: with this, the guarantees at the top add up to 110%, which is over 100%";
+    let cause = "creel.toml, line 7, column 14: queues.prod.guaranteed: with this, the guarantees at the top add up to 110%, which is over 100%";
     assert_fails(cluster.creel(&["config", "check", "creel.toml"]), 1, cause);
     assert_fails(cluster.creel(&["admin", "reload"]), 1, cause);
     let mut second = creel(&cluster.path(""));

@@ -249,7 +249,8 @@ mod tests {
         ] {
             let message = load(&text).unwrap_err();
             assert!(
-                message.starts_with(&format!("job, line {line}: ")) && message.contains(advice),
+                message.starts_with(&format!("job, line {line}, column "))
+                    && message.contains(advice),
                 "{message}"
             );
         }

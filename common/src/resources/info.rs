@@ -3,18 +3,17 @@
 use std::collections::BTreeSet;
 use std::str::FromStr;
 
-use super::offer_text::{is_in_name, ranges};
+use super::offer_text::{MAX_BYTES, is_in_name, ranges};
 use super::{LabelledRange, Member, Offer, Resource};
 use crate::labels::Labels;
 use crate::scanner::Scanner;
 use crate::text::{ParseError, quoted, refuse, suggestion};
 
-const MAX_BYTES: usize = 256 << 10;
 const MAX_DEPTH: usize = 8;
 
 /// The part of a resource that some labels are about.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Target {
+pub(super) enum Target {
     Whole,
     Member(String),
     Numbers(Vec<[u32; 2]>),
@@ -117,7 +116,7 @@ impl Offer {
     }
 
     /// Labels on the whole of a resource also replace those of its parts that have the same keys.
-    pub fn label(
+    pub(super) fn label(
         &mut self,
         resource: &Resource,
         target: &Target,

@@ -6,6 +6,7 @@ mod info;
 mod json;
 mod limit;
 mod offer;
+mod offer_tables;
 mod offer_text;
 
 use std::fmt;
@@ -13,7 +14,6 @@ use std::sync::Arc;
 
 pub use amount::{Resource, UNIT};
 pub use assignment::{Assignment, DomainShare};
-pub use info::Target;
 pub use limit::{Limit, Quota};
 pub use offer::{LabelledRange, Member, Offer};
 

@@ -7,10 +7,37 @@ use super::{Member, Offer, Resource, UNIT};
 use crate::scanner::Scanner;
 use crate::text::{ParseError, refuse};
 
-const MAX_BYTES: usize = 256 << 10;
+pub(super) const MAX_BYTES: usize = 256 << 10;
 
 pub(super) fn is_in_name(character: char) -> bool {
     character.is_alphanumeric() || "/._-".contains(character)
+}
+
+/// What a node is told to offer of one resource.
+pub(super) enum Supply {
+    Amount(u64),
+    Ranges(Vec<[u32; 2]>),
+    Members(Vec<String>),
+}
+
+impl Supply {
+    pub(super) fn read(resource: &Resource, scanner: &mut Scanner<'_>) -> Result<Self, ParseError> {
+        if scanner.rest().starts_with('[') {
+            return ranges(scanner).map(Self::Ranges);
+        }
+        if scanner.eat("{") {
+            let name = |scanner: &mut Scanner<'_>| match scanner.word(|c| is_in_name(c) || c == ':')
+            {
+                "" => Err(scanner.expected("a member's name")),
+                name => Ok(name.to_owned()),
+            };
+            return items(scanner, "}", name).map(Self::Members);
+        }
+        let start = *scanner;
+        let amount = scanner.rest().split([';', '\n', ',']).next().unwrap_or("");
+        scanner.eat(amount);
+        resource.parse_amount(amount).map(Self::Amount).map_err(|error| start.error(error))
+    }
 }
 
 impl Offer {
@@ -31,40 +58,33 @@ impl Offer {
             if !scanner.eat(":") {
                 return Err(scanner.expected("`:`, as in cpu:8;memory:16GiB"));
             }
-            self.replace(resource, &mut scanner)?;
-            self.validate().map_err(|error| start.error(error))?;
+            let supply = Supply::read(&resource, &mut scanner)?;
+            self.replace(resource, supply).map_err(|error| start.error(error))?;
             if !scanner.rest().is_empty() && !scanner.is_on_new_line() {
                 scanner.expect(";")?;
             }
         }
     }
 
-    fn replace(&mut self, resource: Resource, scanner: &mut Scanner<'_>) -> Result<(), ParseError> {
+    pub(super) fn replace(&mut self, resource: Resource, supply: Supply) -> Result<(), ParseError> {
         self.scalars.set(&resource, 0);
         self.ranges.remove(&resource);
         let detected = self.sets.remove(&resource).unwrap_or_default();
-        if scanner.rest().starts_with('[') {
-            self.ranges.insert(resource, ranges(scanner)?);
-        } else if scanner.eat("{") {
-            let names =
-                items(scanner, "}", |scanner| match scanner.word(|c| is_in_name(c) || c == ':') {
-                    "" => Err(scanner.expected("a member's name")),
-                    name => Ok(name),
-                })?;
-            self.sets.insert(
-                resource,
-                names.into_iter().map(|name| keep_detected(name, &detected)).collect(),
-            );
-        } else {
-            let start = *scanner;
-            let amount = scanner.rest().split([';', '\n', ',']).next().unwrap_or("");
-            scanner.eat(amount);
-            resource
-                .parse_amount(amount)
-                .and_then(|amount| self.set_amount(resource, amount, detected))
-                .map_err(|error| start.error(error))?;
+        match supply {
+            Supply::Amount(amount) => self.set_amount(resource, amount, detected)?,
+            Supply::Ranges(ranges) => drop(self.ranges.insert(resource, ranges)),
+            Supply::Members(names) => {
+                let members =
+                    Vec::from_iter(names.iter().map(|name| keep_detected(name, &detected)));
+                let mut bus_ids = BTreeSet::new();
+                let mut devices = members.iter().filter_map(|member| member.labels.named("bus_id"));
+                if let Some(bus_id) = devices.find(|bus_id| !bus_ids.insert(*bus_id)) {
+                    refuse!("two members of {resource} are names for the device {bus_id}");
+                }
+                self.sets.insert(resource, members);
+            }
         }
-        Ok(())
+        self.validate()
     }
 
     fn set_amount(

@@ -1,6 +1,6 @@
 //! GPUs, network interfaces and disks.
 
-use creel_common::topology::{Device, Gpu};
+use creel_common::topology::{Device, DisplayDevice, Gpu};
 use hwlocality::Topology;
 use hwlocality::object::TopologyObject;
 use hwlocality::object::attributes::{ObjectAttributes, PCIDeviceAttributes};
@@ -42,13 +42,27 @@ fn gpu(device: &TopologyObject) -> Option<Gpu> {
     Some(Gpu {
         bus_id: bus_id(attributes),
         vendor: vendor.to_owned(),
-        pci_id: format!("{:04x}:{:04x}", attributes.vendor_id(), attributes.device_id()),
+        pci_id: pci_id(attributes),
+        pci_class: format!("{class:04x}"),
+        partitions: os_devices.iter().filter(|name| name.starts_with("rsmi")).count().max(1) as u32,
         name: from_driver("GPUModel").or_else(|| info(device, "PCIDevice")),
         uuid: from_driver("NVIDIAUUID").or_else(|| from_driver("AMDUUID")),
         memory_mib: kib.and_then(|kib| kib.parse::<u64>().ok()).map(|kib| kib >> 10),
         numa_nodes: numa_nodes(device),
         os_devices,
     })
+}
+
+pub fn ignored_displays(machine: &Topology) -> Vec<DisplayDevice> {
+    let ignored = |device: &TopologyObject| {
+        let attributes = pci(device).filter(|pci| pci.class_id() >> 8 == VGA >> 8)?;
+        gpu(device).is_none().then(|| DisplayDevice {
+            bus_id: bus_id(attributes),
+            pci_id: pci_id(attributes),
+            name: info(device, "PCIDevice"),
+        })
+    };
+    machine.pci_devices().filter_map(ignored).collect()
 }
 
 pub fn nics(machine: &Topology) -> Vec<Device> {
@@ -78,6 +92,10 @@ fn pci(object: &TopologyObject) -> Option<&PCIDeviceAttributes> {
         ObjectAttributes::PCIDevice(attributes) => Some(attributes),
         _ => None,
     }
+}
+
+fn pci_id(pci: &PCIDeviceAttributes) -> String {
+    format!("{:04x}:{:04x}", pci.vendor_id(), pci.device_id())
 }
 
 fn bus_id(pci: &PCIDeviceAttributes) -> String {

@@ -1,6 +1,7 @@
 //! Finds out what the machine has, through hwloc.
 
 mod devices;
+mod drivers;
 mod links;
 mod offer;
 
@@ -16,7 +17,7 @@ use hwlocality::object::attributes::ObjectAttributes;
 use hwlocality::object::types::{CacheType, ObjectType};
 use hwlocality::topology::builder::{BuildFlags, TopologyBuilder, TypeFilter};
 
-pub use offer::offer_of;
+pub use offer::{labels_of, offer_of};
 
 /// This machine's topology, as far as this process may use it, or the one exported to `file`.
 pub fn discover(file: Option<&Path>) -> Result<Topology> {
@@ -24,7 +25,10 @@ pub fn discover(file: Option<&Path>) -> Result<Topology> {
         // Without these, hwloc ignores an affinity that the node manager was started under.
         let flags = BuildFlags::ASSUME_THIS_SYSTEM | BuildFlags::RESTRICT_CPU_TO_THIS_PROCESS;
         let machine = builder()?.with_flags(flags)?.build();
-        return Ok(summarise(&machine.context("hwloc cannot read this machine's topology")?));
+        let mut topology =
+            summarise(&machine.context("hwloc cannot read this machine's topology")?);
+        drivers::enrich(&mut topology);
+        return Ok(topology);
     };
     let read = || from_xml(&std::fs::read_to_string(file)?);
     read().with_context(|| format!("cannot read a topology from {}", file.display()))
@@ -37,12 +41,17 @@ fn builder() -> Result<TopologyBuilder> {
 fn from_xml(xml: &str) -> Result<Topology> {
     // hwloc gives the same bare error for every kind of bad file.
     let not_an_export = || {
-        anyhow!(
-            "it is not a whole hwloc XML export of version 1 or 2; make one with `lstopo --of xml` of hwloc 2"
-        )
+        if xml.contains("<topology version=\"3.") {
+            anyhow!(
+                "it is XML of version 3, which this hwloc cannot read; export it with `lstopo --export-xml-flags v2 --of xml`"
+            )
+        } else {
+            anyhow!("it is not a whole hwloc XML export; make one with `lstopo --of xml`")
+        }
     };
-    let builder =
-        builder()?.from_xml(xml.trim_start_matches('\u{feff}')).map_err(|_| not_an_export())?;
+    // hwloc's own parser, which it uses where libxml is missing, takes neither of these.
+    let xml = xml.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    let builder = builder()?.from_xml(&xml).map_err(|_| not_an_export())?;
     Ok(summarise(&builder.build().map_err(|_| not_an_export())?))
 }
 
@@ -63,6 +72,7 @@ fn summarise(machine: &hwlocality::Topology) -> Topology {
         caches: caches(machine),
         gpu_links: links::between(machine, &gpus),
         gpus: gpus.into_iter().map(|(_, gpu)| gpu).collect(),
+        ignored_display_devices: devices::ignored_displays(machine),
         nics: devices::nics(machine),
         disks: devices::disks(machine),
         packages: all(ObjectType::Package).count() as u32,
@@ -138,44 +148,4 @@ fn text(raw: &CStr) -> String {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn export(synthetic: &str) -> String {
-        let machine =
-            hwlocality::Topology::builder().from_synthetic(synthetic).unwrap().build().unwrap();
-        machine.export_xml(Default::default()).unwrap().to_string()
-    }
-
-    #[test]
-    fn reads_packages_numa_nodes_cores_and_threads() {
-        let topology =
-            from_xml(&export("package:2 numa:2(memory=1073741824) core:3 pu:2")).unwrap();
-        assert_eq!(
-            (topology.packages, topology.numa_nodes.len(), topology.cores, topology.pus),
-            (2, 4, 12, 24)
-        );
-        assert_eq!(
-            topology.numa_nodes[1],
-            NumaNode { os_index: 1, memory_bytes: 1 << 30, cpus: vec![6, 7, 8, 9, 10, 11] }
-        );
-        assert_eq!(topology.core_list[6], Core { package: 1, cpus: vec![12, 13] });
-        assert_eq!(
-            offer_of(&topology).unwrap().capacity().to_string(),
-            "cpu 24, memory 4GiB, ports 1001"
-        );
-    }
-
-    #[test]
-    fn an_export_saved_on_windows_reads_the_same() {
-        let xml = export("package:1 core:2 pu:1");
-        let saved = format!("\u{feff}{}", xml.replace('\n', "\r\n"));
-        assert_eq!(from_xml(&saved).unwrap(), from_xml(&xml).unwrap());
-    }
-
-    #[test]
-    fn a_truncated_export_is_refused() {
-        let xml = export("package:1 core:2 pu:1");
-        assert!(from_xml(&xml[..xml.len() / 2]).unwrap_err().to_string().contains("lstopo"));
-    }
-}
+mod tests;

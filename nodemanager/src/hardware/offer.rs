@@ -1,4 +1,4 @@
-//! Turns a topology into labelled resources.
+//! Turns a topology into labels and labelled resources.
 
 use std::collections::BTreeSet;
 
@@ -27,6 +27,7 @@ pub fn offer_of(topology: &Topology) -> Result<Offer> {
         .reduce(f64::min)
         .or_else(|| rated(topology.cpu_model.as_deref()?));
     let cpu = known([
+        ("arch", topology.architecture.clone()),
         ("model", topology.cpu_model.clone()),
         ("vendor", topology.cpu_vendor.clone()),
         ("frequency", slowest.map(|ghz| ghz.to_string())),
@@ -58,8 +59,6 @@ pub fn offer_of(topology: &Topology) -> Result<Offer> {
 
 fn member(gpus: &[Gpu], position: usize) -> Result<Member> {
     let gpu = &gpus[position];
-    // Each vendor's runtime numbers only its own.
-    let index = gpus[..position].iter().filter(|other| other.vendor == gpu.vendor).count();
     let identifies = |uuid: &String| {
         uuid.chars().any(|digit| digit.is_ascii_hexdigit() && digit != '0')
             && gpus.iter().filter(|other| other.uuid == gpu.uuid).count() == 1
@@ -69,12 +68,34 @@ fn member(gpus: &[Gpu], position: usize) -> Result<Member> {
         ("uuid", gpu.uuid.clone().filter(identifies)),
         ("name", gpu.name.clone()),
         ("vendor", Some(gpu.vendor.clone())),
-        ("index", Some(index.to_string())),
+        ("index", Some(index(gpus, position))),
         ("memory", gpu.memory_mib.map(|mib| format!("{mib}MiB"))),
         ("numa_node", Some(number_list(&gpu.numa_nodes))),
         ("os_devices", Some(gpu.os_devices.join(","))),
     ])?;
     Ok(Member { name: position.to_string().into(), labels })
+}
+
+/// Its number for its vendor's runtime, or those of its partitions. CUDA is told to count by bus ID,
+/// while AMD's runtime counts in its driver's order.
+fn index(gpus: &[Gpu], position: usize) -> String {
+    let gpu = &gpus[position];
+    let partitions = gpu.numbers_as("rsmi").map(|number| number.to_string());
+    partitions.reduce(|list, next| format!("{list},{next}")).unwrap_or_else(|| {
+        let order =
+            |at: usize| (gpus[at].numbers_as("renderD").min().filter(|_| gpu.vendor == "amd"), at);
+        let peers = (0..gpus.len()).filter(|at| gpus[*at].vendor == gpu.vendor);
+        peers.filter(|at| order(*at) < order(position)).count().to_string()
+    })
+}
+
+/// The node's own labels that follow from its hardware.
+pub fn labels_of(topology: &Topology) -> Result<Labels> {
+    let flag = |is_present: bool| is_present.then(|| "true".to_owned());
+    known([
+        ("nvme", flag(topology.disks.iter().any(|disk| disk.name.starts_with("nvme")))),
+        ("rdma", flag(topology.nics.iter().any(|nic| nic.kind == "openfabrics"))),
+    ])
 }
 
 fn gigahertz(kind: &CpuKind) -> Option<f64> {

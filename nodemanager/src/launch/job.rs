@@ -9,9 +9,9 @@ use creel_common::node::NodeDescription;
 use creel_common::problem::Problem;
 use creel_common::wire::LaunchOrder;
 
-use super::Account;
+use super::{Account, gpus};
 use crate::layout::Layout;
-use crate::supervisor::Job;
+use crate::supervisor::{Affinity, Job};
 
 /// All that a container gets of the node manager's own environment, with `HOME` if they share an account.
 const INHERITED: [&str; 5] = ["PATH", "LANG", "LC_ALL", "TZ", "JAVA_HOME"];
@@ -26,21 +26,15 @@ pub fn prepare(
     let id = order.id;
     let (work_dir, log_dir, app_dir) =
         (layout.work_dir(id), layout.log_dir(id), layout.app_dir(id.app));
-    let mut node = node.clone();
-    if let Some(labels) = &order.labels {
-        node.labels.clone_from(labels);
-    }
-    let node = &node;
-    let gpus = Vec::from_iter(
-        order.assigned.gpus.iter().map(|gpu| gpu.labels.named("index").unwrap_or(&gpu.name)),
-    );
+    let relabelled = order.labels.clone().map(|labels| NodeDescription { labels, ..node.clone() });
+    let node = relabelled.as_ref().unwrap_or(node);
     let spec = order.spec.expand(&LaunchContext {
         node,
         container: id,
         request: &order.request_id,
         index: order.index,
         ports: &order.assigned.ports,
-        gpus: &gpus.join(","),
+        gpus: &gpus::indices(&order.assigned.gpus, &node.offer),
         work_dir: &work_dir,
         log_dir: &log_dir,
         app_dir: &app_dir,
@@ -51,6 +45,7 @@ pub fn prepare(
         env.remove("PWD");
     }
     env.extend(spec.env);
+    gpus::set_variables(&mut env, &order.assigned.gpus, &node.offer);
     env.extend(
         order
             .master_token
@@ -79,6 +74,7 @@ pub fn prepare(
         timeout: spec.timeout,
         stop_grace: spec.stop_grace.unwrap_or(LaunchSpec::DEFAULT_STOP_GRACE),
         run_as: account.ids.clone(),
+        affinity: Affinity { numa_nodes: order.assigned.numa_nodes.clone(), ..Affinity::default() },
         app_dir: app_dir.into(),
         work_dir: work_dir.into(),
         log_dir: log_dir.into(),

@@ -1,7 +1,9 @@
 //! Starts containers through supervisors, and follows each until it is gone.
 
 mod account;
+mod gpus;
 mod job;
+mod pinning;
 mod spawner;
 mod watch;
 
@@ -11,16 +13,18 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use creel_common::ids::ContainerId;
 use creel_common::lifecycle::CompletionReason;
-use creel_common::node::{ContainerReport, Exit, NodeDescription};
+use creel_common::node::{ContainerReport, Exit};
 use creel_common::wire::LaunchOrder;
 use parking_lot::Mutex;
 use tokio::sync::mpsc::{self, UnboundedSender};
 
 pub use account::Account;
 
+use crate::description::Description;
 use crate::files::Cache;
 use crate::layout::Layout;
 use crate::supervisor::Notice;
+use pinning::{Binding, Pinning};
 use spawner::Spawner;
 use watch::{Launch, Message, Watch};
 
@@ -36,31 +40,34 @@ impl Watches {
 }
 
 pub struct Launcher {
-    node: Arc<NodeDescription>,
+    node: Description,
     account: Account,
     layout: Layout,
     boot_id: Arc<str>,
     spawner: Spawner,
     watches: Watches,
     cache: Arc<Cache>,
+    pinning: Arc<Pinning>,
 }
 
 impl Launcher {
     pub fn start(
-        node: Arc<NodeDescription>,
+        node: Description,
         account: Account,
         layout: Layout,
         boot_id: String,
         max_file_bytes: u64,
     ) -> Result<Self> {
-        job::warn_of_hidden_labels(&node.labels);
+        job::warn_of_hidden_labels(&node.borrow().labels);
         let watches = Watches::default();
         let told = watches.clone();
         let spawner = Spawner::start(move |Notice { id, failure }| {
             told.tell(id, failure.map_or(Message::Look, Message::Failed))
         })?;
         let cache = Arc::new(Cache::new(layout.clone(), account.ids.clone(), max_file_bytes));
-        Ok(Self { node, account, layout, boot_id: boot_id.into(), spawner, watches, cache })
+        let boot_id: Arc<str> = boot_id.into();
+        let pinning = Arc::new(Pinning::new(layout.clone(), boot_id.clone())?);
+        Ok(Self { node, account, layout, boot_id, spawner, watches, cache, pinning })
     }
 
     /// Sends `observations` the container's start, if it gets that far, and then its end.
@@ -76,9 +83,12 @@ impl Launcher {
     }
 
     fn prepare(&self, order: &LaunchOrder) -> Result<Launch> {
-        let job = job::prepare(order, &self.node, &self.account, &self.layout)?;
+        let node = self.node.borrow().clone();
+        let mut job = job::prepare(order, &node, &self.account, &self.layout)?;
         let files = order.spec.placements()?;
         job.markers.create().context("cannot record the launch")?;
+        job.affinity.cpus =
+            self.pinning.admit(order.id, Binding::of(&order.assigned, &node.topology))?;
         Ok(Launch {
             job: Arc::new(job),
             files,
@@ -87,18 +97,20 @@ impl Launcher {
         })
     }
 
-    /// Takes over a container of an earlier node manager. `None` if it never began, and now never will.
+    /// Takes over the containers of an earlier node manager, but for those that never began and now never will.
     pub fn adopt(
         &self,
-        id: ContainerId,
-        observations: UnboundedSender<ContainerReport>,
-    ) -> Option<ContainerReport> {
-        let markers = self.layout.markers(id);
-        if markers.withdraw() {
-            return None;
-        }
-        self.watch(id, None, observations);
-        Some(ContainerReport { id, started: markers.started(), exit: None })
+        observations: &UnboundedSender<ContainerReport>,
+    ) -> Result<Vec<ContainerReport>> {
+        let mut ids = self.layout.containers()?;
+        ids.retain(|id| !self.layout.markers(*id).withdraw());
+        // All exclusive threads must be known before any container is moved.
+        ids.iter().for_each(|id| self.pinning.adopt(*id));
+        let adopt = |id| {
+            self.watch(id, None, observations.clone());
+            ContainerReport { id, started: self.layout.markers(id).started(), exit: None }
+        };
+        Ok(ids.into_iter().map(adopt).collect())
     }
 
     pub fn stop(&self, id: ContainerId) {
@@ -117,6 +129,7 @@ impl Launcher {
             id,
             markers: self.layout.markers(id),
             boot_id: self.boot_id.clone(),
+            pinning: self.pinning.clone(),
             messages,
             observations,
         };

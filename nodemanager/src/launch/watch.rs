@@ -13,7 +13,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 
-use super::Spawner;
+use super::{Pinning, Spawner};
 use crate::files::{Cache, place_all};
 use crate::supervisor::{Claim, Job, Markers, kill_orphans};
 
@@ -39,6 +39,7 @@ pub struct Watch {
     pub id: ContainerId,
     pub markers: Markers,
     pub boot_id: Arc<str>,
+    pub pinning: Arc<Pinning>,
     pub messages: UnboundedReceiver<Message>,
     pub observations: UnboundedSender<ContainerReport>,
 }
@@ -46,12 +47,19 @@ pub struct Watch {
 impl Watch {
     /// `launch` is `None` for a container that was adopted.
     pub async fn run(mut self, launch: Option<Launch>) {
+        let exit = self.see_through(launch).await;
+        self.pinning.release(self.id).await;
+        self.report(Some(exit));
+    }
+
+    async fn see_through(&mut self, launch: Option<Launch>) -> Exit {
         let mut is_stopping = false;
         if let Some(launch) = launch
             && let Err(exit) = self.launch(launch, &mut is_stopping).await
         {
-            return self.report(Some(exit));
+            return exit;
         }
+        self.pinning.catch_up(self.id).await;
         let claim = self.markers.claim().filter(|claim| claim.boot_id == *self.boot_id);
         let mut just_died = false;
         while let Some(claim) = &claim {
@@ -67,7 +75,7 @@ impl Watch {
             }
             tokio::time::sleep(RETRY_PAUSE).await;
         }
-        let exit = match (self.markers.exit(), claim) {
+        match (self.markers.exit(), claim) {
             (Some(exit), _) => exit,
             (None, None) => Exit::new(CompletionReason::NodeLost, "its node rebooted"),
             (None, Some(claim)) => {
@@ -79,8 +87,7 @@ impl Watch {
                     "its supervisor was killed, so how it ended is unknown",
                 )
             }
-        };
-        self.report(Some(exit));
+        }
     }
 
     /// Places the files, and hands the job to a supervisor. The error is how it ended instead.
@@ -105,6 +112,7 @@ impl Watch {
                 .unwrap_or_else(|panic| Err(panic.into()))
                 .map_err(|error| failed(format!("{error:#}")))?;
         }
+        self.pinning.make_way_for(self.id).await;
         self.get_claimed(job, &spawner, is_stopping).await.map_err(failed)
     }
 

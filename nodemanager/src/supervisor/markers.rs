@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::processes::ProcessIdentity;
 
+const BINDING: &str = "binding";
 const CLAIM: &str = "claim";
 const STARTED: &str = "started";
 const EXIT: &str = "exit";
@@ -40,11 +41,31 @@ impl Markers {
 
     /// Ends the chance to claim it. False if a supervisor already has.
     pub fn withdraw(&self) -> bool {
-        fs::remove_dir(&self.0).map_or_else(|error| error.kind() == ErrorKind::NotFound, |()| true)
+        let is_gone = fs::remove_dir(&self.0)
+            .map_or_else(|error| error.kind() == ErrorKind::NotFound, |()| true);
+        if is_gone {
+            self.forget_binding();
+        }
+        is_gone
+    }
+
+    /// It lies beside the directory, which only a claim may keep from being withdrawn.
+    pub fn record_binding(&self, binding: &impl Serialize) -> io::Result<()> {
+        fs::write(self.0.with_extension(BINDING), serde_json::to_vec(binding)?)
+    }
+
+    pub fn binding<T: DeserializeOwned>(&self) -> Option<T> {
+        serde_json::from_slice(&fs::read(self.0.with_extension(BINDING)).ok()?).ok()
+    }
+
+    fn forget_binding(&self) {
+        // Most containers have none.
+        let _ = fs::remove_file(self.0.with_extension(BINDING));
     }
 
     /// Renames it first, since a directory that had lost its claim could be claimed again.
     pub fn remove(&self) -> io::Result<()> {
+        self.forget_binding();
         let spent = self.0.with_extension("spent");
         fs::rename(&self.0, &spent)?;
         fs::remove_dir_all(spent)

@@ -4,6 +4,7 @@
 //! binary afresh for each would halve the task rate. It reads [`Job`]s on its standard input, and
 //! supervisors write [`Notice`]s to its standard output. What must last is in [`Markers`].
 
+mod affinity;
 mod markers;
 mod processes;
 mod supervise;
@@ -21,6 +22,7 @@ use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::unistd::{ForkResult, fork};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use affinity::{Affinity, Cpus, move_containers, own_cpus};
 pub(crate) use markers::{Claim, Markers};
 pub(crate) use processes::{boot_id, kill_orphans};
 
@@ -39,6 +41,7 @@ pub(crate) struct Job {
     pub timeout: Option<Span>,
     pub stop_grace: Span,
     pub run_as: Option<Ids>,
+    pub affinity: Affinity,
     pub app_dir: PathBuf,
     pub work_dir: PathBuf,
     pub log_dir: PathBuf,

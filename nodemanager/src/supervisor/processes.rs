@@ -1,5 +1,6 @@
 //! Finds processes in `/proc`, and makes sure of which one a PID means before signalling it.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io;
 use std::os::fd::OwnedFd;
@@ -87,16 +88,28 @@ fn all_processes() -> impl Iterator<Item = Stat> {
     entries.filter_map(|entry| Stat::read(entry.file_name().to_str()?.parse().ok()?).ok())
 }
 
-pub fn descendants_of(ancestor: i32) -> Vec<Stat> {
-    let mut others: Vec<Stat> = all_processes().collect();
-    let (mut found, mut parents) = (Vec::new(), vec![ancestor]);
-    while let Some(parent) = parents.pop() {
-        for child in others.extract_if(.., |stat| stat.parent == parent) {
-            parents.push(child.identity.pid);
-            found.push(child);
-        }
+/// Every process at one moment, by its parent.
+pub struct ProcessTree(BTreeMap<i32, Vec<Stat>>);
+
+impl ProcessTree {
+    pub fn read() -> Self {
+        let mut children: BTreeMap<i32, Vec<Stat>> = BTreeMap::new();
+        all_processes().for_each(|stat| children.entry(stat.parent).or_default().push(stat));
+        Self(children)
     }
-    found
+
+    pub fn descendants_of(&self, ancestor: i32) -> Vec<&Stat> {
+        let (mut found, mut parents) = (Vec::new(), vec![ancestor]);
+        while let Some(parent) = parents.pop() {
+            // A reused PID could otherwise make the ancestor its own descendant.
+            let children = self.0.get(&parent).into_iter().flatten();
+            for child in children.filter(|child| child.identity.pid != ancestor) {
+                parents.push(child.identity.pid);
+                found.push(child);
+            }
+        }
+        found
+    }
 }
 
 /// Kills what a dead supervisor left: later processes that carry the container's ID, and those in

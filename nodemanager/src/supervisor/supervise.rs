@@ -6,6 +6,7 @@ use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
+use anyhow::Context;
 use creel_common::lifecycle::CompletionReason;
 use creel_common::node::Exit;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -14,13 +15,15 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setsid};
 use rustix::process::{Signal, WaitOptions, WaitStatus, getpid, kill_process_group, wait};
 
-use super::processes::{ProcessIdentity, descendants_of};
+use super::processes::{ProcessIdentity, ProcessTree};
 use super::{Claim, Job, Notice, task, watched_signals};
 
 /// How often to look again for processes that are being killed.
 const KILL_INTERVAL: Duration = Duration::from_millis(50);
 
 pub fn supervise(job: &Job, boot_id: String) {
+    // Before the claim, from which moment the node manager may move it.
+    let pinned = job.affinity.assume().context("cannot pin it to its CPUs");
     let claimed = detach().and_then(|signals| {
         let is_first =
             job.markers.try_claim(&Claim { supervisor: ProcessIdentity::own()?, boot_id })?;
@@ -37,7 +40,7 @@ pub fn supervise(job: &Job, boot_id: String) {
             .send();
         }
     };
-    let started = task::start(job);
+    let started = pinned.and_then(|()| task::start(job));
     if started.is_ok() {
         // If the disk is full, the container has no `started` event, and runs all the same.
         let _ = job.markers.record_start(&job.discovery);
@@ -146,7 +149,8 @@ impl Family {
     /// just being forked. Until a child is reaped, its group's ID cannot pass to a stranger.
     fn signal(&self, signal: Signal) {
         let own = getpid().as_raw_pid();
-        let descendants = descendants_of(own);
+        let tree = ProcessTree::read();
+        let descendants = tree.descendants_of(own);
         let children = descendants.iter().filter(|stat| stat.parent == own && stat.group != own);
         let groups: BTreeSet<i32> = children.map(|child| child.group).collect();
         // Errors mean that the process has just ended.

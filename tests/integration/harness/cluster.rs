@@ -114,6 +114,21 @@ impl Cluster {
         fs::write(self.path(name), text).unwrap();
     }
 
+    /// Writes a shell script, in one step.
+    pub fn write_script(&self, name: &str, code: &str) {
+        // Written by another process: a thread that forked meanwhile would hold it open, and so busy.
+        let write = "printf '#!/bin/sh\\n%s\\n' \"$1\" >\"$0.new\" && chmod +x \"$0.new\" && mv \"$0.new\" \"$0\"";
+        assert!(
+            Command::new("sh")
+                .args(["-c", write])
+                .arg(self.path(name))
+                .arg(code)
+                .status()
+                .unwrap()
+                .success()
+        );
+    }
+
     pub fn user(&self, name: &str) -> Api {
         self.issue(json!({"role": "user", "user": name}))
     }

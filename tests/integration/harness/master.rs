@@ -13,12 +13,13 @@ pub struct Master {
     pub started: Vec<Value>,
     pub preempt: Vec<Value>,
     pub completed: Vec<Value>,
+    pub updated_nodes: Vec<Value>,
 }
 
 impl Master {
     pub fn submit(api: &Api, submission: Value) -> Self {
         let submitted = api.post("/v1/apps", submission);
-        let (allocated, started, preempt, completed) = Default::default();
+        let (allocated, started, preempt, completed, updated_nodes) = Default::default();
         Self {
             id: text(&submitted["id"]).to_owned(),
             api: api.with_token(Some(text(&submitted["token"]))),
@@ -27,6 +28,7 @@ impl Master {
             started,
             preempt,
             completed,
+            updated_nodes,
         }
     }
 
@@ -50,6 +52,7 @@ impl Master {
             ("started", &mut self.started),
             ("preempt", &mut self.preempt),
             ("completed", &mut self.completed),
+            ("updated_nodes", &mut self.updated_nodes),
         ] {
             numbers
                 .extend(items(&reply[kind]).iter().map(|event| event["event"].as_u64().unwrap()));
@@ -79,8 +82,15 @@ impl Master {
     /// Runs one container of `spec` to its end, and returns its completion.
     #[track_caller]
     pub fn run(&mut self, spec: Value) -> Value {
+        self.run_ask(json!({"launch": spec}))
+    }
+
+    /// Likewise for an ask that has a `launch` and no ID.
+    #[track_caller]
+    pub fn run_ask(&mut self, mut ask: Value) -> Value {
         let id = format!("run-{}", self.allocated.len());
-        self.ask(json!({"id": id, "launch": spec}));
+        ask["id"] = id.as_str().into();
+        self.ask(ask);
         self.until("it completes", |master| {
             master.completed.iter().any(|event| event["request_id"] == id)
         });

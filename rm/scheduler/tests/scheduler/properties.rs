@@ -11,6 +11,7 @@ use fastrand::Rng;
 use serde_json::json;
 
 use crate::cluster::{Cluster, ask, ended, joining, managed, running, spec};
+use crate::hardware::two_sockets;
 
 const SEEDS: u64 = 100;
 const STEPS: usize = 150;
@@ -43,6 +44,13 @@ fn random_ask(random: &mut Rng) -> serde_json::Value {
         ("avoid_nodes", json!(some_of(random, &NODES, 8))),
         ("needs_labels", json!(some_of(random, &["ssd"], 3))),
         (pick(random, &["max_per_node", "max_per_rack"]), json!(random.u8(1..4))),
+        (pick(random, &["exclusive_cpus", "relax_locality"]), json!(true)),
+        (
+            pick(random, &["numa", "gpu_link"]),
+            json!(pick(random, &["require", "prefer", "ignore"])),
+        ),
+        ("constraint", json!(pick(random, &["!ssd", "gpu.index == 1", "ssd || rack == /r1"]))),
+        ("prefer", json!([pick(random, &["ssd", "max(gpu.index)"])])),
         ("launch", json!({"command": ["true"]})),
     ] {
         if random.u8(..3) == 0 {
@@ -68,10 +76,13 @@ fn random_joining(cluster: &Cluster, apps: &[AppId], random: &mut Rng) -> Joinin
         node.name.as_str() == name && history.state() != ContainerState::Granted
     });
     let containers = here.map(|(history, _)| running(history.container.grant.id)).collect();
-    Joining {
-        containers,
-        ..joining(name, rack, "cpu:4;ports:3;gpu:2", &some_of(random, &["ssd"], 2))
+    let mut node = joining(name, rack, "cpu:4;ports:3;gpu:2", &some_of(random, &["ssd"], 2));
+    if name < "n3" {
+        let hardware = two_sockets(name, 1, &[]).description;
+        (node.description.topology, node.description.offer.sets) =
+            (hardware.topology, hardware.offer.sets);
     }
+    Joining { containers, ..node }
 }
 
 fn step(cluster: &mut Cluster, apps: &mut Vec<AppId>, random: &mut Rng) {

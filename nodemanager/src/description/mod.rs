@@ -1,0 +1,164 @@
+//! What the node says of itself, kept up to date.
+//!
+//! Each source overrides those before it, key by key: the hardware, the file, the flags, the script.
+
+mod file;
+mod script;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use creel_common::labels::Labels;
+use creel_common::names::{Address, HostName, Rack};
+use creel_common::node::NodeDescription;
+use creel_common::time::Span;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::watch;
+
+use crate::hardware;
+use script::Script;
+
+const DEFAULT_LABEL_INTERVAL: Span = Span::from_secs(60);
+
+/// The newest description.
+pub type Description = watch::Receiver<Arc<NodeDescription>>;
+
+/// What the command line says of the node.
+pub struct Profile {
+    pub name: Option<HostName>,
+    pub advertise: Option<Address>,
+    pub rack: Option<Rack>,
+    pub labels: Labels,
+    /// Overrides what is detected, as in `cpu:8;memory:16GiB`.
+    pub resources: String,
+    /// Nested labels on those resources, or on their members.
+    pub resources_info: String,
+    /// An hwloc XML export to use in place of this machine's hardware.
+    pub topology_file: Option<PathBuf>,
+    /// TOML or JSON, read again on SIGHUP.
+    pub config_file: Option<PathBuf>,
+    pub label_script: Option<PathBuf>,
+    pub label_interval: Option<Span>,
+}
+
+/// All but what the script says.
+struct Settled {
+    node: NodeDescription,
+    label_script: Option<Script>,
+    label_interval: Span,
+}
+
+pub struct Describer {
+    profile: Profile,
+    detected: NodeDescription,
+    settled: Settled,
+    /// From the last run that succeeded.
+    scripted: Labels,
+    hangups: Signal,
+    current: watch::Sender<Arc<NodeDescription>>,
+}
+
+impl Describer {
+    pub async fn start(profile: Profile, listening: SocketAddr) -> Result<Self> {
+        let hangups = signal(SignalKind::hangup())?;
+        let detected = detect(&profile, listening)?;
+        let settled = settle(&profile, &detected)?;
+        let current = watch::Sender::new(Arc::new(settled.node.clone()));
+        let mut describer =
+            Self { profile, detected, settled, scripted: Labels::default(), hangups, current };
+        describer.refresh().await;
+        Ok(describer)
+    }
+
+    pub fn description(&self) -> Description {
+        self.current.subscribe()
+    }
+
+    /// Runs the script on its timer, and reads the file again on SIGHUP.
+    pub async fn keep_current(mut self) {
+        loop {
+            let interval = self.settled.label_interval.duration();
+            tokio::select! {
+                () = tokio::time::sleep(interval), if self.settled.label_script.is_some() => {}
+                _ = self.hangups.recv() => match settle(&self.profile, &self.detected) {
+                    Ok(settled) => {
+                        self.settled = settled;
+                        tracing::info!("the configuration is reloaded");
+                    }
+                    Err(error) => tracing::warn!("the reload changed nothing: {error:#}"),
+                },
+            }
+            self.refresh().await;
+        }
+    }
+
+    async fn refresh(&mut self) {
+        let own = &self.settled.node.labels;
+        let read = async {
+            let Some(script) = &self.settled.label_script else { return Ok(Labels::default()) };
+            let labels = Labels::from_lines(&script.run().await?)?;
+            own.overlaid(&labels).check_size()?;
+            anyhow::Ok(labels)
+        };
+        match read.await {
+            Ok(labels) => self.scripted = labels,
+            Err(error) => {
+                tracing::warn!("the label script failed, so its last labels stay: {error:#}")
+            }
+        }
+        let node =
+            NodeDescription { labels: own.overlaid(&self.scripted), ..self.settled.node.clone() };
+        if node != **self.current.borrow() {
+            self.current.send_replace(Arc::new(node));
+        }
+    }
+}
+
+fn detect(profile: &Profile, listening: SocketAddr) -> Result<NodeDescription> {
+    let topology = hardware::discover(profile.topology_file.as_deref())?;
+    let host_name = || -> Result<HostName> {
+        let name = nix::unistd::gethostname().context("cannot read the host name")?;
+        name.to_string_lossy()
+            .parse()
+            .context("cannot use this machine's host name; give --name and --advertise")
+    };
+    let address = match &profile.advertise {
+        Some(address) => address.clone(),
+        None if listening.ip().is_unspecified() => host_name()?.as_str().parse()?,
+        None => listening.ip().to_string().parse()?,
+    };
+    Ok(NodeDescription {
+        name: profile.name.clone().map_or_else(host_name, Ok)?,
+        rack: Rack::default(),
+        address,
+        port: listening.port(),
+        labels: hardware::labels_of(&topology)?,
+        offer: hardware::offer_of(&topology)?,
+        topology,
+    })
+}
+
+fn settle(profile: &Profile, detected: &NodeDescription) -> Result<Settled> {
+    let (mut node, file) =
+        (detected.clone(), file::NodeFile::read(profile.config_file.as_deref())?);
+    file.override_resources(&mut node.offer)?;
+    node.offer.override_with(&profile.resources).context("cannot use --resources")?;
+    file.describe_resources(&mut node.offer)?;
+    node.offer.describe_with(&profile.resources_info).context("cannot use --resources-info")?;
+
+    let settings = file.settings;
+    node.rack = profile.rack.clone().or(settings.rack).unwrap_or_default();
+    node.labels = settings.labels.applied_to(&node.labels).overlaid(&profile.labels);
+    node.labels.check_size().context("the node has too many labels")?;
+    let label_script = profile.label_script.clone().or(settings.label_script);
+    let label_interval = profile.label_interval.or(settings.label_interval);
+    Ok(Settled {
+        node,
+        label_script: label_script.as_deref().map(Script::at).transpose()?,
+        label_interval: label_interval
+            .unwrap_or(DEFAULT_LABEL_INTERVAL)
+            .max(script::SHORTEST_INTERVAL),
+    })
+}

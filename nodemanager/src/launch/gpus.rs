@@ -1,0 +1,100 @@
+//! The variables that show a container its own GPUs, and hide the others.
+
+use std::collections::BTreeMap;
+
+use creel_common::resources::{Offer, Resource};
+use creel_common::wire::AssignedGpu;
+
+const CUDA: &str = "CUDA_VISIBLE_DEVICES";
+const HIP: &str = "HIP_VISIBLE_DEVICES";
+const ROCR: &str = "ROCR_VISIBLE_DEVICES";
+
+/// The numbers by which their runtime knows `gpus`, with commas between.
+pub fn indices<'a>(gpus: impl IntoIterator<Item = &'a AssignedGpu>, offer: &Offer) -> String {
+    let index = |gpu: &AssignedGpu| match gpu.labels.named("index") {
+        Some(index) => index.to_owned(),
+        None if gpu.name.parse::<u32>().is_ok() => gpu.name.to_string(),
+        None => {
+            let mut offered = offer.sets.get(&Resource::Gpu).into_iter().flatten();
+            offered
+                .position(|member| member.name == gpu.name)
+                .map_or(gpu.name.to_string(), |at| at.to_string())
+        }
+    };
+    Vec::from_iter(gpus.into_iter().map(index)).join(",")
+}
+
+/// A launch's own value stays only if it names the same GPUs by number, for programs that refuse UUIDs.
+pub fn set_variables(env: &mut BTreeMap<String, String>, gpus: &[AssignedGpu], offer: &Offer) {
+    let (amd, nvidia): (Vec<_>, Vec<_>) =
+        gpus.iter().partition(|gpu| gpu.labels.named("vendor") == Some("amd"));
+    let mut show = |variable: &str, gpus: &[&AssignedGpu]| {
+        let indices = indices(gpus.iter().copied(), offer);
+        if env.get(variable) != Some(&indices) {
+            let uuids: Option<Vec<String>> = gpus.iter().map(|gpu| uuid(gpu)).collect();
+            env.insert(variable.to_owned(), uuids.map_or(indices, |uuids| uuids.join(",")));
+        }
+    };
+    show(CUDA, &nvidia);
+    let mut offered = offer.sets.get(&Resource::Gpu).into_iter().flatten();
+    if !amd.is_empty() || offered.any(|gpu| gpu.labels.named("vendor") == Some("amd")) {
+        show(ROCR, &amd);
+    }
+    if !nvidia.is_empty() {
+        env.insert("CUDA_DEVICE_ORDER".to_owned(), "PCI_BUS_ID".to_owned());
+    } else if !amd.is_empty() {
+        // HIP applies these to what ROCr has left.
+        env.retain(|name, _| name != CUDA && name != HIP);
+    }
+}
+
+/// As the runtimes take it. One partition's would hide the others.
+fn uuid(gpu: &AssignedGpu) -> Option<String> {
+    let is_whole = gpu.labels.named("index").is_none_or(|index| !index.contains(','));
+    let uuid = gpu.uuid.as_ref().filter(|_| is_whole)?;
+    Some(if uuid.starts_with("GPU-") || uuid.starts_with("MIG-") {
+        uuid.clone()
+    } else {
+        format!("GPU-{uuid}")
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use creel_common::resources::{Assignment, Resources};
+    use creel_common::wire::Assigned;
+
+    use super::*;
+
+    /// For a container that holds the GPUs at `granted`, and whose launch sets `own`.
+    fn variables(info: &str, granted: &[usize], own: &[(&str, &str)]) -> String {
+        let (mut offer, mut assignment) = (Offer::default(), Assignment::default());
+        offer.override_with("gpu:{a, b, c}").unwrap();
+        offer.describe_with(&format!("gpu: {{{info}}}")).unwrap();
+        let members = granted.iter().map(|at| offer.sets[&Resource::Gpu][*at].clone());
+        assignment.members.insert(Resource::Gpu, members.collect());
+        let gpus = Assigned::new(Some(&assignment), &Resources::NONE, &offer).gpus;
+        let mut env =
+            own.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
+        set_variables(&mut env, &gpus, &offer);
+        Vec::from_iter(env.iter().map(|(name, value)| format!("{name}={value}"))).join(" ")
+    }
+
+    #[test]
+    fn nvidia_gpus_are_named_by_uuid_or_else_by_number() {
+        let (info, order) = ("a: {uuid: GPU-1}, c: {uuid: GPU-3}", "CUDA_DEVICE_ORDER=PCI_BUS_ID");
+        assert_eq!(variables(info, &[0, 2], &[]), format!("{order} {CUDA}=GPU-1,GPU-3"));
+        assert_eq!(variables(info, &[1, 2], &[]), format!("{order} {CUDA}=1,2"));
+        assert_eq!(variables(info, &[2], &[(CUDA, "2")]), format!("{order} {CUDA}=2"));
+        assert_eq!(variables(info, &[2], &[(CUDA, "0")]), format!("{order} {CUDA}=GPU-3"));
+        assert_eq!(variables(info, &[], &[(CUDA, "0")]), format!("{CUDA}="));
+    }
+
+    #[test]
+    fn amd_gpus_are_filtered_once() {
+        let info = "a: {vendor: amd, uuid: f1}, b: {vendor: amd, uuid: f2, index: '4,5'}";
+        assert_eq!(variables(info, &[0], &[(HIP, "1")]), format!("{ROCR}=GPU-f1"));
+        assert_eq!(variables(info, &[1], &[]), format!("{ROCR}=4,5"));
+        assert_eq!(variables(info, &[], &[]), format!("{CUDA}= {ROCR}="));
+    }
+}
