@@ -124,11 +124,14 @@ fn a_container_gets_its_own_environment_ports_and_discovery() {
         log.lines().map(|line| line.split_once('=').unwrap()).collect();
     assert_eq!(env.remove("DIR"), env.remove("PWD"));
     env.retain(|name, _| {
+        let of_the_machine = ["CREEL_LABEL_NVME", "CREEL_LABEL_RDMA", "ROCR_VISIBLE_DEVICES"];
         !["PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "TZ", "JAVA_HOME"].contains(name)
+            && !of_the_machine.contains(name)
     });
     let expected = json!({
         "CREEL_APP_ID": master.id, "CREEL_CONTAINER_ID": grant["id"], "CREEL_REQUEST_ID": "web", "CREEL_INDEX": "0",
         "CREEL_NODE_NAME": "a", "CREEL_NODE_RACK": "/r7", "CREEL_LABEL_DISK_KIND": "ssd", "WHO": format!("{} web 0 /r7", master.id),
+        "CUDA_VISIBLE_DEVICES": "",
     });
     assert_eq!(json!(env), expected);
 }
