@@ -35,7 +35,7 @@ pub async fn run(args: Args, client: &Client, json: bool) -> Result<()> {
     for key in args
         .remove
         .iter()
-        .filter(|key| before.set.get(key).is_none() && !before.hidden.contains(key))
+        .filter(|key| before.set.get(key).is_none() && !before.hidden.contains(*key))
     {
         let advice = if node.labels.get(key).is_some() {
             "; it is the node's own, which --hide takes away"

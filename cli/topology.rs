@@ -98,7 +98,7 @@ fn threads(cores: usize, cpus: &[u32]) -> String {
 fn size(bytes: u64) -> String {
     match bytes {
         0 => "size unknown".to_owned(),
-        _ if bytes >= 10 << 30 => format!("{}GiB", (bytes + (1 << 29)) >> 30),
+        _ if bytes >= 10 << 30 => format!("{}GiB", bytes.saturating_add(1 << 29) >> 30),
         _ if bytes >= 10 << 20 || bytes.is_multiple_of(1 << 20) => {
             Resource::Memory.show(bytes >> 20)
         }
@@ -111,8 +111,9 @@ fn numa_node(topology: &Topology, node: &NumaNode) -> Branch {
         .core_list
         .iter()
         .filter(|core| core.cpus.iter().any(|cpu| node.cpus.contains(cpu)));
+    let kind = node.kind.as_ref().map(|kind| format!(" of {kind}")).unwrap_or_default();
     let title = format!(
-        "NUMA node {}: {}, {}",
+        "NUMA node {}: {}{kind}, {}",
         node.os_index,
         size(node.memory_bytes),
         threads(cores.count(), &node.cpus)
@@ -144,7 +145,8 @@ fn devices(topology: &Topology, is_here: impl Fn(&[u32]) -> bool) -> Vec<Branch>
 
 fn gpu(topology: &Topology, gpu: &Gpu) -> Branch {
     let name = gpu.name.clone().unwrap_or_else(|| format!("{} {}", gpu.vendor, gpu.pci_id));
-    let facts = [Some(name), gpu.memory_mib.map(|mib| size(mib << 20)), gpu.uuid.clone()];
+    let facts =
+        [Some(name), gpu.memory_mib.map(|mib| size(mib.saturating_mul(1 << 20))), gpu.uuid.clone()];
     let mut peers: BTreeMap<_, Vec<&str>> = BTreeMap::new();
     for link in &topology.gpu_links {
         for (_, far) in [(&link.a, &link.b), (&link.b, &link.a)]

@@ -13,7 +13,10 @@ pub fn parse_json<T: DeserializeOwned>(body: &[u8]) -> Result<T, Problem> {
     };
     // serde would fill a struct from an array, by position.
     if !body.trim_ascii_start().starts_with(b"{") {
-        return Err(Problem::new(Code::MalformedJson, "this must be a JSON object"));
+        return Err(Problem::new(
+            Code::MalformedJson,
+            "this must be a JSON object, with nothing before its `{`, not even a comment",
+        ));
     }
     // Tracking the path slows parsing, so it is done only to explain a failure.
     serde_json::from_slice(body).map_err(|error| {

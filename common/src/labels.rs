@@ -1,5 +1,6 @@
 //! Labels: the `key=value` pairs that describe a node or a device.
 
+use std::borrow::Borrow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::str::FromStr;
@@ -24,6 +25,12 @@ impl FromStr for LabelKey {
     fn from_str(text: &str) -> Result<Self, ParseError> {
         check_word("a label key", text, 128, "/._-")?;
         Ok(Self(fold_case(text).into()))
+    }
+}
+
+impl Borrow<str> for LabelKey {
+    fn borrow(&self) -> &str {
+        &self.0
     }
 }
 
@@ -113,7 +120,7 @@ impl Labels {
 
     /// Like `get`, for a key that the code itself names, in lower case.
     pub fn named(&self, key: &str) -> Option<&str> {
-        self.get(&LabelKey(key.into()))
+        self.0.get(key).map(|label| label.value.as_str())
     }
 
     /// Refuses more than a node or a device may have, which laying sets over each other can give.

@@ -1,6 +1,6 @@
 //! A node's hardware, as hwloc reports it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -38,6 +38,16 @@ pub struct Topology {
 }
 
 impl Topology {
+    /// The hardware threads that the node may use.
+    pub fn cpus(&self) -> BTreeSet<u32> {
+        let lists = self
+            .numa_nodes
+            .iter()
+            .map(|node| &node.cpus)
+            .chain(self.core_list.iter().map(|core| &core.cpus));
+        lists.flatten().copied().collect()
+    }
+
     /// The hardware threads nearest to any of these NUMA nodes.
     pub fn cpus_near(&self, numa_nodes: &[u32]) -> impl Iterator<Item = u32> {
         let near = self.numa_nodes.iter().filter(|node| numa_nodes.contains(&node.os_index));
@@ -52,6 +62,9 @@ pub struct NumaNode {
     pub os_index: u32,
     /// Zero where the size is unknown.
     pub memory_bytes: u64,
+    /// Where it is not plain memory, hwloc's name for it, such as `HBM` or `GPUMemory`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kind: Option<String>,
     pub cpus: Vec<u32>,
 }
 
@@ -151,6 +164,13 @@ pub struct Device {
     pub model: Option<String>,
     pub bus_id: Option<String>,
     pub numa_nodes: Vec<u32>,
+}
+
+impl NumaNode {
+    /// Whether containers may use its memory. One with no CPUs may be a GPU's, though it does not say so.
+    pub fn is_ram(&self) -> bool {
+        !self.cpus.is_empty() && self.kind.as_deref() != Some("GPUMemory")
+    }
 }
 
 impl Gpu {

@@ -78,6 +78,18 @@ fn number(text: &str) -> Option<f64> {
     })
 }
 
+/// Hosts and racks are compared as they are everywhere else.
+fn is_same(key: &Key, a: &str, b: &str) -> bool {
+    let is_short_for = |short: &str, long: &str| {
+        long.split('.').next().is_some_and(|stem| stem.eq_ignore_ascii_case(short))
+    };
+    match key.whole.as_str() {
+        "name" => a.eq_ignore_ascii_case(b) || is_short_for(a, b) || is_short_for(b, a),
+        "rack" => a.trim_start_matches('/') == b.trim_start_matches('/'),
+        _ => a == b,
+    }
+}
+
 impl Expression {
     fn holds<'a>(&self, keys: &[Key], values: &impl Values<'a>) -> bool {
         match self {
@@ -86,7 +98,7 @@ impl Expression {
             }
             Self::In(key, literals) => values(&keys[*key]).is_some_and(|value| {
                 literals.iter().any(|literal| {
-                    literal.text == value
+                    is_same(&keys[*key], &literal.text, &value)
                         || literal.number.is_some_and(|wanted| number(&value) == Some(wanted))
                 })
             }),

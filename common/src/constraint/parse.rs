@@ -99,7 +99,7 @@ impl Parser<'_> {
             if self.scanner.eat(sign) {
                 let start = self.scanner;
                 let bound = number(&self.literal()?.text)
-                    .ok_or_else(|| start.expected(&format!("a number after `{sign}`")))?;
+                    .ok_or_else(|| start.expected(&format!("a number after `{sign}` (only memory takes a unit; cpu.frequency is in GHz)")))?;
                 return Ok(Expression::Compare(key, orders, bound));
             }
         }

@@ -65,6 +65,11 @@ impl Offer {
             read_block(&mut scanner, |scanner| {
                 let (start, target, mut pairs) = (*scanner, Target::read(scanner)?, Vec::new());
                 scanner.expect(":")?;
+                if !scanner.rest().starts_with('{') {
+                    return Err(start.error(
+                        "labels go under a member, a range or `*`, as in cpu: {*: {frequency: 4}}",
+                    ));
+                }
                 read_pairs(scanner, "", 0, &mut pairs)?;
                 entries.push((
                     start,

@@ -128,6 +128,15 @@ impl Offer {
             if names.len() < members.len() || members.len() > MAX_PARTS {
                 refuse!("the members of {resource} must differ, {MAX_PARTS} at most");
             }
+            let mut bus_ids = BTreeSet::new();
+            let mut devices =
+                members.iter().map(|member| &member.labels).filter_map(|it| it.named("bus_id"));
+            if let Some(bus_id) = devices.find(|bus_id| !bus_ids.insert(*bus_id)) {
+                refuse!("two members of {resource} are names for the device {bus_id}");
+            }
+            if self.labels.get(resource).is_some_and(|whole| whole.named("bus_id").is_some()) {
+                refuse!("a bus_id belongs to one member of {resource}, not to all");
+            }
             names
                 .into_iter()
                 .try_for_each(|name| check_word("a member's name", name, 128, "/._:-"))?;

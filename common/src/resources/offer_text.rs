@@ -76,11 +76,6 @@ impl Offer {
             Supply::Members(names) => {
                 let members =
                     Vec::from_iter(names.iter().map(|name| keep_detected(name, &detected)));
-                let mut bus_ids = BTreeSet::new();
-                let mut devices = members.iter().filter_map(|member| member.labels.named("bus_id"));
-                if let Some(bus_id) = devices.find(|bus_id| !bus_ids.insert(*bus_id)) {
-                    refuse!("two members of {resource} are names for the device {bus_id}");
-                }
                 self.sets.insert(resource, members);
             }
         }

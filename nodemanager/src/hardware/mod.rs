@@ -99,6 +99,7 @@ fn numa_node(object: &TopologyObject) -> NumaNode {
     NumaNode {
         os_index: object.os_index().unwrap_or(0) as u32,
         memory_bytes: memory.map_or(0, u64::from),
+        kind: object.subtype().map(text),
         cpus: cpus(object),
     }
 }

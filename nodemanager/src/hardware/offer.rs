@@ -1,20 +1,18 @@
 //! Turns a topology into labels and labelled resources.
 
-use std::collections::BTreeSet;
-
 use anyhow::Result;
 use creel_common::labels::Labels;
 use creel_common::resources::{LabelledRange, Member, Offer, Resource};
 use creel_common::topology::{CpuKind, Gpu, Topology, number_list, runs};
 
-/// Every hardware thread and GPU, and the memory near CPUs. A NUMA node with none may be a GPU's memory.
+/// Every hardware thread and GPU, and the memory that is not a GPU's.
 pub fn offer_of(topology: &Topology) -> Result<Offer> {
-    let near_cpus = topology.numa_nodes.iter().filter(|node| !node.cpus.is_empty());
-    let memory = near_cpus.map(|node| node.memory_bytes).sum::<u64>();
-    let mut offer = Offer::machine(topology.pus.into(), memory >> 20);
+    let ram = topology.numa_nodes.iter().filter(|node| node.is_ram());
+    let memory = ram.map(|node| node.memory_bytes >> 10).sum::<u64>();
+    let mut offer = Offer::machine(topology.pus.into(), memory >> 10);
 
     // A kind also lists the threads that this node may not use.
-    let usable = BTreeSet::from_iter(topology.numa_nodes.iter().flat_map(|node| &node.cpus));
+    let usable = topology.cpus();
     let mut kinds = topology.cpu_kinds.clone();
     kinds.retain_mut(|kind| {
         kind.cpus.retain(|cpu| usable.contains(cpu));

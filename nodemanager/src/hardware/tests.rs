@@ -20,7 +20,7 @@ fn reads_packages_numa_nodes_cores_and_threads() {
     );
     assert_eq!(
         topology.numa_nodes[1],
-        NumaNode { os_index: 1, memory_bytes: 1 << 30, cpus: vec![6, 7, 8, 9, 10, 11] }
+        NumaNode { os_index: 1, memory_bytes: 1 << 30, kind: None, cpus: vec![6, 7, 8, 9, 10, 11] }
     );
     assert_eq!(topology.core_list[6], Core { package: 1, cpus: vec![12, 13] });
     assert_eq!(
@@ -66,4 +66,14 @@ fn amd_gpus_are_numbered_as_their_driver_does_and_a_uuid_must_tell_them_apart() 
     assert_eq!(labels([("a1", &["rsmi1"]), ("00", &["rsmi0"])]), ["1 a1", "0 -"]);
     assert_eq!(labels([("a1", &["renderD129"]), ("a1", &["renderD128"])]), ["1 -", "0 -"]);
     assert_eq!(labels([("", &["rsmi0", "rsmi1"]), ("", &["rsmi2", "rsmi3"])]), ["0,1 -", "2,3 -"]);
+}
+
+#[test]
+fn a_gpus_memory_is_not_offered_though_it_hangs_from_a_package() {
+    let xml = export("package:1 [numa(memory=1073741824)] [numa(memory=8589934592)] core:2 pu:1");
+    let xml = xml.replace(
+        "\"NUMANode\" os_index=\"1\"",
+        "\"NUMANode\" os_index=\"1\" subtype=\"GPUMemory\"",
+    );
+    assert_eq!(offer_of(&from_xml(&xml).unwrap()).unwrap().capacity().get(&Resource::Memory), 1024);
 }

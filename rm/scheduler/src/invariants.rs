@@ -86,7 +86,9 @@ impl Scheduler {
             expect!(
                 problems,
                 *ledger.free()
-                    == ledger.capacity().minus(&held.amounts.plus(&node.reserved_before(None))),
+                    == ledger
+                        .capacity()
+                        .minus(&held.amounts.plus(&node.reserved_before(None).amounts)),
                 "node {name} miscounts what is free"
             );
             expect!(
@@ -185,15 +187,15 @@ impl Scheduler {
             let waits = self.apps.contains_key(&holder.app)
                 && self.requests[holder.app][holder.request].waiting.is_some();
             expect!(problems, waits, "{} holds room for a request that does not wait", holder.app);
-            for ((node, key), count) in held.claims.iter().filter(|_| waits) {
-                recount
-                    .entry((*node, holder))
-                    .or_default()
-                    .add_times(&self.requests[holder.app][*key].request.terms.resources, *count);
+            for ((node, key), seats) in held.claims.iter().filter(|_| waits) {
+                recount.entry((*node, holder)).or_default().add_times(
+                    &self.requests[holder.app][*key].request.terms.resources,
+                    seats.len() as u64,
+                );
             }
         }
         let claims = self.nodes.iter().flat_map(|node| {
-            node.claims.iter().map(|claim| ((node.key, claim.holder), claim.amounts.clone()))
+            node.claims.iter().map(|claim| ((node.key, claim.holder), claim.room.amounts.clone()))
         });
         expect!(
             problems,

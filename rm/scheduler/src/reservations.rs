@@ -4,9 +4,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use creel_common::ids::AppId;
-use creel_common::resources::Resources;
+use creel_common::resources::{Assignment, Resources};
 use creel_common::sharing::Partition;
 use creel_common::time::Timestamp;
 
@@ -26,8 +27,8 @@ impl Holder {
     }
 }
 
-/// How many containers of each request have their room on each node.
-pub type Claims = BTreeMap<(NodeKey, RequestKey), u64>;
+/// The containers of each request that have their room on each node, with the parts that they would get.
+pub type Claims = BTreeMap<(NodeKey, RequestKey), Vec<Option<Arc<Assignment>>>>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {

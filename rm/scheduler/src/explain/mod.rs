@@ -172,7 +172,7 @@ impl Scheduler {
             "{} has room for {}, but holds {} for {}, {why}",
             node.name(),
             placer.waiting.shape.resources,
-            claim.amounts,
+            claim.room.amounts,
             claim.holder.app
         );
         let cause = Cause::new(WaitReason::Reserved, detail);

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 
 use creel_common::lifecycle::{NodeCause, WaitReason, Warning};
 use creel_common::names::HostName;
-use creel_common::resource_request::{LocalityLevel, Wishes};
+use creel_common::resource_request::{Alignment, LocalityLevel, Wishes};
 use creel_common::resources::{Resource, Resources};
 use creel_common::sharing::Partition;
 use creel_common::text::{nearest, quoted};
 use creel_common::time::Timestamp;
 
 use super::{Cause, Census, NO_NODES, SHOWN, listed};
-use crate::nodes::{Node, Nodes, Resolution};
+use crate::nodes::{Node, Nodes, Reserved, Resolution};
 use crate::placement::{Placer, Stage};
 use crate::requests::Shape;
 use crate::reservations::Holder;
@@ -210,10 +210,24 @@ impl Placer<'_> {
             }
         }
         let size = &shape.resources;
+        let binding = [
+            ("constraint", shape.wishes.constraint.is_some()),
+            ("exclusive_cpus", shape.wishes.exclusive_cpus),
+            ("numa", shape.wishes.numa == Some(Alignment::Require)),
+            ("gpu_link", shape.wishes.gpu_link == Some(Alignment::Require)),
+        ];
+        let binding = Vec::from_iter(
+            binding.into_iter().filter_map(|(field, is_set)| is_set.then_some(field)),
+        );
+        let particular = if binding.is_empty() {
+            String::new()
+        } else {
+            format!(" that meets its {}", binding.join(" and "))
+        };
         match (self.reach(now).widens_at, self.final_level()) {
             (Some(time), _) => {
                 let detail = format!(
-                    "there is no room for {size} at or near {}; it widens in {}",
+                    "there is no room for {size}{particular} at or near {}; it widens in {}",
                     self.places(),
                     super::whole_seconds(time, now)
                 );
@@ -233,24 +247,20 @@ impl Placer<'_> {
                         .collect::<Vec<_>>()
                         .join(", ")
                 };
-                let particular = if shape.wishes.are_binding() {
-                    ", on the cores and devices that it requires"
-                } else {
-                    ""
-                };
                 let free = all(self.nodes.free_for(&shape.partition));
-                Cause::new(
+                let cause = Cause::new(
                     WaitReason::Busy,
                     format!(
                         "no node that it may use has {size} free{particular}; all nodes{} together have {free} free",
                         self.in_partition()
                     ),
-                )
+                );
+                Cause { setting: binding.first().map(ToString::to_string), ..cause }
             }
             (None, _) => {
                 let value = if terms.relax_locality { "rack" } else { "false" };
                 let detail = format!(
-                    "there is no room for {size} on {}, and {} is {value}",
+                    "there is no room for {size}{particular} on {}, and {} is {value}",
                     self.places(),
                     self.locality_setting()
                 );
@@ -294,7 +304,7 @@ impl Placer<'_> {
                 {
                     NodeCause::Busy
                 }
-                () if !node.ledger.has_room_beside(const { &Resources::NONE }, shape) => {
+                () if !node.ledger.has_room_beside(&Reserved::default(), shape) => {
                     NodeCause::Fragmented
                 }
                 () if !node.ledger.has_room_beside(&node.reserved_before(holder), shape) => {

@@ -29,6 +29,16 @@ struct Room<'a> {
 impl Chooser<'_> {
     /// `home` is the domains of its GPUs, if it has any.
     pub(super) fn cpus(&self, home: &[usize], selection: &Selection<'_>) -> Option<Cpus> {
+        // A shared container gets what it prefers only by being confined to it.
+        let favourites =
+            selection.best_only(&Resource::Cpu).filter(|_| !self.wishes.exclusive_cpus);
+        let confined = favourites.and_then(|favourites| self.cpus_among(home, &favourites));
+        confined
+            .filter(|cpus| !cpus.spills || self.wishes.numa(self.size) == Alignment::Ignore)
+            .or_else(|| self.cpus_among(home, selection))
+    }
+
+    fn cpus_among(&self, home: &[usize], selection: &Selection<'_>) -> Option<Cpus> {
         let (is_exclusive, is_bound) =
             (self.wishes.exclusive_cpus, self.wishes.numa(self.size) != Alignment::Ignore);
         let is_choosy = !selection.has_all(&Resource::Cpu);
@@ -99,8 +109,11 @@ impl Chooser<'_> {
             let held = self.held.in_domain(domain.numa_node);
             let threads =
                 || domain.cores.iter().flat_map(|core| self.free_threads(core, selection));
-            let most =
-                if is_exclusive || is_choosy { threads().count() as u64 * UNIT } else { u64::MAX };
+            let most = if is_exclusive || is_choosy {
+                threads().map(|thread| UNIT - self.load_of(thread)).sum()
+            } else {
+                u64::MAX
+            };
             let room = Room {
                 domain,
                 cpu: domain.cpu.saturating_sub(held.0).min(most),
@@ -131,8 +144,14 @@ impl Chooser<'_> {
 
     fn free_threads(&self, core: &Core, selection: &Selection<'_>) -> impl Iterator<Item = Thread> {
         core.threads.iter().copied().filter(|thread| {
-            !self.held.has_thread(thread.number) && selection.has(&Resource::Cpu, thread.part)
+            let is_taken = self.held.has_thread(thread.number)
+                || self.wishes.exclusive_cpus && self.load_of(*thread) > 0;
+            !is_taken && selection.has(&Resource::Cpu, thread.part)
         })
+    }
+
+    fn load_of(&self, thread: Thread) -> u64 {
+        self.thread_loads.get(&thread.number).copied().unwrap_or(0)
     }
 
     fn scores_of_thread(&self, thread: Thread, selection: &Selection<'_>) -> Scores {

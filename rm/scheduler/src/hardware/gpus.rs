@@ -3,14 +3,14 @@
 //! A set is grown from each GPU in turn, so no subsets are enumerated.
 
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use creel_common::resource_request::Alignment;
 use creel_common::resources::{Resource, UNIT};
 
 use super::Chooser;
 use super::machine::Link;
-use super::selection::Selection;
+use super::selection::{Scores, Selection};
 use crate::nodes::Held;
 
 #[derive(Debug, Default)]
@@ -24,53 +24,71 @@ pub(super) struct Gpus {
     pub is_scattered: bool,
 }
 
+/// A GPU that may join a growing set, and how it stands to the members.
+struct Candidate {
+    at: usize,
+    weakest: Option<Link>,
+    strongest: Option<Link>,
+    is_local: bool,
+}
+
 impl Chooser<'_> {
     pub(super) fn gpus(&self, selection: &Selection<'_>) -> Option<Gpus> {
         if self.size.get(&Resource::Gpu) == 0 {
             return Some(Gpus::default());
         }
-        let mut gpus = self.best_gpus(selection)?;
-        if gpus.home.len() > 1
-            && gpus.members.len() > 1
-            && self.wishes.numa(self.size) != Alignment::Ignore
+        let gpus = self.best_gpus(selection, None)?;
+        if gpus.home.len() < 2
+            || gpus.members.len() < 2
+            || self.wishes.numa(self.size) == Alignment::Ignore
         {
-            let if_empty = Chooser { held: &Held::default(), ..*self }.best_gpus(selection);
-            gpus.is_scattered = if_empty.is_some_and(|best| best.home.len() < gpus.home.len());
+            return Some(gpus);
         }
-        Some(gpus)
+        let empty = Chooser { held: &Held::default(), thread_loads: &BTreeMap::new(), ..*self };
+        let fewest = empty.best_gpus(selection, None).map_or(usize::MAX, |best| best.home.len());
+        let is_required = gpus.home.len() > fewest && self.wishes.numa == Some(Alignment::Require);
+        let gpus = if is_required { self.best_gpus(selection, Some(fewest))? } else { gpus };
+        Some(Gpus { is_scattered: gpus.home.len() > fewest, ..gpus })
     }
 
-    fn best_gpus(&self, selection: &Selection<'_>) -> Option<Gpus> {
+    /// Sets that are on more than `most_domains` come last.
+    fn best_gpus(&self, selection: &Selection<'_>, most_domains: Option<usize>) -> Option<Gpus> {
         let (open, amount) =
             (self.open_members(&Resource::Gpu, selection), self.size.get(&Resource::Gpu));
         let first = open.get(..amount.div_ceil(UNIT) as usize)?;
         if self.machine.gpu_homes.is_empty() {
             return Some(Gpus { members: first.to_vec(), ..Gpus::default() });
         }
+        if first.len() == open.len() {
+            return Some(self.describe(open));
+        }
         let (numa, gpu_link) = (self.wishes.numa(self.size), self.wishes.gpu_link(self.size));
-        let mut seen = BTreeSet::new();
+        let scores = Vec::from_iter(
+            (0..self.machine.gpu_homes.len())
+                .map(|at| selection.scores_of_part(&Resource::Gpu, at)),
+        );
+        let (mut seen, mut spilling) = (BTreeSet::new(), BTreeMap::new());
         let grown = open.iter().flat_map(|seed| {
             [true, false]
-                .map(|links_first| self.grow(*seed, first.len(), &open, links_first, selection))
+                .map(|links_first| self.grow(*seed, first.len(), &open, links_first, &scores))
         });
         grown
             .filter(|members| seen.insert(members.clone()))
             .map(|members| self.describe(members))
             .min_by_key(|gpus| {
                 let spills = numa != Alignment::Ignore
-                    && self.cpus(&gpus.home, selection).is_none_or(|cpus| cpus.spills);
+                    && *spilling.entry(gpus.home.clone()).or_insert_with(|| {
+                        self.cpus(&gpus.home, selection).is_none_or(|cpus| cpus.spills)
+                    });
                 let domains = if numa == Alignment::Ignore { 0 } else { gpus.home.len() };
                 let strength =
                     gpus.link.filter(|_| gpu_link != Alignment::Ignore).map(|link| link.strength);
                 let breaks = (
                     gpu_link == Alignment::Require && strength.is_none(),
-                    numa == Alignment::Require && spills,
+                    numa == Alignment::Require && spills
+                        || most_domains.is_some_and(|most| domains > most),
                 );
-                let scores = gpus
-                    .members
-                    .iter()
-                    .map(|at| selection.scores_of_part(&Resource::Gpu, *at))
-                    .min();
+                let scores = gpus.members.iter().map(|at| &scores[*at]).min();
                 // Taking from where least is left keeps larger groups whole.
                 let left_nearby = open
                     .iter()
@@ -96,51 +114,72 @@ impl Chooser<'_> {
         count: usize,
         open: &[usize],
         links_first: bool,
-        selection: &Selection<'_>,
+        scores: &[Scores],
     ) -> Vec<usize> {
+        let others = open.iter().filter(|at| **at != seed);
+        let mut candidates = Vec::from_iter(others.map(|at| {
+            let link = self.machine.link(seed, *at);
+            Candidate {
+                at: *at,
+                weakest: link,
+                strongest: link,
+                is_local: self.share_a_domain(seed, *at),
+            }
+        }));
         let mut members = vec![seed];
         while members.len() < count {
-            let next =
-                open.iter().copied().filter(|at| !members.contains(at)).min_by_key(|other| {
-                    let links = || members.iter().map(|at| self.machine.link(*at, *other));
-                    let is_local = members.iter().any(|at| self.share_a_domain(*at, *other));
-                    Reverse((
-                        !links_first && is_local,
-                        links().max().flatten().is_some(),
-                        selection.scores_of_part(&Resource::Gpu, *other),
-                        links().min(),
-                        links().max(),
-                        is_local,
-                    ))
-                });
-            members.extend(next);
+            let merit = |it: &Candidate| {
+                (
+                    !links_first && it.is_local,
+                    it.strongest.is_some(),
+                    &scores[it.at],
+                    it.weakest,
+                    it.strongest,
+                    it.is_local,
+                )
+            };
+            let Some(best) =
+                (0..candidates.len()).min_by_key(|at| Reverse(merit(&candidates[*at])))
+            else {
+                break;
+            };
+            let joined = candidates.remove(best).at;
+            members.push(joined);
+            for other in &mut candidates {
+                let link = self.machine.link(joined, other.at);
+                (other.weakest, other.strongest) =
+                    (other.weakest.min(link), other.strongest.max(link));
+                other.is_local = other.is_local || self.share_a_domain(joined, other.at);
+            }
         }
         members.sort_unstable();
         members
     }
 
-    fn describe(&self, members: Vec<usize>) -> Gpus {
+    fn describe(&self, mut members: Vec<usize>) -> Gpus {
+        members.sort_unstable();
         let home: BTreeSet<usize> =
             members.iter().flat_map(|at| &self.machine.gpu_homes[*at]).copied().collect();
         let pairs = members
             .iter()
             .enumerate()
             .flat_map(|(at, a)| members[at + 1..].iter().map(|b| self.machine.link(*a, *b)));
-        let mut reached = Vec::from_iter(members.first().copied());
-        while let Some(next) = members.iter().find(|at| {
-            !reached.contains(at)
-                && reached.iter().any(|other| self.machine.link(**at, *other).is_some())
-        }) {
-            reached.push(*next);
-        }
         // Those joined only through each other count as linked, and rank below any that are joined directly.
-        let indirect = || pairs.clone().flatten().min().map(|link| Link { strength: 1, ..link });
+        let indirect = || pairs.clone().flatten().min().filter(|_| self.are_joined(&members));
         let link = pairs
             .clone()
             .min()
             .flatten()
-            .or_else(indirect)
-            .filter(|_| reached.len() == members.len());
+            .or_else(|| indirect().map(|link| Link { strength: 1, ..link }));
         Gpus { home: home.into_iter().collect(), link, is_scattered: false, members }
+    }
+
+    fn are_joined(&self, members: &[usize]) -> bool {
+        let mut unreached = members.to_vec();
+        let mut reached = Vec::from_iter(unreached.pop());
+        while let Some(from) = reached.pop() {
+            reached.extend(unreached.extract_if(.., |to| self.machine.link(from, *to).is_some()));
+        }
+        unreached.is_empty()
     }
 }

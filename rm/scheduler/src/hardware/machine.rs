@@ -1,6 +1,7 @@
 //! A node's description, laid out for choosing: labelled parts, NUMA domains, cores and GPU links.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
 use creel_common::labels::Labels;
@@ -57,15 +58,14 @@ pub struct Machine {
     pub threads: usize,
     /// For each GPU, the domains that it is near. Empty, like `links`, if no GPU is in the topology.
     pub gpu_homes: Vec<Vec<usize>>,
-    /// By the two GPUs' places, the lower first.
-    pub links: BTreeMap<(usize, usize), Link>,
+    /// By the two GPUs' places.
+    links: Vec<Vec<Option<Link>>>,
 }
 
 impl Machine {
     pub fn new(description: Arc<NodeDescription>) -> Self {
         let (offer, topology) = (&description.offer, &description.topology);
-        let threads: BTreeSet<u32> =
-            topology.numa_nodes.iter().flat_map(|node| &node.cpus).copied().collect();
+        let threads = topology.cpus();
         let mut parts = BTreeMap::new();
         for resource in
             offer.labels.keys().chain(offer.range_labels.keys()).chain(offer.sets.keys())
@@ -101,7 +101,7 @@ impl Machine {
             domains,
             threads: threads.len(),
             gpu_homes: Vec::new(),
-            links: BTreeMap::new(),
+            links: Vec::new(),
             description,
         };
         machine.locate_gpus();
@@ -129,7 +129,8 @@ impl Machine {
             if home.len() == self.domains.len() { Vec::new() } else { home }
         };
         self.gpu_homes = bus_ids.iter().map(home).collect();
-        for link in &topology.gpu_links {
+        self.links = vec![vec![None; bus_ids.len()]; bus_ids.len()];
+        for link in topology.gpu_links.iter().filter(|link| link.kind != LinkKind::Unknown) {
             let [Some(a), Some(b)] = [&link.a, &link.b]
                 .map(|end| bus_ids.iter().position(|bus_id| *bus_id == Some(end)))
             else {
@@ -141,16 +142,15 @@ impl Machine {
             } else {
                 link.bandwidth_mb_s.min(u32::MAX.into()) * 4 + 4
             };
-            let known = self
-                .links
-                .entry((a.min(b), a.max(b)))
-                .or_insert(Link { strength: 0, kind: link.kind });
-            *known = Link { strength: known.strength + strength, kind: known.kind.max(link.kind) };
+            let known = self.links[a][b].unwrap_or(Link { strength: 0, kind: link.kind });
+            let both =
+                Link { strength: known.strength + strength, kind: known.kind.max(link.kind) };
+            (self.links[a][b], self.links[b][a]) = (Some(both), Some(both));
         }
     }
 
     pub fn link(&self, a: usize, b: usize) -> Option<Link> {
-        self.links.get(&(a.min(b), a.max(b))).copied()
+        self.links[a][b]
     }
 }
 
@@ -200,11 +200,21 @@ fn domains(topology: &Topology, capacity: &Resources, cpu_parts: &[Part]) -> Vec
             })
             .unwrap_or(0)
     };
-    let (mut seen, mut domains) = (BTreeSet::new(), Vec::new());
-    for node in &topology.numa_nodes {
-        // Two kinds of memory can be near the same threads, which then belong to the first.
+    let (mut seen, mut domains) = (BTreeMap::new(), Vec::<Domain>::new());
+    let ram = || topology.numa_nodes.iter().filter(|node| node.is_ram());
+    // Threads with no memory of their own use another node's.
+    let mut homeless = &topology.cpus() - &ram().flat_map(|node| &node.cpus).copied().collect();
+    for node in ram() {
+        // Two kinds of memory can be near the same threads, and are then one domain.
+        if let Some(at) = node.cpus.iter().map(|cpu| seen.get(cpu).copied()).min().flatten() {
+            let domain: &mut Domain = &mut domains[at];
+            domain.memory = domain.memory.saturating_add(node.memory_bytes >> 20);
+            continue;
+        }
         let mut cores: BTreeMap<Result<usize, u32>, Core> = BTreeMap::new();
-        for number in node.cpus.iter().copied().filter(|number| seen.insert(*number)) {
+        for number in node.cpus.iter().copied().chain(std::mem::take(&mut homeless)) {
+            let Entry::Vacant(unseen) = seen.entry(number) else { continue };
+            unseen.insert(domains.len());
             let core = Core {
                 threads: Vec::new(),
                 efficiency: efficiencies.get(&number).copied().unwrap_or(0),
@@ -216,12 +226,12 @@ fn domains(topology: &Topology, capacity: &Resources, cpu_parts: &[Part]) -> Vec
                 .push(Thread { number, part: part_of(number) });
         }
         let cpu = cores.values().map(|core| core.threads.len() as u64 * UNIT).sum();
-        domains.extend((cpu > 0).then(|| Domain {
+        domains.push(Domain {
             numa_node: node.os_index,
             cpu,
             memory: node.memory_bytes >> 20,
             cores: cores.into_values().collect(),
-        }));
+        });
     }
     // Whatever is offered beyond what is there is spread over them by their threads.
     let (cpu, memory) = domains.iter().fold((0, 0_u64), |(cpu, memory), domain| {

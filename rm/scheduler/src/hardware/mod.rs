@@ -35,6 +35,8 @@ pub struct Fit {
 pub struct Chooser<'a> {
     pub machine: &'a Machine,
     pub held: &'a Held,
+    /// As `held` gives them.
+    pub thread_loads: &'a BTreeMap<u32, u64>,
     /// The number of each range that was given out last.
     pub last_numbers: &'a BTreeMap<Resource, u32>,
     pub size: &'a Resources,

@@ -12,7 +12,7 @@ use creel_common::resources::Resource;
 use super::Machine;
 
 /// A constraint that would have to be tried on more combinations of parts than this matches nothing.
-const MOST_COMBINATIONS: usize = 4096;
+const MOST_COMBINATIONS: usize = 512;
 
 /// One for each item of `prefer`. Higher is better, and `None` is not met.
 pub type Scores = Vec<Option<i64>>;
@@ -39,8 +39,8 @@ impl Machine {
                 "rack" => Some(node.rack.as_str().into()),
                 "address" => Some(node.address.as_str().into()),
                 name => {
-                    let (resource, amount) =
-                        self.capacity.iter().find(|(resource, _)| resource.name() == name)?;
+                    let resource: Resource = name.parse().ok()?;
+                    let amount = Some(self.capacity.get(&resource)).filter(|amount| *amount > 0)?;
                     Some((amount as f64 / resource.scale() as f64).to_string().into())
                 }
             }
@@ -136,7 +136,7 @@ fn combinations(lists: &[Vec<usize>]) -> Option<impl Iterator<Item = Vec<usize>>
     }))
 }
 
-impl Selection<'_> {
+impl<'a> Selection<'a> {
     pub fn has(&self, resource: &Resource, part: usize) -> bool {
         self.selected.get(resource).is_none_or(|selected| selected[part])
     }
@@ -169,6 +169,17 @@ impl Selection<'_> {
         parts
     }
 
+    /// The same with only the best parts of `resource`, if some are worse.
+    pub fn best_only(&self, resource: &'a Resource) -> Option<Self> {
+        let score = |at| self.scores_of_part(resource, at);
+        let best = self.parts(resource).take_while(|_| !self.prefer.is_empty()).map(score).max()?;
+        self.parts(resource).find(|at| score(*at) != best)?;
+        let is_best = |at| self.has(resource, at) && score(at) == best;
+        let mut selected = self.selected.clone();
+        selected.insert(resource, (0..self.machine.parts[resource].len()).map(is_best).collect());
+        Some(Self { selected, ..*self })
+    }
+
     pub fn scores_of_part(&self, resource: &Resource, part: usize) -> Scores {
         self.prefer
             .iter()
@@ -177,7 +188,7 @@ impl Selection<'_> {
     }
 
     /// An item is judged by the worst part taken of the first resource that it reads or, if none
-    /// is taken, by the best that is selected.
+    /// is taken, by the best that is selected. One that is not pinned takes every CPU.
     pub fn scores_of(&self, picks: &BTreeMap<Resource, Vec<usize>>) -> Scores {
         let score = |preference: &Preference| {
             let Some(resource) = self.machine.read_by(preference.keys()).first().copied() else {
@@ -187,7 +198,10 @@ impl Selection<'_> {
             picks
                 .get(resource)
                 .and_then(|picks| picks.iter().copied().map(of).min())
-                .or_else(|| self.parts(resource).map(of).max())
+                .or_else(|| {
+                    let all = self.parts(resource).map(of);
+                    if *resource == Resource::Cpu { all.min() } else { all.max() }
+                })
                 .flatten()
         };
         self.prefer.iter().map(score).collect()

@@ -1,5 +1,6 @@
 //! What one node offers, and which parts of it are held.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -7,6 +8,7 @@ use creel_common::node::NodeDescription;
 use creel_common::resource_request::Alignment;
 use creel_common::resources::{Assignment, Resource, Resources, UNIT};
 
+use super::Reserved;
 use super::held::{Held, numbers_of};
 use crate::hardware::{Chooser, Fit, Machine};
 use crate::requests::Shape;
@@ -19,7 +21,7 @@ pub struct Ledger {
     /// What is neither held nor reserved.
     free: Resources,
     held: Held,
-    reserved: Resources,
+    reserved: Reserved,
     /// The thousandths that each GPU has free, ascending.
     free_gpus: Vec<u64>,
     last_numbers: BTreeMap<Resource, u32>,
@@ -45,14 +47,14 @@ impl Ledger {
         self.recount(true);
     }
 
-    pub fn set_reserved(&mut self, reserved: Resources) {
+    pub fn set_reserved(&mut self, reserved: Reserved) {
         self.reserved = reserved;
         self.recount(false);
     }
 
     /// Counted afresh, since the offer may have shrunk below what is held.
     fn recount(&mut self, with_gpus: bool) {
-        self.free = self.capacity().minus(&self.held.amounts.plus(&self.reserved));
+        self.free = self.capacity().minus(&self.held.amounts.plus(&self.reserved.amounts));
         if with_gpus {
             let gpus =
                 self.machine.description.offer.sets.get(&Resource::Gpu).into_iter().flatten();
@@ -73,7 +75,7 @@ impl Ledger {
     }
 
     pub fn reserved(&self) -> &Resources {
-        &self.reserved
+        &self.reserved.amounts
     }
 
     pub fn capacity(&self) -> &Resources {
@@ -105,22 +107,32 @@ impl Ledger {
 
     /// Whether `shape` fits now.
     pub fn has_room(&self, shape: &Shape) -> bool {
-        self.free.holds(&shape.resources) && self.has_parts(shape)
+        self.free.holds(&shape.resources) && self.has_parts(&self.reserved, shape)
     }
 
     /// Whether `shape` would fit now if only `reserved` were reserved.
-    pub fn has_room_beside(&self, reserved: &Resources, shape: &Shape) -> bool {
-        self.capacity().minus(&self.held.amounts.plus(reserved)).holds(&shape.resources)
-            && self.has_parts(shape)
+    pub fn has_room_beside(&self, reserved: &Reserved, shape: &Shape) -> bool {
+        self.capacity().minus(&self.held.amounts.plus(&reserved.amounts)).holds(&shape.resources)
+            && self.has_parts(reserved, shape)
+    }
+
+    /// What is held, with the parts that are reserved as if they were too.
+    fn taken_with(&self, reserved: &Reserved) -> Cow<'_, Held> {
+        let mut taken = Cow::Borrowed(&self.held);
+        for (size, parts) in &reserved.parts {
+            taken.to_mut().add(size, Some(parts));
+        }
+        taken
     }
 
     /// Free ranges are never fewer than the amounts say, but free shares and threads may be scattered.
-    fn has_parts(&self, shape: &Shape) -> bool {
+    fn has_parts(&self, reserved: &Reserved, shape: &Shape) -> bool {
+        let taken = self.taken_with(reserved);
         let (size, gpu) = (&shape.resources, shape.resources.get(&Resource::Gpu));
         let has_gpus = self.free_gpus.iter().filter(|free| **free >= gpu.min(UNIT)).count() as u64
             >= gpu.div_ceil(UNIT);
-        let has_thread = self.held.threads() == 0
-            || self.held.threads() < self.machine.threads
+        let has_thread = taken.threads() == 0
+            || taken.threads() < self.machine.threads
             || size.get(&Resource::Cpu) == 0;
         let has_other_sets = self
             .machine
@@ -132,7 +144,8 @@ impl Ledger {
         self.divides(size)
             && has_gpus
             && has_thread
-            && (!shape.wishes.are_binding() && !has_other_sets || self.fit(shape, None).is_some())
+            && (!shape.wishes.are_binding() && !has_other_sets && reserved.parts.is_empty()
+                || self.fit_over(&taken, shape, None).is_some())
     }
 
     /// Ranges are given out in whole numbers, and sets in whole members or a share of one.
@@ -147,13 +160,14 @@ impl Ledger {
 
     /// For a share of a GPU, `device_with` prefers the device that has that much free.
     pub fn fit(&self, shape: &Shape, device_with: Option<u64>) -> Option<Fit> {
-        self.fit_over(&self.held, shape, device_with)
+        self.fit_over(&self.taken_with(&self.reserved), shape, device_with)
     }
 
     fn fit_over(&self, held: &Held, shape: &Shape, device_with: Option<u64>) -> Option<Fit> {
         Chooser {
             machine: &self.machine,
             held,
+            thread_loads: &held.thread_loads(),
             last_numbers: &self.last_numbers,
             size: &shape.resources,
             wishes: &shape.wishes,

@@ -19,7 +19,7 @@ use creel_common::node::NodeDescription;
 use creel_common::resources::{Assignment, Resources};
 use creel_common::sharing::Partition;
 
-pub use claims::Claim;
+pub use claims::{Claim, Reserved};
 pub use directory::Resolution;
 pub use fit_tree::Rank;
 pub use held::Held;

@@ -125,10 +125,14 @@ impl Placer<'_> {
             node.ledger.has_room_beside(&node.reserved_before(Some(holder)), shape)
                 && self.allows(node, Stage::Room)
         };
-        let own = reservation.nodes().map(|key| &self.nodes[key]).find(is_ripe).map(|node| Plan {
-            node: node.key,
-            locality: self.locality_of(node),
-            assignment: self.assign(&node.ledger),
+        let own = reservation.nodes().map(|key| &self.nodes[key]).find(is_ripe).map(|node| {
+            let mut ledger = node.ledger.clone();
+            ledger.set_reserved(node.reserved_before(Some(holder)));
+            Plan {
+                node: node.key,
+                locality: self.locality_of(node),
+                assignment: self.assign(&ledger),
+            }
         });
         match (own, self.plan(now)) {
             (Some(own), Ok(open)) if open.locality < own.locality => Ok(open),

@@ -63,10 +63,11 @@ impl Scheduler {
 impl<'a> Party<'a> {
     pub fn new(scheduler: &'a Scheduler, mut members: Vec<Member<'a>>) -> Self {
         members.sort_by_cached_key(|member| {
+            let shape = &member.placer.waiting.shape;
             let share = member.size().dominant_share(scheduler.nodes.capacity());
             (
                 member.placer.final_level(),
-                Reverse(member.placer.waiting.shape.labels.len()),
+                Reverse(shape.labels.len() + usize::from(shape.wishes.are_binding())),
                 Reverse(share.to_bits()),
             )
         });
@@ -91,22 +92,31 @@ impl<'a> Party<'a> {
 
     /// A plan for every container, in order of request, or else the most that could be placed.
     ///
-    /// With one size that is exact. Mixed sizes are spread and then packed, which can miss a tight fit.
+    /// With one size that is exact. Mixed sizes are spread, then packed, and then packed with the
+    /// first that lacked room in front, which can miss a tight fit.
     pub fn plan(&self, basis: Basis<'a>) -> Result<Plans, Plans> {
-        let styles: &[bool] = if self.members.len() > 1 { &[false, true] } else { &[false] };
+        let styles: &[bool] = if self.members.len() > 1 { &[false, true, true] } else { &[false] };
         let mut most = Vec::new();
         for rack in self.racks(basis) {
+            let mut order = Vec::from_iter(&self.members);
             for packs in styles {
-                let mut draft = Draft::new(self.scheduler, basis, rack, *packs);
-                let placed = self.members.iter().flat_map(|member| {
-                    draft.fill(member).into_iter().map(|plan| (member.key, plan))
-                });
-                let mut plans: Vec<_> = placed.collect();
+                let (mut draft, mut plans, mut short) =
+                    (Draft::new(self.scheduler, basis, rack, *packs), Vec::new(), None);
+                for (at, member) in order.iter().enumerate() {
+                    let placed = draft.fill(member);
+                    short = short.or(((placed.len() as u64) < member.count).then_some(at));
+                    plans.extend(placed.into_iter().map(|plan| (member.key, plan)));
+                }
                 plans.sort_by_key(|(key, _)| *key);
                 if plans.len() as u64 == self.containers() {
                     return Ok(plans);
                 }
                 most = std::cmp::max_by_key(most, plans, Vec::len);
+                match short.filter(|_| *packs) {
+                    Some(0) => break,
+                    Some(at) => order[..=at].rotate_right(1),
+                    None => {}
+                }
             }
         }
         match basis {
@@ -119,12 +129,12 @@ impl<'a> Party<'a> {
     fn as_reserved(&self, holder: Holder) -> Option<Plans> {
         let mut draft = Draft::new(self.scheduler, Basis::Free(Some(holder)), None, false);
         let mut plans = Vec::new();
-        for ((node, key), count) in &self.scheduler.reservations.get(holder)?.claims {
+        for ((node, key), seats) in &self.scheduler.reservations.get(holder)?.claims {
             let (member, node) = (
                 self.members.iter().find(|member| member.key == *key)?,
                 &self.scheduler.nodes[*node],
             );
-            for _ in 0..*count {
+            for _ in seats {
                 plans.push((*key, draft.take(node, member, member.placer.locality_of(node))?));
             }
         }

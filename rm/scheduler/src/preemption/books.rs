@@ -87,7 +87,7 @@ impl<'a> Books<'a> {
         let scheduler = self.scheduler;
         self.ledgers.entry(node.key).or_insert_with(|| {
             let mut ledger = node.ledger.clone();
-            ledger.set_reserved(Resources::NONE);
+            ledger.set_reserved(Default::default());
             let stopping = scheduler.containers_on(node).filter(|held| held.is_stopping());
             stopping.for_each(|held| ledger.give_back(held.size(), held.assignment()));
             ledger

@@ -160,8 +160,8 @@ impl<'a> Creditor<'a> {
             self.failures += 1;
             return;
         };
-        for seat in room.seats {
-            *plan.claims.entry(holder).or_default().entry(seat).or_default() += 1;
+        for (node, request, parts) in room.seats {
+            plan.claims.entry(holder).or_default().entry((node, request)).or_default().push(parts);
         }
         plan.evictions.push(Eviction { holder, victims: room.victims });
         self.allocated.add(&scheduler.requests[holder.app].need(key));

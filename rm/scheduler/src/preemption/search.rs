@@ -9,7 +9,7 @@ use std::sync::Arc;
 use creel_common::ids::AppId;
 use creel_common::names::Rack;
 use creel_common::resource_request::LocalityLevel;
-use creel_common::resources::Resources;
+use creel_common::resources::{Assignment, Resources};
 use creel_common::time::Timestamp;
 
 use super::books::{Books, Entry};
@@ -31,7 +31,7 @@ pub(super) struct Seeker<'a> {
 }
 
 pub(super) struct Room {
-    pub seats: Vec<(NodeKey, RequestKey)>,
+    pub seats: Vec<(NodeKey, RequestKey, Option<Arc<Assignment>>)>,
     pub victims: Vec<ContainerKey>,
 }
 
@@ -123,7 +123,9 @@ impl<'a> Search<'a> {
                 Entry::Evict(victim) => {
                     room.victims.extend(victim.containers.iter().map(|held| held.key()))
                 }
-                Entry::Seat { node, request, .. } => room.seats.push((*node, *request)),
+                Entry::Seat { node, request, assignment, .. } => {
+                    room.seats.push((*node, *request, assignment.clone()))
+                }
             }
         }
         Some(room)
@@ -280,11 +282,13 @@ impl<'a> Search<'a> {
             let queue = self.books.scheduler.apps[&claim.holder.app].queue;
             if claim.holder == seeker.holder {
                 // Its own victims may have freed some of that. Others' claims are this pass's to decide again.
-                gathered.subtract(&claim.amounts);
+                gathered.subtract(&claim.room.amounts);
             } else if !claim.is_urgent
-                && !self.outranks(seeker, queue, &claim.amounts, |key| self.books.kept(key).clone())
+                && !self.outranks(seeker, queue, &claim.room.amounts, |key| {
+                    self.books.kept(key).clone()
+                })
             {
-                withheld.add(&claim.amounts);
+                withheld.add(&claim.room.amounts);
             }
         }
         withheld.map(&gathered, u64::min)

@@ -187,7 +187,7 @@ impl<'a> Search<'a> {
         shape: &Shape,
     ) -> Option<Clearing<'a>> {
         self.work += 1;
-        let withheld = self.withheld(seeker, node);
+        let withheld = self.withheld(seeker, node).into();
         if self.books.ledger(node).has_room_beside(&withheld, shape) {
             return Some(Clearing { node: node.key, cost: Cost::default(), victims: Vec::new() });
         }
@@ -257,7 +257,7 @@ impl<'a> Search<'a> {
             // With no amount lacking, it is a particular device or core that is wanted.
             let helps = |held: &Occupant<'_>| {
                 if lacking.is_zero() {
-                    held.assignment().is_some()
+                    held.assignment().is_some() || shape.wishes.exclusive_cpus
                 } else {
                     lacking.beside(held.size()).any(|(_, has)| has > 0)
                 }

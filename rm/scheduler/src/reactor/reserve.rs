@@ -10,10 +10,9 @@ use creel_common::time::{Span, Timestamp};
 use foldhash::HashMap;
 
 use crate::apps::App;
-use crate::nodes::{Claim, Node};
+use crate::nodes::{Claim, Node, Reserved};
 use crate::placement::{Basis, Stage};
 use crate::queues::CapKind;
-use crate::requests::count_down;
 use crate::reservations::{Claims, Holder, Purpose, Reservation};
 use crate::{NodeKey, QueueKey, Scheduler};
 
@@ -180,10 +179,13 @@ impl Scheduler {
             self.requests[taker.app].need(taker.request),
         );
         let short = need.minus(&node.ledger.free().minus(&taken));
+        // One that needs particular cores or devices is short of them, however much is free.
+        let mut members = self.requests[holder.app].together_with(holder.request);
+        let is_particular = members.any(|entry| entry.request.terms.wishes.are_binding());
         let is_short = taken
             .beside(&need)
             .zip(taken.beside(&short))
-            .any(|((taken, need), (_, short))| need > taken && short > 0);
+            .any(|((taken, need), (_, short))| need > taken && (short > 0 || is_particular));
         is_short
             && self.party(app, holder.request, now).members.iter().any(|member| {
                 node.partition == member.placer.waiting.shape.partition
@@ -246,9 +248,9 @@ impl Scheduler {
                     choices.find_map(|shunned| party.plan(Basis::Lasting { shunned, now }).ok());
                 plans.map(|plans| {
                     let mut claims = Claims::new();
-                    plans
-                        .into_iter()
-                        .for_each(|(key, plan)| *claims.entry((plan.node, key)).or_default() += 1);
+                    plans.into_iter().for_each(|(key, plan)| {
+                        claims.entry((plan.node, key)).or_default().push(plan.assignment)
+                    });
                     claims
                 })
             }
@@ -319,10 +321,15 @@ impl Scheduler {
             (&self.requests[holder.app], matches!(purpose, Purpose::Preempting { .. }));
         let mut amounts =
             if claims.is_empty() { requests.need(holder.request) } else { Resources::NONE };
-        for ((node, key), count) in &claims {
-            let here = requests[*key].request.terms.resources.times(*count);
-            amounts.add(&here);
-            self.nodes.claim(*node, Claim { holder, amounts: here, is_urgent });
+        for ((node, key), seats) in &claims {
+            let terms = &requests[*key].request.terms;
+            let particular = seats.iter().flatten().filter(|_| terms.wishes.are_binding());
+            let room = Reserved {
+                amounts: terms.resources.times(seats.len() as u64),
+                parts: particular.map(|parts| (terms.resources.clone(), parts.clone())).collect(),
+            };
+            amounts.add(&room.amounts);
+            self.nodes.claim(*node, Claim { holder, room, is_urgent });
         }
         let partition = requests[holder.request].request.terms.partition.clone();
         self.queues.reserve(
@@ -355,7 +362,13 @@ impl Scheduler {
             return;
         };
         let size = &entry.request.terms.resources;
-        count_down(&mut held.claims, &claim, 1);
+        if held
+            .claims
+            .get_mut(&claim)
+            .is_some_and(|seats| seats.pop().is_some() && seats.is_empty())
+        {
+            held.claims.remove(&claim);
+        }
         held.amounts.subtract(size);
         held.last_used = claim.0;
         self.nodes.unclaim(claim.0, holder, Some(size));

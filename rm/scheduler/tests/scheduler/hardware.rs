@@ -2,14 +2,14 @@
 
 use creel_common::ids::AppId;
 use creel_common::labels::Labels;
-use creel_common::lifecycle::WaitReason;
+use creel_common::lifecycle::{CompletionReason, WaitReason};
 use creel_common::resources::{Assignment, Resource};
 use creel_common::sharing::PlacementPolicy;
 use creel_common::topology::{Core, Gpu, GpuLink, LinkKind, NumaNode, Topology};
 use creel_scheduler::{EventKind, Joining, Settings};
 use serde_json::json;
 
-use crate::cluster::{Cluster, joining};
+use crate::cluster::{Cluster, ended, joining};
 
 fn clocked(name: &str, cpus: u32, frequency: &str) -> Joining {
     let mut node = joining(name, "r1", &format!("cpu:{cpus}"), &[]);
@@ -41,6 +41,7 @@ pub fn two_sockets(name: &str, gpus_each: u32, links: &[(u32, u32, LinkKind, u64
             .map(|n| NumaNode {
                 os_index: n,
                 memory_bytes: 8 << 30,
+                kind: None,
                 cpus: (n * 8..n * 8 + 8).collect(),
             })
             .collect(),
@@ -262,4 +263,111 @@ fn pack_keeps_gpus_whole_and_fed_where_spread_strands_them() {
         cluster.grants(app).len() - 3
     };
     assert_eq!([PlacementPolicy::Spread, PlacementPolicy::Pack].map(whole_gpus_granted), [0, 1]);
+}
+
+#[test]
+fn a_gpu_that_is_renamed_while_it_is_held_is_not_granted_again() {
+    let (mut cluster, app) = with(Cluster::new(), [two_sockets("a", 1, &[])]);
+    cluster.ask(app, json!({"id": "x", "resources": {"gpu": 1}}));
+    let mut renamed = two_sockets("a", 1, &[]);
+    let [first, second] = &mut renamed.description.offer.sets.get_mut(&Resource::Gpu).unwrap()[..]
+    else {
+        panic!()
+    };
+    std::mem::swap(&mut first.name, &mut second.name);
+    cluster.join(renamed).unwrap();
+    cluster.ask(app, json!({"id": "x", "count": 3}));
+    let bus_id = |held: Assignment| {
+        held.members[&Resource::Gpu][0].labels.named("bus_id").unwrap().to_owned()
+    };
+    assert_eq!(
+        Vec::from_iter(assignments(&cluster).into_iter().map(bus_id)),
+        ["0000:00:00.0", "0000:01:00.0"]
+    );
+}
+
+#[test]
+fn a_gangs_choosy_member_is_not_crowded_out_by_the_others() {
+    for other in ["", "!spot"] {
+        let nodes = [joining("a", "r1", "cpu:4", &["ssd"]), joining("b", "r1", "cpu:4", &[])];
+        let (mut cluster, app) = with(Cluster::new(), nodes);
+        let member = |id, cpu, constraint| json!({"id": id, "gang": "g", "resources": {"cpu": cpu}, "constraint": constraint});
+        cluster.ask(app, json!([member("large", 4, other), member("choosy", 3, "ssd")]));
+        assert_eq!(cluster.grants(app), ["large b any", "choosy a any"]);
+    }
+}
+
+/// Two tasks that take any GPU hold the two that another request needs, and are replaced as they end.
+fn contest_two_gpus(queues: serde_json::Value) -> (Cluster, [AppId; 2]) {
+    let mut cluster = Cluster::sharing(queues);
+    cluster.join(two_sockets("a", 2, &[])).unwrap();
+    let apps = ["any", "choosy"].map(|queue| cluster.app_in(queue));
+    cluster.ask(
+        apps[0],
+        json!({"id": "x", "count": 2, "resources": {"gpu": 1}, "launch": {"command": ["true"]}}),
+    );
+    cluster
+        .ask(apps[1], json!({"id": "x", "resources": {"gpu": 2}, "constraint": "gpu.index < 2"}));
+    (cluster, apps)
+}
+
+#[test]
+fn particular_gpus_are_held_for_a_request_that_starves_or_preempts() {
+    for choosy in [json!({}), json!({"guaranteed": "100%"})] {
+        let (mut cluster, [any, choosy]) = contest_two_gpus(json!({"any": {}, "choosy": choosy}));
+        cluster.advance(20_000);
+        for (count, task) in (3..).zip(cluster.containers(any)) {
+            cluster.report("a", ended(task, CompletionReason::Killed)).unwrap();
+            cluster.ask(any, json!({"id": "x", "count": count}));
+        }
+        assert_eq!(cluster.holding([any, choosy]), [2, 1]);
+        assert!(cluster.notices(any).len() <= 2);
+    }
+}
+
+#[test]
+fn a_preference_gives_way_to_what_is_required() {
+    let (mut cluster, app) = with(
+        Cluster::new(),
+        [two_sockets(
+            "a",
+            2,
+            &[
+                (1, 2, LinkKind::NvLink, 1),
+                (2, 3, LinkKind::Unknown, 1),
+                (0, 1, LinkKind::NvLink, 1),
+            ],
+        )],
+    );
+    cluster.ask(app, json!({"id": "x", "resources": {"gpu": 1}, "constraint": "gpu.index == 0"}));
+    cluster.ask(app, json!({"id": "y", "resources": {"gpu": 2}, "numa": "require"}));
+    let held = &assignments(&cluster)[1];
+    assert_eq!((gpus(held), &held.missed[..]), ("2,3".to_owned(), &["gpu_link".to_owned()][..]));
+}
+
+#[test]
+fn shared_containers_on_one_kind_of_core_are_counted_against_it() {
+    let mut node = two_sockets("a", 0, &[]);
+    node.description
+        .offer
+        .describe_with("cpu: {*: {frequency: 2}, [0-1]: {frequency: 5}}")
+        .unwrap();
+    let (mut cluster, app) = with(Cluster::new(), [node]);
+    cluster.ask(app, json!({"id": "x", "count": 3, "prefer": ["max(cpu.frequency)"]}));
+    cluster.ask(app, json!({"id": "y", "constraint": "cpu.frequency > 4"}));
+    cluster.ask(app, json!({"id": "z", "exclusive_cpus": true}));
+    let cpus = Vec::from_iter(assignments(&cluster).into_iter().map(|held| held.cpus));
+    // The third is not confined, and so has no assignment.
+    assert_eq!((cpus, cluster.live(app).len()), (vec![vec![0, 1], vec![0, 1], vec![2]], 4));
+    assert_eq!(cluster.cause(app, "y").setting.unwrap(), "constraint");
+}
+
+#[test]
+fn names_racks_and_resources_in_a_constraint_are_spelt_as_anywhere_else() {
+    let (mut cluster, app) = with(Cluster::new(), [joining("a.example.com", "r1", "cpu:1", &[])]);
+    cluster.ask(
+        app,
+        json!({"id": "x", "constraint": "name == A && rack == r1 && mem >= 1GiB && !gpu"}),
+    );
+    assert_eq!(cluster.grants(app), ["x a.example.com any"]);
 }
