@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help prerequisites build dist demo test test-data test-install test-docker lint fuzz bench bench-packing openapi
+.PHONY: help prerequisites build dist demo test test-data test-install test-docker lint simulate fuzz bench bench-packing openapi
 
 DATA ?= ../shared/data
 TICKET ?= $(DATA)/../background/mesos-3521.txt
@@ -36,6 +36,9 @@ test-docker: ## Test the Dockerfile and the Compose cluster; FROM_SOURCE=1 compi
 
 lint: prerequisites ## Run rustfmt, clippy, ruff and mypy
 	@scripts/lint.sh
+
+simulate: prerequisites ## Run 10,000 seeds of the simulator; ARGS=... gives it flags
+	cargo run --locked --release -p creel-simulator -- $(ARGS)
 
 fuzz: prerequisites ## Fuzz each parser for FUZZ_SECONDS
 	@scripts/fuzz.sh $(FUZZ_SECONDS)

@@ -1,5 +1,7 @@
 //! `creel admin`
 
+use std::path::PathBuf;
+
 use anyhow::{Result, ensure};
 use clap::Subcommand;
 use creel_client::{Client, all_pages};
@@ -12,10 +14,10 @@ use creel_common::time::Span;
 use creel_common::wire::{AppChange, MAX_PAGE_ITEMS, PageQuery, TokenCall, TokenInfo};
 
 use crate::connection::Connection;
-use crate::label;
 use crate::output::{self, or_none, row};
+use crate::{backup, drain, label};
 
-/// Manage tokens, applications' shares, nodes and labels; reload and check the cluster
+/// Manage tokens, applications' shares, nodes and labels; reload, check and back up the cluster
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
@@ -58,7 +60,21 @@ enum Command {
     Reload,
     /// Recount every total from the containers; exits 1 if anything is off
     Check,
-    /// Forget a lost node, so that another data directory can take its name
+    /// Take a node out of service: it gets no more work until it is undrained
+    Drain(drain::Args),
+    /// Put a drained or draining node back in service
+    Undrain {
+        /// The node's name
+        name: HostName,
+    },
+    /// Save a copy of the database, while the cluster runs
+    Backup {
+        /// Where to save it, on this machine; it holds the key that signs every token
+        file: PathBuf,
+    },
+    /// Put a backup in place, for a resource manager that is stopped
+    Restore(backup::RestoreArgs),
+    /// Forget a lost or drained node, so that another data directory can take its name
     RemoveNode {
         /// The node's name
         name: HostName,
@@ -92,7 +108,11 @@ enum TokenCommand {
 }
 
 pub async fn run(Args { command, connection }: Args) -> Result<()> {
-    let (client, json) = (connection.client()?, connection.json);
+    let json = connection.json;
+    if let Command::Restore(args) = &command {
+        return backup::restore(args, json).await;
+    }
+    let client = connection.client()?;
     match command {
         Command::Token(command) => token(&client, command, json).await,
         Command::Weight { app, weight } => {
@@ -113,6 +133,10 @@ pub async fn run(Args { command, connection }: Args) -> Result<()> {
                 .await
         }
         Command::Label(args) => label::run(args, &client, json).await,
+        Command::Drain(args) => drain::run(args, &client, json).await,
+        Command::Undrain { name } => drain::show(&client.undrain_node(&name).await?, json),
+        Command::Backup { file } => backup::save(&file, &client, json).await,
+        Command::Restore(_) => unreachable!("it needs no cluster, and is done above"),
         Command::Reload => {
             let reloaded = client.reload().await?;
             if json {

@@ -53,6 +53,7 @@ pub async fn run(args: Args) -> Result<()> {
             temporary.path().to_owned()
         }
     };
+    let log_archive = args.server.log_archive.clone();
     let manager = args.server.start(data_dir.clone()).await?;
     let address = manager.address();
     let local = if address.ip().is_unspecified() {
@@ -69,7 +70,7 @@ pub async fn run(args: Args) -> Result<()> {
     let run = async {
         let shape = Shape { nodes: args.nodes, racks: args.racks };
         for index in 0..args.nodes {
-            nodes.push(start_node(index, shape, &cluster.url, &data_dir)?);
+            nodes.push(start_node(index, shape, &cluster.url, &data_dir, log_archive.as_deref())?);
         }
         for node in &mut nodes {
             wait_until_joined(node).await?;
@@ -105,6 +106,7 @@ fn start_node(
     Shape { nodes, racks }: Shape,
     url: &str,
     data_dir: &Path,
+    log_archive: Option<&Path>,
 ) -> Result<Child> {
     let (number, rack) = (index + 1, index * racks.min(nodes) / nodes + 1);
     // The nodes share one machine, so they must not share ports.
@@ -131,6 +133,9 @@ fn start_node(
     command.arg(format!("--resources=cpu:4;memory:8GiB;ports:[{ports}-{}]", ports + share - 1));
     command.arg("--token-file").arg(data_dir.join(NODE_TOKEN_FILE));
     command.arg("--data-dir").arg(data_dir.join(format!("node{number}")));
+    if let Some(archive) = log_archive {
+        command.arg("--log-archive").arg(archive);
+    }
     if Uid::effective().is_root() {
         command.arg("--run-as=root");
     }

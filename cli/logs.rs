@@ -4,21 +4,24 @@ use std::io::{self, Write};
 use std::str::FromStr;
 
 use anyhow::{Result, ensure};
-use creel_client::{Client, all_pages};
+use creel_client::{Client, Error, Log, all_pages};
 use creel_common::ids::{AppId, ContainerId};
+use creel_common::problem::Code;
 use creel_common::text::ParseError;
-use creel_common::wire::{App, Container, ContainersQuery, LogStream, LogsQuery, MAX_PAGE_ITEMS};
-use serde_json::json;
+use creel_common::wire::{
+    App, Container, ContainersQuery, LogState, LogStream, LogsQuery, MAX_PAGE_ITEMS,
+};
+use serde_json::{Value, json};
 
 use crate::connection::Connection;
 use crate::console::Console;
 use crate::output;
-use crate::streams::Streams;
+use crate::streams::{Streams, reopen};
 
 /// Print what a container wrote, or what each of an application's containers did
 ///
 /// A container's stdout goes to stdout, and its stderr to stderr, as do the headings between
-/// containers.
+/// containers. Each says whether the logs are running, complete, truncated, expired or unreachable.
 #[derive(clap::Args)]
 pub struct Args {
     /// A container's ID, or an application's
@@ -54,10 +57,14 @@ impl FromStr for Subject {
 pub async fn run(args: Args) -> Result<()> {
     let client = args.connection.client()?;
     let app = match args.id {
-        Subject::Container(id) if args.connection.json => {
-            return output::json(&as_json(&client, &client.container(id).await?, &args).await?);
+        Subject::Container(id) if args.follow => return follow_container(&client, id, &args).await,
+        Subject::Container(id) => {
+            let logs = Logs::open(&client, id, &args).await?;
+            if args.connection.json {
+                return output::json(&logs.into_json(&client.container(id).await?).await?);
+            }
+            return logs.print(id, &args).await;
         }
-        Subject::Container(id) => return print(&client, id, &args).await,
         Subject::App(app) if args.follow => {
             return follow_app(&client, app, args.stream, false).await.map(drop);
         }
@@ -67,22 +74,28 @@ pub async fn run(args: Args) -> Result<()> {
     let containers = all_pages(query, async |query| client.containers(app, query).await).await?;
     let (mut items, mut unread) = (Vec::new(), 0);
     for container in containers.iter().filter(|container| container.started_at.is_some()) {
-        let result = if args.connection.json {
-            as_json(&client, container, &args).await.map(|item| items.push(item))
-        } else {
-            output::note(format_args!(
-                "==> {}: {} #{} on {} <==",
-                container.id, container.request_id, container.index, container.node
-            ));
-            print(&client, container.id, &args).await
+        let opened = Logs::open(&client, container.id, &args).await;
+        let state = opened.as_ref().map_or_else(state_after, Logs::state);
+        if !args.connection.json {
+            let Container { id, request_id, index, node, .. } = container;
+            output::note(format_args!("==> {id}: {request_id} #{index} on {node} ({state}) <=="));
+        }
+        let result = match opened {
+            Ok(logs) if args.connection.json => {
+                logs.into_json(container).await.map(|item| items.push(item))
+            }
+            Ok(logs) => logs.print(container.id, &args).await,
+            Err(error) => Err(error.into()),
         };
         // One node that is down must not hide the logs on the others.
-        match result {
-            Err(error) if error.is::<creel_client::Error>() => {
+        match result.map_err(anyhow::Error::downcast::<Error>) {
+            Err(Ok(error)) => {
                 output::note(format_args!("creel: {}: {error}", container.id));
+                items.push(heading(container, state_after(&error)));
                 unread += 1;
             }
-            result => result?,
+            Err(Err(other)) => return Err(other),
+            Ok(()) => {}
         }
     }
     if args.connection.json {
@@ -113,48 +126,88 @@ pub async fn follow_app(
     app
 }
 
-async fn print(client: &Client, id: ContainerId, args: &Args) -> Result<()> {
-    let query = |stream| LogsQuery { stream, offset: 0, follow: args.follow };
-    if let Some(stream) = args.stream {
-        return copy(client, id, query(stream), io::stdout()).await;
-    }
-    let (stdout, stderr) = (
-        copy(client, id, query(LogStream::Stdout), io::stdout()),
-        copy(client, id, query(LogStream::Stderr), io::stderr()),
-    );
-    if args.follow {
-        tokio::try_join!(stdout, stderr).map(drop)
-    } else {
-        stdout.await?;
-        stderr.await
+async fn follow_container(client: &Client, id: ContainerId, args: &Args) -> Result<()> {
+    let copy = async |stream| {
+        let mut query = LogsQuery { stream, offset: 0, follow: true };
+        let mut log = client.logs(id, &query).await?;
+        // It picks up where it was if a daemon restarts.
+        while let Err(error) = copy(&mut log, destination(stream, args), &mut query.offset).await {
+            error.downcast::<Error>()?;
+            log = reopen(client, id, &query).await?;
+        }
+        anyhow::Ok(())
+    };
+    match args.stream {
+        Some(stream) => copy(stream).await,
+        None => tokio::try_join!(copy(LogStream::Stdout), copy(LogStream::Stderr)).map(drop),
     }
 }
 
-async fn copy(
-    client: &Client,
-    id: ContainerId,
-    query: LogsQuery,
-    mut destination: impl Write,
-) -> Result<()> {
-    let mut log = client.logs(id, &query).await?;
+/// One container's streams, none of which has been read yet.
+struct Logs(Vec<(LogStream, Log)>);
+
+impl Logs {
+    async fn open(client: &Client, id: ContainerId, args: &Args) -> Result<Self, Error> {
+        let mut logs = Vec::new();
+        for stream in
+            args.stream.map_or(vec![LogStream::Stdout, LogStream::Stderr], |only| vec![only])
+        {
+            logs.push((
+                stream,
+                client.logs(id, &LogsQuery { stream, ..LogsQuery::default() }).await?,
+            ));
+        }
+        Ok(Self(logs))
+    }
+
+    fn state(&self) -> LogState {
+        let states = || self.0.iter().map(|(_, log)| log.state());
+        states()
+            .find(|state| *state == LogState::Truncated)
+            .or(states().min())
+            .unwrap_or(LogState::Unknown)
+    }
+
+    async fn print(self, id: ContainerId, args: &Args) -> Result<()> {
+        for (stream, mut log) in self.0 {
+            copy(&mut log, destination(stream, args), &mut 0).await?;
+            if log.state() == LogState::Truncated {
+                output::note(format_args!("creel: the {stream} of {id} is truncated"));
+            }
+        }
+        Ok(())
+    }
+
+    async fn into_json(self, container: &Container) -> Result<Value> {
+        let mut item = heading(container, self.state());
+        for (stream, log) in self.0 {
+            item[stream.as_str()] = String::from_utf8_lossy(&log.bytes().await?).into();
+        }
+        Ok(item)
+    }
+}
+
+fn heading(container: &Container, state: LogState) -> Value {
+    json!({"id": container.id, "request_id": container.request_id, "index": container.index, "node": container.node, "state": state})
+}
+
+fn state_after(error: &Error) -> LogState {
+    if error.code() == Some(Code::NotFound) { LogState::Expired } else { LogState::Unreachable }
+}
+
+fn destination(stream: LogStream, args: &Args) -> Box<dyn Write> {
+    if stream == LogStream::Stderr && args.stream.is_none() {
+        Box::new(io::stderr())
+    } else {
+        Box::new(io::stdout())
+    }
+}
+
+async fn copy(log: &mut Log, mut destination: impl Write, copied: &mut u64) -> Result<()> {
     while let Some(piece) = log.next_piece().await? {
         destination.write_all(&piece)?;
         destination.flush()?;
+        *copied += piece.len() as u64;
     }
     Ok(())
-}
-
-async fn as_json(client: &Client, container: &Container, args: &Args) -> Result<serde_json::Value> {
-    let mut item = json!({"id": container.id, "request_id": container.request_id, "index": container.index, "node": container.node});
-    for stream in
-        args.stream.map_or(vec![LogStream::Stdout, LogStream::Stderr], |stream| vec![stream])
-    {
-        let bytes = client
-            .logs(container.id, &LogsQuery { stream, ..LogsQuery::default() })
-            .await?
-            .bytes()
-            .await?;
-        item[stream.as_str()] = String::from_utf8_lossy(&bytes).into();
-    }
-    Ok(item)
 }

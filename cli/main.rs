@@ -3,6 +3,7 @@
 mod admin;
 mod am;
 mod apps;
+mod backup;
 mod completions;
 mod config;
 mod connection;
@@ -11,6 +12,7 @@ mod daemon;
 #[cfg(feature = "node")]
 mod dev;
 mod dev_registry;
+mod drain;
 mod kill;
 mod label;
 mod logs;
@@ -21,6 +23,7 @@ mod output;
 mod queues;
 mod rm;
 mod run;
+mod signal;
 mod status;
 mod streams;
 mod submit;
@@ -46,7 +49,7 @@ use clap::Parser;
 enum Command {
     Rm(rm::Args),
     #[cfg(feature = "node")]
-    Node(node::Args),
+    Node(Box<node::Args>),
     #[cfg(feature = "node")]
     Dev(dev::Args),
     Run(Box<run::Args>),
@@ -55,6 +58,7 @@ enum Command {
     Status(status::Args),
     Why(why::Args),
     Logs(logs::Args),
+    Signal(signal::Args),
     Kill(kill::Args),
     Nodes(nodes::Args),
     Queues(queues::Args),
@@ -101,7 +105,7 @@ fn run(command: Command) -> Result<()> {
         match command {
             Command::Rm(args) => rm::run(args).await,
             #[cfg(feature = "node")]
-            Command::Node(args) => node::run(args).await,
+            Command::Node(args) => node::run(*args).await,
             #[cfg(feature = "node")]
             Command::Dev(args) => dev::run(args).await,
             Command::Run(args) => run::run(*args).await,
@@ -113,6 +117,7 @@ fn run(command: Command) -> Result<()> {
             Command::Why(args) => why::run(args).await,
             Command::Config(args) => config::run(args),
             Command::Logs(args) => logs::run(args).await,
+            Command::Signal(args) => signal::run(args).await,
             Command::Kill(args) => kill::run(args).await,
             Command::Nodes(args) => nodes::run(args).await,
             Command::Queues(args) => queues::run(args).await,

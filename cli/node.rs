@@ -1,18 +1,25 @@
 //! `creel node`
 
+use std::ops::RangeInclusive;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use creel_common::access::Principal;
 use creel_common::labels::Labels;
 use creel_common::names::{Address, HostName, Rack};
 use creel_common::resources::{Offer, Resource};
 use creel_common::server::{read_secret, termination};
 use creel_common::text::ParseError;
 use creel_common::time::Span;
-use creel_nodemanager::{Options, Profile};
+use creel_nodemanager::{Confinement, FreeSpace, HealthChecks, Options, Profile, Storage};
 
 use crate::UsageError;
 use crate::daemon::{Logging, announce, host_and_port};
+
+const ISOLATION: &str = "Isolation";
+const DISK: &str = "Disk";
+const FAILURES: &str = "Health and failures";
 
 /// Run a node manager, which offers this machine to a cluster
 ///
@@ -62,14 +69,53 @@ pub struct Args {
     /// The address that others reach this node at [default: that of --listen, or else the host name]
     #[arg(long, value_name = "HOST")]
     advertise: Option<Address>,
-    /// The account that containers run as [default: nobody under root, and otherwise the invoking user]
-    #[arg(long, value_name = "USER")]
+    /// Whom containers run as: an account, or `submitter` [default: under root, a UID for each user; otherwise you]
+    #[arg(long, value_name = "USER", help_heading = ISOLATION)]
     run_as: Option<String>,
+    /// For `--run-as submitter`: the users, @groups or '*' that may run here as their own accounts
+    #[arg(long, value_name = "WHOM", value_delimiter = ',', help_heading = ISOLATION)]
+    allow_users: Vec<Principal>,
+    /// Where users' UIDs are taken from, with no --run-as [default: 1900000000-1999999999]
+    #[arg(long, value_name = "FIRST-LAST", value_parser = uid_range, help_heading = ISOLATION)]
+    uid_range: Option<RangeInclusive<u32>>,
+    /// Make no cgroups, and only watch memory by polling
+    #[arg(long, help_heading = ISOLATION)]
+    no_cgroups: bool,
+    /// Let containers use more CPU than they were granted, while others leave it idle
+    #[arg(long, help_heading = ISOLATION)]
+    cpu_burst: bool,
+    /// The most processes and threads in a container; it needs cgroups
+    #[arg(long, value_name = "COUNT", default_value_t = 8192, value_parser = clap::value_parser!(u32).range(1..=1 << 22), help_heading = ISOLATION)]
+    max_processes: u32,
     /// The most that one of a launch's files may be, or that an archive may unpack to
-    #[arg(long, value_name = "SIZE", default_value = "8GiB", value_parser = |text: &str| Resource::Memory.parse_amount(text))]
+    #[arg(long, value_name = "SIZE", default_value = "8GiB", value_parser = bytes, help_heading = DISK)]
     max_file_size: u64,
+    /// The size of the file cache, beyond which what was used longest ago is dropped
+    #[arg(long, value_name = "SIZE", default_value = "10GiB", value_parser = bytes, help_heading = DISK)]
+    max_cache_size: u64,
+    /// The most of a container's stdout that is kept, and of its stderr, besides the very end
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = bytes, help_heading = DISK)]
+    max_log_size: u64,
+    /// How long a container's logs are kept after it ends
+    #[arg(long, value_name = "DURATION", default_value = "7d", help_heading = DISK)]
+    log_retention: Span,
+    /// A shared folder to copy logs to when a container ends; give the resource manager the same
+    #[arg(long, value_name = "DIR", help_heading = DISK)]
+    log_archive: Option<PathBuf>,
+    /// With less free under --data-dir it is unhealthy, as in 5GiB or 10% [default: the lesser of 1GiB and 10%]
+    #[arg(long, value_name = "SIZE", help_heading = FAILURES)]
+    min_free_disk: Option<FreeSpace>,
+    /// A program that makes it unhealthy by failing, or by printing a line that starts with ERROR
+    #[arg(long, value_name = "FILE", help_heading = FAILURES)]
+    health_script: Option<PathBuf>,
+    /// The time between its runs
+    #[arg(long, value_name = "DURATION", default_value = "30s", help_heading = FAILURES)]
+    health_interval: Span,
+    /// Stop the containers if no resource manager answers for this long [default: never]
+    #[arg(long, value_name = "DURATION", value_parser = patience, help_heading = FAILURES)]
+    stop_when_cut_off: Option<Span>,
     /// Stop the containers on TERM or INT, instead of leaving them to be adopted
-    #[arg(long)]
+    #[arg(long, help_heading = FAILURES)]
     stop_containers_on_exit: bool,
     #[command(flatten)]
     logging: Logging,
@@ -79,10 +125,38 @@ fn resource_list(text: &str) -> Result<String, ParseError> {
     Offer::default().override_with(text).map(|()| text.to_owned())
 }
 
+fn bytes(text: &str) -> Result<u64, ParseError> {
+    Resource::Memory.parse_amount(text).map(|mib| mib << 20)
+}
+
+fn uid_range(text: &str) -> Result<RangeInclusive<u32>, &'static str> {
+    let range = text
+        .split_once('-')
+        .and_then(|(first, last)| Some(first.trim().parse().ok()?..=last.trim().parse().ok()?));
+    range
+        .filter(|it| !it.is_empty() && *it.start() >= 1000 && *it.end() < 1 << 31)
+        .ok_or("give FIRST-LAST, ascending, between 1000 and 2147483647")
+}
+
+fn patience(text: &str) -> Result<Span, ParseError> {
+    let span = text.parse()?;
+    if span < Span::from_secs(1) {
+        Err(ParseError("it must be at least 1s".to_owned()))
+    } else {
+        Ok(span)
+    }
+}
+
 pub async fn run(args: Args) -> Result<()> {
     args.logging.start();
     let labels = Labels::from_flags(args.labels.iter().map(String::as_str))
         .map_err(|error| UsageError(format!("--label: {error}")))?;
+    if args.token_file.metadata().is_ok_and(|file| file.mode() & 0o004 != 0) {
+        tracing::warn!(
+            "every account can read {}, and so can containers; close it with chmod 600",
+            args.token_file.display()
+        );
+    }
     let options = Options {
         rm_urls: args.rm,
         join_token: read_secret(&args.token_file)?,
@@ -100,8 +174,27 @@ pub async fn run(args: Args) -> Result<()> {
             label_script: args.label_script,
             label_interval: args.label_interval,
         },
-        run_as: args.run_as,
-        max_file_bytes: args.max_file_size << 20,
+        health: HealthChecks {
+            min_free_disk: args.min_free_disk,
+            script: args.health_script,
+            interval: args.health_interval,
+        },
+        confinement: Confinement {
+            run_as: args.run_as,
+            allow_users: args.allow_users,
+            uid_range: args.uid_range,
+            use_cgroups: !args.no_cgroups,
+            cpu_burst: args.cpu_burst,
+            max_processes: args.max_processes,
+            max_log_bytes: args.max_log_size,
+        },
+        storage: Storage {
+            max_file_bytes: args.max_file_size,
+            max_cache_bytes: args.max_cache_size,
+            log_retention: args.log_retention,
+            log_archive: args.log_archive,
+        },
+        stop_when_cut_off: args.stop_when_cut_off,
         stop_containers_on_exit: args.stop_containers_on_exit,
     };
     creel_nodemanager::run(options, announce, termination()?).await

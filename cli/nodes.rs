@@ -4,6 +4,7 @@ use anyhow::Result;
 use creel_client::all_pages;
 use creel_common::lifecycle::NodeState;
 use creel_common::names::{HostName, Rack};
+use creel_common::node::Drain;
 use creel_common::resources::{Offer, Resource};
 use creel_common::wire::{MAX_PAGE_ITEMS, Node, NodesQuery};
 
@@ -19,7 +20,7 @@ pub struct Args {
     /// The node to show
     #[arg(conflicts_with_all = ["state", "rack"])]
     name: Option<HostName>,
-    /// Only those that are running, or lost
+    /// Only those that are running, unhealthy, draining, drained or lost
     #[arg(long)]
     state: Option<NodeState>,
     /// Only those in this rack
@@ -57,6 +58,13 @@ fn show(node: &Node) -> Result<()> {
         row!["Rack", node.rack],
         row!["Address", node.address.http_url(node.port)],
         row!["State", node.state],
+        row!["Unhealthy", output::or_empty(node.health_problem.as_ref())],
+        row!["Drain", output::or_empty(node.drain.map(drain))],
+        row![
+            "Isolation",
+            format!("{} {}", node.isolation.kind, node.isolation.controllers.join(",")).trim()
+        ],
+        row!["Accounts", node.isolation.accounts],
         row!["Labels", node.labels],
         row!["Operator's", node.operator_labels],
         row!["Offers", node.capacity],
@@ -68,6 +76,11 @@ fn show(node: &Node) -> Result<()> {
     output::section(["RESOURCE", "PART", "LABELS"], labelled_parts(&node.offer))?;
     output::line("")?;
     topology::draw(&node.topology).into_iter().try_for_each(output::line)
+}
+
+fn drain(Drain { since, deadline }: Drain) -> String {
+    let until = deadline.map(|time| format!(", with the deadline {}", output::time(time)));
+    format!("since {}{}", output::time(since), output::or_empty(until))
 }
 
 fn labelled_parts(offer: &Offer) -> Vec<[String; 3]> {

@@ -4,7 +4,9 @@ use anyhow::Result;
 use creel_client::all_pages;
 use creel_common::ids::AppId;
 use creel_common::node::Exit;
+use creel_common::resources::Resource;
 use creel_common::sharing::Weight;
+use creel_common::usage::{Level, Usage};
 use creel_common::wire::{
     App, Container, ContainersQuery, MAX_PAGE_ITEMS, Page, RequestStatus, RequestsQuery,
 };
@@ -85,10 +87,31 @@ pub async fn run(Args { app: id, all, connection }: Args) -> Result<()> {
         |request: RequestStatus| row![request.id, or_none(request.reason), or_none(request.detail)];
     section(["WAITING", "REASON", "DETAIL"], requests(Some(true)).await?, wait_row)?;
     let container_row = |it: Container| {
-        row![it.id, it.request_id, it.index, it.node, it.locality, it.state, detail(&it)]
+        let [cpu, memory] = usage(&it);
+        row![
+            it.id,
+            it.request_id,
+            it.index,
+            it.node,
+            it.locality,
+            it.state,
+            cpu,
+            memory,
+            detail(&it)
+        ]
     };
     section(
-        ["CONTAINER", "REQUEST", "INDEX", "NODE", "LOCALITY", "STATE", "DETAIL"],
+        [
+            "CONTAINER",
+            "REQUEST",
+            "INDEX",
+            "NODE",
+            "LOCALITY",
+            "STATE",
+            "CPU/PEAK",
+            "MEMORY/PEAK",
+            "DETAIL",
+        ],
         containers,
         container_row,
     )
@@ -187,6 +210,19 @@ fn places(request: &RequestStatus) -> String {
     format!("{} {}", if request.relax_locality { "prefers" } else { "only" }, names.join(", "))
 }
 
+/// Its CPU and its memory, each as it is now and at its peak.
+fn usage(container: &Container) -> [String; 2] {
+    let Some(Usage { current, peak, .. }) = container.usage else {
+        return [output::NONE; 2].map(str::to_owned);
+    };
+    let pair = |now: String, peak: String| {
+        format!("{}/{peak}", or_none(container.reason.is_none().then_some(now)))
+    };
+    let cpu = |level: Level| format!("{:.2}", level.cpu as f64 / 1000.0);
+    let memory = |level: Level| Resource::Memory.show(level.memory);
+    [pair(cpu(current), cpu(peak)), pair(memory(current), memory(peak))]
+}
+
 /// How it ended or, while it runs, what it has published.
 fn detail(container: &Container) -> String {
     let Some(reason) = container.reason else {
@@ -194,6 +230,5 @@ fn detail(container: &Container) -> String {
             container.discovery.iter().map(|(name, value)| format!("{name}={value}")).collect();
         return or_none((!values.is_empty()).then(|| values.join(", ")));
     };
-    Exit { reason, exit_code: container.exit_code, diagnostics: container.diagnostics.clone() }
-        .to_string()
+    Exit { exit_code: container.exit_code, ..Exit::new(reason, &container.diagnostics) }.to_string()
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use creel_client::{Backoff, Client, Error, retrying};
+use creel_client::{Backoff, Client, Error, Log, retrying};
 use creel_common::ids::{AppId, ContainerId};
 use creel_common::lifecycle::CompletionReason;
 use creel_common::problem::Code;
@@ -78,7 +78,12 @@ impl Streams {
 
     /// Stops waiting for a container whose node is lost, and may never close the connection.
     pub fn abandon(&mut self, id: ContainerId) {
-        self.by_container.remove(&id).inspect(|follower| follower.abort());
+        if let Some(follower) = self.by_container.remove(&id).filter(|it| !it.is_finished()) {
+            follower.abort();
+            self.console.note(format_args!(
+                "the rest of the output of {id} is unreachable: its node is lost"
+            ));
+        }
         self.unread.remove(&id);
     }
 
@@ -120,6 +125,11 @@ impl Streams {
                         && container.reason != Some(CompletionReason::NodeLost)
                 {
                     self.follow(container.id);
+                } else if container.started_at.is_some() {
+                    console.note(format_args!(
+                        "{0} was lost with its node; `creel logs {0}` tries for its output",
+                        container.id
+                    ));
                 }
             }
             let warning = app.warnings.first();
@@ -157,6 +167,20 @@ impl Streams {
     }
 }
 
+/// Opens a log through any outage of the resource manager, and a short one of its node.
+pub async fn reopen(client: &Client, id: ContainerId, query: &LogsQuery) -> Result<Log, Error> {
+    let (mut backoff, mut tries_at_node) = (Backoff::default(), 0);
+    loop {
+        match client.logs(id, query).await {
+            Err(error) if error.is_transient() && tries_at_node < TRIES_AT_A_NODE => {
+                tries_at_node += u32::from(error.code() == Some(Code::NodeUnreachable));
+                backoff.pause().await;
+            }
+            result => return result,
+        }
+    }
+}
+
 /// Copies one stream to its end, picking up where it was if the connection breaks.
 async fn copy_lines(
     client: &Client,
@@ -166,11 +190,13 @@ async fn copy_lines(
     shown_on: LogStream,
 ) -> Result<(), Error> {
     let mut query = LogsQuery { stream, offset: 0, follow: true };
-    let (mut partial, mut backoff, mut tries_at_node) = (Vec::new(), Backoff::default(), 0);
+    let mut partial = Vec::new();
     let result = loop {
+        let mut log = match reopen(client, id, &query).await {
+            Ok(log) => log,
+            Err(error) => break Err(error),
+        };
         let copy = async {
-            let mut log = client.logs(id, &query).await?;
-            tries_at_node = 0;
             while let Some(piece) = log.next_piece().await? {
                 query.offset += piece.len() as u64;
                 let line_end =
@@ -185,13 +211,10 @@ async fn copy_lines(
             }
             Ok::<(), Error>(())
         };
-        match copy.await {
-            Err(error) if error.is_transient() && tries_at_node < TRIES_AT_A_NODE => {
-                tries_at_node += u32::from(error.code() == Some(Code::NodeUnreachable));
-                backoff.pause().await;
-            }
-            result => break result,
+        if copy.await.is_ok() {
+            break Ok(());
         }
+        Backoff::default().pause().await;
     };
     if !partial.is_empty() {
         // Ended here, or the next task's line would be joined to it.

@@ -38,6 +38,7 @@ impl Fleet {
             let (client, name) = (joiner.with_token(session.token), registration.node.name);
             names.push(name.clone());
             let poll = Heartbeat {
+                usage: None,
                 incarnation: registration.incarnation,
                 session: session.session,
                 ack: Some(0),
@@ -84,6 +85,8 @@ fn registration(number: usize) -> Result<NodeRegistration> {
             labels: Default::default(),
             offer: Offer::machine(SLOTS_PER_NODE as u64, SLOTS_PER_NODE as u64 * 1024),
             topology: Default::default(),
+            isolation: Default::default(),
+            health_problem: None,
         },
         identity: Secret::generate()?,
         incarnation: Uuid::new_v4(),

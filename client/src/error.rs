@@ -32,7 +32,9 @@ impl Error {
     pub fn is_transient(&self) -> bool {
         match self {
             Self::NoReply { .. } => true,
-            Self::Refused { status, .. } | Self::BadReply { status, .. } => *status >= 500,
+            Self::Refused { status, .. } | Self::BadReply { status, .. } => {
+                *status >= 500 || *status == 408
+            }
             Self::BadUrl { .. } | Self::Environment(_) => false,
         }
     }

@@ -19,4 +19,4 @@ pub use creel_common as model;
 pub use error::Error;
 pub use master::{Event, Master, Update};
 pub use retry::{Backoff, retrying};
-pub use transport::{Client, Log, all_pages};
+pub use transport::{Backup, Client, Log, all_pages};

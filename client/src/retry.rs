@@ -1,11 +1,8 @@
 //! Repeats calls through an outage.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::Error;
-
-/// How long [`retrying`] goes on.
-const PATIENCE: Duration = Duration::from_secs(15 * 60);
 
 /// The pauses between tries of one call.
 #[derive(Debug, Default)]
@@ -27,20 +24,16 @@ impl Backoff {
     }
 }
 
-/// Repeats `call`, which must be safe to repeat, while it fails in a way that may pass, for up
-/// to 15 minutes. `on_outage` gets the first such failure.
+/// Repeats `call`, which must be safe to repeat, for as long as it fails in a way that may
+/// pass: no outage is too long. `on_outage` gets the first such failure.
 pub async fn retrying<T, Call: Future<Output = Result<T, Error>>>(
     mut call: impl FnMut() -> Call,
     on_outage: impl Fn(&Error),
 ) -> Result<T, Error> {
     let mut backoff = Backoff::default();
-    let mut first_failure = None;
     loop {
         match call().await {
-            Err(error)
-                if error.is_transient()
-                    && first_failure.get_or_insert_with(Instant::now).elapsed() < PATIENCE =>
-            {
+            Err(error) if error.is_transient() => {
                 if backoff.is_fresh() {
                     on_outage(&error);
                 }

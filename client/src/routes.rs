@@ -6,15 +6,15 @@ use creel_common::ids::{AppId, ContainerId, RequestId};
 use creel_common::names::HostName;
 use creel_common::wire::{
     AllocateCall, AllocateReply, App, AppChange, AppsQuery, Check, Cluster, Container,
-    ContainersQuery, DryRun, DryRunResult, Explanation, FinishCall, Heartbeat, IssuedToken,
-    LabelsCall, LogsQuery, Node, NodeRegistration, NodeSession, NodesQuery, Orders, Page,
-    PageQuery, Queue, RegisterCall, Registered, Reloaded, RequestStatus, RequestsQuery, Submission,
-    Submitted, TokenCall, TokenInfo,
+    ContainersQuery, DrainCall, DryRun, DryRunResult, Explanation, FinishCall, Heartbeat,
+    IssuedToken, LabelsCall, LogsQuery, Node, NodeRegistration, NodeSession, NodesQuery, Orders,
+    Page, PageQuery, Queue, RegisterCall, Registered, Reloaded, RequestStatus, RequestsQuery,
+    SignalCall, Submission, Submitted, TokenCall, TokenInfo,
 };
 use reqwest::{Method, RequestBuilder};
 
 use crate::transport::REPLY_TIMEOUT;
-use crate::{Backoff, Client, Error, Log};
+use crate::{Backoff, Backup, Client, Error, Log};
 
 /// Short, so that a node tries a dead connection again well before it is taken for lost.
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -123,6 +123,10 @@ impl Client {
         Ok(Log { client: self.clone(), response })
     }
 
+    pub async fn signal(&self, id: ContainerId, call: &SignalCall) -> Result<Container, Error> {
+        self.reply(self.post(&["containers", &id.to_string(), "signal"], call)).await
+    }
+
     pub async fn cluster(&self) -> Result<Cluster, Error> {
         self.reply(self.get(&["cluster"])).await
     }
@@ -159,12 +163,26 @@ impl Client {
         self.reply(self.request(Method::POST, &["admin", "reload"])).await
     }
 
+    /// It has no time limit, since a database may be large.
+    pub async fn backup(&self) -> Result<Backup, Error> {
+        let response = self.send(self.request(Method::POST, &["admin", "backup"])).await?;
+        Ok(Backup(Log { client: self.clone(), response }))
+    }
+
     pub async fn check(&self) -> Result<Check, Error> {
         self.reply(self.get(&["admin", "check"])).await
     }
 
     pub async fn label_node(&self, name: &HostName, call: &LabelsCall) -> Result<Node, Error> {
         self.reply(self.request(Method::PUT, &["nodes", name.as_str(), "labels"]).json(call)).await
+    }
+
+    pub async fn drain_node(&self, name: &HostName, call: &DrainCall) -> Result<Node, Error> {
+        self.reply(self.post(&["nodes", name.as_str(), "drain"], call)).await
+    }
+
+    pub async fn undrain_node(&self, name: &HostName) -> Result<Node, Error> {
+        self.reply(self.request(Method::DELETE, &["nodes", name.as_str(), "drain"])).await
     }
 
     pub async fn remove_node(&self, name: &HostName) -> Result<(), Error> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use creel_common::credentials::Secret;
-use creel_common::wire::{Page, Paged, ProblemDocument};
+use creel_common::wire::{LogState, Page, Paged, ProblemDocument};
 use reqwest::{Method, RequestBuilder, Response, Url};
 use serde::de::DeserializeOwned;
 
@@ -105,6 +105,12 @@ pub struct Log {
 }
 
 impl Log {
+    /// As it was when the reply began.
+    pub fn state(&self) -> LogState {
+        let header = self.response.headers().get(LogState::HEADER);
+        header.and_then(|state| state.to_str().ok()?.parse().ok()).unwrap_or(LogState::Unknown)
+    }
+
     /// `None` at the end.
     pub async fn next_piece(&mut self) -> Result<Option<Bytes>, Error> {
         self.response.chunk().await.map_err(|error| self.client.no_reply(&error))
@@ -113,6 +119,16 @@ impl Log {
     /// All of it, in memory.
     pub async fn bytes(self) -> Result<Bytes, Error> {
         self.response.bytes().await.map_err(|error| self.client.no_reply(&error))
+    }
+}
+
+/// A copy of the database, as it arrives.
+pub struct Backup(pub(crate) Log);
+
+impl Backup {
+    /// `None` at the end. One that is cut short gives an error.
+    pub async fn next_piece(&mut self) -> Result<Option<Bytes>, Error> {
+        self.0.next_piece().await
     }
 }
 

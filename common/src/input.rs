@@ -20,6 +20,12 @@ pub fn parse_json<T: DeserializeOwned>(body: &[u8]) -> Result<T, Problem> {
     }
     // Tracking the path slows parsing, so it is done only to explain a failure.
     serde_json::from_slice(body).map_err(|error| {
+        if error.to_string().starts_with("recursion limit exceeded") {
+            return Problem::new(
+                Code::MalformedJson,
+                "the limit is 127 levels of nested objects and lists",
+            );
+        }
         if !error.is_data() {
             return Problem::new(Code::MalformedJson, format!("this is not valid JSON: {error}"));
         }

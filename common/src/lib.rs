@@ -25,4 +25,5 @@ pub mod sharing;
 pub mod text;
 pub mod time;
 pub mod topology;
+pub mod usage;
 pub mod wire;

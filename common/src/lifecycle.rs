@@ -83,7 +83,13 @@ named_enum! {
     /// Whether a node takes work.
     NodeState {
         "running" => Running,
-        "lost" => Lost,
+/// It has failed a health check. Its containers go on.
+"unhealthy" => Unhealthy,
+/// An admin is emptying it.
+"draining" => Draining,
+/// It is empty, and takes no work until its drain is undone.
+"drained" => Drained,
+"lost" => Lost,
         _ => Unknown,
     }
 }
@@ -95,7 +101,11 @@ named_enum! {
         "no_nodes" => NoNodes,
         /// None of the named nodes or racks is present.
         "unknown_node" => UnknownNode,
-        /// No running node is in its partition.
+        /// No running node could hold it, and one that is unhealthy could.
+"node_unhealthy" => NodeUnhealthy,
+/// Likewise, one that is draining or drained.
+"node_draining" => NodeDraining,
+/// No running node is in its partition.
         "empty_partition" => EmptyPartition,
         /// No node that it may use has the labels that it needs.
         "missing_label" => MissingLabel,
@@ -152,7 +162,10 @@ named_enum! {
     /// The first thing that rules a node out for a request.
     NodeCause {
         "lost" => Lost,
-        /// It is in another partition.
+        "unhealthy" => Unhealthy,
+/// It is draining, or drained.
+"draining" => Draining,
+/// It is in another partition.
         "partition" => Partition,
         "missing_label" => MissingLabel,
         "constraint" => Constraint,

@@ -10,7 +10,9 @@ use crate::labels::Labels;
 use crate::lifecycle::CompletionReason;
 use crate::names::{Address, HostName, Rack};
 use crate::resources::Offer;
+use crate::time::Timestamp;
 use crate::topology::Topology;
+use crate::usage::Usage;
 
 /// A node as its node manager describes it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -26,6 +28,31 @@ pub struct NodeDescription {
     pub offer: Offer,
     #[serde(default)]
     pub topology: Topology,
+    #[serde(default)]
+    pub isolation: Isolation,
+    /// Why it should be given no work, if that is so.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub health_problem: Option<String>,
+}
+
+/// How a node keeps containers apart. All is empty for a node that does not say.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Isolation {
+    /// `cgroup_v2`, `cgroup_v1`, or else `watchdog`, which polls memory.
+    pub kind: String,
+    /// The cgroup controllers in use, of `memory`, `cpu`, `cpuset` and `pids`.
+    pub controllers: Vec<String>,
+    /// `per_user`, `submitter`, `shared`, or `single_tenant` where containers have the node manager's own account.
+    pub accounts: String,
+}
+
+/// An admin's order that a node take no more work.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Drain {
+    pub since: Timestamp,
+    /// When its containers are stopped, if ever.
+    pub deadline: Option<Timestamp>,
 }
 
 /// A launch spec's `discovery` values, with their tokens replaced.
@@ -54,12 +81,15 @@ pub struct Exit {
     pub exit_code: Option<i32>,
     #[serde(default)]
     pub diagnostics: String,
+    /// What it used, if it ran.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Box<Usage>>,
 }
 
 impl Exit {
     /// An end that has no exit code.
     pub fn new(reason: CompletionReason, diagnostics: impl Into<String>) -> Self {
-        Self { reason, exit_code: None, diagnostics: diagnostics.into() }
+        Self { reason, exit_code: None, diagnostics: diagnostics.into(), usage: None }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Runs the state machine: feeds it what happens, and carries out its effects.
 
+use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,8 +8,11 @@ use std::time::Duration;
 use anyhow::Result;
 use creel_common::ids::ContainerId;
 use creel_common::node::ContainerReport;
+use creel_common::usage::Usage;
+use creel_common::wire::SignalCall;
 use tokio::sync::{mpsc, watch};
 
+use crate::cleanup::remove_tree;
 use crate::launch::Launcher;
 use crate::layout::Layout;
 use crate::state::{Effect, NodeState};
@@ -50,14 +54,31 @@ impl Agent {
         match effect {
             Effect::Launch(order) => self.launcher.launch(*order, self.observations.clone()),
             Effect::Stop(id) => self.launcher.stop(id),
-            Effect::Forget(id) => warn_unless_gone(self.layout.markers(id).remove(), id),
+            Effect::Forget(id) => match self.layout.markers(id).remove() {
+                Err(error) if error.kind() != ErrorKind::NotFound => {
+                    tracing::warn!(%error, "cannot remove the markers of {id}")
+                }
+                _ => {}
+            },
             Effect::Clean(app) => {
                 let directory = self.layout.app_root(app);
-                tokio::task::spawn_blocking(move || {
-                    warn_unless_gone(std::fs::remove_dir_all(directory), app)
-                });
+                tokio::task::spawn_blocking(move || remove_tree(directory.as_ref()));
             }
         }
+    }
+
+    /// False if the container has no process.
+    pub async fn signal(&self, id: ContainerId, call: SignalCall) -> bool {
+        self.is_running(id) && self.launcher.signal(id, call).await
+    }
+
+    /// Of the running containers that have been measured.
+    pub fn usage(&self) -> BTreeMap<ContainerId, Usage> {
+        self.state
+            .borrow()
+            .running()
+            .filter_map(|id| Some((id, self.layout.markers(id).usage()?)))
+            .collect()
     }
 
     pub fn is_running(&self, id: ContainerId) -> bool {
@@ -81,11 +102,5 @@ impl Agent {
 
     async fn until(&self, condition: impl FnMut(&NodeState) -> bool) {
         drop(self.state.subscribe().wait_for(condition).await);
-    }
-}
-
-fn warn_unless_gone(removal: std::io::Result<()>, owner: impl std::fmt::Display) {
-    if let Some(error) = removal.err().filter(|error| error.kind() != ErrorKind::NotFound) {
-        tracing::warn!(%error, "cannot remove the directory of {owner}");
     }
 }

@@ -3,19 +3,19 @@
 use std::sync::Arc;
 
 use axum::extract::{FromRequestParts, State};
+use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::response::Response;
-use axum::routing::get;
+use axum::routing::{get, post};
 use axum::{Json, Router};
 use creel_common::ids::ContainerId;
 use creel_common::problem::{Code, Problem};
-use creel_common::server::{Query, bearer_token, path_parameter, plain_text};
-use creel_common::wire::{Health, LogsQuery};
+use creel_common::server::{Body, Query, bearer_token, log_file, log_reply, path_parameter};
+use creel_common::wire::{Health, LogsQuery, SignalCall};
 
 use crate::agent::Agent;
 use crate::heartbeat::Link;
 use crate::layout::Layout;
-use crate::logs;
 
 #[derive(Clone)]
 struct Node {
@@ -29,6 +29,7 @@ pub fn router(link: Arc<Link>, agent: Arc<Agent>, layout: Layout) -> Router {
         .route("/healthz", get(async || Json(Health { ok: true })))
         .route("/readyz", get(readyz))
         .route("/v1/containers/{id}/logs", get(container_logs))
+        .route("/v1/containers/{id}/signal", post(signal))
         .with_state(Node { link, agent, layout })
 }
 
@@ -61,14 +62,24 @@ async fn container_logs(
     Query(query): Query<LogsQuery>,
 ) -> Result<Response, Problem> {
     let log_dir = node.layout.log_dir(id);
-    let pieces =
-        logs::read(&log_dir, &query, move || node.agent.is_running(id)).await.map_err(|error| {
-            match error.kind() {
-                std::io::ErrorKind::NotFound => {
-                    Problem::not_found(format_args!("log of {id} on this node"))
-                }
-                _ => Problem::new(Code::Internal, format!("cannot read the log of {id}: {error}")),
+    let (state, pieces) = log_file::read(log_dir, &query, move || node.agent.is_running(id))
+        .await
+        .map_err(|error| match error.kind() {
+            std::io::ErrorKind::NotFound => {
+                Problem::not_found(format_args!("log of {id} on this node"))
             }
+            _ => Problem::new(Code::Internal, format!("cannot read the log of {id}: {error}")),
         })?;
-    Ok(plain_text(axum::body::Body::from_stream(pieces)))
+    Ok(log_reply(state, axum::body::Body::from_stream(pieces)))
+}
+
+async fn signal(
+    State(node): State<Node>,
+    Authorised(id): Authorised,
+    Body(call): Body<SignalCall>,
+) -> Result<StatusCode, Problem> {
+    let is_sent = node.agent.signal(id, call).await;
+    is_sent
+        .then_some(StatusCode::NO_CONTENT)
+        .ok_or_else(|| Problem::new(Code::NotRunning, format!("{id} has no process on this node")))
 }

@@ -1,8 +1,10 @@
 //! The node's side of the node protocol: register, then poll for orders and report changes.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use creel_client::{Backoff, Client, Error};
@@ -13,6 +15,8 @@ use creel_common::problem::Code;
 use creel_common::time::Span;
 use creel_common::wire::{Heartbeat, NodeRegistration, NodeSession, Orders};
 use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::time::Instant;
 
 use crate::agent::Agent;
 use crate::description::Description;
@@ -20,6 +24,9 @@ use crate::identity::Identity;
 use crate::state::NodeState;
 
 const POLL_WAIT: Span = Span::from_secs(10);
+/// Usage is reported this often, and sooner for a container that has just been measured for the first time.
+const USAGE_INTERVAL: Duration = Duration::from_secs(3);
+const NEW_USAGE_INTERVAL: Duration = Duration::from_millis(500);
 
 /// The connection to whichever resource manager answers.
 pub struct Link {
@@ -32,6 +39,9 @@ pub struct Link {
     agent: Arc<Agent>,
     /// What the resource manager presents to this node. `None` until the node has joined.
     rm_token: Mutex<Option<Secret>>,
+    stop_when_cut_off: Option<Span>,
+    /// When the last call that was answered was sent. The resource manager counts silence from no earlier.
+    last_contact: watch::Sender<Instant>,
 }
 
 impl Link {
@@ -40,6 +50,7 @@ impl Link {
         description: Description,
         identity: Identity,
         agent: Arc<Agent>,
+        stop_when_cut_off: Option<Span>,
     ) -> Result<Self> {
         ensure!(!clients.is_empty(), "a node needs the URL of a resource manager");
         let name = description.borrow().name.clone();
@@ -51,6 +62,8 @@ impl Link {
             identity,
             agent,
             rm_token: Mutex::default(),
+            stop_when_cut_off,
+            last_contact: watch::Sender::new(Instant::now()),
         })
     }
 
@@ -60,6 +73,24 @@ impl Link {
 
     pub fn is_rm_token(&self, token: &str) -> bool {
         self.rm_token.lock().as_ref().is_some_and(|expected| expected.matches(token))
+    }
+
+    /// Returns at once unless the operator has asked for this.
+    pub async fn stop_containers_when_cut_off(self: Arc<Self>) {
+        let Some(patience) = self.stop_when_cut_off else { return };
+        let mut contact = self.last_contact.subscribe();
+        loop {
+            let deadline = *contact.borrow_and_update() + patience.duration();
+            if tokio::time::timeout_at(deadline, contact.changed()).await.is_err() {
+                tracing::warn!(node = %self.name, "no resource manager has answered for {patience}, so every container is stopped");
+                self.agent.apply(NodeState::on_cut_off);
+                let _ = contact.changed().await;
+            }
+        }
+    }
+
+    fn note_contact(&self, sent: Instant) {
+        self.last_contact.send_modify(|last| *last = sent.max(*last));
     }
 
     /// Keeps the node in the cluster through any outage. A new description is a new registration.
@@ -85,6 +116,9 @@ impl Link {
                 .err()
                 .filter(|error| !error.is_transient() && error.code() != Some(Code::StaleCall))
             {
+                if error.code() == Some(Code::NodeRemoved) {
+                    self.agent.stop_everything().await;
+                }
                 return anyhow!("{} refused this node: {error}", self.client().origin());
             }
             after_first_try.take().into_iter().for_each(|announce| announce());
@@ -93,10 +127,11 @@ impl Link {
                 Ok(session) => {
                     backoff = Backoff::default();
                     tokio::select! {
-                                            end = self.follow_orders(&session) => end,
-                                            end = self.report_changes(&session) => end,
-                    Ok(()) = description.changed() => continue,
-                                        }
+                                                                end = self.follow_orders(&session) => end,
+                                                                end = self.report_changes(&session) => end,
+                    end = self.report_usage(&session) => end,
+                                        Ok(()) = description.changed() => continue,
+                                                            }
                 }
             };
             match end.code() {
@@ -119,7 +154,7 @@ impl Link {
             containers,
             apps,
         };
-        let client = self.client();
+        let (client, sent) = (self.client(), Instant::now());
         // Its own credential goes first, so that revoking the joining token strands no node.
         let rejoined = match self.identity.credential() {
             Some(credential) => {
@@ -128,7 +163,12 @@ impl Link {
             None => None,
         };
         let is_disowned = |result: &Result<_, Error>| {
-            matches!(result, Err(Error::Refused { status: 401 | 403, .. }))
+            // Only starting it again undoes a removal.
+            let is_removed = self.has_joined()
+                && result
+                    .as_ref()
+                    .is_err_and(|error: &Error| error.code() == Some(Code::NodeRemoved));
+            !is_removed && matches!(result, Err(Error::Refused { status: 401 | 403, .. }))
         };
         let session = match rejoined.filter(|result| !is_disowned(result)) {
             Some(result) => result?,
@@ -137,6 +177,7 @@ impl Link {
         if let Err(error) = self.identity.keep_credential(&session.token) {
             tracing::warn!("the joining token will be needed again: {error:#}");
         }
+        self.note_contact(sent);
         *self.rm_token.lock() = Some(session.rm_token.clone());
         self.agent.apply(|state| state.on_registered(&registration.containers, &session.disowned));
         tracing::info!(node = %self.name, containers = registration.containers.len(), "joined {}", client.origin());
@@ -144,8 +185,11 @@ impl Link {
     }
 
     async fn follow_orders(&self, session: &NodeSession) -> Error {
+        let wait = self
+            .stop_when_cut_off
+            .map_or(POLL_WAIT, |it| Span::from_millis(it.millis() / 4).min(POLL_WAIT));
         let mut poll =
-            Heartbeat { ack: Some(0), wait: Some(POLL_WAIT), ..self.empty_heartbeat(session) };
+            Heartbeat { ack: Some(0), wait: Some(wait), ..self.empty_heartbeat(session) };
         loop {
             match self.send(session, &poll).await {
                 Ok(mut orders) => {
@@ -177,6 +221,24 @@ impl Link {
         }
     }
 
+    async fn report_usage(&self, session: &NodeSession) -> Error {
+        let (mut reported, mut due) = (BTreeMap::new(), Instant::now());
+        loop {
+            let usage = self.agent.usage();
+            if usage != reported
+                && (due <= Instant::now() || usage.keys().any(|id| !reported.contains_key(id)))
+            {
+                let report =
+                    Heartbeat { usage: Some(usage.clone()), ..self.empty_heartbeat(session) };
+                if let Err(end) = self.send(session, &report).await {
+                    return end;
+                }
+                (reported, due) = (usage, Instant::now() + USAGE_INTERVAL);
+            }
+            tokio::time::sleep(NEW_USAGE_INTERVAL).await;
+        }
+    }
+
     fn empty_heartbeat(&self, session: &NodeSession) -> Heartbeat {
         Heartbeat {
             incarnation: self.identity.incarnation,
@@ -184,6 +246,7 @@ impl Link {
             ack: None,
             wait: None,
             containers: Vec::new(),
+            usage: None,
         }
     }
 
@@ -191,6 +254,7 @@ impl Link {
     async fn send(&self, session: &NodeSession, heartbeat: &Heartbeat) -> Result<Orders, Error> {
         let mut backoff = Backoff::default();
         loop {
+            let sent = Instant::now();
             match self
                 .client()
                 .with_token(session.token.clone())
@@ -198,7 +262,7 @@ impl Link {
                 .await
             {
                 Err(error) if error.is_transient() => self.pause_after(&error, &mut backoff).await,
-                result => return result,
+                result => return result.inspect(|_| self.note_contact(sent)),
             }
         }
     }

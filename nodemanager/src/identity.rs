@@ -38,6 +38,15 @@ impl Identity {
         })
     }
 
+    /// A short name for this data directory, which gives away nothing of its secret.
+    pub fn tag(&self) -> String {
+        creel_common::credentials::fingerprint(self.secret.fingerprint().as_bytes())
+            .chars()
+            .filter(char::is_ascii_alphanumeric)
+            .take(8)
+            .collect()
+    }
+
     /// A number above that of every earlier try at registering, with no write for each.
     pub fn generation(&self, tries: u32) -> u64 {
         self.starts << 32 | u64::from(tries)

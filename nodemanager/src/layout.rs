@@ -4,11 +4,12 @@
 //! containers/CONTAINER/         markers, until the resource manager has stored the exit
 //! containers/CONTAINER.binding  the CPUs that it keeps to, if any, likewise
 //! apps/APP/shared/              @app.dir@, until the application ends
-//! apps/APP/CONTAINER/           the working directory, likewise
-//! apps/APP/downloads/           files fetched with no checksum, likewise
-//! cache/SHA256                  files fetched with one
+//! apps/APP/CONTAINER/           the working directory, likewise, or until its logs go
+//! apps/APP/downloads/           files fetched with no checksum, until the application ends
+//! cache/SHA256[.UID]            files fetched with one, for each account that could read them
 //! incoming/                     files that are being fetched
 //! logs/APP/CONTAINER/           stdout and stderr
+//! unarchived/CONTAINER          says that its logs have yet to reach the archive
 //! ```
 
 use std::fs::{self, DirBuilder};
@@ -19,6 +20,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use creel_common::ids::{AppId, ContainerId};
+use creel_common::server::log_file;
 
 use crate::supervisor::Markers;
 
@@ -38,6 +40,7 @@ impl Layout {
             ("containers", 0o700),
             ("cache", 0o700),
             ("incoming", 0o700),
+            ("unarchived", 0o700),
             ("apps", 0o711),
             ("logs", 0o711),
         ] {
@@ -48,6 +51,12 @@ impl Layout {
                 .create(&path)
                 .with_context(|| format!("cannot create {}", path.display()))?;
         }
+        // A node manager that was killed while it removed markers leaves these.
+        let entries =
+            fs::read_dir(data_dir.join("containers"))?.flatten().map(|entry| entry.path());
+        entries
+            .filter(|path| path.extension().is_some_and(|it| it == "spent"))
+            .for_each(|path| _ = fs::remove_dir_all(path));
         Ok(Self { root: root.into() })
     }
 
@@ -68,8 +77,20 @@ impl Layout {
         format!("{}/{id}", self.app_root(id.app))
     }
 
-    pub fn log_dir(&self, id: ContainerId) -> String {
-        format!("{}/logs/{}/{id}", self.root, id.app)
+    pub fn logs_dir(&self) -> PathBuf {
+        Path::new(&*self.root).join("logs")
+    }
+
+    pub fn log_dir(&self, id: ContainerId) -> PathBuf {
+        log_file::folder(&self.logs_dir(), id)
+    }
+
+    pub fn unarchived_mark(&self, id: ContainerId) -> PathBuf {
+        format!("{}/unarchived/{id}", self.root).into()
+    }
+
+    pub fn unarchived(&self) -> Result<Vec<ContainerId>> {
+        self.ids_in("unarchived")
     }
 
     pub fn downloads_dir(&self, app: AppId) -> PathBuf {

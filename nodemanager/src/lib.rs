@@ -5,15 +5,17 @@
 
 mod agent;
 mod api;
+mod archive;
+mod cleanup;
 mod description;
 mod files;
 mod hardware;
 mod heartbeat;
 mod identity;
+mod isolation;
 mod launch;
 mod layout;
-mod logs;
-mod state;
+pub mod state;
 pub mod supervisor;
 
 use std::net::SocketAddr;
@@ -24,14 +26,19 @@ use anyhow::Result;
 use creel_client::Client;
 use creel_common::credentials::Secret;
 use creel_common::server::{DataDir, Listener, raise_open_file_limit};
+use creel_common::time::Span;
 
-pub use description::Profile;
+pub use description::{FreeSpace, HealthChecks, Profile};
+pub use isolation::Confinement;
 
 use agent::Agent;
+use archive::Archive;
 use description::Describer;
+use files::Cache;
 use heartbeat::Link;
 use identity::Identity;
-use launch::{Account, Launcher};
+use isolation::{Accounts, Cgroups};
+use launch::{Ground, Launcher};
 use layout::Layout;
 
 pub struct Options {
@@ -42,11 +49,22 @@ pub struct Options {
     /// `HOST:PORT`.
     pub listen: String,
     pub profile: Profile,
-    pub run_as: Option<String>,
-    /// The most that a launch's file may be, or that an archive may unpack to.
-    pub max_file_bytes: u64,
+    pub health: HealthChecks,
+    pub confinement: Confinement,
+    pub storage: Storage,
+    /// By default an outage of any length stops nothing.
+    pub stop_when_cut_off: Option<Span>,
     /// By default containers go on running, for the next node manager to adopt.
     pub stop_containers_on_exit: bool,
+}
+
+/// What is kept on the disk.
+pub struct Storage {
+    /// The most that a launch's file may be, or that an archive may unpack to.
+    pub max_file_bytes: u64,
+    pub max_cache_bytes: u64,
+    pub log_retention: Span,
+    pub log_archive: Option<PathBuf>,
 }
 
 /// Runs until `shutdown`, or until the resource manager refuses the node for good.
@@ -60,28 +78,54 @@ pub async fn run(
     raise_open_file_limit();
     let clients = options.rm_urls.iter().map(|url| Client::new(url, options.join_token.clone()));
     let clients = clients.collect::<Result<Vec<_>, _>>()?;
-    let account = Account::choose(options.run_as.as_deref())?;
     let data_dir = DataDir::open(&options.data_dir)?;
-    let listener = Listener::bind(&options.listen).await?;
+    let accounts = Accounts::choose(&options.confinement, data_dir.path())?;
+    let listener = Listener::bind(&options.listen, None).await?;
     let address = listener.address();
-    let describer = Describer::start(options.profile, address).await?;
-    let description = describer.description();
-    let node = description.borrow().clone();
-    tracing::info!(node = %node.name, "offering {}; containers run as {}", node.offer.capacity(), account.name);
-    tokio::spawn(describer.keep_current());
-
     let identity = Identity::load(data_dir.path())?;
     let layout = Layout::create(data_dir.path())?;
-    account.warn_if_shut_out_of(data_dir.path());
-    let launcher = Launcher::start(
-        description.clone(),
-        account,
-        layout.clone(),
-        identity.boot_id.clone(),
-        options.max_file_bytes,
-    )?;
+    let cgroups = options.confinement.use_cgroups.then(|| Cgroups::detect(&identity.tag())).and_then(|found| {
+    found.inspect_err(|error| tracing::info!("without cgroups, memory is watched by polling, and CPU and processes are not limited: {error:#}")).ok()
+});
+    accounts.warn_if_shut_out_of(data_dir.path());
+    if accounts.is_single_tenant() {
+        tracing::info!(
+            "this node is single-tenant: containers run as the node manager's own account, and can read its credentials and each other's files"
+        );
+    }
+
+    let describer = Describer::start(
+        options.profile,
+        address,
+        isolation::describe(cgroups.as_ref(), &accounts),
+    )
+    .await?;
+    describer.watch_health(options.health, data_dir.path().to_owned()).await?;
+    let description = describer.description();
+    let node = description.borrow().clone();
+    tracing::info!(node = %node.name, isolation = %node.isolation.kind, accounts = %node.isolation.accounts, "offering {}", node.offer.capacity());
+    tokio::spawn(describer.keep_current());
+
+    let (cache, archive) = open_storage(options.storage, &layout)?;
+    let launcher = Launcher::start(Ground {
+        node: description.clone(),
+        layout: layout.clone(),
+        boot_id: identity.boot_id.as_str().into(),
+        confinement: options.confinement,
+        accounts,
+        cgroups,
+        cache,
+        archive,
+    })?;
     let agent = Agent::start(launcher, layout.clone())?;
-    let link = Arc::new(Link::new(clients, description, identity, agent.clone())?);
+    let link = Arc::new(Link::new(
+        clients,
+        description,
+        identity,
+        agent.clone(),
+        options.stop_when_cut_off,
+    )?);
+    tokio::spawn(link.clone().stop_containers_when_cut_off());
 
     let leave = async {
         shutdown.await;
@@ -99,4 +143,22 @@ pub async fn run(
         }
         () = leave => Ok(()),
     }
+}
+
+/// Also starts the tasks that keep it within its limits.
+fn open_storage(storage: Storage, layout: &Layout) -> Result<(Arc<Cache>, Option<Arc<Archive>>)> {
+    let cache = Cache::new(layout.clone(), storage.max_cache_bytes, storage.max_file_bytes);
+    cache.trim();
+    let archive =
+        storage.log_archive.map(|root| Archive::open(root, layout.clone())).transpose()?;
+    match &archive {
+        Some(archive) => drop(tokio::spawn(archive.clone().catch_up())),
+        // These would keep their logs for ever.
+        None => layout
+            .unarchived()?
+            .into_iter()
+            .try_for_each(|id| std::fs::remove_file(layout.unarchived_mark(id)))?,
+    }
+    tokio::spawn(cleanup::expire_logs(layout.clone(), storage.log_retention.duration()));
+    Ok((Arc::new(cache), archive))
 }

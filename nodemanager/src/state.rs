@@ -28,6 +28,8 @@ pub struct NodeState {
     unreported: BTreeSet<ContainerId>,
     /// Still running, on resources that the resource manager counts as free.
     disowned: BTreeSet<ContainerId>,
+    /// Being stopped because the node was cut off.
+    abandoned: BTreeSet<ContainerId>,
     /// Launches that wait until the disowned are gone.
     held: BTreeMap<ContainerId, LaunchOrder>,
     /// Those with a directory here.
@@ -76,13 +78,17 @@ impl NodeState {
     }
 
     /// A container has started or ended.
-    pub fn on_observed(&mut self, report: ContainerReport) {
+    pub fn on_observed(&mut self, mut report: ContainerReport) {
         let id = report.id;
         if !self.is_running(id) || self.containers[&id] == report {
             return;
         }
-        if report.exit.is_some() {
+        if let Some(exit) = &mut report.exit {
             self.disowned.remove(&id);
+            if self.abandoned.remove(&id) && exit.reason == CompletionReason::Killed {
+                exit.reason = CompletionReason::NodeLost;
+                exit.diagnostics = "its node could not reach the resource manager, and stopped it (--stop-when-cut-off)".to_owned();
+            }
         }
         self.containers.insert(id, report);
         self.unreported.insert(id);
@@ -101,6 +107,12 @@ impl NodeState {
                 self.effects.push(Effect::Forget(report.id));
             }
         }
+    }
+
+    /// Stops every container, since its work may be about to run elsewhere.
+    pub fn on_cut_off(&mut self) {
+        self.abandoned.extend(Vec::from_iter(self.running()));
+        self.effects.extend(self.abandoned.iter().copied().map(Effect::Stop));
     }
 
     /// Stops every container, and launches no more.

@@ -25,6 +25,7 @@ pub struct Config {
     pub(crate) path: Option<PathBuf>,
     pub(crate) settings: Settings,
     pub(crate) timeouts: Timeouts,
+    pub(crate) retention: Retention,
     pub(crate) groups: BTreeMap<GroupName, Vec<UserName>>,
     /// What works, but perhaps not as meant.
     pub warnings: Vec<Warning>,
@@ -35,6 +36,7 @@ pub struct Config {
 struct File {
     scheduler: Scheduling,
     timeouts: Timeouts,
+    retention: Retention,
     groups: BTreeMap<GroupName, Vec<UserName>>,
     partitions: BTreeMap<Partition, PartitionSettings>,
     queues: BTreeMap<QueuePath, QueueSettings>,
@@ -73,6 +75,21 @@ impl Default for Timeouts {
             app_token: Span::from_secs(600),
             unlaunched: Settings::default().unlaunched_timeout,
         }
+    }
+}
+
+/// How long finished applications are kept, and how many.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Retention {
+    #[serde(deserialize_with = "timeout")]
+    pub finished_apps: Span,
+    pub max_finished_apps: u32,
+}
+
+impl Default for Retention {
+    fn default() -> Self {
+        Self { finished_apps: Span::from_secs(30 * 24 * 3600), max_finished_apps: 100_000 }
     }
 }
 
@@ -136,7 +153,14 @@ impl Config {
         let mut warnings =
             settings.check().map_err(|problem| document.locate(&file.as_written(problem)))?;
         warnings.extend(file.unknown_groups());
-        Ok(Self { path: None, settings, timeouts: file.timeouts, groups: file.groups, warnings })
+        Ok(Self {
+            path: None,
+            settings,
+            timeouts: file.timeouts,
+            retention: file.retention,
+            groups: file.groups,
+            warnings,
+        })
     }
 
     /// The queues that it declares, not counting the parents that those imply.

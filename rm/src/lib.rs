@@ -15,11 +15,11 @@ mod store;
 mod term;
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use creel_common::credentials::Role;
 use creel_common::server::{DataDir, Listener, raise_open_file_limit};
 
@@ -40,6 +40,9 @@ pub struct Options {
     /// `HOST:PORT`.
     pub listen: String,
     pub config: Config,
+    /// The folder that nodes archive logs to.
+    pub log_archive: Option<PathBuf>,
+    pub max_connections: Option<u64>,
 }
 
 /// A resource manager that has recovered its state and bound its port.
@@ -51,12 +54,14 @@ pub struct ResourceManager {
 }
 
 impl ResourceManager {
-    pub async fn start(Options { data_dir, listen, config }: Options) -> Result<Self> {
+    pub async fn start(
+        Options { data_dir, listen, config, log_archive, max_connections }: Options,
+    ) -> Result<Self> {
         raise_open_file_limit();
         let data_dir = DataDir::open(&data_dir)?;
-        let listener = Listener::bind(&listen).await?;
+        let listener = Listener::bind(&listen, max_connections).await?;
         let store = Store::open(&data_dir.path().join(DATABASE_FILE)).await?;
-        let service = Arc::new(Service::new(store, Clock::start(), config).await?);
+        let service = Arc::new(Service::new(store, Clock::start(), config, log_archive).await?);
         for (file, role) in [(ADMIN_TOKEN_FILE, Role::Admin), (NODE_TOKEN_FILE, Role::Node)] {
             service.tokens.keep_in_file(&data_dir.path().join(file), role).await?;
         }
@@ -71,10 +76,24 @@ impl ResourceManager {
     /// Serves until dropped. Everything told to anyone is on disk, so it needs no orderly end.
     pub async fn serve(self) -> Result<()> {
         tokio::select! {
-            result = self.listener.serve(api::router(self.service.clone())) => result,
-            never = replace_failed_terms(&self.service, self.failure) => never,
-        }
+                    result = self.listener.serve(api::router(self.service.clone())) => result,
+                    never = replace_failed_terms(&self.service, self.failure) => never,
+        never = self.service.enforce_retention() => never,
+                }
     }
+}
+
+/// Makes `backup` the database of a resource manager that is not running. Returns where its old one was moved to.
+pub async fn restore(backup: &Path, data_dir: &Path, may_replace: bool) -> Result<Option<PathBuf>> {
+    let data_dir = DataDir::open(data_dir)?;
+    let database = data_dir.path().join(DATABASE_FILE);
+    ensure!(
+        may_replace || !database.exists(),
+        "{} exists; --force moves it aside",
+        database.display()
+    );
+    let restored = store::restore(backup, &database, Clock::start().now()).await;
+    restored.with_context(|| format!("cannot restore {}", backup.display()))
 }
 
 async fn begin_term(service: &Service) -> Result<Failure> {

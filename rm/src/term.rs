@@ -37,10 +37,17 @@ impl Term {
         config: &Config,
         clock: Clock,
     ) -> Result<(Arc<Self>, Failure)> {
+        let backup = store.begin_restore(clock.now()).await.context("cannot begin an epoch")?;
         let epoch = store.begin_epoch(clock.now()).await.context("cannot begin an epoch")?;
         let (last_app, journal) =
             store.read_live_state().await.context("cannot read the stored state")?;
-        let scheduler = Scheduler::recover(config.settings.clone(), epoch, last_app, journal)?;
+        let mut scheduler = Scheduler::recover(config.settings.clone(), epoch, last_app, journal)?;
+        if let Some(made) = backup {
+            tracing::warn!(
+                "carrying on from a backup of {made}: what happened since is forgotten, and nothing is launched again"
+            );
+            scheduler.on_restore(clock.now());
+        }
         config
             .warnings
             .iter()
@@ -59,6 +66,9 @@ impl Term {
         let (engine, failure) = Engine::start(scheduler, store.clone(), mailboxes.clone(), clock)?;
         // The first batch fills the mailboxes, which must happen before any caller looks in one.
         engine.call(|_, _| ()).await?;
+        if backup.is_some() {
+            store.end_restore().await?;
+        }
         let term = Arc::new(Self { engine, mailboxes, timeouts: config.timeouts.into() });
         tokio::spawn(liveness::watch(Arc::downgrade(&term)));
         Ok((term, Failure(failure)))

@@ -12,7 +12,7 @@ use crate::harness::{Api, Cluster, Daemon, Master, each, items, text, until};
 const OPEN: [&str; 3] = ["GET /healthz", "GET /readyz", "GET /openapi.json"];
 
 /// Every other route, and who may call it for alice's application on node a.
-const ALLOWED: [(&str, &str); 29] = [
+const ALLOWED: [(&str, &str); 33] = [
     ("POST /v1/apps", "admin owner stranger"),
     ("GET /v1/apps", "admin owner stranger viewer"),
     ("GET /v1/apps/{id}", "admin owner app viewer"),
@@ -31,6 +31,10 @@ const ALLOWED: [(&str, &str); 29] = [
     ("GET /v1/nodes/{name}", "admin owner stranger viewer app other-app"),
     ("DELETE /v1/nodes/{name}", "admin"),
     ("PUT /v1/nodes/{name}/labels", "admin"),
+    ("POST /v1/nodes/{name}/drain", "admin"),
+    ("DELETE /v1/nodes/{name}/drain", "admin"),
+    ("POST /v1/containers/{id}/signal", "admin owner app"),
+    ("POST /v1/admin/backup", "admin"),
     ("POST /v1/nodes", "joiner node"),
     ("POST /v1/nodes/{name}/heartbeat", "node"),
     ("POST /v1/admin/tokens", "admin"),

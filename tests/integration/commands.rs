@@ -65,10 +65,14 @@ fn commands_show_applications_in_tables_and_json_and_kill_them() {
     for line in [
         "State: running",
         "rest busy no node that it may use has cpu 1, memory 512MiB free; all nodes together have cpu 0, memory 63GiB free",
-        &format!("{container} run-0 0 a any completed exited, code 3"),
     ] {
         assert!(status.iter().any(|shown| shown == line), "{line} is not in {status:#?}");
     }
+    let row = status
+        .iter()
+        .find(|row| row.starts_with(&format!("{container} run-0 0 a any completed -/")))
+        .unwrap();
+    assert!(row.ends_with("MiB exited, code 3"), "{row}");
     for (command, path) in [("apps", "/v1/apps"), ("nodes", "/v1/nodes"), ("queues", "/v1/queues")]
     {
         assert_eq!(json(cluster.creel(&[command, "--json"])), cluster.admin.get(path));

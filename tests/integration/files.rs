@@ -50,7 +50,7 @@ fn shell(cluster: &Cluster, script: &str) -> String {
 #[test]
 fn inline_local_and_remote_files_and_archives_are_placed_for_the_containers_account() {
     let mut cluster = Cluster::start("");
-    cluster.add_node_with_default_account("a");
+    cluster.add_node_with_default_account("a", &[]);
     shell(
         &cluster,
         "umask 022; mkdir -p pack/bin; echo 'echo packed' > pack/bin/tool; chmod +x pack/bin/tool; echo local > local.txt",

@@ -109,7 +109,7 @@ fn a_broken_node_is_left_out_and_uses_up_no_retries() {
 #[test]
 fn a_service_is_started_again_until_it_is_killed_and_its_master_may_run_as_another_account() {
     let mut cluster = Cluster::start("");
-    cluster.add_node_with_default_account("a");
+    cluster.add_node_with_default_account("a", &[]);
     let app = submit(
         &cluster,
         &json!({"groups": [{"name": "s", "restart": "always", "command": ["echo", "task @task.index@"]}]}),

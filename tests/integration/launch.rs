@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
+use std::process::Command;
 
 use nix::sys::signal::Signal;
-use nix::unistd::{Uid, User};
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, Master, each, is_alive, signal, text, until, until_some};
+use crate::harness::{
+    Cluster, Master, Running, each, is_alive, signal, stdout, text, until, until_some,
+};
 
 /// Starts `script`, and returns its grant and the first line that it prints.
 fn start(master: &mut Master, script: &str, stop_grace: &str) -> (Value, String) {
@@ -239,20 +241,75 @@ fn logs_are_read_by_stream_and_offset_and_followed_to_the_end() {
 }
 
 #[test]
-fn containers_never_run_as_root_unless_the_node_is_told_to() {
-    let mut cluster = Cluster::start("");
-    cluster.add_node_with_default_account("a");
+fn a_signal_reaches_the_task_or_all_of_its_processes() {
+    let cluster = Cluster::one_node(2);
     let mut master = cluster.master();
-    let script = format!(
-        "id -u > own && cat own > /dev/stdout; cat '{}' > /dev/null",
-        cluster.path("a/credential").display()
+    let wait = cluster.wait_at("never");
+    let (grant, _) = start(
+        &mut master,
+        &format!(
+            "trap 'echo task' QUIT WINCH; (trap 'echo child' WINCH; echo up; {wait}) & {wait}"
+        ),
+        "1s",
     );
-    let done = master.run(json!({"command": ["sh", "-c", script]}));
+    let id = text(&grant["id"]);
+    stdout(cluster.creel(&["signal", id, "sigquit"]));
+    until("the task has it", || master.api.logs(&grant, "") == "up\ntask\n");
+    master
+        .api
+        .post(&format!("/v1/containers/{id}/signal"), json!({"signal": "WINCH", "all": true}));
+    until("both have it", || master.api.logs(&grant, "").len() == "up\ntask\ntask\nchild\n".len());
 
-    let is_root = Uid::effective().is_root();
-    let account =
-        if is_root { User::from_name("nobody").unwrap().unwrap().uid } else { Uid::effective() };
-    assert_eq!(master.api.logs(&done, ""), format!("{account}\n"));
-    // Only another account keeps a container from the node's credential.
-    assert_eq!(done["exit_code"], i32::from(is_root));
+    let idle = master.occupy("a", 1);
+    let send = |id: &str, name| {
+        master.api.send("POST", &format!("/v1/containers/{id}/signal"), json!({"signal": name}))
+    };
+    assert_eq!(send(text(&idle), "HUP").problem(409)["code"], "not_running");
+    assert_eq!(send(id, "QIUT").problem(422)["field"], "signal");
+}
+
+#[test]
+fn a_task_that_detaches_and_ignores_term_is_gone_before_its_room_is_reused_across_a_restart() {
+    let mut cluster = Cluster::one_node(1);
+    let mut master = cluster.master();
+    let wait = cluster.wait_at("never");
+    let (grant, pid) = start(
+        &mut master,
+        &format!("trap '' TERM; (setsid env -i sh -c \"echo \\$\\$; {wait}\" &); {wait}"),
+        "300ms",
+    );
+    cluster.node("a").end(Signal::SIGKILL);
+    master.allocate(json!({"release": [grant["id"]]}));
+    cluster.add_node("a", &["--resources", "cpu:1"]);
+    let next = master.run(json!({"command": ["test", "!", "-e", format!("/proc/{pid}")]}));
+    assert_eq!(
+        (&master.completed[0]["reason"], &next["exit_code"]),
+        (&json!("released"), &json!(0))
+    );
+}
+
+#[test]
+fn a_saved_pid_that_now_means_another_process_is_never_signalled() {
+    let mut cluster = Cluster::one_node(1);
+    cluster.node("a").end(Signal::SIGTERM);
+    let mut stranger = Running::start(Command::new("sleep").arg("600"));
+    let pid = stranger.process.id();
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
+    let start_time: u64 = stat.split(' ').nth(21).unwrap().parse().unwrap();
+    let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
+    for (number, (start_time, boot_id)) in
+        [(start_time - 1, boot_id.trim()), (start_time, "an earlier boot")].into_iter().enumerate()
+    {
+        let markers =
+            cluster.path(&format!("a/containers/container_e01_1_0001_01_00000{}", number + 1));
+        let claim =
+            json!({"supervisor": {"pid": pid, "start_time": start_time}, "boot_id": boot_id});
+        std::fs::create_dir(&markers).unwrap();
+        std::os::unix::fs::symlink(claim.to_string(), markers.join("claim")).unwrap();
+    }
+    cluster.add_node("a", &[]);
+    until("both are dealt with", || {
+        std::fs::read_dir(cluster.path("a/containers")).unwrap().count() == 0
+    });
+    assert!(stranger.process.try_wait().unwrap().is_none());
 }

@@ -63,6 +63,8 @@ impl Node {
                 labels: Labels::default(),
                 offer,
                 topology: Default::default(),
+                isolation: Default::default(),
+                health_problem: None,
             },
             identity: self.sn.clone(),
             may_claim: true,

@@ -183,14 +183,16 @@ impl<R: FnMut(Report)> Runner<'_, R> {
             }
             Event::Started(started) => (self.report)(Report::Started(started.id)),
             Event::Preempting(notice) => (self.report)(Report::Note(format!(
-                "{} is to be preempted at {}: {}",
-                notice.id, notice.deadline, notice.detail
+                "{} is to be {} at {}: {}",
+                notice.id, notice.reason, notice.deadline, notice.detail
             ))),
             Event::NodeUpdated(_) => {}
             Event::Completed(Completion { id, reason, exit_code, diagnostics, .. }) => {
-                if let Some((end, next)) =
-                    self.job.on_completion(id, Exit { reason, exit_code, diagnostics }, now)
-                {
+                if let Some((end, next)) = self.job.on_completion(
+                    id,
+                    Exit { exit_code, ..Exit::new(reason, diagnostics) },
+                    now,
+                ) {
                     (self.report)(Report::Ended(end, next));
                 }
             }

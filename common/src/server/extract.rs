@@ -2,23 +2,29 @@
 
 use std::fmt::Display;
 use std::str::FromStr;
+use std::time::Duration;
 
 use axum::RequestPartsExt;
 use axum::extract::{FromRequest, FromRequestParts, Path, Request};
 use axum::http::HeaderMap;
 use axum::http::header::{AUTHORIZATION, CONTENT_LENGTH};
 use axum::http::request::Parts;
+use futures_util::StreamExt;
 use serde::de::DeserializeOwned;
 
+use super::turns::{Buffered, take_turn};
 use crate::input::{explain, parse_json};
 use crate::problem::{Code, Problem};
 
 pub const MAX_BODY_BYTES: usize = 16 << 20;
+const TIME_FOR_BODY: Duration = Duration::from_secs(60);
+/// Parsing more than this would keep other connections waiting.
+const MOST_BYTES_PARSED_IN_PLACE: usize = 256 << 10;
 
 /// A JSON body, whatever its `Content-Type` says.
 pub struct Body<T>(pub T);
 
-impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
+impl<S: Sync, T: DeserializeOwned + Send + 'static> FromRequest<S> for Body<T> {
     type Rejection = Problem;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, Problem> {
@@ -35,10 +41,32 @@ impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
         if declared.is_some_and(|bytes: usize| bytes > MAX_BODY_BYTES) {
             return Err(too_large());
         }
-        let bytes = axum::body::to_bytes(request.into_body(), MAX_BODY_BYTES)
-            .await
-            .map_err(|_| too_large())?;
-        parse_json(&bytes).map(Self)
+        let (mut pieces, mut buffered) = (request.into_body().into_data_stream(), Buffered::new());
+        let read = async {
+            let mut bytes = Vec::new();
+            while let Some(piece) = pieces.next().await {
+                let piece = piece
+                    .ok()
+                    .filter(|piece| bytes.len() + piece.len() <= MAX_BODY_BYTES)
+                    .ok_or_else(too_large)?;
+                buffered.add(piece.len())?;
+                bytes.extend_from_slice(&piece);
+            }
+            Ok::<_, Problem>(bytes)
+        };
+        let too_slow = |_| {
+            Problem::new(
+                Code::BodyTooSlow,
+                format!("a body must arrive within {}s", TIME_FOR_BODY.as_secs()),
+            )
+        };
+        let bytes = tokio::time::timeout(TIME_FOR_BODY, read).await.map_err(too_slow)??;
+        take_turn(bytes.len()).await;
+        if bytes.len() <= MOST_BYTES_PARSED_IN_PLACE {
+            return parse_json(&bytes).map(Self);
+        }
+        let parsed = tokio::task::spawn_blocking(move || parse_json(&bytes)).await;
+        parsed.map_err(|error| Problem::new(Code::Internal, error.to_string()))?.map(Self)
     }
 }
 

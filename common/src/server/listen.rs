@@ -1,30 +1,59 @@
 //! Listening for HTTP.
 
+use std::convert::Infallible;
 use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use axum::Router;
-use axum::http::{Method, Uri};
-use axum::serve::ListenerExt;
-use tokio::net::{TcpListener, TcpSocket};
-use tower::ServiceBuilder;
+use axum::body::{Body, HttpBody};
+use axum::http::{Method, Request, Uri};
+use axum::response::{IntoResponse, Response};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use nix::sys::resource::{Resource, getrlimit};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tower::{ServiceBuilder, ServiceExt};
 use tower_http::request_id::{MakeRequestUuid, PropagateRequestIdLayer, SetRequestIdLayer};
 
+use super::bearer_token;
+use super::connections::{Busy, Connection, Connections};
+use super::turns::{Shares, take_turn};
 use crate::problem::{Code, Problem};
 use crate::text::quoted;
 
 /// Thousands of nodes reconnect at once after a restart, which the default of 128 would drop.
 const BACKLOG: u32 = 4096;
+const DEFAULT_MAX_CONNECTIONS: u64 = 65_536;
+const MAX_HEAD_BYTES: usize = 64 << 10;
+const TIME_FOR_FIRST_CALL: Duration = Duration::from_secs(30);
+const TIME_FOR_NEXT_CALL: Duration = Duration::from_secs(600);
+const TIME_TO_BE_REFUSED: Duration = Duration::from_secs(1);
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(20);
 
 /// A bound socket, not yet serving.
 pub struct Listener {
     socket: TcpListener,
     address: SocketAddr,
+    max_connections: usize,
 }
 
 impl Listener {
     /// Binds `HOST:PORT`. Port 0 picks a free one.
-    pub async fn bind(host_and_port: &str) -> Result<Self> {
+    pub async fn bind(host_and_port: &str, max_connections: Option<u64>) -> Result<Self> {
+        // The rest are for files, and for the calls that it makes itself.
+        let most = getrlimit(Resource::RLIMIT_NOFILE)?.0 / 4 * 3;
+        let wanted = max_connections.unwrap_or(most.min(DEFAULT_MAX_CONNECTIONS));
+        ensure!(
+            wanted <= most,
+            "the limit on open files allows {most} connections; raise it, or lower --max-connections"
+        );
         let bind = async {
             let addresses = tokio::net::lookup_host(host_and_port).await?;
             let address =
@@ -33,7 +62,11 @@ impl Listener {
             socket.set_reuseaddr(true)?;
             socket.bind(address)?;
             let socket = socket.listen(BACKLOG)?;
-            anyhow::Ok(Self { address: socket.local_addr()?, socket })
+            anyhow::Ok(Self {
+                address: socket.local_addr()?,
+                socket,
+                max_connections: wanted as usize,
+            })
         };
         bind.await.with_context(|| {
             format!("cannot listen on {host_and_port}; choose another HOST:PORT with --listen")
@@ -56,11 +89,100 @@ impl Listener {
             .method_not_allowed_fallback(async |method: Method| {
                 Problem::new(Code::MethodNotAllowed, format!("this route does not take {method}"))
             })
-            .layer(request_ids);
-        let socket = self.socket.tap_io(|connection| {
-            // Failure means that the peer has gone, which the first read will show.
-            let _ = connection.set_nodelay(true);
+            .layer(request_ids)
+            .with_state(());
+        let server = Arc::new(Server {
+            routes,
+            connections: Connections::new(self.max_connections),
+            shares: Shares::default(),
         });
-        axum::serve(socket, routes.into_make_service()).await.context("the HTTP server stopped")
+        loop {
+            // An error is a peer that has gone, or a lack of descriptors, and both pass.
+            let Ok((socket, _)) = self.socket.accept().await else {
+                tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
+                continue;
+            };
+            let _ = socket.set_nodelay(true);
+            match server.connections.admit() {
+                Some(connection) => tokio::spawn(server.clone().converse(socket, connection)),
+                None => tokio::spawn(refuse(socket, self.max_connections)),
+            };
+        }
     }
+}
+
+struct Server {
+    routes: Router,
+    connections: Arc<Connections>,
+    shares: Shares,
+}
+
+impl Server {
+    async fn converse(self: Arc<Self>, socket: TcpStream, connection: Connection) {
+        let has_called = AtomicBool::new(false);
+        let service = service_fn(|request| {
+            has_called.store(true, Relaxed);
+            // Boxed, so that a connection with no call costs little.
+            Box::pin(self.clone().answer(request, connection.begin_call()))
+        });
+        let mut http = http1::Builder::new();
+        http.timer(TokioTimer::new())
+            .header_read_timeout(TIME_FOR_NEXT_CALL)
+            .max_header_size(MAX_HEAD_BYTES);
+        let never_calls = async {
+            tokio::time::sleep(TIME_FOR_FIRST_CALL).await;
+            if has_called.load(Relaxed) {
+                std::future::pending().await
+            }
+        };
+        tokio::select! {
+            _ = http.serve_connection(TokioIo::new(socket), service) => {}
+            () = never_calls => {}
+            () = connection.evicted() => {}
+        }
+    }
+
+    async fn answer(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+        busy: Busy,
+    ) -> Result<Response, Infallible> {
+        let token = bearer_token(request.headers()).ok();
+        let place = match token
+            .map(|token| self.shares.enter(token, self.connections.limit / 2))
+            .transpose()
+        {
+            Ok(place) => place,
+            Err(problem) => return Ok(problem.into_response()),
+        };
+        let call = async {
+            // One with a body takes its turn when that has arrived.
+            if request.body().is_end_stream() {
+                take_turn(0).await;
+            }
+            self.routes.clone().oneshot(request).await
+        };
+        let response = match &place {
+            Some(place) => place.run(call).await?,
+            None => call.await?,
+        };
+        if response.body().size_hint().exact().is_some() {
+            return Ok(response);
+        }
+        // A call whose reply is a stream is in progress until that ends.
+        let held = (busy, place);
+        Ok(response.map(|body| Body::new(body.map_frame(move |frame| (frame, &held).0))))
+    }
+}
+
+async fn refuse(socket: TcpStream, limit: usize) {
+    let service = service_fn(async |_| {
+        let detail = format!(
+            "the limit is {limit} connections (--max-connections), and all are in use; try again shortly"
+        );
+        Ok::<_, Infallible>(Problem::new(Code::Unavailable, detail).into_response())
+    });
+    let refusal =
+        http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(socket), service);
+    let _ = tokio::time::timeout(TIME_TO_BE_REFUSED, refusal).await;
 }

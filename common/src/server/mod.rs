@@ -1,13 +1,17 @@
 //! What the resource manager and the node manager do alike as daemons.
 
+mod connections;
 mod data_dir;
 mod extract;
 mod listen;
+pub mod log_file;
 mod process;
 mod respond;
+mod turns;
 
 pub use data_dir::{DataDir, read_secret, write_private};
 pub use extract::{Body, MAX_BODY_BYTES, Query, bearer_token, path_parameter};
 pub use listen::Listener;
 pub use process::{raise_open_file_limit, termination};
-pub use respond::plain_text;
+pub use respond::log_reply;
+pub use turns::end_turn;

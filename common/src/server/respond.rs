@@ -7,7 +7,7 @@ use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 
 use crate::problem::{Code, Problem};
-use crate::wire::ProblemDocument;
+use crate::wire::{LogState, ProblemDocument};
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
@@ -17,7 +17,7 @@ impl IntoResponse for Problem {
         let mut headers = HeaderMap::new();
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
         match document.code {
-            Code::Unauthenticated => {
+            Code::Unauthenticated | Code::NodeRemoved => {
                 headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))
             }
             Code::Unavailable => headers.insert(RETRY_AFTER, HeaderValue::from_static("1")),
@@ -28,7 +28,8 @@ impl IntoResponse for Problem {
 }
 
 /// A container's output, which no browser may take for a page.
-pub fn plain_text(body: Body) -> Response {
-    ([(CONTENT_TYPE, "text/plain; charset=utf-8"), (X_CONTENT_TYPE_OPTIONS, "nosniff")], body)
-        .into_response()
+pub fn log_reply(state: LogState, body: Body) -> Response {
+    let headers =
+        [(CONTENT_TYPE, "text/plain; charset=utf-8"), (X_CONTENT_TYPE_OPTIONS, "nosniff")];
+    (headers, [(LogState::HEADER, state.as_str())], body).into_response()
 }

@@ -131,12 +131,12 @@ pub struct PreemptNotice {
     pub id: ContainerId,
     pub reason: CompletionReason,
     pub deadline: Timestamp,
-    /// For whom, as a sentence.
+    /// Why, as a sentence.
     #[serde(default)]
     pub detail: String,
 }
 
-/// A node's labels have changed. Its running containers go on.
+/// A node's state or labels have changed.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct NodeUpdate {
     pub event: u64,

@@ -1,14 +1,16 @@
 //! The cluster and its nodes.
 
-use crate::sharing::Partition;
 use serde::{Deserialize, Deserializer, Serialize, de};
 use utoipa::ToSchema;
 
 use crate::labels::{LabelChanges, Labels};
 use crate::lifecycle::NodeState;
 use crate::names::{Address, HostName, Rack};
+use crate::node::{Drain, Isolation};
 use crate::resources::{Offer, Resources};
-use crate::time::Timestamp;
+use crate::sharing::Partition;
+use crate::text::{ParseError, text_value};
+use crate::time::{Span, Timestamp};
 use crate::topology::Topology;
 
 /// The cluster's totals.
@@ -20,6 +22,12 @@ pub struct Cluster {
     pub epoch: u32,
     pub started_at: Timestamp,
     pub running_nodes: u64,
+    #[serde(default)]
+    pub unhealthy_nodes: u64,
+    #[serde(default)]
+    pub draining_nodes: u64,
+    #[serde(default)]
+    pub drained_nodes: u64,
     pub lost_nodes: u64,
     /// Applications that are accepted or running.
     pub active_apps: u64,
@@ -39,6 +47,14 @@ pub struct Node {
     /// The port of the node manager's own API.
     pub port: u16,
     pub state: NodeState,
+    /// Why its last health check failed, if it did.
+    #[serde(default)]
+    pub health_problem: Option<String>,
+    /// Present from a drain until it is undone, whatever the node's state.
+    #[serde(default)]
+    pub drain: Option<Drain>,
+    #[serde(default)]
+    pub isolation: Isolation,
     pub capacity: Resources,
     pub allocated: Resources,
     /// Held for requests that wait, out of what is free or will be.
@@ -56,6 +72,49 @@ pub struct Node {
     pub offer: Offer,
     pub topology: Topology,
 }
+
+/// Takes a node out of service. Another drain replaces the deadline.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct DrainCall {
+    /// When its containers are stopped. Without it, they run to their end.
+    pub deadline: Option<Deadline>,
+}
+
+/// A time, or how long until it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Deadline {
+    In(Span),
+    At(Timestamp),
+}
+
+impl Deadline {
+    pub fn seen_from(self, now: Timestamp) -> Timestamp {
+        match self {
+            Self::In(span) => now + span,
+            Self::At(time) => time,
+        }
+    }
+}
+
+impl std::str::FromStr for Deadline {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        if text.contains(':') { text.parse().map(Self::At) } else { text.parse().map(Self::In) }
+    }
+}
+
+impl std::fmt::Display for Deadline {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::In(span) => span.fmt(f),
+            Self::At(time) => time.fmt(f),
+        }
+    }
+}
+
+text_value!(Deadline, "A duration from now, or an RFC 3339 time.", "10m");
 
 /// An operator's labels for one node, which replace the earlier ones. They may also be sent bare, as the whole body.
 #[derive(Debug, Clone, Default, Serialize, ToSchema)]

@@ -3,19 +3,20 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::labels::Labels;
-use crate::topology::LinkKind;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use crate::ids::{AppId, ContainerId, RequestId};
+use crate::labels::Labels;
 use crate::launch::LaunchSpec;
 use crate::lifecycle::{CompletionReason, ContainerState};
 use crate::names::{Address, HostName, Rack};
 use crate::resource_request::LocalityLevel;
 use crate::resources::{Assignment, Member, Offer, Resource, Resources};
-use crate::text::named_enum;
+use crate::text::{ParseError, named_enum, quoted, refuse, text_value};
 use crate::time::Timestamp;
+use crate::topology::LinkKind;
+use crate::usage::Usage;
 
 /// A container's record.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -37,6 +38,9 @@ pub struct Container {
     pub reason: Option<CompletionReason>,
     pub exit_code: Option<i32>,
     pub diagnostics: String,
+    /// Null until its node has measured it, and for one that was lost.
+    #[serde(default)]
+    pub usage: Option<Usage>,
     pub granted_at: Timestamp,
     pub started_at: Option<Timestamp>,
     pub completed_at: Option<Timestamp>,
@@ -147,6 +151,24 @@ named_enum! {
     }
 }
 
+named_enum! {
+    /// How much of a log there is to read. A reply gives one of the first three in its header `x-creel-log`.
+    LogState {
+        "running" => Running,
+        "complete" => Complete,
+        /// Some was dropped, at its size limit or on a full disk.
+        "truncated" => Truncated,
+        /// Its node has deleted it.
+        "expired" => Expired,
+        "unreachable" => Unreachable,
+        _ => Unknown,
+    }
+}
+
+impl LogState {
+    pub const HEADER: &str = "x-creel-log";
+}
+
 /// Selects part of a container's output.
 #[derive(Debug, Clone, Serialize, Deserialize, IntoParams)]
 #[serde(default, deny_unknown_fields)]
@@ -164,3 +186,41 @@ impl Default for LogsQuery {
         Self { stream: LogStream::Stdout, offset: 0, follow: false }
     }
 }
+
+/// A signal for a running container.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SignalCall {
+    pub signal: SignalName,
+    /// Sends it to every process of the container, and not only to the one that was started.
+    #[serde(default)]
+    pub all: bool,
+}
+
+/// A signal's name, without `SIG`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct SignalName(&'static str);
+
+impl std::str::FromStr for SignalName {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        const NAMES: [&str; 16] = [
+            "HUP", "INT", "QUIT", "ABRT", "KILL", "USR1", "USR2", "PIPE", "ALRM", "TERM", "CONT",
+            "STOP", "TSTP", "URG", "PROF", "WINCH",
+        ];
+        let upper = text.trim().to_ascii_uppercase();
+        match NAMES.into_iter().find(|name| *name == upper.strip_prefix("SIG").unwrap_or(&upper)) {
+            Some(name) => Ok(Self(name)),
+            None => refuse!("{} is not one of the signals {}", quoted(text), NAMES.join(", ")),
+        }
+    }
+}
+
+impl std::fmt::Display for SignalName {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(self.0)
+    }
+}
+
+text_value!(SignalName, "A signal's name, in any case, with or without `SIG`.", "QUIT");

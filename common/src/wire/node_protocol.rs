@@ -1,6 +1,7 @@
 //! What node managers and the resource manager say to each other.
 
-use crate::labels::Labels;
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Deserializer, Serialize, de};
 use utoipa::ToSchema;
 use uuid::Uuid;
@@ -8,11 +9,13 @@ use uuid::Uuid;
 use super::Assigned;
 use crate::credentials::Secret;
 use crate::ids::{AppId, ContainerId, RequestId};
+use crate::labels::Labels;
 use crate::launch::LaunchSpec;
 use crate::names::UserName;
 use crate::node::{ContainerReport, NodeDescription};
 use crate::resources::Resources;
 use crate::time::Span;
+use crate::usage::Usage;
 
 /// A node joins, or joins again, and says all that it holds. This opens a session.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -61,6 +64,10 @@ pub struct Heartbeat {
     /// Containers that have changed. A reply means that these are stored.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub containers: Vec<ContainerReport>,
+    /// What every running container uses, in place of the last such report. It is not stored.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<BTreeMap<String, Usage>>)]
+    pub usage: Option<BTreeMap<ContainerId, Usage>>,
 }
 
 /// The orders after `ack`, to be carried out as listed here: launch, stop, then clean.

@@ -43,7 +43,7 @@ impl From<ProblemDocument> for Problem {
 fn http_status(code: Code) -> u16 {
     match code {
         Code::MalformedJson | Code::InvalidParameter => 400,
-        Code::Unauthenticated => 401,
+        Code::Unauthenticated | Code::NodeRemoved => 401,
         Code::Forbidden => 403,
         Code::NotFound => 404,
         Code::MethodNotAllowed => 405,
@@ -53,8 +53,10 @@ fn http_status(code: Code) -> u16 {
         | Code::QueueFull
         | Code::NameTaken
         | Code::NodeInUse
+        | Code::NotRunning
         | Code::RegisterAgain
         | Code::Superseded => 409,
+        Code::BodyTooSlow => 408,
         Code::BodyTooLarge => 413,
         Code::InvalidField
         | Code::UnknownField

@@ -3,6 +3,7 @@
 //! Each source overrides those before it, key by key: the hardware, the file, the flags, the script.
 
 mod file;
+mod health;
 mod script;
 
 use std::net::SocketAddr;
@@ -12,13 +13,16 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use creel_common::labels::Labels;
 use creel_common::names::{Address, HostName, Rack};
-use creel_common::node::NodeDescription;
+use creel_common::node::{Isolation, NodeDescription};
 use creel_common::time::Span;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::watch;
 
 use crate::hardware;
+use health::Health;
 use script::Script;
+
+pub use health::{FreeSpace, HealthChecks};
 
 const DEFAULT_LABEL_INTERVAL: Span = Span::from_secs(60);
 
@@ -61,9 +65,13 @@ pub struct Describer {
 }
 
 impl Describer {
-    pub async fn start(profile: Profile, listening: SocketAddr) -> Result<Self> {
+    pub async fn start(
+        profile: Profile,
+        listening: SocketAddr,
+        isolation: Isolation,
+    ) -> Result<Self> {
         let hangups = signal(SignalKind::hangup())?;
-        let detected = detect(&profile, listening)?;
+        let detected = NodeDescription { isolation, ..detect(&profile, listening)? };
         let settled = settle(&profile, &detected)?;
         let current = watch::Sender::new(Arc::new(settled.node.clone()));
         let mut describer =
@@ -74,6 +82,12 @@ impl Describer {
 
     pub fn description(&self) -> Description {
         self.current.subscribe()
+    }
+
+    /// Checks the node's health now, and goes on checking.
+    pub async fn watch_health(&self, checks: HealthChecks, data_dir: PathBuf) -> Result<()> {
+        tokio::spawn(Health::start(checks, data_dir, self.current.clone()).await?.keep_checking());
+        Ok(())
     }
 
     /// Runs the script on its timer, and reads the file again on SIGHUP.
@@ -108,8 +122,11 @@ impl Describer {
                 tracing::warn!("the label script failed, so its last labels stay: {error:#}")
             }
         }
-        let node =
-            NodeDescription { labels: own.overlaid(&self.scripted), ..self.settled.node.clone() };
+        let node = NodeDescription {
+            labels: own.overlaid(&self.scripted),
+            health_problem: self.current.borrow().health_problem.clone(),
+            ..self.settled.node.clone()
+        };
         if node != **self.current.borrow() {
             self.current.send_replace(Arc::new(node));
         }
@@ -137,6 +154,8 @@ fn detect(profile: &Profile, listening: SocketAddr) -> Result<NodeDescription> {
         labels: hardware::labels_of(&topology)?,
         offer: hardware::offer_of(&topology)?,
         topology,
+        isolation: Isolation::default(),
+        health_problem: None,
     })
 }
 

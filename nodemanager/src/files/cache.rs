@@ -1,14 +1,15 @@
 //! Fetches each URL once for this node.
 //!
-//! Bytes with a checksum are kept under it, for every application. Without one, nothing shows that
-//! a URL still has the same bytes, so they are kept only for the application that asked.
+//! Bytes with a checksum are kept under it, for every application of the account that fetched them: knowing
+//! a checksum is no right to read the file. Without one, nothing shows that a URL still has the same bytes,
+//! so they are kept only for the application that asked.
 
 use std::collections::HashMap;
 use std::fs::{DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use creel_common::ids::AppId;
@@ -31,8 +32,8 @@ const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Cache {
     layout: Layout,
-    /// The account whose rights a `file:` URL is read with, if not the node manager's own.
-    reader: Option<Ids>,
+    /// Beyond this, the files that were used longest ago are dropped.
+    room_bytes: u64,
     pub limit_bytes: u64,
     http: OnceCell<reqwest::Client>,
     /// Containers that want the same file wait for the first to fetch it.
@@ -40,28 +41,54 @@ pub struct Cache {
 }
 
 impl Cache {
-    pub fn new(layout: Layout, reader: Option<Ids>, limit_bytes: u64) -> Self {
-        Self { layout, reader, limit_bytes, http: OnceCell::new(), fetching: Mutex::default() }
+    pub fn new(layout: Layout, room_bytes: u64, limit_bytes: u64) -> Self {
+        Self { layout, room_bytes, limit_bytes, http: OnceCell::new(), fetching: Mutex::default() }
     }
 
+    /// A `file:` URL is read with the rights of `reader`, if that is not the node manager's own account.
     pub(super) async fn fetch(
         &self,
         url: &Url,
         sha256: Option<&str>,
         app: AppId,
-    ) -> Result<PathBuf> {
+        reader: Option<&Ids>,
+    ) -> Result<File> {
         let path = match sha256 {
-            Some(sum) => self.layout.cache_dir().join(sum),
+            Some(sum) => self
+                .layout
+                .cache_dir()
+                .join(reader.map_or(sum.to_owned(), |ids| format!("{sum}.{}", ids.uid))),
             None => self.layout.downloads_dir(app).join(hex(Sha256::new_with_prefix(url.as_str()))),
         };
         let turn = self.turn_for(&path);
         let _alone = turn.lock().await;
-        if !path.exists() {
-            self.download(url, sha256, &path)
-                .await
-                .with_context(|| format!("cannot fetch {}", without_secrets(url)))?;
+        if let Ok(file) = File::open(&path) {
+            let _ = file.set_modified(SystemTime::now());
+            return Ok(file);
         }
-        Ok(path)
+        let file = self
+            .download(url, sha256, &path, reader)
+            .await
+            .with_context(|| format!("cannot fetch {}", without_secrets(url)))?;
+        if sha256.is_some() {
+            self.trim();
+        }
+        Ok(file)
+    }
+
+    pub fn trim(&self) {
+        let entries = std::fs::read_dir(self.layout.cache_dir()).into_iter().flatten().flatten();
+        let described = entries.filter_map(|entry| {
+            entry.metadata().ok().and_then(|it| Some((it.modified().ok()?, it.len(), entry.path())))
+        });
+        let (mut files, mut kept_bytes) = (Vec::from_iter(described), 0);
+        files.sort_unstable();
+        for (_, bytes, path) in files.into_iter().rev() {
+            kept_bytes += bytes;
+            if kept_bytes > self.room_bytes {
+                let _ = std::fs::remove_file(path);
+            }
+        }
     }
 
     fn turn_for(&self, path: &Path) -> Arc<tokio::sync::Mutex<()>> {
@@ -72,8 +99,14 @@ impl Cache {
         turn
     }
 
-    async fn download(&self, url: &Url, sha256: Option<&str>, destination: &Path) -> Result<()> {
-        let mut source = self.open(url).await?;
+    async fn download(
+        &self,
+        url: &Url,
+        sha256: Option<&str>,
+        destination: &Path,
+        reader: Option<&Ids>,
+    ) -> Result<File> {
+        let mut source = self.open(url, reader).await?;
         let (file, draft) =
             tempfile::NamedTempFile::new_in(self.layout.incoming_dir())?.into_parts();
         let (mut file, mut hasher, mut bytes) = (tokio::fs::File::from_std(file), Sha256::new(), 0);
@@ -92,7 +125,9 @@ impl Cache {
             .recursive(true)
             .mode(0o711)
             .create(destination.parent().unwrap_or(destination))?;
-        Ok(draft.persist(destination)?)
+        let whole = File::open(&draft)?;
+        draft.persist(destination)?;
+        Ok(whole)
     }
 
     fn check_size(&self, bytes: u64) -> Result<()> {
@@ -104,10 +139,10 @@ impl Cache {
         Ok(())
     }
 
-    async fn open(&self, url: &Url) -> Result<Incoming> {
+    async fn open(&self, url: &Url, reader: Option<&Ids>) -> Result<Incoming> {
         if url.scheme() == "file" {
             let path = url.to_file_path().map_err(|()| anyhow!("it names another host"))?;
-            return Ok(Incoming::File(open_as(self.reader.clone(), path).await?.into()));
+            return Ok(Incoming::File(open_as(reader.cloned(), path).await?.into()));
         }
         let client = self.http.get_or_try_init(async || {
             let build = |builder: reqwest::ClientBuilder| {

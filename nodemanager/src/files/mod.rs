@@ -6,7 +6,7 @@ mod unpack;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Cursor, ErrorKind, Read, Seek};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, lchown};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use creel_common::ids::AppId;
@@ -20,18 +20,23 @@ use crate::supervisor::Ids;
 /// A file whose bytes are on this node, and are what its checksum says.
 pub struct Fetched {
     placement: Placement,
-    /// Where they are, unless they came inline.
-    cached: Option<PathBuf>,
+    /// Unless they came inline. Held open, since the cache may drop them.
+    cached: Option<File>,
 }
 
 impl Cache {
     /// It can be dropped at any point, and leaves nothing half done.
-    pub async fn fetch_all(&self, placements: Vec<Placement>, app: AppId) -> Result<Vec<Fetched>> {
+    pub async fn fetch_all(
+        &self,
+        placements: Vec<Placement>,
+        app: AppId,
+        reader: Option<&Ids>,
+    ) -> Result<Vec<Fetched>> {
         let mut fetched = Vec::new();
         for placement in placements {
             let expected = placement.sha256.as_deref();
             let cached = match &placement.source {
-                Source::Url(url) => Some(self.fetch(url, expected, app).await?),
+                Source::Url(url) => Some(self.fetch(url, expected, app, reader).await?),
                 Source::Inline(bytes) => {
                     let checked = check_sum(Sha256::new_with_prefix(bytes), expected);
                     checked
@@ -77,9 +82,7 @@ pub fn place_all(
         .context("cannot create the working directory")?;
     for Fetched { placement, cached } in files {
         let placed = match (&placement.source, cached) {
-            (_, Some(path)) => File::open(path)
-                .map_err(Into::into)
-                .and_then(|file| place(file, &placement, work_dir, limit_bytes)),
+            (_, Some(file)) => place(file, &placement, work_dir, limit_bytes),
             (Source::Inline(bytes), None) => {
                 place(Cursor::new(bytes), &placement, work_dir, limit_bytes)
             }

@@ -9,7 +9,8 @@ use creel_common::node::NodeDescription;
 use creel_common::problem::Problem;
 use creel_common::wire::LaunchOrder;
 
-use super::{Account, gpus};
+use super::gpus;
+use crate::isolation::{Account, Limits};
 use crate::layout::Layout;
 use crate::supervisor::{Affinity, Job};
 
@@ -21,6 +22,7 @@ pub fn prepare(
     order: &LaunchOrder,
     node: &NodeDescription,
     account: &Account,
+    limits: Limits,
     layout: &Layout,
 ) -> Result<Job, Problem> {
     let id = order.id;
@@ -36,7 +38,7 @@ pub fn prepare(
         ports: &order.assigned.ports,
         gpus: &gpus::indices(&order.assigned.gpus, &node.offer),
         work_dir: &work_dir,
-        log_dir: &log_dir,
+        log_dir: &log_dir.to_string_lossy(),
         app_dir: &app_dir,
     })?;
 
@@ -74,10 +76,12 @@ pub fn prepare(
         timeout: spec.timeout,
         stop_grace: spec.stop_grace.unwrap_or(LaunchSpec::DEFAULT_STOP_GRACE),
         run_as: account.ids.clone(),
+        limits,
+        cgroup: None,
         affinity: Affinity { numa_nodes: order.assigned.numa_nodes.clone(), ..Affinity::default() },
         app_dir: app_dir.into(),
         work_dir: work_dir.into(),
-        log_dir: log_dir.into(),
+        log_dir,
     })
 }
 

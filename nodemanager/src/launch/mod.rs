@@ -1,6 +1,5 @@
 //! Starts containers through supervisors, and follows each until it is gone.
 
-mod account;
 mod gpus;
 mod job;
 mod pinning;
@@ -14,16 +13,17 @@ use anyhow::{Context, Result};
 use creel_common::ids::ContainerId;
 use creel_common::lifecycle::CompletionReason;
 use creel_common::node::{ContainerReport, Exit};
-use creel_common::wire::LaunchOrder;
+use creel_common::wire::{LaunchOrder, SignalCall};
 use parking_lot::Mutex;
+use rustix::process::Signal;
 use tokio::sync::mpsc::{self, UnboundedSender};
 
-pub use account::Account;
-
+use crate::archive::Archive;
 use crate::description::Description;
 use crate::files::Cache;
+use crate::isolation::{Accounts, Cgroups, Confinement};
 use crate::layout::Layout;
-use crate::supervisor::Notice;
+use crate::supervisor::{Notice, signal_task};
 use pinning::{Binding, Pinning};
 use spawner::Spawner;
 use watch::{Launch, Message, Watch};
@@ -39,35 +39,35 @@ impl Watches {
     }
 }
 
+/// How this node runs containers.
+pub struct Ground {
+    pub node: Description,
+    pub layout: Layout,
+    pub boot_id: Arc<str>,
+    pub confinement: Confinement,
+    pub accounts: Accounts,
+    pub cgroups: Option<Cgroups>,
+    pub cache: Arc<Cache>,
+    pub archive: Option<Arc<Archive>>,
+}
+
 pub struct Launcher {
-    node: Description,
-    account: Account,
-    layout: Layout,
-    boot_id: Arc<str>,
+    ground: Ground,
     spawner: Spawner,
     watches: Watches,
-    cache: Arc<Cache>,
     pinning: Arc<Pinning>,
 }
 
 impl Launcher {
-    pub fn start(
-        node: Description,
-        account: Account,
-        layout: Layout,
-        boot_id: String,
-        max_file_bytes: u64,
-    ) -> Result<Self> {
-        job::warn_of_hidden_labels(&node.borrow().labels);
+    pub fn start(ground: Ground) -> Result<Self> {
+        job::warn_of_hidden_labels(&ground.node.borrow().labels);
         let watches = Watches::default();
         let told = watches.clone();
         let spawner = Spawner::start(move |Notice { id, failure }| {
             told.tell(id, failure.map_or(Message::Look, Message::Failed))
         })?;
-        let cache = Arc::new(Cache::new(layout.clone(), account.ids.clone(), max_file_bytes));
-        let boot_id: Arc<str> = boot_id.into();
-        let pinning = Arc::new(Pinning::new(layout.clone(), boot_id.clone())?);
-        Ok(Self { node, account, layout, boot_id, spawner, watches, cache, pinning })
+        let pinning = Arc::new(Pinning::new(ground.layout.clone(), ground.boot_id.clone())?);
+        Ok(Self { ground, spawner, watches, pinning })
     }
 
     /// Sends `observations` the container's start, if it gets that far, and then its end.
@@ -83,16 +83,20 @@ impl Launcher {
     }
 
     fn prepare(&self, order: &LaunchOrder) -> Result<Launch> {
-        let node = self.node.borrow().clone();
-        let mut job = job::prepare(order, &node, &self.account, &self.layout)?;
+        let Ground { node, layout, confinement, accounts, cgroups, .. } = &self.ground;
+        let node = node.borrow().clone();
+        let limits = confinement.limits(order, &node.offer.scalars);
+        let mut job = job::prepare(order, &node, &accounts.of(&order.user)?, limits, layout)?;
         let files = order.spec.placements()?;
         job.markers.create().context("cannot record the launch")?;
         job.affinity.cpus =
             self.pinning.admit(order.id, Binding::of(&order.assigned, &node.topology))?;
+        job.cgroup =
+            cgroups.as_ref().map(|it| it.for_container(order.id, !job.affinity.cpus.is_empty()));
         Ok(Launch {
             job: Arc::new(job),
             files,
-            cache: self.cache.clone(),
+            cache: self.ground.cache.clone(),
             spawner: self.spawner.clone(),
         })
     }
@@ -102,19 +106,37 @@ impl Launcher {
         &self,
         observations: &UnboundedSender<ContainerReport>,
     ) -> Result<Vec<ContainerReport>> {
-        let mut ids = self.layout.containers()?;
-        ids.retain(|id| !self.layout.markers(*id).withdraw());
+        let mut ids = self.ground.layout.containers()?;
+        ids.retain(|id| !self.ground.layout.markers(*id).withdraw());
         // All exclusive threads must be known before any container is moved.
         ids.iter().for_each(|id| self.pinning.adopt(*id));
         let adopt = |id| {
             self.watch(id, None, observations.clone());
-            ContainerReport { id, started: self.layout.markers(id).started(), exit: None }
+            ContainerReport { id, started: self.ground.layout.markers(id).started(), exit: None }
         };
         Ok(ids.into_iter().map(adopt).collect())
     }
 
     pub fn stop(&self, id: ContainerId) {
         self.watches.tell(id, Message::Stop);
+    }
+
+    /// False if the container has no process.
+    pub async fn signal(&self, id: ContainerId, SignalCall { signal, all }: SignalCall) -> bool {
+        let claim = self
+            .ground
+            .layout
+            .markers(id)
+            .claim()
+            .filter(|claim| claim.boot_id == *self.ground.boot_id);
+        let number = format!("SIG{signal}")
+            .parse::<nix::sys::signal::Signal>()
+            .ok()
+            .and_then(|it| Signal::from_named_raw(it as i32));
+        let Some((claim, signal)) = claim.zip(number) else { return false };
+        tokio::task::spawn_blocking(move || signal_task(claim.supervisor, signal, all))
+            .await
+            .unwrap_or(false)
     }
 
     fn watch(
@@ -127,8 +149,9 @@ impl Launcher {
         self.watches.0.lock().insert(id, sender);
         let watch = Watch {
             id,
-            markers: self.layout.markers(id),
-            boot_id: self.boot_id.clone(),
+            markers: self.ground.layout.markers(id),
+            boot_id: self.ground.boot_id.clone(),
+            archive: self.ground.archive.clone(),
             pinning: self.pinning.clone(),
             messages,
             observations,

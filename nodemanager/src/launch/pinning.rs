@@ -145,7 +145,7 @@ impl Pinning {
                     .containers
                     .entry(id)
                     .and_modify(|it| it.threads = Some(threads.clone()));
-                moves.push((claim.supervisor, threads));
+                moves.push((claim, threads));
             }
         }
         let _ = tokio::task::spawn_blocking(move || move_containers(moves)).await;

@@ -14,6 +14,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 
 use super::{Pinning, Spawner};
+use crate::archive::Archive;
 use crate::files::{Cache, place_all};
 use crate::supervisor::{Claim, Job, Markers, kill_orphans};
 
@@ -40,6 +41,7 @@ pub struct Watch {
     pub markers: Markers,
     pub boot_id: Arc<str>,
     pub pinning: Arc<Pinning>,
+    pub archive: Option<Arc<Archive>>,
     pub messages: UnboundedReceiver<Message>,
     pub observations: UnboundedSender<ContainerReport>,
 }
@@ -49,6 +51,9 @@ impl Watch {
     pub async fn run(mut self, launch: Option<Launch>) {
         let exit = self.see_through(launch).await;
         self.pinning.release(self.id).await;
+        if let Some(archive) = &self.archive {
+            archive.add(self.id).await;
+        }
         self.report(Some(exit));
     }
 
@@ -99,7 +104,7 @@ impl Watch {
         let failed = |cause: String| Exit::new(CompletionReason::LaunchFailed, cause);
         if !files.is_empty() {
             let fetched = tokio::select! {
-                fetched = cache.fetch_all(files, self.id.app) => fetched.map_err(|error| failed(format!("{error:#}")))?,
+                fetched = cache.fetch_all(files, self.id.app, job.run_as.as_ref()) => fetched.map_err(|error| failed(format!("{error:#}")))?,
                 // No other message can come before there is a supervisor.
                 _ = self.messages.recv() => return Err(Exit::new(CompletionReason::Killed, "it was stopped while its files were fetched")),
             };

@@ -11,7 +11,8 @@ use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
-use super::processes::{ProcessIdentity, ProcessTree};
+use super::Claim;
+use super::processes::ProcessTree;
 
 pub type Cpus = BTreeSet<u32>;
 
@@ -67,11 +68,13 @@ fn prefer_memory(numa_nodes: &[u32]) {
     unsafe { libc::syscall(libc::SYS_set_mempolicy, mode, mask.as_ptr(), size_of_val(&mask) * 8) };
 }
 
-/// Moves running containers, each named by its supervisor, to other threads.
-pub fn move_containers(moves: Vec<(ProcessIdentity, Cpus)>) {
-    let begin = |(supervisor, to): (ProcessIdentity, Cpus)| {
+/// Moves running containers, each named by its claim, to other threads.
+pub fn move_containers(moves: Vec<(Claim, Cpus)>) {
+    let begin = |(Claim { supervisor, cgroup, .. }, to): (Claim, Cpus)| {
         let from = cpus_of(supervisor.pid).ok().filter(|from| *from != to)?;
         supervisor.open().ok()??;
+        // It fails if the container has just ended.
+        let _ = cgroup.map(|cgroup| cgroup.confine_to(&to));
         set_cpus(supervisor.pid, &to).ok().map(|()| (supervisor, from, to))
     };
     let mut moves = Vec::from_iter(moves.into_iter().filter_map(begin));

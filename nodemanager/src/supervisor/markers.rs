@@ -8,14 +8,17 @@ use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 
 use creel_common::node::{Discovery, Exit};
+use creel_common::usage::Usage;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::processes::ProcessIdentity;
+use crate::isolation::Cgroup;
 
 const BINDING: &str = "binding";
 const CLAIM: &str = "claim";
 const STARTED: &str = "started";
+const USAGE: &str = "usage";
 const EXIT: &str = "exit";
 
 /// The one supervisor that may run a container.
@@ -23,6 +26,9 @@ const EXIT: &str = "exit";
 pub struct Claim {
     pub supervisor: ProcessIdentity,
     pub boot_id: String,
+    /// Named before it is made, so that nothing can be left unaccounted for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cgroup: Option<Cgroup>,
 }
 
 /// One container's directory of markers.
@@ -32,6 +38,10 @@ pub struct Markers(PathBuf);
 impl Markers {
     pub fn at(directory: PathBuf) -> Self {
         Self(directory)
+    }
+
+    pub fn exist(&self) -> bool {
+        self.0.exists()
     }
 
     /// Lets a supervisor claim the container.
@@ -96,6 +106,14 @@ impl Markers {
         self.read(STARTED)
     }
 
+    pub fn record_usage(&self, usage: &Usage) -> io::Result<()> {
+        self.write(USAGE, usage)
+    }
+
+    pub fn usage(&self) -> Option<Usage> {
+        self.read(USAGE)
+    }
+
     pub fn record_exit(&self, exit: &Exit) -> io::Result<()> {
         self.write(EXIT, exit)
     }
@@ -123,8 +141,11 @@ mod tests {
     fn a_container_is_claimed_once_and_never_after_it_is_withdrawn_or_removed() {
         let directory = tempfile::tempdir().unwrap();
         let markers = Markers::at(directory.path().join("container"));
-        let claim =
-            Claim { supervisor: ProcessIdentity::own().unwrap(), boot_id: "boot".to_owned() };
+        let claim = Claim {
+            supervisor: ProcessIdentity::own().unwrap(),
+            boot_id: "boot".to_owned(),
+            cgroup: None,
+        };
 
         markers.create().unwrap();
         assert!(markers.withdraw());

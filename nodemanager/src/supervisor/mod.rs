@@ -6,6 +6,8 @@
 
 mod affinity;
 mod markers;
+mod meter;
+mod output;
 mod processes;
 mod supervise;
 mod task;
@@ -22,9 +24,11 @@ use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::unistd::{ForkResult, fork};
 use serde::{Deserialize, Serialize};
 
+use crate::isolation::{Cgroup, Limits};
+
 pub(crate) use affinity::{Affinity, Cpus, move_containers, own_cpus};
 pub(crate) use markers::{Claim, Markers};
-pub(crate) use processes::{boot_id, kill_orphans};
+pub(crate) use processes::{boot_id, kill_orphans, signal_task};
 
 /// The binary's only argument when it is to be the spawner.
 pub const SPAWNER_ARGUMENT: &str = "__supervisor";
@@ -42,6 +46,8 @@ pub(crate) struct Job {
     pub stop_grace: Span,
     pub run_as: Option<Ids>,
     pub affinity: Affinity,
+    pub limits: Limits,
+    pub cgroup: Option<Cgroup>,
     pub app_dir: PathBuf,
     pub work_dir: PathBuf,
     pub log_dir: PathBuf,

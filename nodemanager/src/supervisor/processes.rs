@@ -61,10 +61,12 @@ pub struct Stat {
     pub group: i32,
     session: i32,
     is_zombie: bool,
+    /// Its own, and those of the children that it has waited for.
+    pub cpu_ticks: u64,
 }
 
 impl Stat {
-    fn read(pid: i32) -> io::Result<Self> {
+    pub fn read(pid: i32) -> io::Result<Self> {
         let bytes = fs::read(format!("/proc/{pid}/stat"))?;
         Self::parse(pid, &String::from_utf8_lossy(&bytes))
             .ok_or_else(|| io::Error::other(format!("cannot parse /proc/{pid}/stat")))
@@ -79,13 +81,22 @@ impl Stat {
             group: fields.get(2)?.parse().ok()?,
             session: fields.get(3)?.parse().ok()?,
             is_zombie: *fields.first()? == "Z",
+            cpu_ticks: fields
+                .get(11..15)?
+                .iter()
+                .filter_map(|ticks| ticks.parse::<u64>().ok())
+                .sum(),
         })
     }
 }
 
-fn all_processes() -> impl Iterator<Item = Stat> {
+pub fn all_pids() -> impl Iterator<Item = i32> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| Stat::read(entry.file_name().to_str()?.parse().ok()?).ok())
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+fn all_processes() -> impl Iterator<Item = Stat> {
+    all_pids().filter_map(|pid| Stat::read(pid).ok())
 }
 
 /// Every process at one moment, by its parent.
@@ -93,8 +104,12 @@ pub struct ProcessTree(BTreeMap<i32, Vec<Stat>>);
 
 impl ProcessTree {
     pub fn read() -> Self {
+        Self::of(all_processes())
+    }
+
+    pub fn of(processes: impl Iterator<Item = Stat>) -> Self {
         let mut children: BTreeMap<i32, Vec<Stat>> = BTreeMap::new();
-        all_processes().for_each(|stat| children.entry(stat.parent).or_default().push(stat));
+        processes.for_each(|stat| children.entry(stat.parent).or_default().push(stat));
         Self(children)
     }
 
@@ -112,9 +127,43 @@ impl ProcessTree {
     }
 }
 
-/// Kills what a dead supervisor left: later processes that carry the container's ID, and those in
-/// its session. The session counts only if it has `just_died`, since its ID may be reused after.
+/// Signals the process that a supervisor started, or `all` below it. False if there is none.
+pub fn signal_task(supervisor: ProcessIdentity, signal: Signal, all: bool) -> bool {
+    let tree = ProcessTree::read();
+    // Checked after reading, so that the tree was not that of a stranger with its PID.
+    if !matches!(supervisor.open(), Ok(Some(_))) {
+        return false;
+    }
+    let mut family = tree.descendants_of(supervisor.pid);
+    if !all {
+        // Its other children are orphans, which began later.
+        family.retain(|stat| stat.parent == supervisor.pid);
+        family.sort_by_key(|stat| (stat.identity.start_time, stat.identity.pid));
+        family.truncate(1);
+    }
+    family.into_iter().filter(|stat| !stat.is_zombie && stat.identity.signal(signal)).count() > 0
+}
+
+/// Kills what a dead supervisor left: all in its cgroup, later processes that carry the container's ID, and
+/// those in its session. The session counts only if it has `just_died`, since its ID may be reused after.
 pub fn kill_orphans(container: ContainerId, claim: &Claim, just_died: bool) {
+    const PAUSE: Duration = Duration::from_millis(10);
+    if let Some(cgroup) = &claim.cgroup {
+        while let members =
+            Vec::from_iter(cgroup.processes().into_iter().filter_map(|pid| Stat::read(pid).ok()))
+            && !members.is_empty()
+        {
+            // A PID that is still listed meant a member when its start time was read.
+            let listed = cgroup.processes();
+            members
+                .iter()
+                .filter(|it| listed.contains(&it.identity.pid))
+                .for_each(|it| _ = it.identity.signal(Signal::KILL));
+            std::thread::sleep(PAUSE);
+        }
+        // The last may take a moment more to leave.
+        (0..100).take_while(|_| !cgroup.remove()).for_each(|_| std::thread::sleep(PAUSE));
+    }
     let mark = format!("CREEL_CONTAINER_ID={container}");
     let is_orphan = |stat: &Stat| {
         let environment =
@@ -133,7 +182,7 @@ pub fn kill_orphans(container: ContainerId, claim: &Claim, just_died: bool) {
         .count()
         > 0
     {
-        std::thread::sleep(Duration::from_millis(10));
+        std::thread::sleep(PAUSE);
     }
 }
 
@@ -148,6 +197,20 @@ mod tests {
         assert!(
             ProcessIdentity { start_time: own.start_time + 1, ..own }.open().unwrap().is_none()
         );
+    }
+
+    #[test]
+    fn a_stranger_with_a_supervisors_pid_keeps_its_children() {
+        let mut child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
+        let own = ProcessIdentity::own().unwrap();
+        assert!(!signal_task(
+            ProcessIdentity { start_time: own.start_time + 1, ..own },
+            Signal::KILL,
+            true
+        ));
+        assert!(child.try_wait().unwrap().is_none());
+        child.kill().unwrap();
+        child.wait().unwrap();
     }
 
     #[test]

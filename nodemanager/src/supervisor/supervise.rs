@@ -4,29 +4,38 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Context;
 use creel_common::lifecycle::CompletionReason;
 use creel_common::node::Exit;
+use creel_common::resources::Resource;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigHandler, Signal as NamedSignal, signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setsid};
 use rustix::process::{Signal, WaitOptions, WaitStatus, getpid, kill_process_group, wait};
 
+use super::meter::Meter;
+use super::output::Output;
 use super::processes::{ProcessIdentity, ProcessTree};
 use super::{Claim, Job, Notice, task, watched_signals};
+use crate::isolation::Cgroup;
 
 /// How often to look again for processes that are being killed.
 const KILL_INTERVAL: Duration = Duration::from_millis(50);
+/// The first measurement comes after the shorter, and so do all where only measuring can enforce the memory limit.
+const MEASURING_INTERVALS: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(1)];
 
 pub fn supervise(job: &Job, boot_id: String) {
     // Before the claim, from which moment the node manager may move it.
     let pinned = job.affinity.assume().context("cannot pin it to its CPUs");
     let claimed = detach().and_then(|signals| {
-        let is_first =
-            job.markers.try_claim(&Claim { supervisor: ProcessIdentity::own()?, boot_id })?;
+        let is_first = job.markers.try_claim(&Claim {
+            supervisor: ProcessIdentity::own()?,
+            boot_id,
+            cgroup: job.cgroup.clone(),
+        })?;
         Ok(is_first.then_some(signals))
     });
     let signals = match claimed {
@@ -49,9 +58,15 @@ pub fn supervise(job: &Job, boot_id: String) {
     let _ = File::options().write(true).open("/dev/null").map(dup2_stdout);
 
     let exit = match started {
-        Ok(leader) => Family { leader, status: None, signals }.run_to_end(job),
+        Ok((leader, outputs)) => Family { leader, status: None, signals, outputs }.run_to_end(job),
         Err(error) => Exit::new(CompletionReason::LaunchFailed, format!("{error:#}")),
     };
+    if let Some(cgroup) = &job.cgroup {
+        cgroup.remove();
+    }
+    // Its logs are kept from now, however long ago they were written.
+    let _ =
+        File::open(&job.log_dir).and_then(|directory| directory.set_modified(SystemTime::now()));
     // The exit is known only here, so it waits out a full disk.
     while job.markers.record_exit(&exit).is_err_and(|error| error.kind() != ErrorKind::NotFound) {
         std::thread::sleep(Duration::from_secs(1));
@@ -77,35 +92,46 @@ struct Family {
     /// How the leader ended, once it has been reaped.
     status: Option<WaitStatus>,
     signals: SignalFd,
+    outputs: [Output; 2],
 }
 
 impl Family {
     fn run_to_end(mut self, job: &Job) -> Exit {
-        let deadline = job.timeout.map(|timeout| Instant::now() + timeout.duration());
-        let mut reason = CompletionReason::Exited;
-        let mut is_told_to_stop = false;
-        while self.reap() && self.status.is_none() && reason == CompletionReason::Exited {
-            if is_told_to_stop {
-                reason = CompletionReason::Killed;
-            } else if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
-                reason = CompletionReason::TimedOut;
-            } else {
-                is_told_to_stop = self.pause(deadline);
-            }
-        }
-
+        let mut meter = Meter::start(job);
+        let mut reason = self.watch(job, &mut meter);
         let mut notes = Vec::new();
         if let Some(timeout) = job.timeout.filter(|_| reason == CompletionReason::TimedOut) {
             notes.push(format!("it ran past its timeout of {timeout}"));
         }
-        if reason != CompletionReason::Exited && !self.ends_on_term(job.stop_grace.duration()) {
+        if matches!(reason, CompletionReason::Killed | CompletionReason::TimedOut)
+            && !self.ends_on_term(job.stop_grace.duration())
+        {
             notes.push(format!("it was still running {} after SIGTERM", job.stop_grace));
         }
         while self.reap() {
             self.signal(Signal::KILL);
-            self.pause(Some(Instant::now() + KILL_INTERVAL));
+            self.pause(Instant::now() + KILL_INTERVAL);
         }
 
+        self.outputs.into_iter().for_each(Output::finish);
+
+        let has_failed = self.status.and_then(WaitStatus::exit_status) != Some(0);
+        if reason == CompletionReason::Exited && meter.is_out_of_memory() {
+            reason = CompletionReason::OutOfMemory;
+        }
+        let usage = meter.total(reason == CompletionReason::OutOfMemory);
+        if reason == CompletionReason::OutOfMemory {
+            let show = |mib| Resource::Memory.show(mib);
+            let limit = job.limits.memory_mib.map_or("none".to_owned(), show);
+            notes.push(format!(
+                "it ran out of memory: it used {}, and its limit is {limit} (resources.memory)",
+                show(usage.peak.memory)
+            ));
+        }
+        if has_failed && job.cgroup.as_ref().is_some_and(Cgroup::has_run_out_of_processes) {
+            notes
+                .push(format!("it reached the node's --max-processes of {}", job.limits.processes));
+        }
         let signal = self.status.and_then(WaitStatus::terminating_signal);
         notes.extend(signal.map(|number| match NamedSignal::try_from(number) {
             Ok(name) => format!("it was ended by {name}"),
@@ -113,7 +139,39 @@ impl Family {
         }));
         let exit_code =
             self.status.and_then(WaitStatus::exit_status).or(signal.map(|number| 128 + number));
-        Exit { reason, exit_code, diagnostics: notes.join("; ") }
+        Exit { reason, exit_code, diagnostics: notes.join("; "), usage: Some(Box::new(usage)) }
+    }
+
+    /// Returns when the leader has ended, or with the reason to end it.
+    fn watch(&mut self, job: &Job, meter: &mut Meter<'_>) -> CompletionReason {
+        let ([short, long], start) = (MEASURING_INTERVALS, Instant::now());
+        let deadline = job.timeout.map(|timeout| start + timeout.duration());
+        let (mut next_measuring, mut next_record, mut is_told_to_stop) =
+            (start + short, start, false);
+        while self.reap() && self.status.is_none() {
+            let now = Instant::now();
+            if is_told_to_stop {
+                return CompletionReason::Killed;
+            }
+            if deadline.is_some_and(|deadline| deadline <= now) {
+                return CompletionReason::TimedOut;
+            }
+            if next_measuring <= now {
+                meter.measure();
+                if meter.is_out_of_memory() {
+                    return CompletionReason::OutOfMemory;
+                }
+                if next_record <= now {
+                    // On a full disk, the last figures stay.
+                    let _ = job.markers.record_usage(&meter.usage);
+                    next_record = now + long;
+                }
+                next_measuring = now + if job.cgroup.is_some() { long } else { short };
+            }
+            is_told_to_stop =
+                self.pause(deadline.map_or(next_measuring, |it| it.min(next_measuring)));
+        }
+        CompletionReason::Exited
     }
 
     /// Sends TERM, and says whether every process was gone within `grace`.
@@ -124,7 +182,7 @@ impl Family {
             if deadline <= Instant::now() {
                 return false;
             }
-            self.pause(Some(deadline));
+            self.pause(deadline);
         }
         true
     }
@@ -162,15 +220,15 @@ impl Family {
         }
     }
 
-    /// Waits for a signal or for `deadline`. True if the supervisor was told to stop.
-    fn pause(&self, deadline: Option<Instant>) -> bool {
+    /// Waits for a signal, for output or for `deadline`. True if the supervisor was told to stop.
+    fn pause(&mut self, deadline: Instant) -> bool {
         // Rounded up, or it would spin through the last millisecond.
-        let left = deadline.map(|deadline| {
-            deadline.saturating_duration_since(Instant::now()) + Duration::from_millis(1)
-        });
-        let timeout =
-            left.map_or(PollTimeout::NONE, |left| left.try_into().unwrap_or(PollTimeout::MAX));
-        let _ = poll(&mut [PollFd::new(self.signals.as_fd(), PollFlags::POLLIN)], timeout);
+        let left = deadline.saturating_duration_since(Instant::now()) + Duration::from_millis(1);
+        let sources = self.outputs.iter().filter_map(Output::pipe).chain([self.signals.as_fd()]);
+        let mut sources =
+            Vec::from_iter(sources.map(|source| PollFd::new(source, PollFlags::POLLIN)));
+        let _ = poll(&mut sources, left.try_into().unwrap_or(PollTimeout::MAX));
+        self.outputs.iter_mut().for_each(|output| _ = output.pump());
         let received = std::iter::from_fn(|| self.signals.read_signal().ok()?);
         received.filter(|info| info.ssi_signo == Signal::TERM.as_raw().cast_unsigned()).count() > 0
     }

@@ -1,8 +1,8 @@
 //! Makes a container's directories, and starts its process in them.
 
-use std::fs::{self, DirBuilder, File, Permissions};
-use std::io;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt, chown};
+use std::fs::{self, DirBuilder, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -14,33 +14,31 @@ use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::unistd::{Gid, Pid, Uid, setgid, setgroups, setuid};
 
 use super::Job;
+use super::output::Output;
 
-/// Returns the process, which leads a group of its own.
-pub fn start(job: &Job) -> Result<Pid> {
+/// Returns the process, which leads a group of its own, and its stdout and stderr.
+pub fn start(job: &Job) -> Result<(Pid, [Output; 2])> {
     let (uid, gid) = job.run_as.as_ref().map(|ids| (ids.uid, ids.gid)).unzip();
-    make_directory(&job.app_dir, uid, gid, 0o700)?;
-    make_directory(&job.work_dir, uid, gid, 0o700)?;
-    // Another account may add files here, but cannot replace the two that the node serves.
-    make_directory(&job.log_dir, None, gid, if gid.is_some() { 0o1770 } else { 0o700 })?;
-    let log = |stream: LogStream| {
-        let path = job.log_dir.join(stream.as_str());
-        let file = File::options().append(true).create_new(true).mode(0o660).open(&path).and_then(
-            |file| {
-                // A process that opens /dev/stdout opens this file again, as its own account.
-                chown(&path, None, gid)?;
-                file.set_permissions(Permissions::from_mode(0o660))?;
-                Ok(file)
-            },
-        );
-        file.with_context(|| format!("cannot create {}", path.display()))
-    };
+    make_directory(&job.app_dir, uid, gid)?;
+    make_directory(&job.work_dir, uid, gid)?;
+    make_directory(&job.log_dir, uid, gid)?;
+    let [stdout, stderr] = [LogStream::Stdout, LogStream::Stderr].map(|stream| {
+        Output::open(job, stream)
+            .with_context(|| format!("cannot create {}/{stream}", job.log_dir.display()))
+    });
+    let (stdout, stderr) = (stdout?, stderr?);
+    let mut entrances = Vec::new();
+    if let Some(cgroup) = &job.cgroup {
+        cgroup.create(&job.limits, &job.affinity.cpus)?;
+        entrances = cgroup.entrances().context("cannot join its cgroup")?;
+    }
     // Entered here, since the container's account may not be able to walk the path.
     std::env::set_current_dir(&job.work_dir).context("cannot enter the working directory")?;
 
     let (program, arguments) = job.command.split_first().context("the command is empty")?;
     let mut command = Command::new(program);
     command.args(arguments).env_clear().envs(&job.env).process_group(0);
-    command.stdin(Stdio::null()).stdout(log(LogStream::Stdout)?).stderr(log(LogStream::Stderr)?);
+    command.stdin(Stdio::null()).stdout(stdout.1).stderr(stderr.1);
     let groups: Vec<Gid> =
         job.run_as.iter().flat_map(|ids| &ids.groups).map(|group| Gid::from_raw(*group)).collect();
     let chdir = job.chdir.clone();
@@ -49,6 +47,7 @@ pub fn start(job: &Job) -> Result<Pid> {
         fs::read_dir(path).with_context(|| format!("cannot enter {} (chdir)", path.display()))?;
     }
     let become_the_task = move || {
+        entrances.iter().try_for_each(|mut entrance| entrance.write_all(b"0"))?;
         if let Some((uid, gid)) = uid.zip(gid) {
             setgroups(&groups)?;
             setgid(Gid::from_raw(gid))?;
@@ -62,7 +61,7 @@ pub fn start(job: &Job) -> Result<Pid> {
     // SAFETY: the supervisor has one thread, so its child may do anything that it could.
     unsafe { command.pre_exec(become_the_task) };
     let process = command.spawn().with_context(|| format!("cannot run {}", quoted(program)))?;
-    Ok(Pid::from_raw(process.id().cast_signed()))
+    Ok((Pid::from_raw(process.id().cast_signed()), [stdout.0, stderr.0]))
 }
 
 /// Undoes what the task would inherit from the supervisor, or from a shell that used `nohup` or `&`.
@@ -74,11 +73,11 @@ fn reset_signals() -> io::Result<()> {
     Ok(SigSet::empty().thread_set_mask()?)
 }
 
-fn make_directory(path: &Path, uid: Option<u32>, gid: Option<u32>, mode: u32) -> Result<()> {
+fn make_directory(path: &Path, uid: Option<u32>, gid: Option<u32>) -> Result<()> {
     let make = || {
         DirBuilder::new().recursive(true).mode(0o711).create(path)?;
         chown(path, uid, gid)?;
-        fs::set_permissions(path, Permissions::from_mode(mode))
+        fs::set_permissions(path, Permissions::from_mode(0o700))
     };
     make().with_context(|| format!("cannot create {}", path.display()))
 }

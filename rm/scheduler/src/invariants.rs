@@ -60,7 +60,7 @@ impl Scheduler {
             );
             containers.insert(grant.id.into());
         }
-        let mut capacity = Resources::default();
+        let (mut capacity, mut in_use) = (Resources::default(), Resources::default());
         for node in self.nodes.iter() {
             let (held, containers) = recounts.remove(&node.key).unwrap_or_default();
             let (name, ledger) = (node.name(), &node.ledger);
@@ -93,7 +93,7 @@ impl Scheduler {
             );
             expect!(
                 problems,
-                node.is_running() || containers.is_empty(),
+                node.is_alive() || containers.is_empty(),
                 "node {name} is lost, but has containers"
             );
             expect!(
@@ -103,8 +103,17 @@ impl Scheduler {
             );
             if node.is_running() {
                 capacity.add(ledger.capacity());
+                in_use.add(&held.amounts);
             }
         }
+        let partitions = self.nodes.partitions();
+        let counted =
+            partitions.iter().fold(Resources::NONE, |sum, it| sum.plus(&self.nodes.held_in(it)));
+        expect!(
+            problems,
+            in_use == counted,
+            "the partitions count {counted} as held, but their nodes hold {in_use}"
+        );
         expect!(
             problems,
             capacity == *self.nodes.capacity(),

@@ -98,6 +98,7 @@ pub struct Scheduler {
     expiries: BTreeSet<(Timestamp, AppId)>,
     /// Start deadlines, lifetimes, and the times by which finished masters must have exited.
     deadlines: BTreeSet<(Timestamp, AppId)>,
+    drain_deadlines: BTreeSet<(Timestamp, NodeKey)>,
     /// Applications whose status must go out with the next output.
     changed_apps: BTreeSet<AppId>,
     /// Shares are fractions of the cluster, so they all go stale when its size changes.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use creel_common::ids::{AppId, ContainerId, RequestId};
 use creel_common::labels::Labels;
 use creel_common::launch::{GangMember, LaunchSpec};
-use creel_common::lifecycle::{AppState, NodeState};
+use creel_common::lifecycle::{AppState, CompletionReason, NodeState};
 use creel_common::names::{HostName, UserName};
 use creel_common::node::{Discovery, Exit, NodeDescription};
 use creel_common::resource_request::{LocalityLevel, Terms};
@@ -45,6 +45,8 @@ pub struct AppStatus {
     pub attempt: u32,
     /// Its master has yet to be started, so no call is due.
     pub awaits_master: bool,
+    /// It comes from a backup, and its master's next call must be checked against that.
+    pub is_restored: bool,
     pub cursor: Cursor,
     pub outstanding: u64,
 }
@@ -66,11 +68,11 @@ pub struct Event {
 pub enum EventKind {
     Granted { locality: LocalityLevel, terms: Arc<Terms>, assignment: Option<Arc<Assignment>> },
     Started(Discovery),
-    Preempting { deadline: Timestamp, detail: Arc<str> },
+    Preempting { reason: CompletionReason, deadline: Timestamp, detail: Arc<str> },
     Completed(Exit),
 }
 
-/// A node's labels have changed.
+/// A node's state or labels have changed.
 #[derive(Debug, Clone, PartialEq)]
 pub struct NodeEvent {
     pub app: AppId,
@@ -84,7 +86,6 @@ pub struct NodeEvent {
 pub struct Session {
     pub number: u64,
     pub incarnation: Uuid,
-    pub generation: u64,
 }
 
 #[derive(Debug, Clone, PartialEq)]

@@ -11,10 +11,14 @@ use creel_common::node::{ContainerReport, Discovery, Exit};
 pub enum Coverage {
     /// Nothing: a heartbeat lists only what changed.
     Changes,
+    /// Perhaps nothing: this registration has come before, and the container may have been launched since.
+    Repeated,
     /// That it never reached the node, whose markers are whole.
     Everything,
     /// That it may have run and left no trace, since markers are not synced to disk.
     EverythingAfterReboot,
+    /// That it may have run, and been forgotten, since the backup was made.
+    EverythingAfterRestore,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -55,10 +59,16 @@ pub fn reconcile(
     for (id, state) in wanted {
         let step = match (coverage, state) {
             (Coverage::Changes, _) | (_, Granted) => continue,
+            (Coverage::Repeated, Launching) => Step::SendLaunch,
+            (Coverage::Repeated, Stopping) => Step::SendStop,
+            (Coverage::Repeated, _) => continue,
             (_, Stopping) => Step::Complete(Exit::new(CompletionReason::Killed, "")),
             (Coverage::Everything, Launching) => Step::SendLaunch,
             (Coverage::Everything, _) => lost("its node manager no longer knows it"),
             (Coverage::EverythingAfterReboot, _) => lost("its node rebooted"),
+            (Coverage::EverythingAfterRestore, _) => lost(
+                "the resource manager was restored from a backup, which does not say how it ended",
+            ),
         };
         steps.push((id, step));
     }
@@ -98,6 +108,8 @@ mod tests {
             (Some(Launching), "nothing", Everything, "SendLaunch"),
             (Some(Launching), "nothing", EverythingAfterReboot, "node_lost"),
             (Some(Running), "nothing", Everything, "node_lost"),
+            (Some(Running), "nothing", Coverage::Repeated, ""),
+            (Some(Launching), "nothing", Coverage::EverythingAfterRestore, "node_lost"),
             (Some(Running), "exited", EverythingAfterReboot, "start exited"),
             (Some(Stopping), "running", Changes, "start"),
             (Some(Stopping), "running", Everything, "start SendStop"),

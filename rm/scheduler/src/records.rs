@@ -8,7 +8,7 @@ use creel_common::labels::{LabelChanges, Labels};
 use creel_common::launch::{GangMember, LaunchSpec};
 use creel_common::lifecycle::{AppState, CompletionReason, FinalStatus, NodeState, Warning};
 use creel_common::names::{HostName, UserName};
-use creel_common::node::{Discovery, Exit, NodeDescription};
+use creel_common::node::{Discovery, Drain, Exit, NodeDescription};
 use creel_common::resource_request::{LocalityLevel, Terms};
 use creel_common::resources::Assignment;
 use creel_common::sharing::Weight;
@@ -76,13 +76,30 @@ pub struct NodeRecord {
     /// As the node reported them.
     pub own_labels: Labels,
     pub operator_labels: LabelChanges,
+    /// Running or lost. Its drain and its health refine that.
     pub state: NodeState,
+    pub drain: Option<Drain>,
     /// The fingerprint of the data directory that owns the name.
     pub identity: String,
     /// A different one at registration means that the node's launch markers may be gone.
     pub boot_id: String,
+    /// Of its newest registration. An older one, delayed past a restart, would list too few containers.
+    pub generation: u64,
     /// A removed node's name is free. Its record stays, since old containers refer to it.
     pub removed: bool,
+}
+
+impl NodeRecord {
+    /// Its state while it has containers.
+    pub fn standing(&self) -> NodeState {
+        match self {
+            Self { state: NodeState::Running, drain: Some(_), .. } => NodeState::Draining,
+            Self { state: NodeState::Running, .. } if self.description.health_problem.is_some() => {
+                NodeState::Unhealthy
+            }
+            _ => self.state,
+        }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -259,17 +276,18 @@ pub struct GangRecord {
     pub members: Arc<[GangMember]>,
 }
 
-/// Notice that a container is to be preempted.
+/// Notice that a container is to be preempted, or drained.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct NoticeRecord {
     pub container: ContainerKey,
     pub event: u64,
+    pub reason: CompletionReason,
     pub deadline: Timestamp,
-    /// For whom, as a sentence.
+    /// Why, as a sentence.
     pub detail: Arc<str>,
 }
 
-/// An application's event that a node's labels have changed. Sent again, it has the node as it is then.
+/// An application's event that a node's state or labels have changed. Sent again, it has the node as it is then.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct NodeUpdateRecord {
     pub app: AppId,

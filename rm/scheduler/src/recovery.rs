@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use creel_common::ids::AppId;
-use creel_common::lifecycle::ContainerState;
+use creel_common::lifecycle::{CompletionReason, ContainerState};
 use creel_common::resource_request::ResourceRequest;
 use creel_common::time::Timestamp;
 use foldhash::HashMap;
@@ -169,6 +169,7 @@ impl Scheduler {
             queued_apps: Default::default(),
             expiries: Default::default(),
             deadlines: Default::default(),
+            drain_deadlines: Default::default(),
             changed_apps: Default::default(),
             capacity_changed: false,
             running_changed: false,
@@ -190,13 +191,17 @@ impl Scheduler {
             .into_iter()
             .for_each(|update| node_updates.entry(update.app).or_default().push(update));
         for (key, record) in journal.nodes {
+            scheduler
+                .drain_deadlines
+                .extend(record.drain.and_then(|drain| drain.deadline).map(|time| (time, key)));
             if scheduler.nodes.add(record) != key {
                 return Err(RecoveryError(format!("a node before number {} is missing", key.0)));
             }
-            if scheduler.nodes[key].is_running() {
+            if scheduler.nodes[key].is_alive() {
                 scheduler.expect_heartbeats(key);
             }
         }
+        let mut unheard = Vec::new();
         for (id, record) in journal.apps.into_iter().filter(|(_, record)| !record.settled) {
             let mut checkpoint = journal.checkpoints.remove(&id).unwrap_or_default();
             let updates = node_updates.remove(&id).unwrap_or_default();
@@ -204,10 +209,7 @@ impl Scheduler {
                 updates.iter().map(|update| update.event).fold(checkpoint.last_event, u64::max);
             let requests = replay_requests(requests.remove(&id).unwrap_or_default(), &checkpoint)?;
             let cursor = journal.cursors.remove(&id).unwrap_or_default();
-            updates
-                .into_iter()
-                .filter(|update| update.event > cursor.acknowledged)
-                .for_each(|update| scheduler.send_node_event(update));
+            unheard.extend(updates.into_iter().filter(|update| update.event > cursor.acknowledged));
             scheduler.restore_app(
                 record,
                 cursor,
@@ -216,6 +218,8 @@ impl Scheduler {
                 containers.remove(&id).unwrap_or_default(),
             )?;
         }
+        // Only now does a draining node have its containers.
+        unheard.into_iter().for_each(|update| scheduler.send_node_event(update));
         for GangRecord { first, members } in journal.gangs {
             let is_live = |app: &&mut App| {
                 app.containers
@@ -288,7 +292,10 @@ impl Scheduler {
                 let stands = |notice: &NoticeRecord| {
                     notice.deadline > self.epoch.started_at || container.stop.is_some()
                 };
-                let notice = notices.into_iter().max_by_key(|notice| notice.event).filter(stands);
+                let of_preemption = notices
+                    .into_iter()
+                    .filter(|notice| notice.reason == CompletionReason::Preempted);
+                let notice = of_preemption.max_by_key(|notice| notice.event).filter(stands);
                 self.preemption.notices.extend(notice.map(|notice| (notice.container, notice)));
                 live.push(container);
             }

@@ -6,7 +6,7 @@ use creel_common::ids::{AppId, ContainerId, RequestId};
 use creel_common::labels::LabelChanges;
 use creel_common::lifecycle::{ContainerState, NodeState, Warning};
 use creel_common::names::HostName;
-use creel_common::node::NodeDescription;
+use creel_common::node::{Drain, NodeDescription};
 use creel_common::problem::{Code, Problem};
 use creel_common::resource_request::ResourceRequest;
 use creel_common::resources::Resources;
@@ -111,6 +111,7 @@ pub struct NodeView {
     pub description: Arc<NodeDescription>,
     pub operator_labels: LabelChanges,
     pub state: NodeState,
+    pub drain: Option<Drain>,
     pub capacity: Resources,
     pub allocated: Resources,
     pub reserved: Resources,
@@ -123,7 +124,8 @@ impl From<&Node> for NodeView {
         Self {
             description: node.description().clone(),
             operator_labels: node.record.operator_labels.clone(),
-            state: node.record.state,
+            state: node.state(),
+            drain: node.record.drain,
             capacity: node.ledger.capacity().clone(),
             allocated: node.ledger.held().amounts.clone(),
             reserved: node.ledger.reserved().clone(),
@@ -137,6 +139,9 @@ impl From<&Node> for NodeView {
 pub struct ClusterView {
     pub epoch: Epoch,
     pub running_nodes: u64,
+    pub unhealthy_nodes: u64,
+    pub draining_nodes: u64,
+    pub drained_nodes: u64,
     pub lost_nodes: u64,
     pub capacity: Resources,
     pub usage: Usage,
@@ -299,14 +304,17 @@ impl Scheduler {
     pub fn cluster(&self) -> ClusterView {
         let mut usage = Usage::default();
         self.apps.values().for_each(|app| usage.add(&self.usage(app)));
+        let count = |state| {
+            self.nodes.iter().filter(|node| node.state() == state && !node.record.removed).count()
+                as u64
+        };
         ClusterView {
             epoch: self.epoch,
             running_nodes: self.nodes.running() as u64,
-            lost_nodes: self
-                .nodes
-                .iter()
-                .filter(|node| !node.is_running() && !node.record.removed)
-                .count() as u64,
+            unhealthy_nodes: count(NodeState::Unhealthy),
+            draining_nodes: count(NodeState::Draining),
+            drained_nodes: count(NodeState::Drained),
+            lost_nodes: count(NodeState::Lost),
             capacity: self.nodes.capacity().clone(),
             usage,
         }

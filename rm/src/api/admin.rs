@@ -1,10 +1,14 @@
-//! Tokens, reloading, and the consistency check.
+//! Tokens, reloading, backups, and the consistency check.
 
 use axum::Json;
 use axum::http::StatusCode;
-use creel_common::problem::Problem;
+use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use axum::response::{IntoResponse, Response};
+use creel_common::problem::{Code, Problem};
 use creel_common::server::{Body, Query};
 use creel_common::wire::{Check, IssuedToken, Page, PageQuery, Reloaded, TokenCall, TokenInfo};
+use futures_util::stream;
+use tokio::io::AsyncReadExt;
 use utoipa_axum::routes;
 
 use super::extract::{As, TokenInPath};
@@ -17,6 +21,7 @@ pub fn routes() -> Routes {
         .routes(routes!(revoke_token))
         .routes(routes!(reload))
         .routes(routes!(check))
+        .routes(routes!(backup))
 }
 
 /// Issue a token
@@ -66,4 +71,24 @@ async fn reload(service: State, As(admin): As<Admin>) -> Reply<Reloaded> {
     responses((status = 200, description = "What does not add up, if anything.", body = Check)))]
 async fn check(service: State, As(admin): As<Admin>) -> Reply<Check> {
     service.check(admin).await.map(Json)
+}
+
+/// Copy the database, while scheduling goes on
+///
+/// The copy has the key that signs every token.
+#[utoipa::path(post, path = "/v1/admin/backup", tag = "admin",
+    responses((status = 200, description = "An SQLite file, for `creel admin restore`.", content_type = "application/vnd.sqlite3", body = Vec<u8>)))]
+async fn backup(service: State, As(admin): As<Admin>) -> Result<Response, Problem> {
+    let file = service.backup(admin).await?;
+    let length =
+        file.metadata().map_err(|error| Problem::new(Code::Internal, error.to_string()))?.len();
+    let pieces = stream::try_unfold(tokio::fs::File::from_std(file), async |mut file| {
+        let mut piece = Vec::with_capacity(1 << 20);
+        Ok::<_, std::io::Error>((file.read_buf(&mut piece).await? > 0).then_some((piece, file)))
+    });
+    let headers = [
+        (CONTENT_TYPE, "application/vnd.sqlite3".to_owned()),
+        (CONTENT_LENGTH, length.to_string()),
+    ];
+    Ok((headers, axum::body::Body::from_stream(pieces)).into_response())
 }

@@ -4,8 +4,8 @@ use axum::Json;
 use axum::response::Response;
 use creel_common::ids::{AppId, ContainerId};
 use creel_common::problem::Problem;
-use creel_common::server::{Query, plain_text};
-use creel_common::wire::{Container, ContainersQuery, LogsQuery, Page};
+use creel_common::server::{Body, Query, log_reply};
+use creel_common::wire::{Container, ContainersQuery, LogsQuery, Page, SignalCall};
 use utoipa_axum::routes;
 
 use super::extract::ContainerInPath;
@@ -17,6 +17,7 @@ pub fn routes() -> Routes {
         .routes(routes!(list_containers))
         .routes(routes!(get_container))
         .routes(routes!(get_logs))
+        .routes(routes!(signal))
 }
 
 /// List an application's containers
@@ -43,14 +44,27 @@ async fn get_container(
 
 /// Read a container's output
 ///
-/// The resource manager reads it from the container's node.
+/// The resource manager reads it from the archive, or else from the container's node.
 #[utoipa::path(get, path = "/v1/containers/{id}/logs", tag = "containers", params(("id" = ContainerId, Path), LogsQuery),
-    responses((status = 200, description = "The bytes that it wrote.", content_type = "text/plain", body = String)))]
+    responses((status = 200, description = "The bytes that it wrote.", content_type = "text/plain", body = String,
+        headers(("x-creel-log" = String, description = "`running`, `complete` or `truncated`.")))))]
 async fn get_logs(
     service: State,
     manager: AppManager,
     ContainerInPath(id): ContainerInPath,
     Query(query): Query<LogsQuery>,
 ) -> Result<Response, Problem> {
-    Ok(plain_text(axum::body::Body::from_stream(service.logs(manager, id, query).await?)))
+    service.logs(manager, id, query).await.map(|(state, body)| log_reply(state, body))
+}
+
+/// Signal a running container
+#[utoipa::path(post, path = "/v1/containers/{id}/signal", tag = "containers", params(("id" = ContainerId, Path)), request_body = SignalCall,
+    responses((status = 200, description = "It has been sent. The container, as it was just before.", body = Container)))]
+async fn signal(
+    service: State,
+    manager: AppManager,
+    ContainerInPath(id): ContainerInPath,
+    Body(call): Body<SignalCall>,
+) -> Reply<Container> {
+    service.signal(manager, id, call).await.map(Json)
 }

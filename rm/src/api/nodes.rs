@@ -6,7 +6,7 @@ use creel_common::names::HostName;
 use creel_common::problem::Problem;
 use creel_common::server::{Body, Query};
 use creel_common::wire::{
-    Heartbeat, LabelsCall, Node, NodeRegistration, NodeSession, NodesQuery, Orders, Page,
+    DrainCall, Heartbeat, LabelsCall, Node, NodeRegistration, NodeSession, NodesQuery, Orders, Page,
 };
 use utoipa_axum::routes;
 
@@ -19,6 +19,7 @@ pub fn routes() -> Routes {
         .routes(routes!(list_nodes, register_node))
         .routes(routes!(get_node, remove_node))
         .routes(routes!(label_node))
+        .routes(routes!(drain_node, undrain_node))
         .routes(routes!(heartbeat))
 }
 
@@ -58,9 +59,34 @@ async fn label_node(
     service.label_node(admin, name, call).await.map(Json)
 }
 
-/// Remove a lost node
+/// Drain a node
 ///
-/// Its name is then free for another data directory.
+/// It gets no more work, across restarts too. With a deadline, its containers have notice now and are stopped then.
+#[utoipa::path(post, path = "/v1/nodes/{name}/drain", tag = "admin", params(("name" = HostName, Path)), request_body = DrainCall,
+    responses((status = 200, description = "The node.", body = Node)))]
+async fn drain_node(
+    service: State,
+    As(admin): As<Admin>,
+    NodeInPath(name): NodeInPath,
+    Body(call): Body<DrainCall>,
+) -> Reply<Node> {
+    service.drain_node(admin, name, call).await.map(Json)
+}
+
+/// Undo a drain
+#[utoipa::path(delete, path = "/v1/nodes/{name}/drain", tag = "admin", params(("name" = HostName, Path)),
+    responses((status = 200, description = "The node.", body = Node)))]
+async fn undrain_node(
+    service: State,
+    As(admin): As<Admin>,
+    NodeInPath(name): NodeInPath,
+) -> Reply<Node> {
+    service.undrain_node(admin, name).await.map(Json)
+}
+
+/// Remove a lost or drained node
+///
+/// Its node manager exits, and its name is free for another data directory.
 #[utoipa::path(delete, path = "/v1/nodes/{name}", tag = "admin", params(("name" = HostName, Path)),
     responses((status = 204, description = "It is removed.")))]
 async fn remove_node(

@@ -57,11 +57,11 @@ async fn commit_then_tell(
 /// Nodes, preemptions and ends of applications are logged. Containers are too many.
 fn log_changes(journal: &Journal) {
     for node in journal.nodes.values() {
-        let state = if node.removed { "removed" } else { node.state.as_str() };
-        tracing::info!(node = %node.description.name, rack = %node.description.rack, "node is {state}");
+        let state = if node.removed { "removed" } else { node.standing().as_str() };
+        tracing::info!(node = %node.description.name, rack = %node.description.rack, health_problem = node.description.health_problem, "node is {state}");
     }
     if let Some(first) = journal.notices.first() {
-        tracing::info!(containers = journal.notices.len(), first_app = %first.container.app, "notice of preemption: {}", first.detail);
+        tracing::info!(containers = journal.notices.len(), first_app = %first.container.app, "notice that containers are to be {}: {}", first.reason, first.detail);
     }
     for app in journal.apps.values().filter(|app| app.settled) {
         tracing::info!(app = %app.id, user = %app.user, state = %app.state, diagnostics = ?app.diagnostics, "application ended");

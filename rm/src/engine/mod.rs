@@ -93,7 +93,7 @@ impl Engine {
 pub fn recovering() -> Problem {
     Problem::new(
         Code::Unavailable,
-        "the resource manager could not store its state, and is recovering; try again shortly",
+        "the resource manager could not store its state, as on a full disk, and is recovering; its log has the cause; try again shortly",
     )
 }
 

@@ -79,7 +79,7 @@ impl AppMailbox {
         node_events: Vec<NodeEvent>,
     ) {
         self.contents.send_modify(|contents| {
-            contents.is_registered = status.state == AppState::Running;
+            contents.is_registered = status.state == AppState::Running && !status.is_restored;
             contents.awaits_master = status.awaits_master;
             contents.queue = status.queue;
             contents.cursor = status.cursor;

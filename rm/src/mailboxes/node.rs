@@ -1,11 +1,14 @@
 //! The unacknowledged orders of one session of one node.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
+use creel_common::ids::ContainerId;
 use creel_common::launch::within_message;
 use creel_common::names::HostName;
 use creel_common::time::Span;
+use creel_common::usage::Usage;
 use creel_scheduler::{Order, Session};
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::Closed;
@@ -21,6 +24,8 @@ pub struct NodeMailbox {
     /// `None` for a node that has not registered since the term began.
     pub session: Option<Session>,
     pub pulse: Pulse,
+    /// As last reported. It changes too often to be worth storing.
+    pub usage: Mutex<BTreeMap<ContainerId, Usage>>,
     contents: watch::Sender<Contents>,
 }
 
@@ -34,7 +39,14 @@ struct Contents {
 
 impl NodeMailbox {
     pub(super) fn new(name: HostName, identity: String, session: Option<Session>) -> Self {
-        Self { name, identity, session, pulse: Pulse::new(), contents: watch::Sender::default() }
+        Self {
+            name,
+            identity,
+            session,
+            pulse: Pulse::new(),
+            usage: Mutex::default(),
+            contents: watch::Sender::default(),
+        }
     }
 
     pub(super) fn deliver(&self, order: Order) {

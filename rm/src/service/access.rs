@@ -164,6 +164,11 @@ pub struct AppMaster {
 }
 
 impl AppManager {
+    /// The attempt that the caller is the master of, if it is one.
+    pub(super) fn attempt(&self) -> Option<u32> {
+        if let Standing::Master(attempt) = self.standing { Some(attempt) } else { None }
+    }
+
     /// A queue's admin may not, since that would let them run commands as any of its users.
     pub fn into_master(self) -> Result<AppMaster, Problem> {
         match self.standing {
@@ -192,12 +197,16 @@ impl Service {
         if term.mailboxes.app(app).is_some() {
             return Ok(caller);
         }
-        let lapses_at = self
-            .stored_app(app)
-            .await?
-            .record
-            .finished_at
-            .map(|time| time + term.timeouts.read().app_token);
+        let record = match self.stored_app(app).await {
+            Err(problem) if problem.code == Code::NotFound => {
+                return Err(Problem::new(
+                    Code::Unauthenticated,
+                    format!("the token is for {app}, which is no longer kept"),
+                ));
+            }
+            result => result?.record,
+        };
+        let lapses_at = record.finished_at.map(|time| time + term.timeouts.read().app_token);
         match lapses_at.filter(|time| *time <= self.clock.now()) {
             Some(time) => Err(Problem::new(
                 Code::Unauthenticated,

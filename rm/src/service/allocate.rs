@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use creel_common::ids::AppId;
 use creel_common::problem::{Code, Problem};
+use creel_common::server::end_turn;
 use creel_common::time::Span;
 use creel_common::wire::{AllocateCall, AllocateReply, RegisterCall, Registered};
 use creel_scheduler::{Allocation, Exclusion, attempt_is_over};
@@ -94,6 +95,7 @@ impl Service {
                 result => result?,
             }
         };
+        end_turn();
         match mailbox.poll(wait).await {
             Ok(delivery) => Ok(AllocateReply {
                 cursor: delivery.cursor,

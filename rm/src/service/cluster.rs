@@ -2,7 +2,7 @@
 
 use creel_common::names::HostName;
 use creel_common::problem::Problem;
-use creel_common::wire::{Check, Cluster, LabelsCall, Node, NodesQuery, Page};
+use creel_common::wire::{Check, Cluster, DrainCall, LabelsCall, Node, NodesQuery, Page};
 use creel_scheduler::NodeView;
 
 use super::access::{Admin, NodeReader, Reader};
@@ -43,6 +43,29 @@ impl Service {
     ) -> Result<Node, Problem> {
         self.call(move |scheduler, _| {
             scheduler.on_operator_labels(&name, labels).and_then(|()| scheduler.node(&name))
+        })
+        .await?
+        .map(present::node)
+    }
+
+    pub async fn drain_node(
+        &self,
+        _: Admin,
+        name: HostName,
+        DrainCall { deadline }: DrainCall,
+    ) -> Result<Node, Problem> {
+        self.call(move |scheduler, now| {
+            scheduler
+                .on_drain(&name, deadline.map(|deadline| deadline.seen_from(now)), now)
+                .and_then(|()| scheduler.node(&name))
+        })
+        .await?
+        .map(present::node)
+    }
+
+    pub async fn undrain_node(&self, _: Admin, name: HostName) -> Result<Node, Problem> {
+        self.call(move |scheduler, _| {
+            scheduler.on_undrain(&name).and_then(|()| scheduler.node(&name))
         })
         .await?
         .map(present::node)

@@ -17,7 +17,23 @@ impl Service {
         id: ContainerId,
     ) -> Result<Container, Problem> {
         let (history, node) = self.stored_container(id).await?;
-        Ok(present::container(history, &node.description, reader.sees_specs))
+        Ok(self.with_usage(history, &node, reader.sees_specs))
+    }
+
+    /// A live container's usage is only in its node's mailbox.
+    pub(super) fn with_usage(
+        &self,
+        history: ContainerHistory,
+        node: &NodeRecord,
+        sees_specs: bool,
+    ) -> Container {
+        let mut container = present::container(history, &node.description, sees_specs);
+        if container.state != ContainerState::Completed {
+            let mailbox = self.term().ok().and_then(|term| term.mailboxes.node(&container.node));
+            container.usage =
+                mailbox.and_then(|mailbox| mailbox.usage.lock().get(&container.id).copied());
+        }
+        container
     }
 
     pub(super) async fn stored_container(
@@ -79,7 +95,7 @@ impl Service {
         Ok(paging.page(
             found,
             |(history, _)| history.container.grant.id.number,
-            |(history, node)| present::container(history, &node.description, sees_specs),
+            |(history, node)| self.with_usage(history, &node, sees_specs),
         ))
     }
 }

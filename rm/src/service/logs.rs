@@ -1,31 +1,21 @@
-//! Relays a container's output from its node, a piece at a time.
+//! Relays a container's output, a piece at a time, from the archive or from its node.
 
+use std::io::{self, ErrorKind};
 use std::time::Duration;
 
-use axum::body::Bytes;
+use axum::body::Body;
 use creel_common::ids::ContainerId;
-use creel_common::lifecycle::ContainerState;
 use creel_common::problem::{Code, Problem};
-use creel_common::wire::LogsQuery;
-use futures_util::stream::{self, BoxStream, StreamExt};
-use reqwest::StatusCode;
+use creel_common::server::{end_turn, log_file};
+use creel_common::wire::{LogState, LogsQuery};
+use futures_util::stream;
+use reqwest::{Method, StatusCode};
 
 use super::Service;
 use super::access::AppManager;
+use super::node_calls::{send, unreachable};
 
-const NODE_TIMEOUT: Duration = Duration::from_secs(10);
 const START_POLL_INTERVAL: Duration = Duration::from_millis(100);
-
-pub type LogBytes = BoxStream<'static, reqwest::Result<Bytes>>;
-
-/// Calls node managers, and goes nowhere else whatever they answer.
-pub struct NodeClient(reqwest::Client);
-
-impl NodeClient {
-    pub fn new() -> reqwest::Result<Self> {
-        creel_client::http::plain().redirect(reqwest::redirect::Policy::none()).build().map(Self)
-    }
-}
 
 impl Service {
     /// The output so far, which is empty for a container that never started.
@@ -34,56 +24,67 @@ impl Service {
         _: AppManager,
         id: ContainerId,
         query: LogsQuery,
-    ) -> Result<LogBytes, Problem> {
+    ) -> Result<(LogState, Body), Problem> {
         let (history, node) = loop {
             let (history, node) = self.stored_container(id).await?;
-            if !query.follow
-                || history.container.start.is_some()
-                || history.state() == ContainerState::Completed
-            {
+            if !query.follow || history.container.start.is_some() || history.completion.is_some() {
                 break (history, node);
             }
+            end_turn();
             tokio::time::sleep(START_POLL_INTERVAL).await;
         };
+        let has_ended = history.completion.is_some();
+        let nothing =
+            (if has_ended { LogState::Complete } else { LogState::Running }, Body::empty());
         if history.container.launch.is_none() {
-            return Ok(stream::empty().boxed());
+            return Ok(nothing);
+        }
+        let mut archive_error = None;
+        if has_ended {
+            match self.archived(id, &query).await {
+                Ok(log) => return Ok(log),
+                Err(error) => {
+                    archive_error = Some(error).filter(|error| error.kind() != ErrorKind::NotFound)
+                }
+            }
         }
 
-        let (name, base) =
-            (&node.description.name, node.description.address.http_url(node.description.port));
-        let unreachable = |cause: String| {
-            Problem::new(
-                Code::NodeUnreachable,
-                format!("the logs are on node {name}, at {base}, which {cause}"),
-            )
-        };
-        let request = (self.node_client.0.get(format!("{base}/v1/containers/{id}/logs")))
-            .bearer_auth(self.tokens.for_calling_node(&node.identity).expose())
-            .query(&query);
-        let response = tokio::time::timeout(NODE_TIMEOUT, request.send())
+        let besides = archive_error
+            .map(|error| format!("; the archive cannot be read: {error}"))
+            .unwrap_or_default();
+        let unreachable =
+            |cause| unreachable("the logs are", &node, format_args!("{cause}{besides}"));
+        let response = send(self.node_request(Method::GET, &node, id, "logs").query(&query))
             .await
-            .map_err(|_| unreachable(format!("did not answer in {}s", NODE_TIMEOUT.as_secs())))?
-            .map_err(|error| {
-                unreachable(format!(
-                    "cannot be reached: {}",
-                    anyhow::Error::from(error).root_cause()
-                ))
-            })?;
+            .map_err(unreachable)?;
         match response.status() {
             StatusCode::OK => {
+                let told = response
+                    .headers()
+                    .get(LogState::HEADER)
+                    .and_then(|state| state.to_str().ok()?.parse().ok());
                 let pieces = stream::try_unfold(response, async |mut response| {
-                    Ok(response.chunk().await?.map(|bytes| (bytes, response)))
+                    Ok::<_, reqwest::Error>(response.chunk().await?.map(|bytes| (bytes, response)))
                 });
-                Ok(pieces.boxed())
+                Ok((told.unwrap_or(nothing.0), Body::from_stream(pieces)))
             }
-            StatusCode::NOT_FOUND if history.container.start.is_none() => {
-                Ok(stream::empty().boxed())
-            }
+            StatusCode::NOT_FOUND if history.container.start.is_none() => Ok(nothing),
             StatusCode::NOT_FOUND => Err(Problem::new(
                 Code::NotFound,
-                format!("node {name} no longer has the logs of {id}"),
+                format!(
+                    "node {} no longer has the logs of {id}, which it keeps for its --log-retention{besides}",
+                    node.description.name
+                ),
             )),
             status => Err(unreachable(format!("answered {status}"))),
         }
+    }
+
+    async fn archived(&self, id: ContainerId, query: &LogsQuery) -> io::Result<(LogState, Body)> {
+        let archive = self.log_archive.as_ref().ok_or(ErrorKind::NotFound)?;
+        end_turn();
+        let (state, pieces) =
+            log_file::read(log_file::folder(archive, id), query, || false).await?;
+        Ok((state, Body::from_stream(pieces)))
     }
 }

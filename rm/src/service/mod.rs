@@ -9,6 +9,7 @@ mod cluster;
 mod containers;
 mod explain;
 mod logs;
+mod node_calls;
 mod node_protocol;
 mod paging;
 mod present;
@@ -16,7 +17,9 @@ mod queues;
 mod reload;
 mod requests;
 mod tokens;
+mod upkeep;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -32,7 +35,7 @@ use crate::engine::recovering;
 use crate::groups::Groups;
 use crate::store::Store;
 use crate::term::Term;
-use logs::NodeClient;
+use node_calls::NodeClient;
 use tokens::Tokens;
 
 pub struct Service {
@@ -45,12 +48,19 @@ pub struct Service {
     reloading: tokio::sync::Mutex<()>,
     groups: Groups,
     node_client: NodeClient,
+    log_archive: Option<PathBuf>,
+    backing_up: tokio::sync::Mutex<()>,
     /// Submissions whose idempotency keys hash alike go one at a time.
     submission_locks: [tokio::sync::Mutex<()>; 32],
 }
 
 impl Service {
-    pub async fn new(store: Store, clock: Clock, config: Config) -> Result<Self> {
+    pub async fn new(
+        store: Store,
+        clock: Clock,
+        config: Config,
+        log_archive: Option<PathBuf>,
+    ) -> Result<Self> {
         Ok(Self {
             tokens: Tokens::load(store.clone(), clock).await?,
             store,
@@ -60,6 +70,8 @@ impl Service {
             reloading: Default::default(),
             groups: Groups::default(),
             node_client: NodeClient::new()?,
+            log_archive,
+            backing_up: Default::default(),
             submission_locks: Default::default(),
         })
     }

@@ -2,6 +2,7 @@
 
 use creel_common::names::HostName;
 use creel_common::problem::{Code, Problem};
+use creel_common::server::end_turn;
 use creel_common::time::Span;
 use creel_common::wire::{Heartbeat, NodeRegistration, NodeSession, Orders};
 use creel_scheduler::{Joined, Joining};
@@ -22,6 +23,8 @@ impl Service {
         let NodeRegistration { node, identity, incarnation, generation, boot_id, containers, apps } =
             registration;
         Problem::check_limit("boot_id", boot_id.len(), 128, "bytes")?;
+        let problem = node.health_problem.as_ref().map_or(0, String::len);
+        Problem::check_limit("node.health_problem", problem, 8192, "bytes")?;
         if identity.expose().len() < 16 {
             return Err(Problem::invalid(
                 "identity",
@@ -64,7 +67,7 @@ impl Service {
         heartbeat: Heartbeat,
     ) -> Result<Orders, Problem> {
         node.must_be(&name)?;
-        let Heartbeat { incarnation, session, ack, wait, containers } = heartbeat;
+        let Heartbeat { incarnation, session, ack, wait, containers, usage } = heartbeat;
         let term = self.term()?;
         let mailbox = term
             .mailboxes
@@ -91,6 +94,9 @@ impl Service {
         }
         // A parked poll is no sign of life, since a cut-off node never closes it.
         mailbox.pulse.beat();
+        if let Some(usage) = usage {
+            *mailbox.usage.lock() = usage;
+        }
         if !containers.is_empty() {
             term.engine
                 .call(move |scheduler, now| {
@@ -103,6 +109,7 @@ impl Service {
             .unwrap_or_default()
             .min(Span::from_millis(term.timeouts.read().node.millis() / 3))
             .min(LONGEST_POLL);
+        end_turn();
         match mailbox.poll(ack, wait).await {
             Ok((orders, cursor)) => Ok(present::orders(orders, cursor, &self.tokens)),
             Err(Closed::Ended) => Err(register_again()),

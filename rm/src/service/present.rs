@@ -2,7 +2,6 @@
 
 use creel_common::ids::AttemptId;
 use creel_common::launch::LaunchSpec;
-use creel_common::lifecycle::CompletionReason;
 use creel_common::node::{Exit, NodeDescription};
 use creel_common::resource_request::Terms;
 use creel_common::wire::{
@@ -136,6 +135,7 @@ pub fn container(history: ContainerHistory, node: &NodeDescription, sees_specs: 
         completed_at: completion.as_ref().map(|completion| completion.at),
         reason: completion.as_ref().map(|completion| completion.exit.reason),
         exit_code: completion.as_ref().and_then(|completion| completion.exit.exit_code),
+        usage: completion.as_ref().and_then(|completion| completion.exit.usage.as_deref().copied()),
         diagnostics: completion.map(|completion| completion.exit.diagnostics).unwrap_or_default(),
         launch: container
             .launch
@@ -169,14 +169,10 @@ pub fn events(events: Vec<Event>) -> AllocateReply {
             EventKind::Started(discovery) => {
                 reply.started.push(Started { event, id, request_id, index, node, discovery })
             }
-            EventKind::Preempting { deadline, detail } => reply.preempt.push(PreemptNotice {
-                event,
-                id,
-                reason: CompletionReason::Preempted,
-                deadline,
-                detail: detail.to_string(),
-            }),
-            EventKind::Completed(Exit { reason, exit_code, diagnostics }) => {
+            EventKind::Preempting { reason, deadline, detail } => reply
+                .preempt
+                .push(PreemptNotice { event, id, reason, deadline, detail: detail.to_string() }),
+            EventKind::Completed(Exit { reason, exit_code, diagnostics, .. }) => {
                 reply.completed.push(Completion {
                     event,
                     id,
@@ -239,6 +235,7 @@ pub fn node(
         description,
         operator_labels,
         state,
+        drain,
         capacity,
         allocated,
         reserved,
@@ -246,14 +243,26 @@ pub fn node(
         partition,
     }: NodeView,
 ) -> Node {
-    let NodeDescription { name, rack, address, port, labels, offer, topology } =
-        NodeDescription::clone(&description);
+    let NodeDescription {
+        name,
+        rack,
+        address,
+        port,
+        labels,
+        offer,
+        topology,
+        isolation,
+        health_problem,
+    } = NodeDescription::clone(&description);
     Node {
         name,
         rack,
         address,
         port,
         state,
+        health_problem,
+        drain,
+        isolation,
         capacity,
         allocated,
         reserved,
@@ -267,13 +276,25 @@ pub fn node(
 }
 
 pub fn cluster(
-    ClusterView { epoch, running_nodes, lost_nodes, capacity, usage }: ClusterView,
+    ClusterView {
+        epoch,
+        running_nodes,
+        unhealthy_nodes,
+        draining_nodes,
+        drained_nodes,
+        lost_nodes,
+        capacity,
+        usage,
+    }: ClusterView,
 ) -> Cluster {
     Cluster {
         version: env!("CARGO_PKG_VERSION").to_owned(),
         epoch: epoch.number,
         started_at: epoch.started_at,
         running_nodes,
+        unhealthy_nodes,
+        draining_nodes,
+        drained_nodes,
         lost_nodes,
         active_apps: usage.active_apps,
         live_containers: usage.live_containers,

@@ -17,6 +17,7 @@ use creel_common::resources::{Assignment, DomainShare, Member, Resource, Resourc
 use creel_common::sharing::{Partition, Weight};
 use creel_common::time::Span;
 use creel_common::topology::LinkKind;
+use creel_common::usage::{Level, Usage};
 use creel_scheduler::Definition;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -265,4 +266,20 @@ impl From<StoredAssignment> for Assignment {
 pub struct NodeLabels {
     pub own: Labels,
     pub operator: LabelChanges,
+}
+
+/// An ended container's peak CPU in thousandths, its peak MiB, and its CPU time in milliseconds.
+#[derive(Serialize, Deserialize)]
+pub struct StoredUsage(u64, u64, u64);
+
+impl From<&Usage> for StoredUsage {
+    fn from(Usage { peak, cpu_millis, .. }: &Usage) -> Self {
+        Self(peak.cpu, peak.memory, *cpu_millis)
+    }
+}
+
+impl From<StoredUsage> for Usage {
+    fn from(StoredUsage(cpu, memory, cpu_millis): StoredUsage) -> Self {
+        Self { current: Level::default(), peak: Level { cpu, memory }, cpu_millis }
+    }
 }

@@ -1,15 +1,18 @@
 //! The SQLite database. `migrations/` has the schema, and says why it is shaped as it is.
 
+mod backup;
 mod documents;
 mod history;
 mod launches;
 mod recovery;
+mod retention;
 mod rows;
 mod sql;
 #[cfg(test)]
 mod tests;
 mod tokens;
 
+use std::fs::{File, TryLockError};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -24,6 +27,7 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, S
 use sqlx::{ConnectOptions, Connection, SqliteConnection, SqlitePool};
 use tokio::sync::Mutex;
 
+pub use backup::restore;
 pub use history::{AppFilter, Scope};
 
 use rows::{
@@ -41,14 +45,16 @@ pub struct Store {
     writer: Arc<Mutex<SqliteConnection>>,
     /// In WAL mode these never hold up the writer.
     readers: SqlitePool,
+    path: Arc<Path>,
+    /// Last, since closing it would drop the locks of connections that were still open.
+    _lock: Arc<File>,
 }
 
 impl Store {
     /// Opens the database, creating or migrating it as needed.
     pub async fn open(path: &Path) -> Result<Self> {
         let open = async {
-            // It holds the signing key. SQLite gives its other files the mode of this one.
-            std::fs::File::options().create(true).append(true).mode(0o600).open(path)?;
+            let lock = lock(path)?;
             let options = SqliteConnectOptions::new()
                 .filename(path)
                 .busy_timeout(Duration::from_secs(5))
@@ -59,23 +65,19 @@ impl Store {
                 .journal_mode(SqliteJournalMode::Wal)
                 .synchronous(SqliteSynchronous::Full);
             let mut writer = durable.connect().await?;
-            match sqlx::migrate!("../migrations").run(&mut writer).await {
-                Err(MigrateError::VersionMissing(version)) => {
-                    bail!(
-                        "it has schema version {version}, from a newer release of Creel; run that release"
-                    )
-                }
-                result => result?,
-            }
-            sqlx::query("INSERT INTO cluster VALUES (1, 0, 0, ?) ON CONFLICT DO NOTHING")
+            migrate(&mut writer).await?;
+            sqlx::query("INSERT INTO cluster (id, epoch, epoch_started_at, signing_key) VALUES (1, 0, 0, ?) \
+                 ON CONFLICT DO NOTHING")
                 .bind(Secret::generate()?.expose())
                 .execute(&mut writer)
                 .await?;
             let readers =
                 SqlitePoolOptions::new().max_connections(READERS).test_before_acquire(false);
-            Ok(Self {
+            anyhow::Ok(Self {
                 writer: Arc::new(Mutex::new(writer)),
                 readers: readers.connect_lazy_with(options.read_only(true)),
+                path: path.into(),
+                _lock: Arc::new(lock),
             })
         };
         open.await.with_context(|| format!("cannot open the database {}", path.display()))
@@ -121,5 +123,26 @@ impl Store {
         write(db, journal.stops.iter().map(StopRow::from)).await?;
         write(db, journal.completions.iter().map(CompletionRow::from)).await?;
         Ok(transaction.commit().await?)
+    }
+}
+
+/// Creates the file if need be. The lock is on the file itself, by whatever path or link it is reached.
+fn lock(path: &Path) -> Result<File> {
+    // It holds the signing key. SQLite gives its other files the mode of this one.
+    let file = File::options().create(true).append(true).mode(0o600).open(path)?;
+    match file.try_lock() {
+        Err(TryLockError::WouldBlock) => bail!("another resource manager is using it"),
+        result => Ok(result.map(|()| file)?),
+    }
+}
+
+async fn migrate(db: &mut SqliteConnection) -> Result<()> {
+    match sqlx::migrate!("../migrations").run(db).await {
+        Err(MigrateError::VersionMissing(version)) => {
+            bail!(
+                "it has schema version {version}, from a newer release of Creel; run that release"
+            )
+        }
+        result => Ok(result?),
     }
 }

@@ -20,9 +20,11 @@ impl Store {
     pub async fn read_live_state(&self) -> Result<(u32, Journal)> {
         let mut snapshot = self.readers.begin().await?;
         let db = &mut *snapshot;
-        let last_app = sqlx::query_scalar("SELECT coalesce(max(app), 0) FROM apps")
-            .fetch_one(&mut *db)
-            .await?;
+        let last_app = sqlx::query_scalar(
+            "SELECT max(last_removed_app, (SELECT coalesce(max(app), 0) FROM apps)) FROM cluster",
+        )
+        .fetch_one(&mut *db)
+        .await?;
         let nodes = read(db, select::<NodeRow>()).await?.into_iter().map(NodeRow::record);
         let mut journal = Journal { nodes: nodes.collect::<Result<_>>()?, ..Journal::default() };
 

@@ -155,6 +155,10 @@ async fn recovery_is_exact_at_every_point_and_reads_only_the_live_set() {
 
         let started = Some([("port".to_owned(), round.to_string())].into());
         let exit = Exit {
+            usage: Some(Box::new(creel_common::usage::Usage {
+                cpu_millis: 1234,
+                ..Default::default()
+            })),
             reason: CompletionReason::Exited,
             exit_code: Some(3),
             diagnostics: "it's over".to_owned(),
@@ -325,4 +329,17 @@ async fn a_database_of_the_first_schema_opens_whole() {
         (app.weight.get(), app.record.priority, app.record.is_queued, app.usage.outstanding),
         (1.0, 2, false, 3)
     );
+}
+
+#[tokio::test]
+async fn retention_knows_every_table_that_has_an_applications_rows() {
+    let directory = tempfile::tempdir().unwrap();
+    let store = Store::open(&directory.path().join("test.db")).await.unwrap();
+    let query = "SELECT t.name FROM sqlite_schema t, pragma_table_info(t.name) c WHERE t.type = 'table' AND c.name = 'app' ORDER BY 1";
+    let tables: Vec<String> = sqlx::query_scalar(query).fetch_all(&store.readers).await.unwrap();
+    let mut known = Vec::from_iter(
+        retention::TABLES.map(|(table, _)| table).into_iter().chain(["apps", "removals"]),
+    );
+    known.sort_unstable();
+    assert_eq!(tables, known);
 }

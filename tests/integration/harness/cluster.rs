@@ -17,12 +17,15 @@ pub struct Cluster {
     pub nodes: BTreeMap<String, Daemon>,
     pub rm: Daemon,
     pub admin: Api,
+    rm_flags: &'static [&'static str],
     directory: TempDir,
 }
 
-fn start_rm(directory: &TempDir, listen: &str) -> Daemon {
+fn start_rm(directory: &TempDir, listen: &str, flags: &[&str]) -> Daemon {
     let mut command = creel(directory.path());
-    command.args(["rm", "--data-dir", "rm", "--config", "creel.toml", "--listen", listen]);
+    command
+        .args(["rm", "--data-dir", "rm", "--config", "creel.toml", "--listen", listen])
+        .args(flags);
     Daemon::try_start(&mut command, directory.path().join("rm.log")).unwrap()
 }
 
@@ -42,11 +45,21 @@ pub fn start_dev(home: &Path) -> (Daemon, Api) {
 impl Cluster {
     /// A resource manager with this configuration, and no nodes.
     pub fn start(config: &str) -> Self {
+        Self::start_with(config, &[])
+    }
+
+    pub fn start_with(config: &str, rm_flags: &'static [&'static str]) -> Self {
         let directory = tempfile::tempdir().unwrap();
         fs::write(directory.path().join("creel.toml"), config).unwrap();
-        let rm = start_rm(&directory, "127.0.0.1:0");
+        let rm = start_rm(&directory, "127.0.0.1:0", rm_flags);
         let token = fs::read_to_string(directory.path().join("rm/admin.token")).unwrap();
-        Self { nodes: BTreeMap::new(), admin: Api::new(&rm.url, Some(token.trim())), rm, directory }
+        Self {
+            nodes: BTreeMap::new(),
+            admin: Api::new(&rm.url, Some(token.trim())),
+            rm,
+            rm_flags,
+            directory,
+        }
     }
 
     /// Nodes with these names and racks, and `cpus` each.
@@ -101,13 +114,21 @@ impl Cluster {
         self.nodes.get_mut(name).unwrap()
     }
 
+    #[track_caller]
+    pub fn until_state(&self, node: &str, state: &str) -> Value {
+        until_some(state, || {
+            Some(self.admin.get(&format!("/v1/nodes/{node}"))).filter(|node| node["state"] == state)
+        })
+    }
+
     pub fn kill_rm(&mut self) {
         self.rm.end(Signal::SIGKILL);
     }
 
     pub fn restart_rm(&mut self) {
         self.kill_rm();
-        self.rm = start_rm(&self.directory, self.admin.url.trim_start_matches("http://"));
+        self.rm =
+            start_rm(&self.directory, self.admin.url.trim_start_matches("http://"), self.rm_flags);
     }
 
     pub fn write(&self, name: &str, text: &str) {
@@ -188,10 +209,10 @@ impl Cluster {
     }
 
     /// A node that runs containers as its default account, which under root is another one.
-    pub fn add_node_with_default_account(&mut self, name: &str) {
+    pub fn add_node_with_default_account(&mut self, name: &str, flags: &[&str]) {
         fs::set_permissions(self.path(""), PermissionsExt::from_mode(0o755)).unwrap();
         let node = Daemon::try_start(
-            &mut self.node_command(name, name),
+            self.node_command(name, name).args(flags),
             self.path(&format!("{name}.log")),
         )
         .unwrap();

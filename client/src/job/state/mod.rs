@@ -88,6 +88,7 @@ impl Job {
         );
         if let Some(reason) = container.reason {
             let exit = Exit {
+                usage: None,
                 reason,
                 exit_code: container.exit_code,
                 diagnostics: container.diagnostics.clone(),

@@ -49,11 +49,7 @@ impl Run {
         assert_eq!(self.job.on_grant(id, &request, index, &node, self.now), Use::Ignore);
         let (end, next) = self
             .job
-            .on_completion(
-                id,
-                Exit { reason, exit_code: Some(code), diagnostics: String::new() },
-                self.now,
-            )
+            .on_completion(id, Exit { exit_code: Some(code), ..Exit::new(reason, "") }, self.now)
             .unwrap();
         (end.task, next)
     }
@@ -156,11 +152,7 @@ impl Run {
 
     fn end(&mut self, id: ContainerId, reason: CompletionReason, code: i32) -> Next {
         self.job
-            .on_completion(
-                id,
-                Exit { reason, exit_code: Some(code), diagnostics: String::new() },
-                self.now,
-            )
+            .on_completion(id, Exit { exit_code: Some(code), ..Exit::new(reason, "") }, self.now)
             .unwrap()
             .1
     }

@@ -43,6 +43,8 @@ pub struct App {
     pub allocated: Resources,
     pub last_container: u64,
     pub last_event: u64,
+    /// After a restore, and until its master calls: the last event that the backup had.
+    pub restored_at_event: Option<u64>,
     /// Events plus request revisions, when the last checkpoint was taken.
     pub history_at_checkpoint: u64,
     /// For each partition in which it holds or wants anything.
@@ -73,6 +75,7 @@ impl App {
             allocated: Resources::default(),
             last_container: 0,
             last_event: 0,
+            restored_at_event: None,
             history_at_checkpoint: 0,
             stakes: BTreeMap::new(),
             gangs: BTreeMap::new(),

@@ -48,6 +48,12 @@ impl Cause {
         Self { detail: format!("{} ({setting})", self.detail), ..self }.set_by(setting)
     }
 
+    /// With something else that has a part in it.
+    fn beside(self, other: Option<Self>) -> Self {
+        let Some(other) = other else { return self };
+        Self { detail: format!("{}; {}", self.detail, other.detail), ..self }
+    }
+
     pub(crate) fn warning(self) -> Warning {
         Warning::new(self.reason.as_str(), self.detail)
     }
@@ -120,10 +126,11 @@ impl Scheduler {
 
     /// What an active application's owner should know about the cluster.
     pub(crate) fn cluster_warnings(&self) -> Vec<Warning> {
-        Vec::from_iter(
-            (self.nodes.running() == 0)
-                .then(|| Cause::new(WaitReason::NoNodes, NO_NODES).warning()),
-        )
+        Vec::from_iter((self.nodes.running() == 0).then(|| {
+            nodes::outage(self.nodes.out_of_service())
+                .unwrap_or_else(|| Cause::new(WaitReason::NoNodes, NO_NODES))
+                .warning()
+        }))
     }
 
     /// What a master should hear about an ask: names that match nothing, and lasting obstacles.
@@ -162,7 +169,9 @@ impl Scheduler {
         let in_the_way = claimed
             .filter(|node| judge(node) == Some(NodeCause::Reserved))
             .find_map(|node| Some((node, node.claims.first()?)));
-        let Some((node, claim)) = in_the_way else { return placer.shortage(now) };
+        let Some((node, claim)) = in_the_way else {
+            return placer.shortage(now).beside(placer.out_of_service());
+        };
         let why = if claim.is_urgent {
             "which is owed it"
         } else {
@@ -227,7 +236,10 @@ fn cause_of(
 ) -> Option<Cause> {
     let (is_gang, held) = (placer.request.terms.gang.is_some(), scheduler.reservations.get(holder));
     let party = || scheduler.party(app, holder.request, now);
-    let lasting = is_gang.then(|| gang_obstacle(party())).flatten();
+    let lasting = is_gang
+        .then(|| gang_obstacle(party()))
+        .flatten()
+        .map(|cause| cause.beside(placer.out_of_service()));
     if let Some(cause) = lasting.or_else(|| scheduler.pause_cause(app)) {
         return Some(cause);
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use creel_common::lifecycle::{NodeCause, WaitReason, Warning};
+use creel_common::lifecycle::{NodeCause, NodeState, WaitReason, Warning};
 use creel_common::names::HostName;
 use creel_common::resource_request::{Alignment, LocalityLevel, Wishes};
 use creel_common::resources::{Resource, Resources};
@@ -11,7 +11,7 @@ use creel_common::text::{nearest, quoted};
 use creel_common::time::Timestamp;
 
 use super::{Cause, Census, NO_NODES, SHOWN, listed};
-use crate::nodes::{Node, Nodes, Reserved, Resolution};
+use crate::nodes::{Measure, Node, Nodes, Reserved, Resolution};
 use crate::placement::{Placer, Stage};
 use crate::requests::Shape;
 use crate::reservations::Holder;
@@ -51,6 +51,9 @@ impl Placer<'_> {
         let shape = &self.waiting.shape;
         if self.any_node_passes(shape, Stage::Exclusions) {
             return None;
+        }
+        if let Some(cause) = self.out_of_service() {
+            return Some(cause);
         }
         if self.nodes.running() == 0 {
             return Some(Cause::new(WaitReason::NoNodes, NO_NODES));
@@ -181,6 +184,16 @@ impl Placer<'_> {
         )
     }
 
+    /// The nodes that could hold it, if they were not unhealthy or draining.
+    pub(super) fn out_of_service(&self) -> Option<Cause> {
+        let would_serve = |node: &&Node| {
+            node.would_fit(&self.waiting.shape, Measure::Capacity)
+                && !self.blacklist.covers(node)
+                && self.locality_of(node) <= self.final_level()
+        };
+        outage(self.nodes.out_of_service().filter(would_serve))
+    }
+
     /// Names the largest node: of those named, or else in the resource that it is most short of.
     fn size_hint(&self) -> String {
         let Shape { resources, partition, .. } = &*self.waiting.shape;
@@ -279,7 +292,9 @@ impl Placer<'_> {
             (&self.waiting.shape, self.closeness(), self.reach(now).widest);
         move |node| {
             Some(match () {
-                () if !node.is_running() => NodeCause::Lost,
+                () if !node.is_alive() => NodeCause::Lost,
+                () if node.record.drain.is_some() => NodeCause::Draining,
+                () if !node.is_running() => NodeCause::Unhealthy,
                 () if !node.serves(&shape.partition) => NodeCause::Partition,
                 () if !node.has_labels(shape) => NodeCause::MissingLabel,
                 () if shape
@@ -347,10 +362,35 @@ impl Placer<'_> {
     }
 }
 
+/// Says why each of `nodes` takes no work.
+pub(super) fn outage<'a>(nodes: impl Iterator<Item = &'a Node>) -> Option<Cause> {
+    let mut nodes = nodes.peekable();
+    let reason = if nodes.peek()?.state() == NodeState::Unhealthy {
+        WaitReason::NodeUnhealthy
+    } else {
+        WaitReason::NodeDraining
+    };
+    Some(Cause::new(reason, listed(nodes.map(condition), 3)))
+}
+
+fn condition(node: &Node) -> String {
+    let problem =
+        node.description().health_problem.as_ref().filter(|_| node.state() == NodeState::Unhealthy);
+    format!(
+        "node {} is {}{}",
+        node.name(),
+        node.state(),
+        problem.map(|problem| format!(" ({problem})")).unwrap_or_default()
+    )
+}
+
 /// A warning if `name` does not mean one running node.
 pub fn name_warning(nodes: &Nodes, name: &HostName) -> Option<Warning> {
     match nodes.directory.resolve(name) {
         Resolution::One(key) if nodes[key].is_running() => None,
+        Resolution::One(key) if nodes[key].is_alive() => {
+            Some(Warning::new("node_out_of_service", condition(&nodes[key])))
+        }
         Resolution::One(_) => Some(Warning::new("lost_node", format!("node {name} is lost"))),
         Resolution::Unknown => Some(Warning::new(
             "unknown_name",

@@ -68,17 +68,34 @@ impl Node {
         &self.record.description.rack
     }
 
+    /// Whether it takes work.
     pub fn is_running(&self) -> bool {
+        self.record.standing() == NodeState::Running
+    }
+
+    /// Whether it may have containers.
+    pub fn is_alive(&self) -> bool {
         self.record.state == NodeState::Running
     }
 
+    pub fn state(&self) -> NodeState {
+        match self.record.standing() {
+            NodeState::Draining if self.containers.is_empty() => NodeState::Drained,
+            state => state,
+        }
+    }
+
     pub fn fits(&self, shape: &Shape, measure: Measure) -> bool {
+        self.is_running() && self.would_fit(shape, measure)
+    }
+
+    /// Likewise, if it were running.
+    pub fn would_fit(&self, shape: &Shape, measure: Measure) -> bool {
         let has_size = match measure {
             Measure::Free => self.ledger.has_room(shape),
             Measure::Capacity => self.ledger.could_hold(shape),
         };
         has_size
-            && self.is_running()
             && self.serves(&shape.partition)
             && self.has_labels(shape)
             && !shape.avoided.covers(self)
@@ -147,6 +164,8 @@ pub struct Nodes {
     /// For each partition that has running nodes.
     totals: BTreeMap<Partition, Totals>,
     shared: BTreeSet<Partition>,
+    /// Those that are alive, and take no work.
+    out_of_service: BTreeSet<NodeKey>,
     /// Nodes that have gained room since waiting requests were last woken.
     freed: Vec<NodeKey>,
 }
@@ -174,6 +193,11 @@ impl Nodes {
 
     pub fn running(&self) -> usize {
         self.running
+    }
+
+    /// The nodes that are unhealthy, draining or drained.
+    pub fn out_of_service(&self) -> impl Iterator<Item = &Node> {
+        self.out_of_service.iter().map(|key| &self[*key])
     }
 
     pub fn running_in(&self, rack: &Rack) -> usize {
@@ -230,7 +254,9 @@ impl Nodes {
 
         node.partition = Partition::of(&node.record.description.labels);
         node.is_shared = self.shared.contains(&node.partition);
+        self.out_of_service.remove(&key);
         if !node.is_running() {
+            self.out_of_service.extend(node.is_alive().then_some(key));
             return;
         }
         self.pools.build(&Selector::Partition(node.partition.clone()));
@@ -241,6 +267,10 @@ impl Nodes {
         }
         self.count_in(key);
         self.mark_freed(key);
+    }
+
+    pub fn set_generation(&mut self, key: NodeKey, generation: u64) {
+        self.nodes[key.0 as usize].record.generation = generation;
     }
 
     pub fn set_session(&mut self, key: NodeKey, session: Option<Session>) {
@@ -257,7 +287,9 @@ impl Nodes {
         let node = &mut self.nodes[key.0 as usize];
         node.ledger.take(amounts, assignment);
         node.containers.insert(container);
-        self.totals.entry(node.partition.clone()).and_modify(|totals| totals.held.add(amounts));
+        if let Some(totals) = self.totals.get_mut(&node.partition).filter(|_| node.is_running()) {
+            totals.held.add(amounts);
+        }
         self.reindex_room(key);
     }
 
@@ -271,9 +303,9 @@ impl Nodes {
         let node = &mut self.nodes[key.0 as usize];
         node.ledger.give_back(amounts, assignment);
         node.containers.remove(&container);
-        self.totals
-            .entry(node.partition.clone())
-            .and_modify(|totals| totals.held.subtract(amounts));
+        if let Some(totals) = self.totals.get_mut(&node.partition).filter(|_| node.is_running()) {
+            totals.held.subtract(amounts);
+        }
         self.reindex_room(key);
         self.mark_freed(key);
     }

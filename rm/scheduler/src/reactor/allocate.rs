@@ -11,6 +11,7 @@ use creel_common::resource_request::{Ask, ResourceRequest};
 use creel_common::time::Timestamp;
 use foldhash::HashSet;
 
+use super::restore::check_not_ahead_of_backup;
 use crate::apps::App;
 use crate::explain::name_warning;
 use crate::requests::{Exclusion, Exclusions, PendingRequest};
@@ -54,6 +55,7 @@ impl Scheduler {
         now: Timestamp,
     ) -> Result<Vec<Warning>, Problem> {
         let app = self.active_app(id)?;
+        check_not_ahead_of_backup(app, call.ack)?;
         let cursor = next_cursor(app, &call)?;
         for (at, request) in call.cancel.iter().enumerate() {
             check_unreserved(request).map_err(|problem| problem.at(format!("cancel[{at}]")))?;

@@ -137,6 +137,9 @@ impl Scheduler {
         tracking_url: Option<String>,
         now: Timestamp,
     ) -> Result<(), Problem> {
+        if self.apps.get_mut(&id).and_then(|app| app.restored_at_event.take()).is_some() {
+            self.changed_apps.insert(id);
+        }
         let record = &self.active_app(id)?.record;
         let is_new_url = tracking_url.is_some() && tracking_url != record.tracking_url;
         if record.state.may_become(AppState::Running) || is_new_url {

@@ -199,6 +199,12 @@ impl Scheduler {
         {
             exit.diagnostics = notice.detail.to_string();
         }
+        if exit.reason == CompletionReason::Drained {
+            exit.diagnostics = format!(
+                "node {} reached the deadline of its drain",
+                self.nodes[container.grant.node].name()
+            );
+        }
         exit.diagnostics.truncate(exit.diagnostics.floor_char_boundary(MAX_DIAGNOSTICS_BYTES));
 
         let GrantRecord { node, assignment, .. } = &container.grant;

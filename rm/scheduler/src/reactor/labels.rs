@@ -52,7 +52,7 @@ impl Scheduler {
         }
     }
 
-    pub(super) fn announce_labels(&mut self, node: NodeKey) {
+    pub(super) fn announce_change(&mut self, node: NodeKey) {
         for id in self.app_ids() {
             let Some(app) =
                 self.apps.get_mut(&id).filter(|app| app.record.state == AppState::Running)
@@ -75,7 +75,7 @@ impl Scheduler {
             app,
             number: event,
             node: node.description().clone(),
-            state: node.record.state,
+            state: node.state(),
         });
         self.output.messages.node_events.extend(events);
     }

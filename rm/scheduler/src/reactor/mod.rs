@@ -7,6 +7,7 @@ mod apps;
 mod attempts;
 mod change;
 mod containers;
+mod drain;
 mod gangs;
 mod labels;
 mod nodes;
@@ -14,6 +15,7 @@ mod output;
 mod preempt;
 mod queues;
 mod reserve;
+mod restore;
 mod schedule;
 mod turns;
 

@@ -12,6 +12,7 @@ use creel_common::sharing::Partition;
 use creel_common::time::{Span, Timestamp};
 use uuid::Uuid;
 
+use super::restore::BOOT_BEFORE_RESTORE;
 use crate::nodes::Node;
 use crate::reconcile::{Coverage, Step, reconcile};
 use crate::{
@@ -48,8 +49,26 @@ impl Scheduler {
             .map_err(|error| Problem::invalid("node.offer", error))?;
         let known =
             self.nodes.directory.owner(&joining.description.name).map(|key| &self.nodes[key]);
+        if known.is_none()
+            && !joining.may_claim
+            && self.nodes.iter().any(|node| node.record.identity == joining.identity)
+        {
+            let detail = format!(
+                "an admin has removed node {}; to join again, start its node manager with a token of the role node",
+                joining.description.name
+            );
+            return Err(Problem::new(Code::NodeRemoved, detail));
+        }
         check_claim(&joining, known)?;
-        let has_rebooted = known.is_some_and(|node| node.record.boot_id != joining.boot_id);
+        let coverage = match known.map(|node| node.record.boot_id.as_str()) {
+            Some(BOOT_BEFORE_RESTORE) => Coverage::EverythingAfterRestore,
+            Some(boot_id) if boot_id != joining.boot_id => Coverage::EverythingAfterReboot,
+            _ if known.is_some_and(|node| node.record.generation == joining.generation) => {
+                Coverage::Repeated
+            }
+            _ => Coverage::Everything,
+        };
+        let drain = known.and_then(|node| node.record.drain);
         let operator_labels =
             known.map(|node| node.record.operator_labels.clone()).unwrap_or_default();
         let known = known.map(|node| node.key);
@@ -69,19 +88,19 @@ impl Scheduler {
             operator_labels: Default::default(),
             description: Arc::new(description),
             state: NodeState::Running,
+            drain,
             identity,
             boot_id,
+            generation,
             removed: false,
         };
         let key = self.set_node(known, record.labelled(operator_labels)?);
         self.last_session += 1;
         // The epoch keeps a session from before a restart from passing for a new one.
         let number = u64::from(self.epoch.number) << 32 | self.last_session;
-        self.nodes.set_session(key, Some(Session { number, incarnation, generation }));
+        self.nodes.set_session(key, Some(Session { number, incarnation }));
         self.expect_heartbeats(key);
 
-        let coverage =
-            if has_rebooted { Coverage::EverythingAfterReboot } else { Coverage::Everything };
         let wanted = self.wanted_on(key, self.nodes[key].containers.iter().copied());
         let disowned = self.take_steps(key, reconcile(wanted, containers, coverage), now);
         for id in apps {
@@ -124,49 +143,66 @@ impl Scheduler {
             let why = format!("node {name} sent no heartbeat for {timeout} (timeouts.node)");
             self.complete(container, Exit::new(CompletionReason::NodeLost, why), now);
         }
-        self.set_node(
-            Some(key),
-            NodeRecord { state: NodeState::Lost, ..self.nodes[key].record.clone() },
-        );
-        self.nodes.set_session(key, None);
-        self.wake_shunning_masters();
-        self.output.messages.for_nodes.push((name.clone(), NodeMessage::Lost));
+        self.part_with(key, self.nodes[key].record.clone());
     }
 
-    /// Frees a lost node's name for another data directory.
+    /// Forgets a lost or drained node, and frees its name for another data directory.
     pub fn on_node_remove(&mut self, name: &HostName) -> Result<(), Problem> {
         let node = self.find_node(name)?;
-        if node.is_running() {
+        if !matches!(node.state(), NodeState::Lost | NodeState::Drained) {
             let detail = format!(
-                "node {} is running; stop its node manager, and wait until it is lost",
-                node.name()
+                "node {0} is {1}; empty it first, with `creel admin drain {0} --wait`",
+                node.name(),
+                node.state()
             );
             return Err(Problem::new(Code::NodeInUse, detail));
         }
-        self.set_node(Some(node.key), NodeRecord { removed: true, ..node.record.clone() });
+        self.part_with(node.key, NodeRecord { removed: true, drain: None, ..node.record.clone() });
         Ok(())
+    }
+
+    /// For a node that has no containers.
+    fn part_with(&mut self, key: NodeKey, record: NodeRecord) {
+        self.output.messages.for_nodes.push((record.description.name.clone(), NodeMessage::Lost));
+        self.set_node(Some(key), NodeRecord { state: NodeState::Lost, ..record });
+        self.nodes.set_session(key, None);
     }
 
     fn node_in_session(&self, name: &HostName, session: Option<u64>) -> Option<NodeKey> {
         let node = &self.nodes[self.nodes.directory.owner(name)?];
-        (node.is_running() && node.session.map(|open| open.number) == session).then_some(node.key)
+        (node.is_alive() && node.session.map(|open| open.number) == session).then_some(node.key)
     }
 
     /// Stores a node's record, and wakes the requests that the change may concern.
     pub(super) fn set_node(&mut self, known: Option<NodeKey>, record: NodeRecord) -> NodeKey {
         let key = match known {
-            Some(key) if self.nodes[key].record == record => return key,
+            Some(key)
+                if self.nodes[key].record
+                    == NodeRecord {
+                        generation: self.nodes[key].record.generation,
+                        ..record.clone()
+                    } =>
+            {
+                self.nodes.set_generation(key, record.generation);
+                self.output.journal.nodes.insert(key, self.nodes[key].record.clone());
+                return key;
+            }
             Some(key) => {
                 let has_moved = *self.nodes[key].rack() != record.description.rack;
                 let (old, new) = (&self.nodes[key], &record.description);
                 let is_relabelled = old.description().labels != new.labels;
-                let is_same_size =
-                    (
-                        &old.description().offer,
-                        &old.description().topology,
-                        old.record.state,
-                        &old.partition,
-                    ) == (&new.offer, &new.topology, record.state, &Partition::of(&new.labels));
+                let is_in_new_state = old.record.standing() != record.standing();
+                let is_same_size = (
+                    &old.description().offer,
+                    &old.description().topology,
+                    old.record.standing(),
+                    &old.partition,
+                ) == (
+                    &new.offer,
+                    &new.topology,
+                    record.standing(),
+                    &Partition::of(&new.labels),
+                );
                 if has_moved || !is_same_size {
                     self.drop_reservations_on(key);
                     self.capacity_changed = true;
@@ -175,7 +211,10 @@ impl Scheduler {
                 self.nodes.update(key, record.clone());
                 if is_relabelled {
                     self.drop_unsuited_reservations(key);
-                    self.announce_labels(key);
+                }
+                if is_relabelled || is_in_new_state {
+                    self.announce_change(key);
+                    self.wake_shunning_masters();
                 }
                 if has_moved {
                     self.recount_racks(key);
@@ -275,14 +314,13 @@ fn check_claim(joining: &Joining, owner: Option<&Node>) -> Result<(), Problem> {
         );
         return Err(Problem::new(Code::NameTaken, detail).at("node.name"));
     }
-    match owner.session {
-        Some(session) if joining.generation < session.generation => {
-            let detail = format!(
-                "node {name} has already registered with generation {}",
-                session.generation
-            );
-            Err(Problem::new(Code::StaleCall, detail).at("generation"))
-        }
-        _ => Ok(()),
+    // A lost node has no containers to be wrong about, and may have come back from an older copy of its disk.
+    if owner.is_alive() && joining.generation < owner.record.generation {
+        let detail = format!(
+            "node {name} has already registered with generation {}",
+            owner.record.generation
+        );
+        return Err(Problem::new(Code::StaleCall, detail).at("generation"));
     }
+    Ok(())
 }

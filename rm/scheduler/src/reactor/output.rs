@@ -20,6 +20,7 @@ impl Scheduler {
                 state: app.record.state,
                 attempt: app.record.attempt,
                 awaits_master: app.awaits_master(),
+                is_restored: app.restored_at_event.is_some(),
                 cursor: app.cursor,
                 outstanding: self.requests[id].outstanding(),
             });

@@ -93,21 +93,36 @@ impl Scheduler {
             return Some(notice.deadline);
         }
         let claimant = &self.queues[self.apps[&holder.app].queue].path;
-        let app = self.apps.get_mut(&key.app)?;
-        let container = app.containers.get(&key.number)?;
-        let (request, node) =
-            (&self.requests[key.app][container.request].request, &self.nodes[container.grant.node]);
+        let request = &self.requests[key.app][self.live_container(key)?.request].request;
         let partition = &self.requests[holder.app][holder.request].request.terms.partition;
         let detail = if request.terms.partition == *partition {
             format!("its queue is above its guarantee, and queue {claimant} is owed the room")
         } else {
             format!("partition {partition} lent it room, which queue {claimant} needs")
         };
+        let deadline = now + self.settings.preemption_grace;
+        let notice = self.send_notice(key, CompletionReason::Preempted, deadline, &detail)?;
+        self.preemption.notices.insert(key, notice);
+        Some(deadline)
+    }
+
+    pub(super) fn send_notice(
+        &mut self,
+        key: ContainerKey,
+        reason: CompletionReason,
+        deadline: Timestamp,
+        detail: &str,
+    ) -> Option<NoticeRecord> {
+        let app = self.apps.get_mut(&key.app)?;
+        let container = app.containers.get(&key.number)?;
+        let (request, node) =
+            (&self.requests[key.app][container.request].request, &self.nodes[container.grant.node]);
         app.last_event += 1;
         let notice = NoticeRecord {
             container: key,
             event: app.last_event,
-            deadline: now + self.settings.preemption_grace,
+            reason,
+            deadline,
             detail: detail.into(),
         };
         self.output.messages.events.push(container.event(
@@ -120,12 +135,16 @@ impl Scheduler {
         self.output.journal.notices.push(notice.clone());
         self.changed_apps.insert(key.app);
         self.requests.touch(key.app);
-        Some(self.preemption.notices.entry(key).or_insert(notice).deadline)
+        Some(notice)
     }
 }
 
 impl NoticeRecord {
     pub(crate) fn kind(&self) -> EventKind {
-        EventKind::Preempting { deadline: self.deadline, detail: self.detail.clone() }
+        EventKind::Preempting {
+            reason: self.reason,
+            deadline: self.deadline,
+            detail: self.detail.clone(),
+        }
     }
 }

@@ -58,6 +58,7 @@ impl Scheduler {
         timers
             .chain(self.requests.next_widening())
             .chain(lapse)
+            .chain(self.drain_deadlines.first().map(|(time, _)| *time))
             .chain(self.preemption.next_pass)
             .min()
     }
@@ -65,6 +66,9 @@ impl Scheduler {
     fn run_timers(&mut self, now: Timestamp) {
         while let Some(app) = pop_due(&mut self.deadlines, now) {
             self.enforce_deadlines(app, now);
+        }
+        while let Some(node) = pop_due(&mut self.drain_deadlines, now) {
+            self.enforce_drain(node, now);
         }
         while let Some(app) = pop_due(&mut self.expiries, now) {
             self.expire_unlaunched(app, now);
@@ -227,7 +231,7 @@ impl Scheduler {
     }
 }
 
-fn pop_due(timers: &mut BTreeSet<(Timestamp, AppId)>, now: Timestamp) -> Option<AppId> {
+fn pop_due<T: Ord>(timers: &mut BTreeSet<(Timestamp, T)>, now: Timestamp) -> Option<T> {
     timers.first().filter(|(time, _)| *time <= now)?;
     timers.pop_first().map(|(_, app)| app)
 }

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use creel_common::access::Identity;
 use creel_common::ids::{AppId, ContainerId};
@@ -74,6 +76,7 @@ pub fn spec() -> Arc<LaunchSpec> {
 }
 
 pub fn joining(name: &str, rack: &str, resources: &str, labels: &[&str]) -> Joining {
+    static LAST_GENERATION: AtomicU64 = AtomicU64::new(0);
     let mut offer = Offer::machine(0, 1 << 20);
     offer.override_with(resources).unwrap();
     Joining {
@@ -85,11 +88,13 @@ pub fn joining(name: &str, rack: &str, resources: &str, labels: &[&str]) -> Join
             labels: Labels::from_flags(labels.iter().copied()).unwrap(),
             offer,
             topology: Default::default(),
+            isolation: Default::default(),
+            health_problem: None,
         },
         identity: name.to_owned(),
         may_claim: true,
         incarnation: uuid::Uuid::nil(),
-        generation: 1,
+        generation: LAST_GENERATION.fetch_add(1, Relaxed) + 1,
         boot_id: "first".to_owned(),
         containers: Vec::new(),
         apps: Vec::new(),

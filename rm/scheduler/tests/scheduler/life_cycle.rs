@@ -176,7 +176,7 @@ fn a_name_belongs_to_one_data_directory_until_it_is_removed() {
     cluster.scheduler.on_node_remove(&name).unwrap();
     assert_eq!(
         cluster.join(Joining { may_claim: false, ..node_a() }).unwrap_err().code,
-        Code::Unauthenticated
+        Code::NodeRemoved
     );
     cluster.join(stranger).unwrap();
     cluster.restart();

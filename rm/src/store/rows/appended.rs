@@ -13,7 +13,9 @@ use creel_scheduler::{
 };
 
 use super::Name;
-use crate::store::documents::{StoredAssignment, StoredDefinition, from_json, to_json};
+use crate::store::documents::{
+    StoredAssignment, StoredDefinition, StoredUsage, from_json, to_json,
+};
 use crate::store::sql::{Kind, row};
 
 /// For rows that can hold megabytes of a caller's text.
@@ -217,6 +219,7 @@ row!(CompletionRow in "completions", NARROW, {
     exit_code: Option<i32>,
     diagnostics: Option<String>,
     at: i64,
+    usage: Option<String>,
 });
 
 impl From<&CompletionRecord> for CompletionRow {
@@ -229,6 +232,7 @@ impl From<&CompletionRecord> for CompletionRow {
             exit_code: exit.exit_code,
             diagnostics: (!exit.diagnostics.is_empty()).then(|| exit.diagnostics.clone()),
             at: at.0.cast_signed(),
+            usage: exit.usage.as_deref().map(|usage| to_json(&StoredUsage::from(usage))),
         }
     }
 }
@@ -242,6 +246,12 @@ impl CompletionRow {
                 reason: self.reason.parse()?,
                 exit_code: self.exit_code,
                 diagnostics: self.diagnostics.unwrap_or_default(),
+                usage: self
+                    .usage
+                    .as_deref()
+                    .map(from_json::<StoredUsage>)
+                    .transpose()?
+                    .map(|it| Box::new(it.into())),
             },
             at: time(self.at),
         })
@@ -276,16 +286,18 @@ row!(NoticeRow in "notices", NARROW, {
     container: i64,
     deadline: i64,
     detail: String,
+    reason: Name,
 });
 
 impl From<&NoticeRecord> for NoticeRow {
-    fn from(NoticeRecord { container, event, deadline, detail }: &NoticeRecord) -> Self {
+    fn from(NoticeRecord { container, event, reason, deadline, detail }: &NoticeRecord) -> Self {
         Self {
             app: container.app.number,
             event: event.cast_signed(),
             container: container.number.cast_signed(),
             deadline: deadline.0.cast_signed(),
             detail: detail.to_string(),
+            reason: reason.as_str().into(),
         }
     }
 }
@@ -295,6 +307,7 @@ impl NoticeRow {
         Ok(NoticeRecord {
             container: key(app, self.container),
             event: self.event.cast_unsigned(),
+            reason: self.reason.parse()?,
             deadline: time(self.deadline),
             detail: self.detail.into(),
         })

@@ -23,6 +23,8 @@ row!(NodeRow in "nodes", Kind::Replaced, {
     boot_id: String,
     description: String,
     labels: Option<String>,
+    drain: Option<String>,
+    generation: i64,
 });
 
 impl From<(&NodeKey, &NodeRecord)> for NodeRow {
@@ -34,6 +36,8 @@ impl From<(&NodeKey, &NodeRecord)> for NodeRow {
             identity: record.identity.clone(),
             boot_id: record.boot_id.clone(),
             description: to_json(&record.description),
+            generation: record.generation.cast_signed(),
+            drain: record.drain.as_ref().map(to_json),
             labels: (!record.operator_labels.is_empty()).then(|| {
                 to_json(&NodeLabels {
                     own: record.own_labels.clone(),
@@ -46,7 +50,17 @@ impl From<(&NodeKey, &NodeRecord)> for NodeRow {
 
 impl NodeRow {
     pub fn record(self) -> Result<(NodeKey, NodeRecord)> {
-        let Self { node, state, removed, identity, boot_id, description, labels } = self;
+        let Self {
+            node,
+            state,
+            removed,
+            identity,
+            boot_id,
+            description,
+            labels,
+            drain,
+            generation,
+        } = self;
         let description: Arc<NodeDescription> = from_json(&description)?;
         let labels = labels.as_deref().map(from_json).transpose()?.unwrap_or_else(|| NodeLabels {
             own: description.labels.clone(),
@@ -57,6 +71,8 @@ impl NodeRow {
             own_labels: labels.own,
             operator_labels: labels.operator,
             state: state.parse()?,
+            generation: generation.cast_unsigned(),
+            drain: drain.as_deref().map(from_json).transpose()?,
             identity,
             boot_id,
             removed: removed != 0,
@@ -76,6 +92,7 @@ row!(AppRow in "apps", Kind::Replaced, {
     settled: u8,
     idempotency_key: Option<String>,
     details: String,
+    finished_at: Option<i64>,
 });
 
 impl From<&AppRecord> for AppRow {
@@ -126,6 +143,7 @@ impl From<&AppRecord> for AppRow {
             settled: record.settled.into(),
             idempotency_key,
             details: to_json(&details),
+            finished_at: record.finished_at.map(|time| time.0.cast_signed()),
         }
     }
 }

@@ -1,0 +1,64 @@
+//! `creel admin backup` and `creel admin restore`
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use creel_client::Client;
+use serde_json::json;
+use tempfile::NamedTempFile;
+
+use crate::output;
+
+#[derive(clap::Args)]
+pub struct RestoreArgs {
+    /// What `creel admin backup` saved
+    file: PathBuf,
+    /// The resource manager's data directory, on this machine
+    #[arg(long, value_name = "DIR")]
+    data_dir: PathBuf,
+    /// Move aside the database that is there
+    #[arg(long)]
+    force: bool,
+}
+
+/// The file appears whole or not at all, and only its owner can read it.
+pub async fn save(path: &Path, client: &Client, json: bool) -> Result<()> {
+    let cannot_write = || format!("cannot write {}", path.display());
+    let whole_path = std::path::absolute(path).with_context(cannot_write)?;
+    ensure!(!path.is_dir(), "{} is a folder; name a file in it", path.display());
+    let is_in_use = path
+        .with_file_name(format!("{}-wal", path.file_name().unwrap_or_default().display()))
+        .exists();
+    ensure!(!is_in_use, "{} is a database that is in use; choose another name", path.display());
+    let mut draft = NamedTempFile::new_in(whole_path.parent().unwrap_or(&whole_path))
+        .with_context(cannot_write)?;
+    let (mut backup, mut bytes) = (client.backup().await?, 0);
+    while let Some(piece) = backup.next_piece().await? {
+        draft.write_all(&piece).with_context(cannot_write)?;
+        bytes += piece.len();
+    }
+    draft.as_file().sync_all().with_context(cannot_write)?;
+    draft.persist(path).with_context(cannot_write)?;
+    if json {
+        return output::json(&json!({"file": path, "bytes": bytes}));
+    }
+    output::line(format_args!("the backup is in {}, and has {bytes} bytes", path.display()))
+}
+
+pub async fn restore(
+    RestoreArgs { file, data_dir, force }: &RestoreArgs,
+    json: bool,
+) -> Result<()> {
+    let replaced = creel_rm::restore(file, data_dir, *force).await?;
+    if json {
+        return output::json(&json!({"data_dir": data_dir, "replaced": replaced}));
+    }
+    if let Some(replaced) = replaced {
+        output::note(format_args!("the database that was there is now {}", replaced.display()));
+    }
+    output::line(format_args!(
+        "the backup is in place; start `creel rm --data-dir {}`",
+        data_dir.display()
+    ))
+}

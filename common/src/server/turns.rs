@@ -1,0 +1,143 @@
+//! Gives each token a fixed share of the server, so that a noisy caller waits for itself and holds up nobody else.
+//!
+//! A call takes a turn once it has arrived whole, and keeps it until it is answered or parks.
+
+use std::cell::Cell;
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::problem::{Code, Problem};
+
+/// So many small calls of one token are worked on at once, or fewer large ones.
+const TURNS: usize = 32;
+const BYTES_PER_TURN: usize = 8 << 10;
+const MOST_BYTES_WAITING: usize = 256 << 20;
+
+/// One token's.
+struct Share {
+    calls: Arc<Semaphore>,
+    turns: Arc<Semaphore>,
+    bytes_waiting: AtomicUsize,
+}
+
+/// Counts as one of its token's calls in progress, until it is dropped.
+pub(super) struct Place {
+    share: Arc<Share>,
+    _call: OwnedSemaphorePermit,
+}
+
+struct Call {
+    share: Arc<Share>,
+    turn: Cell<Option<OwnedSemaphorePermit>>,
+}
+
+tokio::task_local! {
+    static CALL: Call;
+}
+
+#[derive(Default)]
+pub(super) struct Shares {
+    hasher: RandomState,
+    /// By the hash of the token, which has yet to be checked.
+    known: Mutex<HashMap<u64, Weak<Share>>>,
+}
+
+impl Shares {
+    pub fn enter(&self, token: &str, most_calls: usize) -> Result<Place, Problem> {
+        let (key, mut known) = (self.hasher.hash_one(token), self.known.lock());
+        let share = known.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
+            if known.len() == known.capacity() {
+                known.retain(|_, share| share.strong_count() > 0);
+                let live = known.len();
+                known.reserve(live);
+            }
+            let [calls, turns] =
+                [most_calls, TURNS].map(|permits| Arc::new(Semaphore::new(permits)));
+            let share = Arc::new(Share { calls, turns, bytes_waiting: 0.into() });
+            known.insert(key, Arc::downgrade(&share));
+            share
+        });
+        let call = share.calls.clone().try_acquire_owned().map_err(|_| {
+            let detail = format!("the limit is {most_calls} calls in progress for one token, half of --max-connections; try again shortly");
+            Problem::new(Code::Unavailable, detail)
+        })?;
+        Ok(Place { share, _call: call })
+    }
+}
+
+impl Place {
+    pub async fn run<T>(&self, call: impl Future<Output = T>) -> T {
+        CALL.scope(Call { share: self.share.clone(), turn: Cell::new(None) }, call).await
+    }
+}
+
+pub(super) async fn take_turn(body_bytes: usize) {
+    let Ok(turns) = CALL.try_with(|call| call.share.turns.clone()) else { return };
+    end_turn();
+    let turn = turns.acquire_many_owned((1 + body_bytes / BYTES_PER_TURN).min(TURNS) as u32).await;
+    CALL.with(|call| call.turn.set(turn.ok()));
+}
+
+/// For a call that is about to wait for something else than the server's own work.
+pub fn end_turn() {
+    let _ = CALL.try_with(|call| call.turn.take());
+}
+
+/// The bytes of one body that are in memory, counted against its token.
+pub(super) struct Buffered {
+    share: Option<Arc<Share>>,
+    bytes: usize,
+}
+
+impl Buffered {
+    pub fn new() -> Self {
+        Self { share: CALL.try_with(|call| call.share.clone()).ok(), bytes: 0 }
+    }
+
+    pub fn add(&mut self, bytes: usize) -> Result<(), Problem> {
+        self.bytes += bytes;
+        let waiting =
+            self.share.as_ref().map_or(0, |share| share.bytes_waiting.fetch_add(bytes, Relaxed));
+        if waiting + bytes > MOST_BYTES_WAITING {
+            let detail = format!(
+                "the limit is {} MiB of bodies waiting for one token; send fewer at once",
+                MOST_BYTES_WAITING >> 20
+            );
+            return Err(Problem::new(Code::Unavailable, detail));
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Buffered {
+    fn drop(&mut self) {
+        self.share.as_ref().inspect(|share| _ = share.bytes_waiting.fetch_sub(self.bytes, Relaxed));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_large_call_holds_up_only_its_own_token_and_only_until_it_parks() {
+        let shares = Shares::default();
+        let gets_a_turn =
+            |token| shares.enter(token, 9).unwrap().run(take_turn(0)).now_or_never().is_some();
+        let large = async {
+            take_turn(1 << 20).await;
+            assert_eq!(["noisy", "quiet"].map(gets_a_turn), [false, true]);
+            end_turn();
+            assert!(gets_a_turn("noisy"));
+        };
+        shares.enter("noisy", 9).unwrap().run(large).await;
+    }
+}

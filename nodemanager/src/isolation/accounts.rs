@@ -1,0 +1,238 @@
+//! The Unix accounts that containers run as.
+
+use std::collections::BTreeMap;
+use std::ffi::CString;
+use std::fs;
+use std::ops::RangeInclusive;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use creel_common::access::{Identity, Principal};
+use creel_common::names::UserName;
+use creel_common::server::write_private;
+use nix::unistd::{Gid, Group, Uid, User, getgrouplist};
+use parking_lot::Mutex;
+use sha2::{Digest, Sha256};
+
+use super::Confinement;
+use crate::supervisor::Ids;
+
+const SUBMITTER: &str = "submitter";
+/// Above what systemd and `useradd` give to containers, and below what some programs take for negative.
+const WIDE_UID_RANGE: RangeInclusive<u32> = 1_900_000_000..=1_999_999_999;
+/// For a user namespace that has only 65,536.
+const NARROW_UID_RANGE: RangeInclusive<u32> = 50_000..=59_999;
+const FIRST_HUMAN_UID: u32 = 1000;
+
+#[derive(Clone)]
+pub struct Account {
+    pub name: String,
+    /// `None` where it is the node manager's own.
+    pub ids: Option<Ids>,
+}
+
+pub enum Accounts {
+    Shared(Account),
+    /// The user's own, if they are among these.
+    Submitter(Vec<Principal>),
+    PerUser(Uids),
+}
+
+/// A UID for each user, which no account on the machine has. A file keeps it theirs for good.
+pub struct Uids {
+    range: RangeInclusive<u32>,
+    file: PathBuf,
+    given: Mutex<BTreeMap<String, u32>>,
+}
+
+impl Uids {
+    fn load(range: Option<RangeInclusive<u32>>, data_dir: &Path) -> Result<Self> {
+        let map = fs::read_to_string("/proc/self/uid_map").ok();
+        let is_mapped = |range: &RangeInclusive<u32>| {
+            let covers = |line: &str| {
+                let numbers =
+                    Vec::from_iter(line.split_whitespace().filter_map(|it| it.parse::<u64>().ok()));
+                matches!(numbers[..], [first, _, count] if first <= u64::from(*range.start()) && u64::from(*range.end()) < first + count)
+            };
+            map.as_ref().is_none_or(|map| map.lines().any(covers))
+        };
+        let range = range
+            .map_or(vec![WIDE_UID_RANGE, NARROW_UID_RANGE], |range| vec![range])
+            .into_iter()
+            .find(is_mapped);
+        let range = range.context(
+            "this user namespace lacks the UIDs to run containers as; give --uid-range or --run-as",
+        )?;
+        let file = data_dir.join("uids");
+        let read = || {
+            anyhow::Ok(if file.exists() {
+                serde_json::from_slice(&fs::read(&file)?)?
+            } else {
+                BTreeMap::new()
+            })
+        };
+        let given = read().with_context(|| format!("cannot read {}", file.display()))?;
+        Ok(Self { range, file, given: Mutex::new(given) })
+    }
+
+    fn of(&self, user: &UserName) -> Result<u32> {
+        let mut given = self.given.lock();
+        if let Some(uid) = given.get(user.as_str()) {
+            return Ok(*uid);
+        }
+        // By a hash, so that a user has the same one on every node unless it is taken.
+        let hash = Sha256::digest(user.as_str())
+            .iter()
+            .take(7)
+            .fold(0, |hash, byte| hash << 8 | u64::from(*byte));
+        let (first, last) = self.range.clone().into_inner();
+        let start = first + (hash % (u64::from(last - first) + 1)) as u32;
+        let is_free = |uid: &u32| {
+            !given.values().any(|other| other == uid)
+                && !matches!(User::from_uid(Uid::from_raw(*uid)), Ok(Some(_)))
+                && !matches!(Group::from_gid(Gid::from_raw(*uid)), Ok(Some(_)))
+        };
+        let uid = (start..=last)
+            .chain(first..start)
+            .find(is_free)
+            .context("every UID of this node's --uid-range is taken")?;
+        let mut all = given.clone();
+        all.insert(user.to_string(), uid);
+        write_private(&self.file, &serde_json::to_string(&all)?)?;
+        *given = all;
+        Ok(uid)
+    }
+}
+
+impl Accounts {
+    pub fn choose(
+        Confinement { run_as, allow_users, uid_range, .. }: &Confinement,
+        data_dir: &Path,
+    ) -> Result<Self> {
+        let (own, is_submitter) = (Uid::effective(), run_as.as_deref() == Some(SUBMITTER));
+        ensure!(
+            is_submitter != allow_users.is_empty(),
+            "--run-as {SUBMITTER} and --allow-users need each other"
+        );
+        ensure!(
+            uid_range.is_none() || run_as.is_none() && own.is_root(),
+            "--uid-range is for a node manager that runs as root, with no --run-as"
+        );
+        let accounts = match run_as {
+            None if own.is_root() => Self::PerUser(Uids::load(uid_range.clone(), data_dir)?),
+            None => {
+                let name = User::from_uid(own)
+                    .ok()
+                    .flatten()
+                    .map_or_else(|| own.to_string(), |user| user.name);
+                Self::Shared(Account { name, ids: None })
+            }
+            Some(_) if is_submitter => Self::Submitter(allow_users.clone()),
+            Some(name) => Self::Shared(named(name).context("cannot use --run-as")?),
+        };
+        ensure!(
+            own.is_root() || accounts.is_single_tenant(),
+            "only a node manager that runs as root can run containers as another account; leave out --run-as"
+        );
+        Ok(accounts)
+    }
+
+    pub fn is_single_tenant(&self) -> bool {
+        matches!(self, Self::Shared(Account { ids: None, .. }))
+    }
+
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Shared(Account { ids: None, .. }) => "single_tenant",
+            Self::Shared(_) => "shared",
+            Self::Submitter(_) => SUBMITTER,
+            Self::PerUser(_) => "per_user",
+        }
+    }
+
+    pub fn of(&self, user: &UserName) -> Result<Account> {
+        match self {
+            Self::Shared(account) => Ok(account.clone()),
+            Self::PerUser(uids) => {
+                let uid = uids.of(user)?;
+                Ok(Account {
+                    name: user.to_string(),
+                    ids: Some(Ids { uid, gid: uid, groups: Vec::new() }),
+                })
+            }
+            Self::Submitter(allowed) => {
+                let account = named(user.as_str())?;
+                let ids = account.ids.as_ref().with_context(|| {
+                    format!("{user} is root on this node, which runs no user's containers as root")
+                })?;
+                let names = ids.groups.iter().filter_map(|gid| {
+                    Group::from_gid(Gid::from_raw(*gid)).ok()??.name.parse().ok()
+                });
+                // A system account must be allowed by its own name.
+                let groups = names.filter(|_| ids.uid >= FIRST_HUMAN_UID).collect();
+                let counts =
+                    |it: &&Principal| ids.uid >= FIRST_HUMAN_UID || **it != Principal::Everyone;
+                let is_allowed = Identity { user: user.clone(), groups }
+                    .is_in(&Vec::from_iter(allowed.iter().filter(counts).cloned()));
+                ensure!(
+                    is_allowed,
+                    "this node runs containers as their submitter, and its --allow-users does not have {user}"
+                );
+                Ok(account)
+            }
+        }
+    }
+
+    /// Containers start in their directories regardless, but could not use the paths to them.
+    pub fn warn_if_shut_out_of(&self, data_dir: &Path) {
+        let stranger = Ids { uid: u32::MAX, gid: u32::MAX, groups: Vec::new() };
+        let ids = match self {
+            Self::Shared(Account { ids: None, .. }) => return,
+            Self::Shared(Account { ids: Some(ids), .. }) => ids,
+            _ => &stranger,
+        };
+        let is_shut = |directory: &&Path| {
+            directory.metadata().is_ok_and(|metadata| {
+                let search = if metadata.uid() == ids.uid {
+                    0o100
+                } else if ids.groups.contains(&metadata.gid()) {
+                    0o010
+                } else {
+                    0o001
+                };
+                metadata.mode() & search == 0
+            })
+        };
+        if let Some(directory) = data_dir.ancestors().find(is_shut) {
+            tracing::warn!(
+                "containers cannot enter {}, and so cannot use paths such as @app.dir@; allow it with chmod o+x",
+                directory.display()
+            );
+        }
+    }
+}
+
+fn named(name: &str) -> Result<Account> {
+    let user =
+        User::from_name(name)?.with_context(|| format!("this node has no account {name:?}"))?;
+    let groups =
+        getgrouplist(&CString::new(name)?, user.gid)?.into_iter().map(Gid::as_raw).collect();
+    let ids = Ids { uid: user.uid.as_raw(), gid: user.gid.as_raw(), groups };
+    Ok(Account { name: user.name, ids: (user.uid != Uid::effective()).then_some(ids) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_uid_stays_its_users_and_is_never_shared() {
+        let directory = tempfile::tempdir().unwrap();
+        let load = || Uids::load(Some(54_321..=54_322), directory.path()).unwrap();
+        let of = |user: &str| load().of(&user.parse().unwrap()).ok();
+        let [alice, bob] = ["alice", "bob"].map(of);
+        assert!(alice.is_some() && bob.is_some() && alice != bob);
+        assert_eq!(["carol", "bob", "alice"].map(of), [None, bob, alice]);
+    }
+}

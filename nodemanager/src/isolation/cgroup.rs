@@ -1,0 +1,237 @@
+//! One container's control group, in either version of the kernel's interface.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use creel_common::topology::number_list;
+use serde::{Deserialize, Serialize};
+
+use super::Limits;
+use crate::supervisor::Cpus;
+
+const CPU_PERIOD_MICROS: u64 = 100_000;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Version {
+    V1,
+    V2,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Controller {
+    Memory,
+    Cpu,
+    Cpuset,
+    Pids,
+}
+
+impl Controller {
+    pub const ALL: [Self; 4] = [Self::Memory, Self::Cpu, Self::Cpuset, Self::Pids];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Memory => "memory",
+            Self::Cpu => "cpu",
+            Self::Cpuset => "cpuset",
+            Self::Pids => "pids",
+        }
+    }
+}
+
+/// Under v2, every controller has the same directory.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cgroup {
+    pub(super) version: Version,
+    pub(super) directories: BTreeMap<Controller, PathBuf>,
+}
+
+impl Cgroup {
+    /// With no `cpus`, it may use all that its parent may.
+    pub fn create(&self, limits: &Limits, cpus: &Cpus) -> Result<()> {
+        for directory in self.distinct() {
+            let made =
+                fs::create_dir(directory).or_else(|error| unless(ErrorKind::AlreadyExists, error));
+            made.with_context(|| format!("cannot create {}", directory.display()))?;
+        }
+        for (controller, directory) in &self.directories {
+            let limit = self.limit(*controller, directory, limits, cpus);
+            limit.with_context(|| {
+                format!("cannot set the {} limits of {}", controller.name(), directory.display())
+            })?;
+        }
+        Ok(())
+    }
+
+    fn limit(
+        &self,
+        controller: Controller,
+        directory: &Path,
+        limits: &Limits,
+        cpus: &Cpus,
+    ) -> io::Result<()> {
+        let set =
+            |file: &str, value: &dyn ToString| fs::write(directory.join(file), value.to_string());
+        // The kernel may be built without swap, or without CPU quotas.
+        let set_if_there = |file: &str, value: &dyn ToString| {
+            if directory.join(file).exists() { set(file, value) } else { Ok(()) }
+        };
+        let quota = limits.has_cpu_quota.then_some(limits.cpu * CPU_PERIOD_MICROS / 1000);
+        match (controller, self.version, limits.memory_mib.map(|mib| mib << 20)) {
+            (Controller::Memory, _, None) => Ok(()),
+            (Controller::Memory, Version::V1, Some(bytes)) => {
+                set("memory.limit_in_bytes", &bytes)?;
+                set_if_there("memory.memsw.limit_in_bytes", &bytes)
+            }
+            (Controller::Memory, Version::V2, Some(bytes)) => {
+                set("memory.max", &bytes)?;
+                set_if_there("memory.swap.max", &0)?;
+                set_if_there("memory.oom.group", &1)
+            }
+            (Controller::Cpu, Version::V1, _) => {
+                set("cpu.shares", &(limits.cpu * 1024 / 1000).min(1 << 18))?;
+                // It refuses a quota above an ancestor's, which then binds instead.
+                let capped = quota.map_or(Ok(()), |quota| set_if_there("cpu.cfs_quota_us", &quota));
+                capped.or_else(|error| unless(ErrorKind::InvalidInput, error))
+            }
+            (Controller::Cpu, Version::V2, _) => {
+                set("cpu.weight", &(limits.cpu / 25).clamp(1, 10_000))?;
+                quota.map_or(Ok(()), |quota| {
+                    set_if_there("cpu.max", &format!("{quota} {CPU_PERIOD_MICROS}"))
+                })
+            }
+            (Controller::Cpuset, Version::V1, _) => {
+                let parent = directory.parent().unwrap_or(directory);
+                set("cpuset.mems", &fs::read_to_string(parent.join("cpuset.mems"))?)?;
+                self.confine_to(cpus)
+            }
+            (Controller::Cpuset, Version::V2, _) => self.confine_to(cpus),
+            (Controller::Pids, ..) => set("pids.max", &limits.processes),
+        }
+    }
+
+    pub fn confine_to(&self, cpus: &Cpus) -> io::Result<()> {
+        let directory = self.directories.get(&Controller::Cpuset).filter(|_| !cpus.is_empty());
+        let list = || number_list(&Vec::from_iter(cpus.iter().copied()));
+        directory.map_or(Ok(()), |directory| fs::write(directory.join("cpuset.cpus"), list()))
+    }
+
+    /// A process with one thread joins by writing `0` to each of these.
+    pub fn entrances(&self) -> io::Result<Vec<File>> {
+        // Moving a thread spares the lock that moving a process takes on the whole machine.
+        let file = if self.version == Version::V1 { "tasks" } else { "cgroup.procs" };
+        self.distinct()
+            .into_iter()
+            .map(|directory| File::options().write(true).open(directory.join(file)))
+            .collect()
+    }
+
+    /// What it holds that the kernel cannot drop.
+    pub fn memory_bytes(&self) -> Option<u64> {
+        let stat = self.read_memory("memory.stat")?;
+        let keys = if self.version == Version::V1 {
+            ["total_rss", "total_shmem"]
+        } else {
+            ["anon", "shmem"]
+        };
+        Some(figure(&stat, keys[0])? + figure(&stat, keys[1]).unwrap_or(0))
+    }
+
+    /// The most that it has been charged for, with cached files.
+    pub fn peak_bytes(&self) -> Option<u64> {
+        let file =
+            if self.version == Version::V1 { "memory.max_usage_in_bytes" } else { "memory.peak" };
+        self.read_memory(file)?.trim().parse().ok()
+    }
+
+    pub fn has_run_out_of_memory(&self) -> bool {
+        let file = if self.version == Version::V1 { "memory.oom_control" } else { "memory.events" };
+        self.read_memory(file)
+            .and_then(|text| figure(&text, "oom_kill"))
+            .is_some_and(|kills| kills > 0)
+    }
+
+    pub fn has_run_out_of_processes(&self) -> bool {
+        let events = self
+            .directories
+            .get(&Controller::Pids)
+            .and_then(|it| fs::read_to_string(it.join("pids.events")).ok());
+        events.and_then(|text| figure(&text, "max")).is_some_and(|refusals| refusals > 0)
+    }
+
+    pub fn processes(&self) -> BTreeSet<i32> {
+        self.read_memory("cgroup.procs")
+            .iter()
+            .flat_map(|list| list.lines())
+            .filter_map(|pid| pid.parse().ok())
+            .collect()
+    }
+
+    /// It must be empty. False if some of it is left.
+    pub fn remove(&self) -> bool {
+        let removals = self.distinct().into_iter().map(fs::remove_dir);
+        removals.filter_map(Result::err).filter(|error| error.kind() != ErrorKind::NotFound).count()
+            == 0
+    }
+
+    fn distinct(&self) -> BTreeSet<&PathBuf> {
+        self.directories.values().collect()
+    }
+
+    fn read_memory(&self, file: &str) -> Option<String> {
+        fs::read_to_string(self.directories.get(&Controller::Memory)?.join(file)).ok()
+    }
+}
+
+fn unless(harmless: ErrorKind, error: io::Error) -> io::Result<()> {
+    if error.kind() == harmless { Ok(()) } else { Err(error) }
+}
+
+fn figure(text: &str, key: &str) -> Option<u64> {
+    text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_v2_group_gets_its_limits_and_tells_what_it_used() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = |file: &str| directory.path().join(file);
+        for (file, text) in [
+            ("memory.swap.max", "max"),
+            ("memory.oom.group", "0"),
+            ("cpu.max", "max 100000"),
+            ("memory.stat", "anon_thp 9\nanon 100\nfile 7000\nshmem 20\n"),
+            ("memory.events", "oom 1\noom_kill_disable 0\noom_kill 2\n"),
+        ] {
+            fs::write(path(file), text).unwrap();
+        }
+        let directories = Controller::ALL.map(|controller| (controller, path(""))).into();
+        let cgroup = Cgroup { version: Version::V2, directories };
+        let limits = Limits {
+            memory_mib: Some(64),
+            cpu: 1500,
+            has_cpu_quota: true,
+            processes: 9,
+            log_bytes: 0,
+        };
+        cgroup.create(&limits, &[2, 3, 7].into()).unwrap();
+
+        let files = [
+            "memory.max",
+            "memory.swap.max",
+            "memory.oom.group",
+            "cpu.max",
+            "cpu.weight",
+            "cpuset.cpus",
+            "pids.max",
+        ];
+        let written = files.map(|file| fs::read_to_string(path(file)).unwrap());
+        assert_eq!(written, ["67108864", "0", "1", "150000 100000", "60", "2-3,7", "9"]);
+        assert_eq!((cgroup.memory_bytes(), cgroup.has_run_out_of_memory()), (Some(120), true));
+    }
+}

@@ -1,0 +1,216 @@
+//! Finds the node manager's own cgroup, and whether containers' can be made under it.
+//!
+//! It goes by where the memory controller is, since a machine may mount v2 and keep every controller on v1.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use creel_common::ids::ContainerId;
+
+use super::Limits;
+use super::cgroup::{Cgroup, Controller, Version};
+use crate::supervisor::own_cpus;
+
+/// Under v2 a group with limited children may hold no process, so the node manager lives in this child.
+const OWN_LEAF: &str = "creel-node";
+const TRIAL: Limits =
+    Limits { memory_mib: Some(64), cpu: 100, has_cpu_quota: true, processes: 1, log_bytes: 0 };
+
+pub struct Cgroups {
+    own: Cgroup,
+    /// Tells this node's groups from those of another on the same machine.
+    prefix: String,
+}
+
+impl Cgroups {
+    /// The error says why there can be none. It must be called before any process is started.
+    pub fn detect(node_tag: &str) -> Result<Self> {
+        let [membership, mounts] =
+            ["cgroup", "mountinfo"].map(|file| fs::read_to_string(format!("/proc/self/{file}")));
+        let own = locate(&membership?, &mounts?).context("no memory controller is mounted")?;
+        let mut cgroups = Self { own: delegate(own)?, prefix: format!("creel-{node_tag}-") };
+        let cpus = own_cpus()?;
+        for controller in Vec::from_iter(cgroups.own.directories.keys().copied()) {
+            let mut trial = cgroups.child("trial");
+            trial.directories.retain(|other, _| *other == controller);
+            let outcome = trial.create(&TRIAL, &cpus).and_then(|()| Ok(trial.entrances()?));
+            trial.remove();
+            match outcome {
+                Err(error) if controller == Controller::Memory => return Err(error),
+                Err(error) => {
+                    tracing::warn!("containers have no {} limits: {error:#}", controller.name());
+                    cgroups.own.directories.remove(&controller);
+                }
+                Ok(_) => {}
+            }
+        }
+        Ok(cgroups)
+    }
+
+    pub fn kind(&self) -> &'static str {
+        if self.own.version == Version::V1 { "cgroup_v1" } else { "cgroup_v2" }
+    }
+
+    pub fn controllers(&self) -> impl Iterator<Item = &'static str> {
+        self.own.directories.keys().map(|controller| controller.name())
+    }
+
+    /// Under v1 a cpuset is slow to make, so only a container that starts on some of the threads has one.
+    pub fn for_container(&self, id: ContainerId, is_pinned: bool) -> Cgroup {
+        let mut cgroup = self.child(id);
+        if cgroup.version == Version::V1 && !is_pinned {
+            cgroup.directories.remove(&Controller::Cpuset);
+        }
+        cgroup
+    }
+
+    fn child(&self, name: impl std::fmt::Display) -> Cgroup {
+        let name = format!("{}{name}", self.prefix);
+        let directories =
+            self.own.directories.iter().map(|(controller, own)| (*controller, own.join(&name)));
+        Cgroup { version: self.own.version, directories: directories.collect() }
+    }
+}
+
+/// From the text of `/proc/self/cgroup` and `/proc/self/mountinfo`.
+fn locate(membership: &str, mounts: &str) -> Option<Cgroup> {
+    let lists = |list: &str, name: &str| list.split(',').any(|item| item == name);
+    // v2 has no name for its controllers in either file.
+    let directory = |file_system: &str, name: &str| {
+        let own = membership
+            .lines()
+            .find_map(|line| {
+                line.split_once(':')?.1.split_once(':').filter(|(names, _)| lists(names, name))
+            })?
+            .1;
+        mounts.lines().find_map(|line| {
+            let (place, kind) = line.split_once(" - ")?;
+            let (place, kind) = (Vec::from_iter(place.split(' ')), Vec::from_iter(kind.split(' ')));
+            let is_it =
+                *kind.first()? == file_system && (name.is_empty() || lists(kind.get(2)?, name));
+            let below = Path::new(own)
+                .strip_prefix(place.get(3)?)
+                .ok()
+                .filter(|below| is_it && !below.starts_with(".."))?;
+            Some(Path::new(place.get(4)?).join(below))
+        })
+    };
+    let v1: BTreeMap<_, _> = Controller::ALL
+        .into_iter()
+        .filter_map(|it| Some((it, directory("cgroup", it.name())?)))
+        .collect();
+    if v1.contains_key(&Controller::Memory) {
+        return Some(Cgroup { version: Version::V1, directories: v1 });
+    }
+    let mut own = directory("cgroup2", "")?;
+    if own.ends_with(OWN_LEAF) {
+        own.pop();
+    }
+    Some(Cgroup {
+        version: Version::V2,
+        directories: Controller::ALL.map(|it| (it, own.clone())).into(),
+    })
+}
+
+/// Under v2, hands the controllers that the group has on to its children.
+fn delegate(mut own: Cgroup) -> Result<Cgroup> {
+    let (Version::V2, Some(directory)) =
+        (own.version, own.directories.get(&Controller::Memory).cloned())
+    else {
+        return Ok(own);
+    };
+    let read = |file: &str| {
+        fs::read_to_string(directory.join(file))
+            .with_context(|| format!("cannot read {}", directory.display()))
+    };
+    let (available, enabled) = (read("cgroup.controllers")?, read("cgroup.subtree_control")?);
+    let is_in = |list: &str, controller: &Controller| {
+        list.split_whitespace().any(|name| name == controller.name())
+    };
+    own.directories.retain(|controller, _| is_in(&available, controller));
+    ensure!(
+        own.directories.contains_key(&Controller::Memory),
+        "{} has no memory controller",
+        directory.display()
+    );
+    let missing = Vec::from_iter(
+        own.directories
+            .keys()
+            .filter(|it| !is_in(&enabled, it))
+            .map(|it| format!("+{}", it.name())),
+    );
+    if missing.is_empty() {
+        return Ok(own);
+    }
+    let (leaf, pid) = (directory.join(OWN_LEAF), std::process::id().to_string());
+    // Only the root of the whole tree has no type, and it may hold processes.
+    let is_root = !directory.join("cgroup.type").exists();
+    let is_alone = is_root || read("cgroup.procs")?.lines().all(|other| other == pid);
+    ensure!(
+        is_alone,
+        "other processes share {}; run it as a systemd unit with Delegate=yes",
+        directory.display()
+    );
+    let hand_on = |leaf: &PathBuf| {
+        if !is_root {
+            fs::create_dir_all(leaf)?;
+            fs::write(leaf.join("cgroup.procs"), &pid)?;
+        }
+        fs::write(directory.join("cgroup.subtree_control"), missing.join(" "))
+    };
+    hand_on(&leaf).with_context(|| {
+        format!("{} is not delegated to it; under systemd, set Delegate=yes", directory.display())
+    })?;
+    Ok(own)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hybrid_machine_is_v1_and_a_mount_may_show_only_part_of_the_tree() {
+        let mounts = "1 0 0:1 / /cg/unified rw - cgroup2 cgroup2 rw\n\
+                      2 0 0:2 /box /cg/memory rw shared:1 - cgroup cgroup rw,memory\n\
+                      3 0 0:3 / /cg/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct\n";
+        let own = locate("4:memory:/box/a:b\n2:cpu,cpuacct:/c\n0::/d\n", mounts).unwrap();
+        let directories = [
+            (Controller::Memory, "/cg/memory/a:b".into()),
+            (Controller::Cpu, "/cg/cpu,cpuacct/c".into()),
+        ];
+        assert_eq!(own, Cgroup { version: Version::V1, directories: directories.into() });
+        assert_eq!(
+            locate("0::/d/creel-node\n", mounts).unwrap().directories[&Controller::Pids],
+            Path::new("/cg/unified/d")
+        );
+        assert_eq!(locate("0::/../outside\n", mounts), None);
+    }
+
+    #[test]
+    fn under_v2_it_steps_into_a_leaf_but_only_if_its_group_is_its_alone() {
+        let root = tempfile::tempdir().unwrap();
+        let (path, pid) = (|file: &str| root.path().join(file), std::process::id().to_string());
+        let own = || {
+            locate("0::/\n", &format!("1 0 0:1 / {} rw - cgroup2 none rw", root.path().display()))
+                .unwrap()
+        };
+        for (file, text) in [
+            ("controllers", "cpu io memory pids\n"),
+            ("subtree_control", "pids\n"),
+            ("type", "domain\n"),
+            ("procs", "1\n"),
+        ] {
+            fs::write(path(&format!("cgroup.{file}")), text).unwrap();
+        }
+        assert!(delegate(own()).unwrap_err().to_string().contains("other processes share"));
+        assert!(!path(OWN_LEAF).exists());
+
+        fs::write(path("cgroup.procs"), &pid).unwrap();
+        assert!(!delegate(own()).unwrap().directories.contains_key(&Controller::Cpuset));
+        let written = ["creel-node/cgroup.procs", "cgroup.subtree_control"]
+            .map(|file| fs::read_to_string(path(file)).unwrap());
+        assert_eq!(written, [&pid, "+memory +cpu"]);
+    }
+}

@@ -1,0 +1,137 @@
+//! Measures what a container's processes use. Only memory that is touched counts, never what is merely mapped.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::time::{Duration, Instant};
+
+use creel_common::usage::{Level, Usage};
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::time::TimeValLike;
+
+use super::Job;
+use super::processes::{ProcessTree, Stat, all_pids};
+use crate::isolation::Cgroup;
+
+/// Linux shows CPU time in hundredths of a second on every architecture.
+const MILLIS_PER_TICK: u64 = 10;
+const CPU_WINDOW: Duration = Duration::from_millis(900);
+/// How long a process is remembered as a stranger, which spares reading all of `/proc` each time.
+const STRANGERS_KEPT: Duration = Duration::from_secs(30);
+
+pub struct Meter<'a> {
+    cgroup: Option<&'a Cgroup>,
+    limit_mib: Option<u64>,
+    pub usage: Usage,
+    started: Instant,
+    /// When the CPU window began, and the CPU time then.
+    window: (Instant, u64),
+    strangers: BTreeSet<i32>,
+    strangers_since: Instant,
+}
+
+impl<'a> Meter<'a> {
+    pub fn start(job: &'a Job) -> Self {
+        let now = Instant::now();
+        Self {
+            cgroup: job.cgroup.as_ref(),
+            limit_mib: job.limits.memory_mib,
+            usage: Usage::default(),
+            started: now,
+            window: (now, 0),
+            strangers: BTreeSet::new(),
+            strangers_since: now,
+        }
+    }
+
+    pub fn measure(&mut self) {
+        let (pids, ticks) = self.family();
+        let bytes =
+            self.cgroup.and_then(Cgroup::memory_bytes).unwrap_or_else(|| self.memory_of(&pids));
+        let usage = &mut self.usage;
+        usage.cpu_millis = usage.cpu_millis.max(ticks * MILLIS_PER_TICK + reaped().0);
+        usage.current.memory = bytes.div_ceil(1 << 20);
+        usage.peak.memory = usage.peak.memory.max(usage.current.memory);
+        let (since, before) = self.window;
+        if since.elapsed() >= CPU_WINDOW {
+            usage.current.cpu = rate(usage.cpu_millis - before, since);
+            usage.peak.cpu = usage.peak.cpu.max(usage.current.cpu);
+            self.window = (Instant::now(), usage.cpu_millis);
+        }
+    }
+
+    pub fn is_out_of_memory(&self) -> bool {
+        self.limit_mib.is_some_and(|limit| self.usage.current.memory > limit)
+            || self.cgroup.is_some_and(Cgroup::has_run_out_of_memory)
+    }
+
+    /// Once every process has been reaped.
+    pub fn total(&self, ran_out_of_memory: bool) -> Usage {
+        let (cpu_millis, largest_process) = reaped();
+        let cpu_millis = cpu_millis.max(self.usage.cpu_millis);
+        // Either may count files as well, so the lesser is nearer to a peak that fell between two measurements.
+        let unseen = match self.cgroup.and_then(Cgroup::peak_bytes) {
+            Some(charged) if ran_out_of_memory => charged,
+            charged => largest_process.min(charged.unwrap_or(u64::MAX)),
+        };
+        let peak = Level {
+            cpu: self.usage.peak.cpu.max(rate(cpu_millis, self.started)),
+            memory: self.usage.peak.memory.max(unseen.div_ceil(1 << 20)),
+        };
+        Usage { current: Level::default(), peak, cpu_millis }
+    }
+
+    /// The PIDs below this process, and their CPU ticks.
+    fn family(&mut self) -> (Vec<i32>, u64) {
+        if self.strangers_since.elapsed() > STRANGERS_KEPT {
+            (self.strangers, self.strangers_since) = (BTreeSet::new(), Instant::now());
+        }
+        let mut candidates = self.cgroup.map_or_else(|| all_pids().collect(), Cgroup::processes);
+        let tree = ProcessTree::of(
+            candidates.difference(&self.strangers).filter_map(|pid| Stat::read(*pid).ok()),
+        );
+        let family = tree.descendants_of(std::process::id().cast_signed());
+        family.iter().for_each(|stat| _ = candidates.remove(&stat.identity.pid));
+        self.strangers = if self.cgroup.is_some() { BTreeSet::new() } else { candidates };
+        (
+            family.iter().map(|stat| stat.identity.pid).collect(),
+            family.iter().map(|stat| stat.cpu_ticks).sum(),
+        )
+    }
+
+    /// Pages that forked processes share count once in each. Dividing them is slow, so it is done only before a kill.
+    fn memory_of(&self, pids: &[i32]) -> u64 {
+        let whole = |pid: &i32| bytes_in(*pid, "status", ["RssAnon:", "RssShmem:"]).unwrap_or(0);
+        let divided = |pid: &i32| {
+            bytes_in(*pid, "smaps_rollup", ["Pss_Anon:", "Pss_Shmem:"])
+                .unwrap_or_else(|| whole(pid))
+        };
+        let most = pids.iter().map(whole).sum();
+        if pids.len() > 1 && self.limit_mib.is_some_and(|limit| most > limit << 20) {
+            pids.iter().map(divided).sum()
+        } else {
+            most
+        }
+    }
+}
+
+fn bytes_in(pid: i32, file: &str, keys: [&str; 2]) -> Option<u64> {
+    // A process's name is in there, and may be any bytes.
+    let text = String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).ok()?).into_owned();
+    let kib = |key| {
+        text.lines()
+            .find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse::<u64>().ok())
+    };
+    keys.into_iter().map(kib).sum::<Option<u64>>().map(|kib| kib << 10)
+}
+
+/// Of the processes that have been waited for: their CPU time in milliseconds, and the most bytes that one had.
+fn reaped() -> (u64, u64) {
+    getrusage(UsageWho::RUSAGE_CHILDREN).map_or((0, 0), |it| {
+        ((it.user_time() + it.system_time()).num_milliseconds() as u64, (it.max_rss() as u64) << 10)
+    })
+}
+
+/// In thousandths of a thread.
+fn rate(cpu_millis: u64, since: Instant) -> u64 {
+    cpu_millis * 1000 / (since.elapsed().as_millis() as u64).max(1)
+}

@@ -1,0 +1,145 @@
+//! Copies the database while it is in use, and puts a copy in its place.
+//!
+//! A backup carries the time that it was made, so however it is put back, the next start knows it for one.
+
+use std::fs::{self, File};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use creel_common::time::Timestamp;
+use sqlx::sqlite::SqliteConnectOptions;
+use sqlx::{ConnectOptions, Connection, SqliteConnection};
+
+use super::{Store, lock, migrate};
+
+/// Epochs that a restore skips, besides one for each second of the backup's age. No resource
+/// manager can have used so many since, and a later restore of the same backup skips more.
+const EPOCHS_SKIPPED: i64 = 1000;
+/// A backup must not be what fills the disk.
+const SPARE_BYTES: u64 = 16 << 20;
+
+/// A file that is removed when this is dropped.
+struct Draft(PathBuf);
+
+impl Draft {
+    /// In place of any that a crash left.
+    fn beside(database: &Path, extension: &str) -> Result<(Self, File)> {
+        let draft = Self(database.with_added_extension(extension));
+        let file = File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(0o600)
+            .open(&draft.0)?;
+        Ok((draft, file))
+    }
+
+    async fn connect(&self) -> Result<SqliteConnection> {
+        Ok(SqliteConnectOptions::new()
+            .filename(&self.0)
+            .disable_statement_logging()
+            .connect()
+            .await?)
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.0);
+    }
+}
+
+impl Store {
+    /// A consistent copy, which has no name on the disk. Only one may be made at a time.
+    pub async fn backup(&self, now: Timestamp) -> Result<File> {
+        let disk = nix::sys::statvfs::statvfs(&*self.path)?;
+        let free = disk.blocks_available() * disk.fragment_size();
+        let size = "SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size";
+        let needed =
+            sqlx::query_scalar::<_, i64>(size).fetch_one(&self.readers).await?.cast_unsigned()
+                + SPARE_BYTES;
+        ensure!(
+            free >= needed,
+            "it needs {} MiB beside the database, where {} MiB are free",
+            needed >> 20,
+            free >> 20
+        );
+
+        let (draft, file) = Draft::beside(&self.path, "backup")?;
+        let path = draft.0.to_str().context("the data directory's path must be UTF-8")?;
+        sqlx::query("VACUUM INTO ?").bind(path).execute(&self.readers).await?;
+        let mut copy = draft.connect().await?;
+        sqlx::query("UPDATE cluster SET backed_up_at = ?")
+            .bind(now.0.cast_signed())
+            .execute(&mut copy)
+            .await?;
+        copy.close().await?;
+        Ok(file)
+    }
+
+    /// If this is a backup, skips the epochs that may have been used since, and returns when it was made.
+    pub async fn begin_restore(&self, now: Timestamp) -> Result<Option<Timestamp>> {
+        let made: Option<i64> =
+            sqlx::query_scalar("SELECT backed_up_at FROM cluster").fetch_one(&self.readers).await?;
+        let Some(made) = made.map(|millis| Timestamp(millis.cast_unsigned())) else {
+            return Ok(None);
+        };
+        let skipped = EPOCHS_SKIPPED + now.since(made).duration().as_secs().cast_signed();
+        sqlx::query("UPDATE cluster SET epoch = epoch + ?")
+            .bind(skipped)
+            .execute(&mut *self.writer.lock().await)
+            .await?;
+        // So that the next restore falls in another second.
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        Ok(Some(made))
+    }
+
+    /// All that the scheduler does about a restore is stored.
+    pub async fn end_restore(&self) -> Result<()> {
+        sqlx::query("UPDATE cluster SET backed_up_at = NULL")
+            .execute(&mut *self.writer.lock().await)
+            .await?;
+        Ok(())
+    }
+}
+
+/// Checks `backup`, and makes it the database. Returns where the one before it was moved to.
+pub async fn restore(backup: &Path, database: &Path, now: Timestamp) -> Result<Option<PathBuf>> {
+    let (draft, mut file) = Draft::beside(database, "restoring")?;
+    std::io::copy(&mut File::open(backup)?, &mut file)?;
+    let check = async {
+        let mut copy = draft.connect().await?;
+        let verdict: String =
+            sqlx::query_scalar("PRAGMA integrity_check(1)").fetch_one(&mut copy).await?;
+        ensure!(verdict == "ok", "{verdict}");
+        sqlx::query("SELECT signing_key FROM cluster").fetch_one(&mut copy).await?;
+        Ok(copy)
+    };
+    let mut copy = check.await.context("it is not a whole backup of a Creel database")?;
+    migrate(&mut copy).await?;
+    // A plain copy of the database file has no such time.
+    sqlx::query("UPDATE cluster SET backed_up_at = coalesce(backed_up_at, epoch_started_at)")
+        .execute(&mut copy)
+        .await?;
+    copy.close().await?;
+    file.sync_all()?;
+
+    let replaced =
+        database.exists().then(|| database.with_added_extension(format!("replaced-{}", now.0)));
+    let _unused = replaced.as_ref().map(|_| lock(database)).transpose()?;
+    // A log that was left would be played into the new database.
+    for suffix in ["", "-wal", "-shm"] {
+        let with_suffix = |path: &Path| PathBuf::from(format!("{}{suffix}", path.display()));
+        match (&replaced, with_suffix(database)) {
+            (_, old) if !old.exists() => {}
+            (Some(replaced), old) => fs::rename(old, with_suffix(replaced))?,
+            (None, old) => fs::remove_file(old)?,
+        }
+    }
+    fs::rename(&draft.0, database)?;
+    File::open(database.parent().unwrap_or(database))?.sync_all()?;
+    Ok(replaced)
+}

@@ -1,0 +1,86 @@
+//! Clients that are slow, idle or too many.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+
+use serde_json::json;
+
+use crate::harness::{Api, Cluster, Master, text, until, until_some};
+
+fn begin(api: &Api, text: &str) -> TcpStream {
+    let mut connection = TcpStream::connect(api.url.trim_start_matches("http://")).unwrap();
+    connection.write_all(text.as_bytes()).unwrap();
+    connection
+}
+
+fn begin_post(api: &Api, path: &str, length: usize, body: &str) -> TcpStream {
+    let token = api.token.as_ref().unwrap();
+    begin(
+        api,
+        &format!(
+            "POST {path} HTTP/1.1\r\nhost: rm\r\nauthorization: Bearer {token}\r\ncontent-length: {length}\r\n\r\n{body}"
+        ),
+    )
+}
+
+/// Holds connections with parked polls until `is_enough`.
+fn park(master: &Master, is_enough: impl Fn() -> bool) -> Vec<TcpStream> {
+    let (body, mut parked) = (r#"{"wait": "10m"}"#, Vec::new());
+    until("it is full", || {
+        parked.push(begin_post(&master.api, &master.path("/allocate"), body.len(), body));
+        is_enough()
+    });
+    parked
+}
+
+#[test]
+fn connections_that_say_nothing_give_way_to_those_that_call() {
+    let cluster = Cluster::start_with("", &["--max-connections", "16"]);
+    let mut idle = Vec::from_iter((0..100).map(|_| begin(&cluster.admin, "GET /healthz HTT")));
+    until("a call gets through", || cluster.admin.send("GET", "/v1/cluster", "").status == 200);
+    assert!(!matches!(idle[0].read(&mut [0]), Ok(1)), "the oldest is closed, with no reply");
+}
+
+#[test]
+fn one_token_gets_half_of_the_connections_and_a_full_server_says_so() {
+    let cluster = Cluster::start_with("", &["--max-connections", "16"]);
+    let [first, second] = [(); 2].map(|()| cluster.master());
+    let refusal = |api: &Api| {
+        Some(api.send("GET", "/v1/nodes", ""))
+            .filter(|reply| reply.status != 200)
+            .map(|reply| reply.problem(503))
+    };
+    let says = |api: &Api, limit: &str| {
+        refusal(api).is_some_and(|problem| text(&problem["detail"]).contains(limit))
+    };
+    let parked = park(&first, || says(&first.api, "8 calls in progress for one token"));
+    until("another is served", || refusal(&second.api).is_none());
+
+    let _more = park(&second, || says(&cluster.admin, "16 connections"));
+    drop(parked);
+    until("there is room again", || refusal(&cluster.admin).is_none());
+}
+
+#[test]
+fn bodies_that_never_arrive_hold_up_not_even_their_own_token() {
+    let cluster = Cluster::start("");
+    let _slow =
+        Vec::from_iter((0..100).map(|_| begin_post(&cluster.admin, "/v1/apps", 1 << 20, "{")));
+    assert_eq!(cluster.admin.post("/v1/apps", json!({"name": "quick"}))["state"], "accepted");
+}
+
+#[test]
+fn deep_nesting_and_huge_headers_are_refused() {
+    let cluster = Cluster::one_node(1);
+    let deep = format!("{}1{}", r#"{"a":"#.repeat(100_000), "}".repeat(100_000));
+    let problem = cluster.admin.send("PUT", "/v1/nodes/a/labels", deep).problem(400);
+    assert!(text(&problem["detail"]).contains("127 levels"), "{problem}");
+
+    let mut connection = begin(
+        &cluster.admin,
+        &format!("GET /healthz HTTP/1.1\r\nx: {}\r\n\r\n", "x".repeat(70 << 10)),
+    );
+    let mut status = [0; 12];
+    until_some("it answers", || connection.read_exact(&mut status).ok());
+    assert_eq!(&status, b"HTTP/1.1 431");
+}

@@ -1,0 +1,84 @@
+//! A seeded simulator round the real scheduler, its recovery and reconciliation, and the node manager's state machine.
+//!
+//! Processes, disks, mailboxes and the network are models. A seed decides every step, so a failure can be run again.
+#![allow(clippy::unwrap_used, reason = "a panic is how a run fails")]
+
+mod manager;
+mod master;
+mod network;
+mod node;
+mod witness;
+mod world;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use world::World;
+
+/// Drops, repeats, delays and reorders messages, and crashes every part. Then it heals, and demands that all work ends.
+#[derive(Parser)]
+struct Args {
+    /// How many seeds to run
+    #[arg(long, default_value_t = 10_000)]
+    seeds: u64,
+    /// The seed to start from
+    #[arg(long, default_value_t = 0)]
+    first: u64,
+    /// Print every message and fault
+    #[arg(long)]
+    trace: bool,
+}
+
+/// How often each kind of thing happened, or else the first seed that failed.
+fn run(seeds: Range<u64>, trace: bool) -> Result<BTreeMap<String, u64>, u64> {
+    let mut tally = BTreeMap::new();
+    for seed in seeds {
+        let counts =
+            std::panic::catch_unwind(|| World::new(seed, trace).run()).map_err(|_| seed)?;
+        counts.into_iter().for_each(|(what, count)| *tally.entry(what).or_default() += count);
+    }
+    Ok(tally)
+}
+
+fn main() -> ExitCode {
+    let Args { seeds, first, trace } = Args::parse();
+    match run(first..first + seeds, trace) {
+        Ok(tally) => {
+            println!("{seeds} seeds passed");
+            tally.iter().for_each(|(what, count)| println!("{count:>12}  {what}"));
+            ExitCode::SUCCESS
+        }
+        Err(seed) => {
+            eprintln!(
+                "seed {seed} failed; see it with: make simulate ARGS='--first {seed} --seeds 1 --trace'"
+            );
+            ExitCode::FAILURE
+        }
+    }
+}
+
+#[test]
+fn a_short_run_passes_and_meets_every_kind_of_trouble() {
+    let tally = run(0..40, false).unwrap_or_else(|seed| panic!("seed {seed} failed"));
+    for what in [
+        "RM crash",
+        "NM crash",
+        "AM crash",
+        "reboot",
+        "repeated",
+        "dropped",
+        "ended: node_lost",
+        "ended: drained",
+        "ended: preempted",
+    ] {
+        assert!(tally.contains_key(what), "no run met this: {what}");
+    }
+}
+
+#[test]
+fn a_seed_always_gives_the_same_run() {
+    assert_eq!(run(7..8, false), run(7..8, false));
+}
