@@ -15,7 +15,7 @@ x-health: &health
 
 x-node: &node
   <<: *creel
-  # As root it can run tasks as nobody, who cannot read the node's credentials.
+  # As root it can run each user's tasks under a UID that cannot read the node's credentials.
   user: root
   restart: unless-stopped
   depends_on:

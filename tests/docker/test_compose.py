@@ -102,9 +102,9 @@ class ComposeCluster(unittest.TestCase):
         for node in RACKS:
             found = self.compose.exec(node, "find", "/var/lib", *names)
             self.assertEqual(found, "/var/lib/creel-join/node.token")
-        script = "id -un; test -r /var/lib/creel-join/node.token || echo unreadable"
+        script = "echo $USER; test -r /var/lib/creel-join/node.token || echo unreadable"
         ran = self.run_job({"task": {"nodes": ["node1"]}}, script)
-        self.assertEqual(self.log(ran["task"]), "nobody\nunreadable\n")
+        self.assertEqual(self.log(ran["task"]), "admin\nunreadable\n")
 
     def test_the_example_counts_words_where_they_are_stored(self) -> None:
         texts = "/usr/share/perl5/Debconf"

@@ -302,27 +302,63 @@ async fn gangs_and_notices_are_read_back_from_before_a_checkpoint() {
     assert_eq!((output.notices.len(), output.completions[0].container), (0, members[1].into()));
 }
 
-#[tokio::test]
-async fn a_database_of_the_first_schema_opens_whole() {
-    let directory = tempfile::tempdir().unwrap();
-    let path = directory.path().join("test.db");
+/// Opens a database that was written with `rows` at an earlier `schema`.
+async fn upgraded(directory: &Path, schema: i64, rows: &'static str) -> Store {
+    let path = directory.join("test.db");
     let mut old = SqliteConnectOptions::new()
         .filename(&path)
         .create_if_missing(true)
         .connect()
         .await
         .unwrap();
-    sqlx::migrate!("../migrations").run_to(1, &mut old).await.unwrap();
+    sqlx::migrate!("../migrations").run_to(schema, &mut old).await.unwrap();
+    sqlx::raw_sql(rows).execute(&mut old).await.unwrap();
+    old.close().await.unwrap();
+    Store::open(&path).await.unwrap()
+}
+
+#[tokio::test]
+async fn a_database_of_the_second_schema_opens_whole_and_its_old_applications_can_be_removed() {
+    let directory = tempfile::tempdir().unwrap();
+    let rows = r#"
+        INSERT INTO nodes VALUES (0, 'running', 0, 'i', 'b', '{"name":"a","address":"a","port":1,"offer":{"scalars":{"cpu":2,"memory":4096}}}');
+        INSERT INTO apps VALUES (1, 5, 'live', 'alice', 'default', NULL, 'running', 0, NULL, '{"attempt":1}');
+        INSERT INTO apps VALUES (2, 5, 'over', 'alice', 'default', NULL, 'finished', 1, NULL, '{"attempt":1,"finished_at":100}');
+        INSERT INTO cursors VALUES (2, 0, 0, 0);
+        INSERT INTO requests VALUES (1, 1, 0, 'x', 2, 0, 7, '{"resources":{"cpu":1,"memory":512}}');
+        INSERT INTO grants VALUES (1, 1, 1, 1, 1, 1, 0, 0, 'any', NULL, 8), (1, 2, 1, 1, 2, 1, 1, 0, 'any', NULL, 8);
+        INSERT INTO notices VALUES (1, 3, 1, 9, 'owed');
+        INSERT INTO completions VALUES (1, 4, 2, 'released', NULL, NULL, 9);
+    "#;
+    let store = upgraded(directory.path(), 2, rows).await;
+    let mut scheduler = recover(&store).await.0;
+    let events = scheduler.take_output().messages.events;
+    assert!(matches!(
+        events[2].kind,
+        EventKind::Preempting { reason: CompletionReason::Preempted, .. }
+    ));
+    assert_eq!(events[3].kind, EventKind::Completed(Exit::new(CompletionReason::Released, "")));
+    assert_eq!(scheduler.node(&"a".parse().unwrap()).unwrap().live_containers, 1);
+
+    for (cutoff, removed) in [(100, 0), (101, 1)] {
+        assert_eq!(store.remove_old_apps(Timestamp(cutoff), 9).await.unwrap(), removed);
+    }
+    let left =
+        sqlx::query_as("SELECT (SELECT count(*) FROM cursors), (SELECT count(*) FROM removals)");
+    assert_eq!(left.fetch_one(&store.readers).await.ok(), Some((0, 0)));
+    assert_eq!(store.read_live_state().await.unwrap().0, 2);
+}
+
+#[tokio::test]
+async fn a_database_of_the_first_schema_opens_whole() {
+    let directory = tempfile::tempdir().unwrap();
     let rows = r#"
         INSERT INTO tokens VALUES ('t', 'user', 'alice', 1, NULL, NULL);
         INSERT INTO apps VALUES (1, 5, 'old', 'alice', 'default', NULL, 'running', 0, NULL, '{"attempt":1,"priority":2}');
         INSERT INTO requests VALUES (1, 1, 0, 'x', 3, 0, 7, '{"resources":{"cpu":1,"memory":512}}');
         INSERT INTO checkpoints VALUES (1, 0, 0, 1, '{"container_steps":[],"requests":[[1,1,0]]}');
     "#;
-    sqlx::raw_sql(rows).execute(&mut old).await.unwrap();
-    old.close().await.unwrap();
-
-    let store = Store::open(&path).await.unwrap();
+    let store = upgraded(directory.path(), 1, rows).await;
     assert!(store.tokens().await.unwrap()[0].may_act_for.is_empty());
     let app = recover(&store).await.0.app("application_5_0001".parse().unwrap(), NOW).unwrap();
     assert_eq!(
