@@ -125,8 +125,11 @@ fn resource_list(text: &str) -> Result<String, ParseError> {
     Offer::default().override_with(text).map(|()| text.to_owned())
 }
 
-fn bytes(text: &str) -> Result<u64, ParseError> {
-    Resource::Memory.parse_amount(text).map(|mib| mib << 20)
+fn bytes(text: &str) -> Result<u64, &'static str> {
+    Resource::Memory
+        .parse_amount(text)
+        .map(|mib| mib << 20)
+        .or(Err("give a whole number of MiB, such as 500MiB or 2GiB"))
 }
 
 fn uid_range(text: &str) -> Result<RangeInclusive<u32>, &'static str> {

@@ -1,9 +1,9 @@
 //! Copies ended containers' logs to a shared folder, where they outlive this node.
 
-use std::fs::{self, DirBuilder, File};
-use std::io;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
-use std::path::PathBuf;
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,12 +11,17 @@ use anyhow::{Context, Result};
 use creel_common::ids::ContainerId;
 use creel_common::server::log_file;
 use creel_common::wire::{LogState, LogStream};
+use rustix::io::Errno;
 
 use crate::layout::Layout;
 
 /// A container's exit waits this long for its copy, which then goes on without it.
 const PATIENCE: Duration = Duration::from_secs(2);
 const RETRY_PAUSE: Duration = Duration::from_secs(10);
+/// A share that is unmounted leaves an empty folder, which must not be taken for the archive.
+const SENTINEL: &str = ".creel-archive";
+/// Failures after which a round of retries takes the archive to be down.
+const MOST_FAILURES: usize = 16;
 
 pub struct Archive {
     root: PathBuf,
@@ -26,9 +31,22 @@ pub struct Archive {
 }
 
 impl Archive {
-    pub fn open(root: PathBuf, layout: Layout) -> Result<Arc<Self>> {
-        let check = folders().create(&root).and_then(|()| tempfile::tempfile_in(&root));
-        check.with_context(|| format!("cannot write to the log archive {}", root.display()))?;
+    pub async fn open(root: PathBuf, layout: Layout) -> Result<Arc<Self>> {
+        let folder = root.clone();
+        let check = tokio::task::spawn_blocking(move || {
+            fs::create_dir_all(folder.parent().unwrap_or(&folder))?;
+            make_folder(&folder)?;
+            make_folder(&folder.join(SENTINEL))?;
+            tempfile::tempfile_in(&folder)
+        });
+        match tokio::time::timeout(PATIENCE, check).await {
+            Ok(checked) => {
+                drop(checked?.with_context(|| {
+                    format!("cannot write to the log archive {}", root.display())
+                })?)
+            }
+            Err(_) => tracing::warn!("the log archive {} does not answer", root.display()),
+        }
         Ok(Arc::new(Self { root, layout, copying: Default::default() }))
     }
 
@@ -41,10 +59,9 @@ impl Archive {
     /// Tries again whatever failed, or was cut short by a restart.
     pub async fn catch_up(self: Arc<Self>) {
         loop {
+            let mut failures = 0;
             for id in self.layout.unarchived().unwrap_or_default() {
-                if !self.clone().copy(id).await {
-                    break;
-                }
+                failures += usize::from(failures < MOST_FAILURES && !self.clone().copy(id).await);
             }
             tokio::time::sleep(RETRY_PAUSE).await;
         }
@@ -71,7 +88,13 @@ impl Archive {
             return Ok(());
         }
         let draft = to.with_extension("draft");
-        folders().create(&draft)?;
+        if !self.root.join(SENTINEL).exists() {
+            return Err(io::Error::other(format!(
+                "{} has lost its {SENTINEL}, and may be unmounted",
+                self.root.display()
+            )));
+        }
+        draft.parent().into_iter().chain([&*draft]).try_for_each(make_folder)?;
         let create =
             |path| File::options().write(true).create(true).truncate(true).mode(0o640).open(path);
         for stream in [LogStream::Stdout, LogStream::Stderr] {
@@ -79,8 +102,10 @@ impl Archive {
             // A container that has removed or replaced its log must not hold up the others.
             let is_whole = match log_file::open(&from, stream) {
                 Ok(mut log) => io::copy(&mut log, &mut copy).map(|_| true)?,
-                Err(_) => false,
+                Err(error) if is_its_own_doing(&error) => false,
+                Err(error) => return Err(error),
             };
+            copy.sync_all()?;
             if !is_whole || log_file::state(&from, stream, false) == LogState::Truncated {
                 create(log_file::truncation_mark(&draft, stream))?;
             }
@@ -89,9 +114,20 @@ impl Archive {
     }
 }
 
-/// Containers' accounts are in neither the owner's place nor the group's.
-fn folders() -> DirBuilder {
-    let mut builder = DirBuilder::new();
-    builder.recursive(true).mode(0o770);
-    builder
+fn is_its_own_doing(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        ErrorKind::NotFound | ErrorKind::PermissionDenied | ErrorKind::InvalidData
+    ) || matches!(Errno::from_io_error(error), Some(Errno::LOOP | Errno::NXIO))
+}
+
+/// For its owner and its group, which containers' accounts are not in.
+fn make_folder(path: &Path) -> io::Result<()> {
+    match DirBuilder::new().mode(0o770).create(path) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+        // The mask took some of that away. An inherited setgid bit stays.
+        made => made.and_then(|()| {
+            fs::set_permissions(path, Permissions::from_mode(path.metadata()?.mode() | 0o770))
+        }),
+    }
 }

@@ -27,6 +27,7 @@ use creel_client::Client;
 use creel_common::credentials::Secret;
 use creel_common::server::{DataDir, Listener, raise_open_file_limit};
 use creel_common::time::Span;
+use nix::sys::stat::{Mode, umask};
 
 pub use description::{FreeSpace, HealthChecks, Profile};
 pub use isolation::Confinement;
@@ -76,6 +77,8 @@ pub async fn run(
     shutdown: impl Future<Output = ()>,
 ) -> Result<()> {
     raise_open_file_limit();
+    // Every private thing has a mode of its own, and a stricter mask would shut containers out of their folders.
+    umask(Mode::from_bits_truncate(0o022));
     let clients = options.rm_urls.iter().map(|url| Client::new(url, options.join_token.clone()));
     let clients = clients.collect::<Result<Vec<_>, _>>()?;
     let data_dir = DataDir::open(&options.data_dir)?;
@@ -94,19 +97,19 @@ pub async fn run(
         );
     }
 
-    let describer = Describer::start(
+    let isolation = isolation::describe(cgroups.as_ref(), &accounts);
+    let description = Describer::start(
         options.profile,
+        options.health,
+        data_dir.path().to_owned(),
         address,
-        isolation::describe(cgroups.as_ref(), &accounts),
+        isolation,
     )
     .await?;
-    describer.watch_health(options.health, data_dir.path().to_owned()).await?;
-    let description = describer.description();
     let node = description.borrow().clone();
     tracing::info!(node = %node.name, isolation = %node.isolation.kind, accounts = %node.isolation.accounts, "offering {}", node.offer.capacity());
-    tokio::spawn(describer.keep_current());
 
-    let (cache, archive) = open_storage(options.storage, &layout)?;
+    let (cache, archive) = open_storage(options.storage, &layout).await?;
     let launcher = Launcher::start(Ground {
         node: description.clone(),
         layout: layout.clone(),
@@ -146,11 +149,16 @@ pub async fn run(
 }
 
 /// Also starts the tasks that keep it within its limits.
-fn open_storage(storage: Storage, layout: &Layout) -> Result<(Arc<Cache>, Option<Arc<Archive>>)> {
+async fn open_storage(
+    storage: Storage,
+    layout: &Layout,
+) -> Result<(Arc<Cache>, Option<Arc<Archive>>)> {
     let cache = Cache::new(layout.clone(), storage.max_cache_bytes, storage.max_file_bytes);
     cache.trim();
-    let archive =
-        storage.log_archive.map(|root| Archive::open(root, layout.clone())).transpose()?;
+    let archive = match storage.log_archive {
+        Some(root) => Some(Archive::open(root, layout.clone()).await?),
+        None => None,
+    };
     match &archive {
         Some(archive) => drop(tokio::spawn(archive.clone().catch_up())),
         // These would keep their logs for ever.

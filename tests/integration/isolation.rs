@@ -2,12 +2,16 @@
 
 use std::fs;
 use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::process::Command;
 
 use nix::unistd::Uid;
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, Master, lines, text, until, until_some};
+use crate::harness::{
+    Cluster, Daemon, Master, assert_fails, lines, signal, text, until, until_some,
+};
 
 /// Past the test harness, which would hide it.
 fn say_not_shown(what: &str) {
@@ -47,6 +51,8 @@ fn a_container_over_its_memory_ends_with_the_figures_and_mere_mappings_do_not_co
 
         let shares = "import mmap, os, time\nmapped = mmap.mmap(-1, 1 << 30); held = b'x' * (40 << 20)\nos.fork(); os.fork(); time.sleep(1.2)";
         assert_eq!(master.run_ask(python("100MiB", shares))["exit_code"], 0, "{flags:?}");
+        let spawns = "import subprocess, time\nheld, end = b'x' * (60 << 20), time.time() + 2\nwhile time.time() < end: subprocess.run('true')";
+        assert_eq!(master.run_ask(python("100MiB", spawns))["exit_code"], 0, "{flags:?}");
         if !flags.is_empty() {
             assert_eq!(cluster.admin.get("/v1/nodes/a")["isolation"]["kind"], "watchdog");
         }
@@ -130,7 +136,7 @@ fn cgroups_are_nested_under_the_nodes_own_hold_their_limits_and_are_removed() {
     // One is released, and the other loses its supervisor.
     master.allocate(json!({"release": [master.allocated[0]["id"]]}));
     let stat = fs::read_to_string(format!("/proc/{}/stat", pids[1].trim())).unwrap();
-    crate::harness::signal(stat.split(' ').nth(3).unwrap(), nix::sys::signal::Signal::SIGKILL);
+    signal(stat.split(' ').nth(3).unwrap(), nix::sys::signal::Signal::SIGKILL);
     master.until("both end", |master| master.completed.len() == 2);
     assert!(!made.iter().any(|directory| directory.exists()), "{made:?}");
 
@@ -183,6 +189,9 @@ fn users_reach_neither_the_nodes_credentials_nor_each_others_files() {
     assert_eq!(alice.run(fetch.clone())["exit_code"], 0);
     assert!(text(&bob.run(fetch)["diagnostics"]).contains("Permission denied"));
 
+    let barred = bob.run(json!({"command": ["true"], "chdir": shared}));
+    assert!(text(&barred["diagnostics"]).contains("(chdir): Permission denied"), "{barred}");
+
     let again = alice.run(shell("id -u"));
     assert_eq!((alice.api.logs(&again, "").trim(), uid == "0"), (uid, false));
 }
@@ -193,7 +202,7 @@ fn a_submitter_runs_as_their_own_account_only_if_allowed_and_never_as_root() {
         let cluster = Cluster::start("");
         let mut command = cluster.node_command("a", "a");
         let refusal = command.args(["--run-as=submitter", "--allow-users=*"]).output().unwrap();
-        crate::harness::assert_fails(refusal, 1, "only a node manager that runs as root");
+        assert_fails(refusal, 1, "only a node manager that runs as root");
         return say_not_shown("--run-as submitter, which needs root");
     }
     let mut cluster = Cluster::start("");
@@ -210,4 +219,19 @@ fn a_submitter_runs_as_their_own_account_only_if_allowed_and_never_as_root() {
         let said = master.api.logs(&ended, "") + text(&ended["diagnostics"]);
         assert!(said.contains(outcome), "{user}: {said}");
     }
+}
+
+#[test]
+fn a_container_inherits_neither_the_nodes_open_files_nor_its_strict_umask() {
+    let cluster = Cluster::start("");
+    fs::set_permissions(cluster.path(""), PermissionsExt::from_mode(0o755)).unwrap();
+    let (node, mut wrapper) = (cluster.node_command("a", "a"), Command::new("sh"));
+    wrapper
+        .args(["-c", "umask 077; exec \"$@\" 7< rm/node.token", "sh"])
+        .arg(node.get_program())
+        .args(node.get_args());
+    let _node =
+        Daemon::try_start(wrapper.current_dir(cluster.path("")), cluster.path("a.log")).unwrap();
+    let ended = cluster.master().run(shell("touch @app.dir@/file && test ! -e /proc/self/fd/7"));
+    assert_eq!(ended["exit_code"], 0, "{ended}");
 }

@@ -68,12 +68,13 @@ fn logs_that_could_not_be_archived_are_archived_later() {
     let mut cluster = Cluster::start("");
     cluster.add_node("a", &["--log-archive", "archive"]);
     let mut master = cluster.master();
-    let in_the_way = cluster.path(&format!("archive/{}", master.id));
-    fs::write(&in_the_way, "").unwrap();
+    // As when a share is unmounted.
+    fs::rename(cluster.path("archive"), cluster.path("share")).unwrap();
+    fs::create_dir(cluster.path("archive")).unwrap();
     let ended = master.run_ask(on("a", "echo late"));
     until("it says so", || cluster.read("a.log").contains("cannot archive"));
     cluster.node("a").end(Signal::SIGKILL);
-    fs::remove_file(in_the_way).unwrap();
+    fs::rename(cluster.path("share"), cluster.path("archive")).unwrap();
     cluster.add_node("a", &["--log-archive", "archive"]);
     until("they are there", || {
         cluster.read(&format!("archive/{}/{}/stdout", master.id, text(&ended["id"]))) == "late\n"
@@ -85,12 +86,12 @@ fn the_file_cache_drops_what_was_used_longest_ago() {
     let mut cluster = Cluster::start("");
     cluster.add_node("a", &["--max-cache-size", "1MiB"]);
     let mut master = cluster.master();
-    let sums = ["x", "y", "z"].map(|name| {
+    let sums = ["x", "y", "z", "huge"].map(|name| {
         cluster.write(name, &name.repeat(400 << 10));
         let sum = std::process::Command::new("sha256sum").arg(cluster.path(name)).output().unwrap();
         (name, crate::harness::stdout(sum)[..64].to_owned())
     });
-    for (name, sum) in [0, 1, 0, 2].map(|at| &sums[at]) {
+    for (name, sum) in [0, 1, 0, 2, 3].map(|at| &sums[at]) {
         let file =
             json!({"url": format!("file://{}", cluster.path(name).display()), "sha256": sum});
         assert_eq!(
@@ -100,6 +101,6 @@ fn the_file_cache_drops_what_was_used_longest_ago() {
     }
     assert_eq!(
         sums.map(|(_, sum)| cluster.path("a/cache").join(sum).exists()),
-        [true, false, true]
+        [true, false, true, false]
     );
 }

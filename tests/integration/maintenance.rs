@@ -59,6 +59,19 @@ fn an_unhealthy_node_keeps_its_containers_and_recovers_by_itself() {
 }
 
 #[test]
+fn a_script_that_hangs_keeps_a_node_from_work_and_not_from_joining() {
+    let mut cluster = Cluster::start("");
+    cluster.write_script("health", &cluster.wait_at("answer"));
+    cluster.add_node("a", &["--health-script", "health"]);
+    assert_eq!(
+        cluster.until_state("a", "unhealthy")["health_problem"],
+        "its scripts have not yet answered"
+    );
+    cluster.open("answer");
+    cluster.until_state("a", "running");
+}
+
+#[test]
 fn a_drain_gives_notice_outlasts_restarts_and_can_be_waited_for_and_undone() {
     let mut cluster = Cluster::one_node(2);
     let mut master = cluster.master();

@@ -43,7 +43,10 @@ pub fn open(log_dir: &Path, stream: LogStream) -> io::Result<File> {
         .open(log_dir.join(stream.as_str()))?;
     let metadata = file.metadata()?;
     if !metadata.is_file() || metadata.uid() != log_dir.metadata()?.uid() {
-        return Err(io::Error::other("it has been replaced by something else"));
+        return Err(io::Error::new(
+            io::ErrorKind::InvalidData,
+            "it has been replaced by something else",
+        ));
     }
     Ok(file)
 }

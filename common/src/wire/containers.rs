@@ -38,7 +38,7 @@ pub struct Container {
     pub reason: Option<CompletionReason>,
     pub exit_code: Option<i32>,
     pub diagnostics: String,
-    /// Null until its node has measured it, and for one that was lost.
+    /// Null until its node has measured it, and once its node is lost.
     #[serde(default)]
     pub usage: Option<Usage>,
     pub granted_at: Timestamp,

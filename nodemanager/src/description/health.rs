@@ -51,19 +51,25 @@ impl FromStr for FreeSpace {
     }
 }
 
+#[derive(Clone, Copy)]
+pub(super) enum Check {
+    Disk,
+    Script,
+    FirstRuns,
+}
+
 pub(super) struct Health {
     data_dir: PathBuf,
     min_free_disk: Option<FreeSpace>,
     script: Option<Script>,
     interval: Duration,
-    /// The disk's, and the script's.
-    problems: Mutex<[Option<String>; 2]>,
+    /// By [`Check`].
+    problems: Mutex<[Option<String>; 3]>,
     node: watch::Sender<Arc<NodeDescription>>,
 }
 
 impl Health {
-    /// Makes each check once.
-    pub async fn start(
+    pub fn start(
         checks: HealthChecks,
         data_dir: PathBuf,
         node: watch::Sender<Arc<NodeDescription>>,
@@ -77,11 +83,10 @@ impl Health {
             node,
         };
         health.check_disk();
-        health.run_script().await;
         Ok(health)
     }
 
-    pub async fn keep_checking(self) {
+    pub async fn keep_checking(&self) {
         let disk = async {
             loop {
                 tokio::time::sleep(DISK_INTERVAL).await;
@@ -108,7 +113,7 @@ impl Health {
                 None => (total / 10).min(1 << 30),
             };
             // A little more is needed to recover, so that a disk at the line does not flap.
-            let margin = if self.problems.lock()[0].is_some() { (least / 20).min(16 << 20) } else { 0 };
+            let margin = if self.problems.lock()[Check::Disk as usize].is_some() { (least / 20).min(16 << 20) } else { 0 };
             let [least_shown, total_shown] = [least, total].map(|bytes| Resource::Memory.show(bytes.div_ceil(1 << 20)));
             match () {
                 () if free < least + margin => Some(format!("the disk of {path} has less than {least_shown} free of {total_shown} (--min-free-disk)")),
@@ -119,29 +124,29 @@ impl Health {
             }
         });
         self.publish(
-            0,
+            Check::Disk,
             problem.unwrap_or_else(|error| {
                 Some(format!("cannot look at the disk of {path}: {error}"))
             }),
         );
     }
 
-    async fn run_script(&self) {
+    pub async fn run_script(&self) {
         let Some(script) = &self.script else { return };
         let problem = match script.run().await {
             // As YARN's scripts report it.
-            Ok(output) => output
+            Ok(output) => String::from_utf8_lossy(&output)
                 .lines()
                 .find(|line| line.starts_with("ERROR"))
                 .map(|line| format!("its health script said {}", quoted(line))),
             Err(error) => Some(format!("its health script failed: {error:#}")),
         };
-        self.publish(1, problem);
+        self.publish(Check::Script, problem);
     }
 
-    fn publish(&self, check: usize, problem: Option<String>) {
+    pub fn publish(&self, check: Check, problem: Option<String>) {
         let mut problems = self.problems.lock();
-        if std::mem::replace(&mut problems[check], problem.clone()) == problem {
+        if std::mem::replace(&mut problems[check as usize], problem.clone()) == problem {
             return;
         }
         let all = problems.iter().flatten().cloned().reduce(|all, next| format!("{all}; {next}"));

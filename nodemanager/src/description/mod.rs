@@ -9,6 +9,7 @@ mod script;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use creel_common::labels::Labels;
@@ -16,15 +17,17 @@ use creel_common::names::{Address, HostName, Rack};
 use creel_common::node::{Isolation, NodeDescription};
 use creel_common::time::Span;
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 
 use crate::hardware;
-use health::Health;
+use health::{Check, Health};
 use script::Script;
 
 pub use health::{FreeSpace, HealthChecks};
 
 const DEFAULT_LABEL_INTERVAL: Span = Span::from_secs(60);
+/// A script that hangs must not keep a restarted node away until it is lost. It joins, and takes no work yet.
+const TIME_FOR_FIRST_RUNS: Duration = Duration::from_secs(3);
 
 /// The newest description.
 pub type Description = watch::Receiver<Arc<NodeDescription>>;
@@ -65,33 +68,46 @@ pub struct Describer {
 }
 
 impl Describer {
+    /// Describes the node, and keeps that current from then on.
     pub async fn start(
         profile: Profile,
+        checks: HealthChecks,
+        data_dir: PathBuf,
         listening: SocketAddr,
         isolation: Isolation,
-    ) -> Result<Self> {
+    ) -> Result<Description> {
         let hangups = signal(SignalKind::hangup())?;
         let detected = NodeDescription { isolation, ..detect(&profile, listening)? };
         let settled = settle(&profile, &detected)?;
         let current = watch::Sender::new(Arc::new(settled.node.clone()));
+        let (description, health) =
+            (current.subscribe(), Health::start(checks, data_dir, current.clone())?);
         let mut describer =
             Self { profile, detected, settled, scripted: Labels::default(), hangups, current };
-        describer.refresh().await;
-        Ok(describer)
-    }
-
-    pub fn description(&self) -> Description {
-        self.current.subscribe()
-    }
-
-    /// Checks the node's health now, and goes on checking.
-    pub async fn watch_health(&self, checks: HealthChecks, data_dir: PathBuf) -> Result<()> {
-        tokio::spawn(Health::start(checks, data_dir, self.current.clone()).await?.keep_checking());
-        Ok(())
+        let (ready, is_ready) = oneshot::channel();
+        tokio::spawn(async move {
+            let first_runs = async { tokio::join!(describer.refresh(), health.run_script()) };
+            let mut first_runs = Box::pin(first_runs);
+            let is_late = tokio::time::timeout(TIME_FOR_FIRST_RUNS, &mut first_runs).await.is_err();
+            health.publish(
+                Check::FirstRuns,
+                is_late.then(|| "its scripts have not yet answered".to_owned()),
+            );
+            let _ = ready.send(());
+            if is_late {
+                first_runs.await;
+            } else {
+                drop(first_runs);
+            }
+            health.publish(Check::FirstRuns, None);
+            tokio::join!(describer.keep_current(), health.keep_checking());
+        });
+        is_ready.await?;
+        Ok(description)
     }
 
     /// Runs the script on its timer, and reads the file again on SIGHUP.
-    pub async fn keep_current(mut self) {
+    async fn keep_current(mut self) {
         loop {
             let interval = self.settled.label_interval.duration();
             tokio::select! {
@@ -112,7 +128,7 @@ impl Describer {
         let own = &self.settled.node.labels;
         let read = async {
             let Some(script) = &self.settled.label_script else { return Ok(Labels::default()) };
-            let labels = Labels::from_lines(&script.run().await?)?;
+            let labels = Labels::from_lines(str::from_utf8(&script.run().await?)?)?;
             own.overlaid(&labels).check_size()?;
             anyhow::Ok(labels)
         };

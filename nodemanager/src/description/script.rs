@@ -41,7 +41,7 @@ impl Script {
     }
 
     /// Its output, if it succeeds.
-    pub async fn run(&self) -> Result<String> {
+    pub async fn run(&self) -> Result<Vec<u8>> {
         let mut command = Command::new(&self.0);
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
         let mut running =
@@ -52,7 +52,7 @@ impl Script {
             let status = running.0.wait().await?;
             let said = String::from_utf8_lossy(if stderr.is_empty() { &stdout } else { &stderr });
             ensure!(status.success(), "it ended with {status}, and said {}", quoted(said.trim()));
-            String::from_utf8(stdout).context("its output is not UTF-8")
+            Ok(stdout)
         };
         let outcome = tokio::time::timeout(TIMEOUT.duration(), run).await;
         outcome.ok().with_context(|| format!("it ran for over {TIMEOUT}, and was killed"))?

@@ -84,8 +84,9 @@ impl Cache {
         let (mut files, mut kept_bytes) = (Vec::from_iter(described), 0);
         files.sort_unstable();
         for (_, bytes, path) in files.into_iter().rev() {
-            kept_bytes += bytes;
-            if kept_bytes > self.room_bytes {
+            if kept_bytes + bytes <= self.room_bytes {
+                kept_bytes += bytes;
+            } else {
                 let _ = std::fs::remove_file(path);
             }
         }

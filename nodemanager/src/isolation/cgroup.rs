@@ -83,6 +83,8 @@ impl Cgroup {
             (Controller::Memory, _, None) => Ok(()),
             (Controller::Memory, Version::V1, Some(bytes)) => {
                 set("memory.limit_in_bytes", &bytes)?;
+                // Without accounting of swap, this is all that keeps it from there.
+                set_if_there("memory.swappiness", &0)?;
                 set_if_there("memory.memsw.limit_in_bytes", &bytes)
             }
             (Controller::Memory, Version::V2, Some(bytes)) => {
@@ -151,6 +153,16 @@ impl Cgroup {
         self.read_memory(file)
             .and_then(|text| figure(&text, "oom_kill"))
             .is_some_and(|kills| kills > 0)
+    }
+
+    pub fn has_reached(&self, limit_bytes: u64) -> bool {
+        match self.version {
+            // Charges come in batches, and a huge page is one.
+            Version::V1 => self.peak_bytes().is_some_and(|peak| peak + (4 << 20) >= limit_bytes),
+            Version::V2 => {
+                self.read_memory("memory.events").and_then(|text| figure(&text, "oom")) > Some(0)
+            }
+        }
     }
 
     pub fn has_run_out_of_processes(&self) -> bool {

@@ -152,6 +152,7 @@ impl Launcher {
             markers: self.ground.layout.markers(id),
             boot_id: self.ground.boot_id.clone(),
             archive: self.ground.archive.clone(),
+            log_dir: self.ground.layout.log_dir(id),
             pinning: self.pinning.clone(),
             messages,
             observations,

@@ -1,13 +1,16 @@
 //! Follows one container, by its markers and its supervisor, until it is gone.
 
+use std::fs::File;
 use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use creel_common::ids::ContainerId;
 use creel_common::launch::Placement;
 use creel_common::lifecycle::CompletionReason;
 use creel_common::node::{ContainerReport, Exit};
+use creel_common::usage::{Level, Usage};
 use rustix::process::{Signal, pidfd_send_signal};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -39,6 +42,7 @@ pub struct Launch {
 pub struct Watch {
     pub id: ContainerId,
     pub markers: Markers,
+    pub log_dir: PathBuf,
     pub boot_id: Arc<str>,
     pub pinning: Arc<Pinning>,
     pub archive: Option<Arc<Archive>>,
@@ -49,7 +53,14 @@ pub struct Watch {
 impl Watch {
     /// `launch` is `None` for a container that was adopted.
     pub async fn run(mut self, launch: Option<Launch>) {
-        let exit = self.see_through(launch).await;
+        let mut exit = self.see_through(launch).await;
+        // A supervisor that was killed has left only its last figures.
+        exit.usage = exit.usage.or_else(|| {
+            self.markers.usage().map(|last| Box::new(Usage { current: Level::default(), ..last }))
+        });
+        // Its logs are kept from now, however long ago they were written.
+        let _ = File::open(&self.log_dir)
+            .and_then(|directory| directory.set_modified(SystemTime::now()));
         self.pinning.release(self.id).await;
         if let Some(archive) = &self.archive {
             archive.add(self.id).await;

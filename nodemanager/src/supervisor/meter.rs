@@ -1,6 +1,6 @@
 //! Measures what a container's processes use. Only memory that is touched counts, never what is merely mapped.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::time::{Duration, Instant};
 
@@ -15,6 +15,7 @@ use crate::isolation::Cgroup;
 /// Linux shows CPU time in hundredths of a second on every architecture.
 const MILLIS_PER_TICK: u64 = 10;
 const CPU_WINDOW: Duration = Duration::from_millis(900);
+const READINGS_BEFORE_A_KILL: usize = 3;
 /// How long a process is remembered as a stranger, which spares reading all of `/proc` each time.
 const STRANGERS_KEPT: Duration = Duration::from_secs(30);
 
@@ -44,9 +45,18 @@ impl<'a> Meter<'a> {
     }
 
     pub fn measure(&mut self) {
-        let (pids, ticks) = self.family();
-        let bytes =
-            self.cgroup.and_then(Cgroup::memory_bytes).unwrap_or_else(|| self.memory_of(&pids));
+        let (mut bytes, mut ticks) = (u64::MAX, 0);
+        // Processes are read one by one while they fork and end, so one reading over the limit proves nothing.
+        for _ in 0..READINGS_BEFORE_A_KILL {
+            let pids;
+            (pids, ticks) = self.family();
+            bytes = bytes.min(
+                self.cgroup.and_then(Cgroup::memory_bytes).unwrap_or_else(|| self.memory_of(&pids)),
+            );
+            if self.limit_mib.is_none_or(|limit| bytes <= limit << 20) {
+                break;
+            }
+        }
         let usage = &mut self.usage;
         usage.cpu_millis = usage.cpu_millis.max(ticks * MILLIS_PER_TICK + reaped().0);
         usage.current.memory = bytes.div_ceil(1 << 20);
@@ -64,14 +74,24 @@ impl<'a> Meter<'a> {
             || self.cgroup.is_some_and(Cgroup::has_run_out_of_memory)
     }
 
+    /// False where the kernel killed it for want of memory on the whole node.
+    pub fn has_reached_its_limit(&self) -> bool {
+        self.limit_mib.is_some_and(|limit| {
+            self.usage.peak.memory > limit
+                || self.cgroup.is_some_and(|it| it.has_reached(limit << 20))
+        })
+    }
+
     /// Once every process has been reaped.
     pub fn total(&self, ran_out_of_memory: bool) -> Usage {
         let (cpu_millis, largest_process) = reaped();
         let cpu_millis = cpu_millis.max(self.usage.cpu_millis);
-        // Either may count files as well, so the lesser is nearer to a peak that fell between two measurements.
+        // For a peak that fell between two measurements. Both figures may count files as well.
         let unseen = match self.cgroup.and_then(Cgroup::peak_bytes) {
             Some(charged) if ran_out_of_memory => charged,
-            charged => largest_process.min(charged.unwrap_or(u64::MAX)),
+            Some(charged) => largest_process.min(charged),
+            None if self.usage.peak.memory == 0 => largest_process,
+            None => 0,
         };
         let peak = Level {
             cpu: self.usage.peak.cpu.max(rate(cpu_millis, self.started)),
@@ -80,7 +100,7 @@ impl<'a> Meter<'a> {
         Usage { current: Level::default(), peak, cpu_millis }
     }
 
-    /// The PIDs below this process, and their CPU ticks.
+    /// A PID for each address space below this process, and the CPU ticks of all.
     fn family(&mut self) -> (Vec<i32>, u64) {
         if self.strangers_since.elapsed() > STRANGERS_KEPT {
             (self.strangers, self.strangers_since) = (BTreeSet::new(), Instant::now());
@@ -92,8 +112,13 @@ impl<'a> Meter<'a> {
         let family = tree.descendants_of(std::process::id().cast_signed());
         family.iter().for_each(|stat| _ = candidates.remove(&stat.identity.pid));
         self.strangers = if self.cgroup.is_some() { BTreeSet::new() } else { candidates };
+        // Between `vfork` and `exec`, a child is in its parent's. One from `fork` has fewer pages from the start.
+        let footprints =
+            BTreeMap::from_iter(family.iter().map(|stat| (stat.identity.pid, stat.footprint)));
+        let owners =
+            family.iter().filter(|stat| footprints.get(&stat.parent) != Some(&stat.footprint));
         (
-            family.iter().map(|stat| stat.identity.pid).collect(),
+            owners.map(|stat| stat.identity.pid).collect(),
             family.iter().map(|stat| stat.cpu_ticks).sum(),
         )
     }
@@ -133,5 +158,5 @@ fn reaped() -> (u64, u64) {
 
 /// In thousandths of a thread.
 fn rate(cpu_millis: u64, since: Instant) -> u64 {
-    cpu_millis * 1000 / (since.elapsed().as_millis() as u64).max(1)
+    cpu_millis * 1000 / since.elapsed().max(CPU_WINDOW).as_millis() as u64
 }

@@ -90,6 +90,7 @@ pub fn run_spawner() -> ExitCode {
 
 fn fork_supervisors() -> io::Result<()> {
     nix::sys::prctl::set_name(c"creel-spawner")?;
+    close_inherited_descriptors()?;
     // Blocked from before the fork, so that an order to stop waits until a supervisor can obey it.
     watched_signals().thread_block()?;
     // SAFETY: ignoring a signal installs no handler. It has the kernel reap the supervisors.
@@ -111,6 +112,18 @@ fn fork_supervisors() -> io::Result<()> {
                     .send()
             }
         }
+    }
+    Ok(())
+}
+
+/// Whatever started the node manager may have left a secret or a lock open, which is not for containers.
+fn close_inherited_descriptors() -> io::Result<()> {
+    let open = std::fs::read_dir("/proc/self/fd")?
+        .flatten()
+        .filter_map(|it| it.file_name().to_str()?.parse().ok());
+    for descriptor in Vec::<i32>::from_iter(open).into_iter().filter(|descriptor| *descriptor > 2) {
+        // SAFETY: nothing in this process owns a descriptor yet. That of the listing is closed already.
+        unsafe { nix::libc::close(descriptor) };
     }
     Ok(())
 }

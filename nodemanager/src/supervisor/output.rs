@@ -28,6 +28,8 @@ pub struct Output {
     /// All that has come from the pipe.
     bytes: u64,
     tail: VecDeque<u8>,
+    /// Since the last note in the log.
+    dropped: u64,
     is_truncated: bool,
 }
 
@@ -56,6 +58,7 @@ impl Output {
                 limit_bytes,
                 bytes: 0,
                 tail: VecDeque::new(),
+                dropped: 0,
                 is_truncated: false,
             },
             writer,
@@ -85,20 +88,43 @@ impl Output {
         let room = self.limit_bytes.saturating_sub(self.bytes).min(piece.len() as u64);
         let (within, beyond) = piece.split_at(room as usize);
         self.bytes += piece.len() as u64;
-        // A full disk costs the container its output, and not its life.
-        if self.log.write_all(within).is_err() {
-            self.mark_truncated();
-        }
-        if !beyond.is_empty() && self.tail.is_empty() {
+        self.write(within);
+        self.tail.extend(beyond);
+        let excess = self.tail.drain(..self.tail.len().saturating_sub(TAIL_BYTES)).len() as u64;
+        if excess > 0 && self.bytes - excess <= self.limit_bytes + TAIL_BYTES as u64 {
             let limit = Resource::Memory.show(self.limit_bytes >> 20);
             let _ = write!(
                 self.log,
-                "\n[creel: this log has reached the node's --max-log-size of {limit}; its end will follow]\n"
+                "\n[creel: this log has reached the node's --max-log-size of {limit}; its end will follow]"
             );
             self.mark_truncated();
         }
-        self.tail.extend(beyond);
-        self.tail.drain(..self.tail.len().saturating_sub(TAIL_BYTES));
+        self.dropped += excess;
+    }
+
+    /// A full disk costs the container its output, and not its life.
+    fn write(&mut self, mut bytes: &[u8]) {
+        if !bytes.is_empty()
+            && self.dropped > 0
+            && self
+                .log
+                .write_all(
+                    format!("\n[creel: {} bytes are dropped here]\n", self.dropped).as_bytes(),
+                )
+                .is_ok()
+        {
+            self.dropped = 0;
+        }
+        while !bytes.is_empty()
+            && self.dropped == 0
+            && let Ok(written @ 1..) = self.log.write(bytes)
+        {
+            bytes = &bytes[written..];
+        }
+        if !bytes.is_empty() {
+            self.dropped += bytes.len() as u64;
+            self.mark_truncated();
+        }
     }
 
     fn mark_truncated(&mut self) {
@@ -107,17 +133,15 @@ impl Output {
         let _ = File::create_new(&self.mark);
     }
 
-    /// Once the container's processes are gone.
-    pub fn finish(mut self) {
+    /// Once the container's processes are gone. False if any of it was dropped.
+    pub fn finish(mut self) -> bool {
         (0..MOST_PIECES_AT_THE_END).take_while(|_| self.pump()).for_each(drop);
-        if !self.tail.is_empty() {
-            let dropped = self.bytes - self.limit_bytes - self.tail.len() as u64;
-            let _ = writeln!(self.log, "[creel: {dropped} bytes are dropped here]");
-            let _ = self.log.write_all(self.tail.make_contiguous());
-        }
+        let tail = Vec::from(std::mem::take(&mut self.tail));
+        self.write(&tail);
         // There may have been no room for the mark either.
         if self.is_truncated {
             self.mark_truncated();
         }
+        !self.is_truncated
     }
 }

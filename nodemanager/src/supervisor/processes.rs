@@ -63,6 +63,8 @@ pub struct Stat {
     is_zombie: bool,
     /// Its own, and those of the children that it has waited for.
     pub cpu_ticks: u64,
+    /// The size of its address space, and the pages of that in memory.
+    pub footprint: [u64; 2],
 }
 
 impl Stat {
@@ -81,6 +83,7 @@ impl Stat {
             group: fields.get(2)?.parse().ok()?,
             session: fields.get(3)?.parse().ok()?,
             is_zombie: *fields.first()? == "Z",
+            footprint: [fields.get(20)?.parse().ok()?, fields.get(21)?.parse().ok()?],
             cpu_ticks: fields
                 .get(11..15)?
                 .iter()
@@ -215,8 +218,8 @@ mod tests {
 
     #[test]
     fn a_commands_name_cannot_pass_for_other_fields() {
-        let stat =
-            Stat::parse(7, "7 (a) R 1 1 1) S 2 3 4 0 -1 0 0 0 0 0 0 0 0 0 20 0 1 0 99 0").unwrap();
+        let stat = Stat::parse(7, "7 (a) R 1 1 1) S 2 3 4 0 -1 0 0 0 0 0 0 0 0 0 20 0 1 0 99 0 0")
+            .unwrap();
         assert_eq!(
             (stat.parent, stat.group, stat.session, stat.identity.start_time),
             (2, 3, 4, 99)

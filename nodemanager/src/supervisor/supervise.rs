@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use creel_common::lifecycle::CompletionReason;
@@ -64,9 +64,6 @@ pub fn supervise(job: &Job, boot_id: String) {
     if let Some(cgroup) = &job.cgroup {
         cgroup.remove();
     }
-    // Its logs are kept from now, however long ago they were written.
-    let _ =
-        File::open(&job.log_dir).and_then(|directory| directory.set_modified(SystemTime::now()));
     // The exit is known only here, so it waits out a full disk.
     while job.markers.record_exit(&exit).is_err_and(|error| error.kind() != ErrorKind::NotFound) {
         std::thread::sleep(Duration::from_secs(1));
@@ -104,16 +101,21 @@ impl Family {
             notes.push(format!("it ran past its timeout of {timeout}"));
         }
         if matches!(reason, CompletionReason::Killed | CompletionReason::TimedOut)
-            && !self.ends_on_term(job.stop_grace.duration())
+            && !self.ends_on_term(job.stop_grace.duration(), &mut meter)
         {
-            notes.push(format!("it was still running {} after SIGTERM", job.stop_grace));
+            notes.push(match meter.is_out_of_memory() {
+                true => "it ran out of memory after SIGTERM".to_owned(),
+                false => format!("it was still running {} after SIGTERM", job.stop_grace),
+            });
         }
         while self.reap() {
             self.signal(Signal::KILL);
             self.pause(Instant::now() + KILL_INTERVAL);
         }
 
-        self.outputs.into_iter().for_each(Output::finish);
+        for (output, stream) in self.outputs.into_iter().zip(["stdout", "stderr"]) {
+            notes.extend((!output.finish()).then(|| format!("some of its {stream} was dropped")));
+        }
 
         let has_failed = self.status.and_then(WaitStatus::exit_status) != Some(0);
         if reason == CompletionReason::Exited && meter.is_out_of_memory() {
@@ -123,10 +125,11 @@ impl Family {
         if reason == CompletionReason::OutOfMemory {
             let show = |mib| Resource::Memory.show(mib);
             let limit = job.limits.memory_mib.map_or("none".to_owned(), show);
-            notes.push(format!(
-                "it ran out of memory: it used {}, and its limit is {limit} (resources.memory)",
-                show(usage.peak.memory)
-            ));
+            let used = show(usage.peak.memory);
+            notes.push(match meter.has_reached_its_limit() {
+true => format!("it ran out of memory: it used {used}, and its limit is {limit} (resources.memory)"),
+false => format!("its node ran out of memory, and the kernel chose it: it used {used}, and its limit is {limit}"),
+});
         }
         if has_failed && job.cgroup.as_ref().is_some_and(Cgroup::has_run_out_of_processes) {
             notes
@@ -174,15 +177,24 @@ impl Family {
         CompletionReason::Exited
     }
 
-    /// Sends TERM, and says whether every process was gone within `grace`.
-    fn ends_on_term(&mut self, grace: Duration) -> bool {
-        let deadline = Instant::now() + grace;
+    /// Sends TERM, and says whether every process was gone within `grace` and within its memory.
+    fn ends_on_term(&mut self, grace: Duration, meter: &mut Meter<'_>) -> bool {
+        let ([interval, _], start) = (MEASURING_INTERVALS, Instant::now());
+        let (deadline, mut next_measuring) = (start + grace, start + interval);
         self.signal(Signal::TERM);
         while self.reap() {
-            if deadline <= Instant::now() {
+            let now = Instant::now();
+            if next_measuring <= now {
+                meter.measure();
+                next_measuring = now + interval;
+                if meter.is_out_of_memory() {
+                    return false;
+                }
+            }
+            if deadline <= now {
                 return false;
             }
-            self.pause(deadline);
+            self.pause(deadline.min(next_measuring));
         }
         true
     }

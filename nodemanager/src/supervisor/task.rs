@@ -11,10 +11,10 @@ use anyhow::{Context, Result};
 use creel_common::text::quoted;
 use creel_common::wire::LogStream;
 use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
-use nix::unistd::{Gid, Pid, Uid, setgid, setgroups, setuid};
+use nix::unistd::{Gid, Pid, Uid, setfsgid, setfsuid, setgid, setgroups, setuid};
 
-use super::Job;
 use super::output::Output;
+use super::{Ids, Job};
 
 /// Returns the process, which leads a group of its own, and its stdout and stderr.
 pub fn start(job: &Job) -> Result<(Pid, [Output; 2])> {
@@ -44,7 +44,8 @@ pub fn start(job: &Job) -> Result<(Pid, [Output; 2])> {
     let chdir = job.chdir.clone();
     if let Some(path) = &chdir {
         // A failure after the fork could not be told from a missing program.
-        fs::read_dir(path).with_context(|| format!("cannot enter {} (chdir)", path.display()))?;
+        enter_as(job.run_as.as_ref(), &groups, path)
+            .with_context(|| format!("cannot enter {} (chdir)", path.display()))?;
     }
     let become_the_task = move || {
         entrances.iter().try_for_each(|mut entrance| entrance.write_all(b"0"))?;
@@ -62,6 +63,18 @@ pub fn start(job: &Job) -> Result<(Pid, [Output; 2])> {
     unsafe { command.pre_exec(become_the_task) };
     let process = command.spawn().with_context(|| format!("cannot run {}", quoted(program)))?;
     Ok((Pid::from_raw(process.id().cast_signed()), [stdout.0, stderr.0]))
+}
+
+/// Tries it with the container's rights, and then takes the supervisor's user and group back.
+fn enter_as(account: Option<&Ids>, groups: &[Gid], path: &Path) -> io::Result<()> {
+    let enter = || fs::metadata(path.join(".")).map(drop);
+    let Some(ids) = account else { return enter() };
+    setgroups(groups)?;
+    let own = (setfsuid(Uid::from_raw(ids.uid)), setfsgid(Gid::from_raw(ids.gid)));
+    let entered = enter();
+    setfsuid(own.0);
+    setfsgid(own.1);
+    entered
 }
 
 /// Undoes what the task would inherit from the supervisor, or from a shell that used `nohup` or `&`.
