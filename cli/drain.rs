@@ -8,7 +8,7 @@ use creel_common::lifecycle::NodeState;
 use creel_common::names::HostName;
 use creel_common::wire::{Deadline, DrainCall, Node};
 
-use crate::output::{self, counted, or_empty};
+use crate::output::{self, counted};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -44,10 +44,13 @@ pub async fn run(Args { name, deadline, wait }: Args, client: &Client, json: boo
         ensure!(node.drain.is_some(), "the drain of node {name} has been undone");
     }
     show(&node, json)?;
-    ensure!(
-        !wait || told.is_none() || node.state != NodeState::Lost,
-        "it was lost before it was empty, so its containers may still be running"
-    );
+    if wait && node.state == NodeState::Lost {
+        ensure!(
+            told.is_none(),
+            "it was lost before it was empty, so its containers may still be running"
+        );
+        output::note("creel: warning: if it is only cut off, it may still be running containers");
+    }
     Ok(())
 }
 
@@ -56,10 +59,14 @@ pub fn show(node: &Node, json: bool) -> Result<()> {
 }
 
 fn describe(node: &Node) -> String {
-    let is_draining = node.state == NodeState::Draining;
-    let left =
-        is_draining.then(|| format!(", with {} left", counted(node.live_containers, "container")));
-    let deadline = node.drain.and_then(|drain| drain.deadline).filter(|_| is_draining);
-    let until = deadline.map(|time| format!(" until {}", output::time(time)));
-    format!("node {} is {}{}{}", node.name, node.state, or_empty(left), or_empty(until))
+    let state = format!("node {} is {}", node.name, node.state);
+    if node.state != NodeState::Draining {
+        return state;
+    }
+    let until = match node.drain.and_then(|drain| drain.deadline) {
+        Some(time) => format!("until {}", output::time(time)),
+        None => "and no --deadline".to_owned(),
+    };
+    let apps = Vec::from_iter(node.drain_waits_for.iter().map(ToString::to_string)).join(", ");
+    format!("{state}, with {} left {until}: {apps}", counted(node.live_containers, "container"))
 }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 use creel_client::job::{self, Group, Next, Report, Summary};
 use creel_client::{Client, Master};
 use creel_common::constraint::{Constraint, Preference};
@@ -10,6 +10,7 @@ use creel_common::ids::AppId;
 use creel_common::launch::FileSpec;
 use creel_common::lifecycle::CompletionReason;
 use creel_common::names::{HostName, Rack, UserName};
+use creel_common::problem::Code;
 use creel_common::resource_request::Alignment;
 use creel_common::resources::{Resource, Resources};
 use creel_common::server::termination;
@@ -228,12 +229,14 @@ pub async fn run(args: Args) -> Result<()> {
             why::show_dry_run(&result, args.count)
         };
     }
-    let app = client.submit_once(&args.submission()).await?.id;
+    let submitted = client.submit_once(&args.submission()).await?;
+    // With its own token, the master cannot be crowded out by the logs that are followed.
+    let (app, as_master) = (submitted.id, client.with_token(submitted.token));
     let (terminated, mut hung_up) = (termination()?, signal(SignalKind::hangup())?);
     let (console, mut closed) = Console::open(args.connection.json)?;
 
     let result = tokio::select! {
-        result = run_job(&client, app, group, &console) => result,
+        result = run_job(&client, as_master, app, group, &console) => result,
         unwritable = &mut closed => {
             output::note(format_args!("creel: the output is closed, so the rest of {app} is killed"));
             Err(unwritable?.err().map_or_else(|| anyhow!("the output is closed"), Into::into))
@@ -246,17 +249,15 @@ pub async fn run(args: Args) -> Result<()> {
         Ok(ended) => ended,
         Err(error) => {
             let killed = tokio::time::timeout(TIME_TO_KILL.duration(), client.kill(app)).await;
-            killed
-                .unwrap_or_else(|_| {
-                    Err(creel_client::Error::NoReply {
-                        url: client.origin(),
-                        cause: "it timed out".to_owned(),
-                    })
-                })
-                .with_context(|| {
-                    format!("{error}; but it could not be reached, and will expire by itself")
-                })?;
-            return Err(error);
+            let cause = match killed {
+                Ok(Ok(_)) if error.is::<creel_client::Error>() => {
+                    return Err(error.context(format!("{app} cannot go on, and is ended")));
+                }
+                Ok(Err(failure)) if failure.code() != Some(Code::NotFound) => failure.to_string(),
+                Ok(_) => return Err(error),
+                Err(_) => "it timed out".to_owned(),
+            };
+            bail!("{error}; but it could not be reached, and will expire by itself: {cause}");
         }
     };
     // Signals are still caught, so the wait for a stalled reader must heed them too.
@@ -279,11 +280,12 @@ pub async fn run(args: Args) -> Result<()> {
 /// How the job went, and whether all its output could be read.
 async fn run_job(
     client: &Client,
+    as_master: Client,
     app: AppId,
     group: Group,
     console: &Console,
 ) -> Result<(Summary, Result<()>)> {
-    let (mut master, registered) = Master::register(client.clone(), app).await?;
+    let (mut master, registered) = Master::register(as_master, app).await?;
     let told = console.clone();
     master.on_outage(move |error| told.note(format_args!("{error}; trying again")));
     let mut streams = Streams::new(client.clone(), console.clone(), None);

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use creel_client::all_pages;
 use creel_common::ids::AppId;
+use creel_common::lifecycle::AppState;
 use creel_common::node::Exit;
 use creel_common::resources::Resource;
 use creel_common::sharing::Weight;
@@ -152,7 +153,10 @@ fn show_app(app: &App) -> Result<()> {
         row!["Final status", or_empty(app.final_status)],
         row![
             "Progress",
-            or_empty((app.progress > 0.0).then(|| format!("{:.0}%", app.progress * 100.0)))
+            or_empty(
+                (app.progress > 0.0 && app.state != AppState::Finished)
+                    .then(|| format!("{:.0}%", app.progress * 100.0))
+            )
         ],
         row!["Tracking URL", or_empty(app.tracking_url.as_ref())],
         row!["Tags", app.tags.join(", ")],

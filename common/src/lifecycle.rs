@@ -75,8 +75,10 @@ named_enum! {
         "node_lost" => NodeLost,
         "launch_failed" => LaunchFailed,
         "killed" => Killed,
-        _ => Unknown,
-    }
+/// The resource manager was restored from a backup, and it has ended since. It may well have succeeded.
+"forgotten" => Forgotten,
+_ => Unknown,
+}
 }
 
 named_enum! {

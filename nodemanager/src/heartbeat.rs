@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
@@ -33,6 +33,7 @@ pub struct Link {
     /// These hold the token for joining.
     clients: Vec<Client>,
     failures: AtomicUsize,
+    was_removed: AtomicBool,
     name: HostName,
     description: Description,
     identity: Identity,
@@ -58,6 +59,7 @@ impl Link {
             clients,
             name,
             failures: AtomicUsize::new(0),
+            was_removed: AtomicBool::new(false),
             description,
             identity,
             agent,
@@ -116,7 +118,10 @@ impl Link {
                 .err()
                 .filter(|error| !error.is_transient() && error.code() != Some(Code::StaleCall))
             {
-                if error.code() == Some(Code::NodeRemoved) {
+                // Nobody wants its containers, and no node manager will come to stop them.
+                if self.was_removed.load(Relaxed)
+                    || error.code() == Some(Code::NameTaken) && self.has_joined()
+                {
                     self.agent.stop_everything().await;
                 }
                 return anyhow!("{} refused this node: {error}", self.client().origin());
@@ -162,13 +167,13 @@ impl Link {
             }
             None => None,
         };
+        let is_removed =
+            matches!(&rejoined, Some(Err(error)) if error.code() == Some(Code::NodeRemoved));
+        self.was_removed.store(is_removed, Relaxed);
+        // Only starting it again undoes a removal.
         let is_disowned = |result: &Result<_, Error>| {
-            // Only starting it again undoes a removal.
-            let is_removed = self.has_joined()
-                && result
-                    .as_ref()
-                    .is_err_and(|error: &Error| error.code() == Some(Code::NodeRemoved));
-            !is_removed && matches!(result, Err(Error::Refused { status: 401 | 403, .. }))
+            !(is_removed && self.has_joined())
+                && matches!(result, Err(Error::Refused { status: 401 | 403, .. }))
         };
         let session = match rejoined.filter(|result| !is_disowned(result)) {
             Some(result) => result?,

@@ -70,6 +70,7 @@ fn a_restore_takes_a_new_epoch_keeps_what_still_runs_and_launches_nothing_again(
     restore(&mut cluster);
     assert!(epoch(&cluster) > last_epoch && cluster.master().id != forgotten);
     until("the node has reported", || busy.get("")["live_containers"] == 0);
+    assert_eq!(each(items(&busy.get("/containers")["items"]), "reason"), ["forgotten"; 2]);
     assert!(
         text(&busy.get("")["diagnostics"]).ends_with("paused until they are asked again: task")
     );
@@ -94,6 +95,28 @@ fn a_restore_takes_a_new_epoch_keeps_what_still_runs_and_launches_nothing_again(
     until("the service ends by itself", || cluster.admin.get(&service)["reason"] == "exited");
     assert_eq!(cluster.read("ran").lines().count(), 6);
     cluster.assert_consistent();
+}
+
+#[test]
+fn a_database_that_a_restore_moved_aside_can_be_put_back_whole() {
+    let mut cluster = Cluster::start("");
+    stdout(cluster.creel(&["admin", "backup", "saved.db"]));
+    let later = cluster.master().id;
+    cluster.kill_rm();
+    let restore = |file: &str| {
+        crate::harness::json(cluster.creel(&[
+            "admin",
+            "restore",
+            file,
+            "--data-dir",
+            "rm",
+            "--force",
+            "--json",
+        ]))
+    };
+    restore(text(&restore("saved.db")["replaced"]));
+    cluster.restart_rm();
+    assert_eq!(each(items(&cluster.admin.get("/v1/apps")["items"]), "id"), [later]);
 }
 
 #[test]

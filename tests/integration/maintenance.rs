@@ -4,7 +4,8 @@ use nix::sys::signal::Signal;
 use serde_json::json;
 
 use crate::harness::{
-    Cluster, Running, assert_fails, each, is_alive, lines, stdout, text, until, until_some,
+    Cluster, Daemon, Running, assert_fails, creel, each, is_alive, lines, stdout, text, until,
+    until_some,
 };
 
 #[test]
@@ -122,6 +123,27 @@ fn a_removed_node_leaves_and_joins_again_only_when_it_is_started_again() {
     assert_eq!(cluster.admin.get("/v1/nodes")["items"], json!([]));
     cluster.add_node("a", &[]);
     cluster.until_state("a", "running");
+}
+
+#[test]
+fn a_node_that_returns_after_it_was_replaced_stops_its_containers_as_it_leaves() {
+    let mut cluster = Cluster::start("[timeouts]\nnode = \"2s\"");
+    let mut command = creel(&cluster.path(""));
+    command.args(
+        cluster.node_command("a", "old").get_args().filter(|it| *it != "--stop-containers-on-exit"),
+    );
+    let mut old = Daemon::try_start(&mut command, cluster.path("old.log")).unwrap();
+    let mut master = cluster.master();
+    master.ask(json!({"id": "x", "launch": {"command": ["sh", "-c", "echo $$; exec sleep 120"]}}));
+    let pid = until_some("it runs", || {
+        Some(master.api.logs(&master.allocated[0], "")).filter(|log| log.ends_with('\n'))
+    });
+    old.signal(Signal::SIGSTOP);
+    cluster.until_state("a", "lost");
+    lines(cluster.creel(&["admin", "remove-node", "a"]));
+    cluster.add_node("a", &[]);
+    old.signal(Signal::SIGCONT);
+    until("both are gone", || !is_alive(&pid) && !is_alive(&old.pid().to_string()));
 }
 
 #[test]

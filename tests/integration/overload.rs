@@ -5,7 +5,7 @@ use std::net::TcpStream;
 
 use serde_json::json;
 
-use crate::harness::{Api, Cluster, Master, text, until, until_some};
+use crate::harness::{Api, Cluster, Master, Running, text, until, until_some};
 
 fn begin(api: &Api, text: &str) -> TcpStream {
     let mut connection = TcpStream::connect(api.url.trim_start_matches("http://")).unwrap();
@@ -44,7 +44,7 @@ fn connections_that_say_nothing_give_way_to_those_that_call() {
 #[test]
 fn one_token_gets_half_of_the_connections_and_a_full_server_says_so() {
     let cluster = Cluster::start_with("", &["--max-connections", "16"]);
-    let [first, second] = [(); 2].map(|()| cluster.master());
+    let [first, second, third, fourth] = [(); 4].map(|()| cluster.master());
     let refusal = |api: &Api| {
         Some(api.send("GET", "/v1/nodes", ""))
             .filter(|reply| reply.status != 200)
@@ -56,7 +56,14 @@ fn one_token_gets_half_of_the_connections_and_a_full_server_says_so() {
     let parked = park(&first, || says(&first.api, "8 calls in progress for one token"));
     until("another is served", || refusal(&second.api).is_none());
 
-    let _more = park(&second, || says(&cluster.admin, "16 connections"));
+    let _more = park(&second, || says(&second.api, "three quarters"));
+    until("the admin is served", || refusal(&cluster.admin).is_none());
+    let _all = [&third, &fourth].map(|master| {
+        park(master, || {
+            says(&master.api, "three quarters") || says(&master.api, "16 connections (")
+        })
+    });
+    until("it is full", || says(&cluster.admin, "16 connections ("));
     drop(parked);
     until("there is room again", || refusal(&cluster.admin).is_none());
 }
@@ -83,4 +90,22 @@ fn deep_nesting_and_huge_headers_are_refused() {
     let mut status = [0; 12];
     until_some("it answers", || connection.read_exact(&mut status).ok());
     assert_eq!(&status, b"HTTP/1.1 431");
+}
+
+#[test]
+fn a_job_with_more_logs_than_its_token_may_follow_still_runs() {
+    let mut cluster = Cluster::start_with("", &["--max-connections", "32"]);
+    cluster.add_node("a", &["--resources", "cpu:20;memory:64GiB"]);
+    let task = format!(
+        "echo >> '{}'; {}; echo done",
+        cluster.path("ran").display(),
+        cluster.wait_at("go")
+    );
+    let mut run =
+        Running::start(&mut cluster.command(&["run", "-n", "20", "--", "sh", "-c", &task]));
+    until("all run", || cluster.read("ran").len() == 20);
+    until("its user is still served", || cluster.admin.send("GET", "/v1/apps", "").status == 200);
+    cluster.open("go");
+    let (code, printed, _) = run.end();
+    assert_eq!((code, printed.len()), (Some(0), 20));
 }

@@ -128,6 +128,16 @@ impl Gang {
     fn verdict(&self, all: &[Tasks]) -> Verdict {
         match self.culprit.map(|at| &all[self.ends[at].0].group) {
             _ if !self.is_broken => Verdict::Succeeded,
+            // It may have done its work, which must not be done again.
+            Some(group)
+                if !group.is_service()
+                    && self
+                        .ends
+                        .iter()
+                        .any(|(_, end)| end.exit.reason == CompletionReason::Forgotten) =>
+            {
+                Verdict::Failed
+            }
             Some(group)
                 if !self.was_interrupted
                     && (group.is_service() || self.failures < group.retries) =>

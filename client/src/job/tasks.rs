@@ -107,7 +107,9 @@ impl Tasks {
             self.records.remove(&end.task);
             self.succeeded += 1;
             return Next::Succeeded;
-        } else if record.failures < self.group.retries {
+        } else if record.failures < self.group.retries
+            && end.exit.reason != CompletionReason::Forgotten
+        {
             record.failures += 1;
             self.requeued.insert(end.task);
         } else {

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use axum::Router;
-use axum::body::{Body, HttpBody};
+use axum::body::{Body, Bytes, HttpBody};
 use axum::http::{Method, Request, Uri};
 use axum::response::{IntoResponse, Response};
 use http_body_util::BodyExt;
@@ -24,7 +24,7 @@ use tower_http::request_id::{MakeRequestUuid, PropagateRequestIdLayer, SetReques
 
 use super::bearer_token;
 use super::connections::{Busy, Connection, Connections};
-use super::turns::{Shares, take_turn};
+use super::turns::{Buffered, Shares, take_turn};
 use crate::problem::{Code, Problem};
 use crate::text::quoted;
 
@@ -32,6 +32,7 @@ use crate::text::quoted;
 const BACKLOG: u32 = 4096;
 const DEFAULT_MAX_CONNECTIONS: u64 = 65_536;
 const MAX_HEAD_BYTES: usize = 64 << 10;
+const LARGE_REPLY_BYTES: u64 = 256 << 10;
 const TIME_FOR_FIRST_CALL: Duration = Duration::from_secs(30);
 const TIME_FOR_NEXT_CALL: Duration = Duration::from_secs(600);
 const TIME_TO_BE_REFUSED: Duration = Duration::from_secs(1);
@@ -148,19 +149,19 @@ impl Server {
         busy: Busy,
     ) -> Result<Response, Infallible> {
         let token = bearer_token(request.headers()).ok();
-        let place = match token
-            .map(|token| self.shares.enter(token, self.connections.limit / 2))
-            .transpose()
-        {
-            Ok(place) => place,
-            Err(problem) => return Ok(problem.into_response()),
-        };
+        let place =
+            match token.map(|token| self.shares.enter(token, self.connections.limit)).transpose() {
+                Ok(place) => place,
+                Err(problem) => return Ok(problem.into_response()),
+            };
         let call = async {
             // One with a body takes its turn when that has arrived.
             if request.body().is_end_stream() {
                 take_turn(0).await;
             }
-            self.routes.clone().oneshot(request).await
+            Ok::<_, Infallible>(
+                counted_until_sent(self.routes.clone().oneshot(request).await?).await,
+            )
         };
         let response = match &place {
             Some(place) => place.run(call).await?,
@@ -173,6 +174,25 @@ impl Server {
         let held = (busy, place);
         Ok(response.map(|body| Body::new(body.map_frame(move |frame| (frame, &held).0))))
     }
+}
+
+/// A large reply counts against its token for as long as the caller has not read it.
+async fn counted_until_sent(response: Response) -> Response {
+    struct Unsent(Bytes, #[expect(dead_code, reason = "it counts until it is dropped")] Buffered);
+    impl AsRef<[u8]> for Unsent {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+    if response.body().size_hint().exact().is_none_or(|bytes| bytes < LARGE_REPLY_BYTES) {
+        return response;
+    }
+    let (parts, body) = response.into_parts();
+    let (bytes, mut buffered) =
+        (body.collect().await.unwrap_or_default().to_bytes(), Buffered::new());
+    // The work is done, so it is the token's next call that is refused.
+    let _ = buffered.add(bytes.len());
+    Response::from_parts(parts, Bytes::from_owner(Unsent(bytes, buffered)).into())
 }
 
 async fn refuse(socket: TcpStream, limit: usize) {

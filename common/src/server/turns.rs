@@ -18,9 +18,12 @@ use crate::problem::{Code, Problem};
 const TURNS: usize = 32;
 const BYTES_PER_TURN: usize = 8 << 10;
 const MOST_BYTES_WAITING: usize = 256 << 20;
+/// As many as a node makes. The last connections are then left for tokens that have few.
+const CALLS_WHEN_CROWDED: usize = 3;
 
 /// One token's.
 struct Share {
+    most_calls: usize,
     calls: Arc<Semaphore>,
     turns: Arc<Semaphore>,
     bytes_waiting: AtomicUsize,
@@ -30,6 +33,8 @@ struct Share {
 pub(super) struct Place {
     share: Arc<Share>,
     _call: OwnedSemaphorePermit,
+    /// Its clones count the calls of all tokens.
+    _counted: Arc<()>,
 }
 
 struct Call {
@@ -44,12 +49,14 @@ tokio::task_local! {
 #[derive(Default)]
 pub(super) struct Shares {
     hasher: RandomState,
+    calls: Arc<()>,
     /// By the hash of the token, which has yet to be checked.
     known: Mutex<HashMap<u64, Weak<Share>>>,
 }
 
 impl Shares {
-    pub fn enter(&self, token: &str, most_calls: usize) -> Result<Place, Problem> {
+    pub fn enter(&self, token: &str, max_connections: usize) -> Result<Place, Problem> {
+        let most_calls = max_connections / 2;
         let (key, mut known) = (self.hasher.hash_one(token), self.known.lock());
         let share = known.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
             if known.len() == known.capacity() {
@@ -59,15 +66,22 @@ impl Shares {
             }
             let [calls, turns] =
                 [most_calls, TURNS].map(|permits| Arc::new(Semaphore::new(permits)));
-            let share = Arc::new(Share { calls, turns, bytes_waiting: 0.into() });
+            let share = Arc::new(Share { most_calls, calls, turns, bytes_waiting: 0.into() });
             known.insert(key, Arc::downgrade(&share));
             share
         });
+        let is_crowded = Arc::strong_count(&self.calls) > max_connections / 4 * 3;
+        if is_crowded && most_calls - share.calls.available_permits() >= CALLS_WHEN_CROWDED {
+            let detail = format!(
+                "three quarters of the {max_connections} connections are in use, so the limit is {CALLS_WHEN_CROWDED} calls in progress for one token; try again shortly"
+            );
+            return Err(Problem::new(Code::Unavailable, detail));
+        }
         let call = share.calls.clone().try_acquire_owned().map_err(|_| {
             let detail = format!("the limit is {most_calls} calls in progress for one token, half of --max-connections; try again shortly");
             Problem::new(Code::Unavailable, detail)
         })?;
-        Ok(Place { share, _call: call })
+        Ok(Place { share, _call: call, _counted: self.calls.clone() })
     }
 }
 
@@ -77,7 +91,24 @@ impl Place {
     }
 }
 
-pub(super) async fn take_turn(body_bytes: usize) {
+/// For a call whose reply may be large, however small the call is. It goes alone among its token's.
+pub async fn take_all_turns() -> Result<(), Problem> {
+    take_turn(TURNS * BYTES_PER_TURN).await;
+    Buffered::new().add(0)
+}
+
+/// For a call that may go on for hours. Such calls leave a quarter of their token's places for others.
+pub fn check_room_to_stream() -> Result<(), Problem> {
+    match CALL.try_with(|call| (call.share.calls.available_permits(), call.share.most_calls / 4)) {
+        Ok((free, kept)) if free < kept => Err(Problem::new(
+            Code::Unavailable,
+            "this token is following as many logs as it may; try again when some have ended",
+        )),
+        _ => Ok(()),
+    }
+}
+
+pub async fn take_turn(body_bytes: usize) {
     let Ok(turns) = CALL.try_with(|call| call.share.turns.clone()) else { return };
     end_turn();
     let turn = turns.acquire_many_owned((1 + body_bytes / BYTES_PER_TURN).min(TURNS) as u32).await;
@@ -89,7 +120,7 @@ pub fn end_turn() {
     let _ = CALL.try_with(|call| call.turn.take());
 }
 
-/// The bytes of one body that are in memory, counted against its token.
+/// The bytes of one body, of a call or a reply, that are in memory, counted against its token.
 pub(super) struct Buffered {
     share: Option<Arc<Share>>,
     bytes: usize,
@@ -106,7 +137,7 @@ impl Buffered {
             self.share.as_ref().map_or(0, |share| share.bytes_waiting.fetch_add(bytes, Relaxed));
         if waiting + bytes > MOST_BYTES_WAITING {
             let detail = format!(
-                "the limit is {} MiB of bodies waiting for one token; send fewer at once",
+                "the limit is {} MiB of calls and unread replies for one token; make fewer at once",
                 MOST_BYTES_WAITING >> 20
             );
             return Err(Problem::new(Code::Unavailable, detail));

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Deserializer, Serialize, de};
 use utoipa::ToSchema;
 
+use crate::ids::AppId;
 use crate::labels::{LabelChanges, Labels};
 use crate::lifecycle::NodeState;
 use crate::names::{Address, HostName, Rack};
@@ -32,7 +33,7 @@ pub struct Cluster {
     /// Applications that are accepted or running.
     pub active_apps: u64,
     pub live_containers: u64,
-    /// What the running nodes offer.
+    /// What the running nodes offer, and what unhealthy or draining ones still hold.
     pub capacity: Resources,
     pub allocated: Resources,
     pub pending: Resources,
@@ -53,6 +54,9 @@ pub struct Node {
     /// Present from a drain until it is undone, whatever the node's state.
     #[serde(default)]
     pub drain: Option<Drain>,
+    /// During a drain, the applications that still have containers there.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub drain_waits_for: Vec<AppId>,
     #[serde(default)]
     pub isolation: Isolation,
     pub capacity: Resources,

@@ -101,8 +101,8 @@ impl Scheduler {
                 self.nodes.is_indexed_truly(node),
                 "the indexes are out of date for node {name}"
             );
-            if node.is_running() {
-                capacity.add(ledger.capacity());
+            if let Some(counted) = node.counted_capacity() {
+                capacity.add(counted);
                 in_use.add(&held.amounts);
             }
         }

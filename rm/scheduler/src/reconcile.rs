@@ -66,9 +66,10 @@ pub fn reconcile(
             (Coverage::Everything, Launching) => Step::SendLaunch,
             (Coverage::Everything, _) => lost("its node manager no longer knows it"),
             (Coverage::EverythingAfterReboot, _) => lost("its node rebooted"),
-            (Coverage::EverythingAfterRestore, _) => lost(
+            (Coverage::EverythingAfterRestore, _) => Step::Complete(Exit::new(
+                CompletionReason::Forgotten,
                 "the resource manager was restored from a backup, which does not say how it ended",
-            ),
+            )),
         };
         steps.push((id, step));
     }
@@ -109,7 +110,7 @@ mod tests {
             (Some(Launching), "nothing", EverythingAfterReboot, "node_lost"),
             (Some(Running), "nothing", Everything, "node_lost"),
             (Some(Running), "nothing", Coverage::Repeated, ""),
-            (Some(Launching), "nothing", Coverage::EverythingAfterRestore, "node_lost"),
+            (Some(Launching), "nothing", Coverage::EverythingAfterRestore, "forgotten"),
             (Some(Running), "exited", EverythingAfterReboot, "start exited"),
             (Some(Stopping), "running", Changes, "start"),
             (Some(Stopping), "running", Everything, "start SendStop"),

@@ -1,5 +1,6 @@
 //! Read-only copies of the scheduler's state, cheap enough to take between scheduling slices.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use creel_common::ids::{AppId, ContainerId, RequestId};
@@ -112,6 +113,7 @@ pub struct NodeView {
     pub operator_labels: LabelChanges,
     pub state: NodeState,
     pub drain: Option<Drain>,
+    pub drain_waits_for: Vec<AppId>,
     pub capacity: Resources,
     pub allocated: Resources,
     pub reserved: Resources,
@@ -121,11 +123,14 @@ pub struct NodeView {
 
 impl From<&Node> for NodeView {
     fn from(node: &Node) -> Self {
+        let draining = node.containers.iter().take_while(|_| node.record.drain.is_some());
+        let apps = BTreeSet::from_iter(draining.map(|container| container.app));
         Self {
             description: node.description().clone(),
             operator_labels: node.record.operator_labels.clone(),
             state: node.state(),
             drain: node.record.drain,
+            drain_waits_for: apps.into_iter().collect(),
             capacity: node.ledger.capacity().clone(),
             allocated: node.ledger.held().amounts.clone(),
             reserved: node.ledger.reserved().clone(),

@@ -4,7 +4,7 @@ use axum::Json;
 use axum::http::StatusCode;
 use creel_common::ids::{AppId, RequestId};
 use creel_common::problem::Problem;
-use creel_common::server::{Body, Query};
+use creel_common::server::{Body, Query, take_all_turns};
 use creel_common::wire::{
     AllocateCall, AllocateReply, App, AppChange, AppsQuery, DryRun, DryRunResult, Explanation,
     FinishCall, Page, PageQuery, RegisterCall, Registered, RequestStatus, RequestsQuery,
@@ -54,6 +54,7 @@ async fn list_apps(
     As(reader): As<Reader>,
     Query(query): Query<AppsQuery>,
 ) -> Reply<Page<App>> {
+    take_all_turns().await?;
     service.apps(reader, query).await.map(Json)
 }
 
@@ -94,6 +95,7 @@ async fn register(
     master: AppMaster,
     Body(call): Body<RegisterCall>,
 ) -> Reply<Registered> {
+    take_all_turns().await?;
     service.register(master, call).await.map(Json)
 }
 
@@ -128,6 +130,7 @@ async fn list_requests(
     reader: AppReader,
     Query(query): Query<RequestsQuery>,
 ) -> Reply<Page<RequestStatus>> {
+    take_all_turns().await?;
     service.requests(reader, query).await.map(Json)
 }
 
@@ -151,6 +154,7 @@ async fn explain(
     reader: AppReader,
     Query(query): Query<PageQuery>,
 ) -> Reply<Explanation> {
+    take_all_turns().await?;
     service.explain(reader, query).await.map(Json)
 }
 
@@ -164,5 +168,6 @@ async fn dry_run(
     As(reader): As<Reader>,
     Body(call): Body<DryRun>,
 ) -> Reply<DryRunResult> {
+    take_all_turns().await?;
     service.dry_run(reader, call).await.map(Json)
 }

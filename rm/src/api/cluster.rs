@@ -1,7 +1,7 @@
 //! The cluster as a whole: its totals, its queues and its health.
 
 use axum::Json;
-use creel_common::server::Query;
+use creel_common::server::{Query, take_all_turns};
 use creel_common::wire::{Cluster, Health, Page, PageQuery, Queue};
 use utoipa_axum::routes;
 
@@ -33,6 +33,7 @@ async fn list_queues(
     As(reader): As<Reader>,
     Query(query): Query<PageQuery>,
 ) -> Reply<Page<Queue>> {
+    take_all_turns().await?;
     service.queues(reader, query).await.map(Json)
 }
 

@@ -4,7 +4,7 @@ use axum::Json;
 use axum::response::Response;
 use creel_common::ids::{AppId, ContainerId};
 use creel_common::problem::Problem;
-use creel_common::server::{Body, Query, log_reply};
+use creel_common::server::{Body, Query, log_reply, take_all_turns};
 use creel_common::wire::{Container, ContainersQuery, LogsQuery, Page, SignalCall};
 use utoipa_axum::routes;
 
@@ -28,6 +28,7 @@ async fn list_containers(
     reader: AppReader,
     Query(query): Query<ContainersQuery>,
 ) -> Reply<Page<Container>> {
+    take_all_turns().await?;
     service.containers(reader, query).await.map(Json)
 }
 

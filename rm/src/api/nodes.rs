@@ -4,7 +4,7 @@ use axum::Json;
 use axum::http::StatusCode;
 use creel_common::names::HostName;
 use creel_common::problem::Problem;
-use creel_common::server::{Body, Query};
+use creel_common::server::{Body, Query, take_all_turns};
 use creel_common::wire::{
     DrainCall, Heartbeat, LabelsCall, Node, NodeRegistration, NodeSession, NodesQuery, Orders, Page,
 };
@@ -31,6 +31,7 @@ async fn list_nodes(
     As(reader): As<NodeReader>,
     Query(query): Query<NodesQuery>,
 ) -> Reply<Page<Node>> {
+    take_all_turns().await?;
     service.nodes(reader, query).await.map(Json)
 }
 

@@ -1,12 +1,12 @@
 //! Relays a container's output, a piece at a time, from the archive or from its node.
 
 use std::io::{self, ErrorKind};
-use std::time::Duration;
 
 use axum::body::Body;
+use creel_client::Backoff;
 use creel_common::ids::ContainerId;
 use creel_common::problem::{Code, Problem};
-use creel_common::server::{end_turn, log_file};
+use creel_common::server::{check_room_to_stream, end_turn, log_file, take_turn};
 use creel_common::wire::{LogState, LogsQuery};
 use futures_util::stream;
 use reqwest::{Method, StatusCode};
@@ -14,8 +14,6 @@ use reqwest::{Method, StatusCode};
 use super::Service;
 use super::access::AppManager;
 use super::node_calls::{send, unreachable};
-
-const START_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 impl Service {
     /// The output so far, which is empty for a container that never started.
@@ -25,13 +23,18 @@ impl Service {
         id: ContainerId,
         query: LogsQuery,
     ) -> Result<(LogState, Body), Problem> {
+        if query.follow {
+            check_room_to_stream()?;
+        }
+        let mut backoff = Backoff::default();
         let (history, node) = loop {
             let (history, node) = self.stored_container(id).await?;
             if !query.follow || history.container.start.is_some() || history.completion.is_some() {
                 break (history, node);
             }
             end_turn();
-            tokio::time::sleep(START_POLL_INTERVAL).await;
+            backoff.pause().await;
+            take_turn(0).await;
         };
         let has_ended = history.completion.is_some();
         let nothing =
@@ -52,6 +55,13 @@ impl Service {
         let besides = archive_error
             .map(|error| format!("; the archive cannot be read: {error}"))
             .unwrap_or_default();
+        if node.removed {
+            let detail = format!(
+                "the logs of {id} were on node {}, which has been removed{besides}",
+                node.description.name
+            );
+            return Err(Problem::new(Code::NodeUnreachable, detail));
+        }
         let unreachable =
             |cause| unreachable("the logs are", &node, format_args!("{cause}{besides}"));
         let response = send(self.node_request(Method::GET, &node, id, "logs").query(&query))

@@ -7,7 +7,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use creel_common::time::Timestamp;
 use sqlx::sqlite::SqliteConnectOptions;
 use sqlx::{ConnectOptions, Connection, SqliteConnection};
@@ -110,6 +110,13 @@ impl Store {
 pub async fn restore(backup: &Path, database: &Path, now: Timestamp) -> Result<Option<PathBuf>> {
     let (draft, mut file) = Draft::beside(database, "restoring")?;
     std::io::copy(&mut File::open(backup)?, &mut file)?;
+    // A plain copy of the database has its last commits in a log beside it.
+    let log = with_suffix(&draft.0, "-wal");
+    let _ = fs::remove_file(&log);
+    let (_log, own_log) = (Draft(log.clone()), with_suffix(backup, "-wal"));
+    if own_log.exists() {
+        fs::copy(own_log, log)?;
+    }
     let check = async {
         let mut copy = draft.connect().await?;
         let verdict: String =
@@ -118,7 +125,9 @@ pub async fn restore(backup: &Path, database: &Path, now: Timestamp) -> Result<O
         sqlx::query("SELECT signing_key FROM cluster").fetch_one(&mut copy).await?;
         Ok(copy)
     };
-    let mut copy = check.await.context("it is not a whole backup of a Creel database")?;
+    let mut copy = check.await.map_err(|error| {
+        anyhow!("it is not a whole backup of a Creel database: {}", error.root_cause())
+    })?;
     migrate(&mut copy).await?;
     // A plain copy of the database file has no such time.
     sqlx::query("UPDATE cluster SET backed_up_at = coalesce(backed_up_at, epoch_started_at)")
@@ -132,14 +141,19 @@ pub async fn restore(backup: &Path, database: &Path, now: Timestamp) -> Result<O
     let _unused = replaced.as_ref().map(|_| lock(database)).transpose()?;
     // A log that was left would be played into the new database.
     for suffix in ["", "-wal", "-shm"] {
-        let with_suffix = |path: &Path| PathBuf::from(format!("{}{suffix}", path.display()));
-        match (&replaced, with_suffix(database)) {
+        match (&replaced, with_suffix(database, suffix)) {
             (_, old) if !old.exists() => {}
-            (Some(replaced), old) => fs::rename(old, with_suffix(replaced))?,
+            (Some(replaced), old) => fs::rename(old, with_suffix(replaced, suffix))?,
             (None, old) => fs::remove_file(old)?,
         }
     }
     fs::rename(&draft.0, database)?;
     File::open(database.parent().unwrap_or(database))?.sync_all()?;
     Ok(replaced)
+}
+
+fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(suffix);
+    name.into()
 }

@@ -74,6 +74,15 @@ fn a_retry_keeps_its_task_and_raises_the_count_and_a_lost_node_costs_none() {
 }
 
 #[test]
+fn a_task_that_a_restore_forgot_is_not_run_again_whatever_its_retries() {
+    for gang in [json!(null), json!("all")] {
+        let mut run = Run::new(json!([{"name": "a", "retries": 9, "gang": gang}]));
+        assert_eq!(run.demand(), ["a 1"]);
+        assert_eq!(run.task("a", "n", CompletionReason::Forgotten, 0), (0, Next::Failed));
+    }
+}
+
+#[test]
 fn a_failure_skips_what_comes_after_lets_the_rest_end_and_stops_services() {
     let groups = json!([{"name": "c", "after": ["b"]}, {"name": "b", "after": ["a"]}, {"name": "a", "count": 2}, {"name": "s", "restart": "always"}]);
     let mut run = Run::new(groups);

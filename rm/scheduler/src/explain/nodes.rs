@@ -26,6 +26,8 @@ impl Placer<'_> {
         let absent_nodes =
             self.request.nodes.iter().filter_map(|name| name_warning(self.nodes, name));
         let obstacle = self.obstacle().map(|cause| cause.warning());
+        let said = obstacle.as_ref().map(|warning| warning.detail.clone()).unwrap_or_default();
+        let absent_nodes = absent_nodes.filter(|warning| !said.contains(&warning.detail));
         let warnings =
             obstacle.into_iter().chain(self.idle_field()).chain(absent_nodes).chain(absent_racks);
         warnings.map(|warning| warning.about(&self.request.id)).collect()

@@ -158,10 +158,10 @@ pub struct Nodes {
     nodes: Vec<Node>,
     pub directory: Directory,
     pools: Pools,
-    /// Of the running nodes.
+    /// Of the running nodes, with what the others still hold.
     capacity: Resources,
     running: usize,
-    /// For each partition that has running nodes.
+    /// For each partition that has any of that.
     totals: BTreeMap<Partition, Totals>,
     shared: BTreeSet<Partition>,
     /// Those that are alive, and take no work.
@@ -257,7 +257,7 @@ impl Nodes {
         self.out_of_service.remove(&key);
         if !node.is_running() {
             self.out_of_service.extend(node.is_alive().then_some(key));
-            return;
+            return self.count_in(key);
         }
         self.pools.build(&Selector::Partition(node.partition.clone()));
         self.pools.build(&Selector::Rack(node.rack().clone()));
@@ -284,12 +284,10 @@ impl Nodes {
         amounts: &Resources,
         assignment: Option<&Assignment>,
     ) {
-        let node = &mut self.nodes[key.0 as usize];
-        node.ledger.take(amounts, assignment);
-        node.containers.insert(container);
-        if let Some(totals) = self.totals.get_mut(&node.partition).filter(|_| node.is_running()) {
-            totals.held.add(amounts);
-        }
+        self.rebook(key, amounts, Resources::add, |node| {
+            node.ledger.take(amounts, assignment);
+            node.containers.insert(container);
+        });
         self.reindex_room(key);
     }
 
@@ -300,12 +298,10 @@ impl Nodes {
         amounts: &Resources,
         assignment: Option<&Assignment>,
     ) {
-        let node = &mut self.nodes[key.0 as usize];
-        node.ledger.give_back(amounts, assignment);
-        node.containers.remove(&container);
-        if let Some(totals) = self.totals.get_mut(&node.partition).filter(|_| node.is_running()) {
-            totals.held.subtract(amounts);
-        }
+        self.rebook(key, amounts, Resources::subtract, |node| {
+            node.ledger.give_back(amounts, assignment);
+            node.containers.remove(&container);
+        });
         self.reindex_room(key);
         self.mark_freed(key);
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use creel_common::resources::Resources;
 use creel_common::sharing::Partition;
 
-use super::{NodeKey, Nodes};
+use super::{Node, NodeKey, Nodes};
 
 #[derive(Debug, Default)]
 pub(super) struct Totals {
@@ -14,32 +14,62 @@ pub(super) struct Totals {
     pub held: Resources,
 }
 
+impl Node {
+    /// What it adds to the cluster's size. One that is out of service adds what it still holds, so
+    /// that its containers do not use up their queues' shares of the other nodes.
+    pub fn counted_capacity(&self) -> Option<&Resources> {
+        match self.is_running() {
+            true => Some(self.ledger.capacity()),
+            false => (!self.containers.is_empty()).then(|| &self.ledger.held().amounts),
+        }
+    }
+}
+
 impl Nodes {
     pub(super) fn count_in(&mut self, key: NodeKey) {
         let node = &self.nodes[key.0 as usize];
+        let Some(capacity) = node.counted_capacity() else { return };
         let totals = self.totals.entry(node.partition.clone()).or_default();
         totals.nodes += 1;
-        totals.capacity.add(node.ledger.capacity());
+        totals.capacity.add(capacity);
         totals.held.add(&node.ledger.held().amounts);
-        self.capacity.add(node.ledger.capacity());
-        self.running += 1;
+        self.capacity.add(capacity);
+        self.running += usize::from(node.is_running());
     }
 
-    /// Does nothing for a node that is not running.
     pub(super) fn count_out(&mut self, key: NodeKey) {
         let node = &self.nodes[key.0 as usize];
-        let Some(totals) = self.totals.get_mut(&node.partition).filter(|_| node.is_running())
+        let Some((totals, capacity)) =
+            self.totals.get_mut(&node.partition).zip(node.counted_capacity())
         else {
             return;
         };
         totals.nodes -= 1;
-        totals.capacity.subtract(node.ledger.capacity());
+        totals.capacity.subtract(capacity);
         totals.held.subtract(&node.ledger.held().amounts);
         if totals.nodes == 0 {
             self.totals.remove(&node.partition);
         }
-        self.capacity.subtract(node.ledger.capacity());
-        self.running -= 1;
+        self.capacity.subtract(capacity);
+        self.running -= usize::from(node.is_running());
+    }
+
+    /// Changes what a node holds, by `amounts` as `book` applies them.
+    pub(super) fn rebook(
+        &mut self,
+        key: NodeKey,
+        amounts: &Resources,
+        book: fn(&mut Resources, &Resources),
+        change: impl FnOnce(&mut Node),
+    ) {
+        let node = &mut self.nodes[key.0 as usize];
+        if let Some(totals) = self.totals.get_mut(&node.partition).filter(|_| node.is_running()) {
+            book(&mut totals.held, amounts);
+            return change(node);
+        }
+        self.count_out(key);
+        change(&mut self.nodes[key.0 as usize]);
+        self.count_in(key);
     }
 
     pub fn set_shared(&mut self, shared: BTreeSet<Partition>) {

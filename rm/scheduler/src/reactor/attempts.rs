@@ -9,6 +9,7 @@ use creel_common::problem::{Code, Problem};
 use creel_common::resource_request::{Ask, ResourceRequest};
 use creel_common::time::{Span, Timestamp};
 
+use super::restore::RESTORED;
 use crate::apps::{App, MASTER_REQUEST};
 use crate::requests::{Exclusion, Exclusions};
 use crate::{AppRecord, ContainerKey, Cursor, NodeKey, RequestKey, Scheduler};
@@ -114,11 +115,15 @@ impl Scheduler {
             .collect();
         let cause = format!("attempt {} failed: {cause}", app.record.attempt);
         if policy.max_attempts == 1 || failures.len() >= policy.max_attempts as usize {
+            let why_no_more = match &app.record.diagnostics {
+                note if note.starts_with(RESTORED) => note.clone(),
+                _ => format!("max_attempts is {}", policy.max_attempts),
+            };
             return self.end_app(
                 id,
                 AppState::Failed,
                 None,
-                format!("{cause}; max_attempts is {}", policy.max_attempts),
+                format!("{cause}; {why_no_more}"),
                 now,
             );
         }

@@ -211,6 +211,7 @@ impl Scheduler {
         let request = &self.requests[key.app][container.request].request;
         let size = &request.terms.resources;
         self.nodes.give_back(*node, key, size, assignment.as_deref());
+        self.capacity_changed |= !self.nodes[*node].is_running();
         self.queues
             .book_return(app.claimant(container.request, &request.terms.partition), |balance| {
                 balance.allocated.subtract(size)

@@ -49,9 +49,12 @@ impl Scheduler {
             .map_err(|error| Problem::invalid("node.offer", error))?;
         let known =
             self.nodes.directory.owner(&joining.description.name).map(|key| &self.nodes[key]);
-        if known.is_none()
+        if known.is_none_or(|node| node.record.identity != joining.identity)
             && !joining.may_claim
-            && self.nodes.iter().any(|node| node.record.identity == joining.identity)
+            && self
+                .nodes
+                .iter()
+                .any(|node| node.record.removed && node.record.identity == joining.identity)
         {
             let detail = format!(
                 "an admin has removed node {}; to join again, start its node manager with a token of the role node",

@@ -12,7 +12,7 @@ use crate::{NodeKey, NodeRecord, Scheduler};
 
 /// No node has this boot ID, so none is trusted to remember all that it was sent.
 pub(super) const BOOT_BEFORE_RESTORE: &str = "(restored)";
-const RESTORED: &str = "the resource manager was restored from a backup";
+pub(super) const RESTORED: &str = "the resource manager was restored from a backup";
 
 impl Scheduler {
     /// To be called just after recovering from a backup, before anything is scheduled.
@@ -67,7 +67,7 @@ impl Scheduler {
 pub(super) fn check_not_ahead_of_backup(app: &App, ack: Option<u64>) -> Result<(), Problem> {
     let Some(last) = app.restored_at_event.filter(|last| ack > Some(*last)) else { return Ok(()) };
     let detail = format!(
-        "{RESTORED} that ends at event {last}, and this master has seen later ones; register again to learn what is left"
+        "{RESTORED} that ends at event {last}, and this master has seen later ones, so it cannot carry on from where it was"
     );
     Err(Problem::new(Code::StaleCall, detail).at("ack"))
 }

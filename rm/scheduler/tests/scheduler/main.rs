@@ -4,6 +4,7 @@
 mod attempts;
 mod cluster;
 mod counts;
+mod draining;
 mod explaining;
 mod fairness;
 mod gangs;
