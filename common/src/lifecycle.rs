@@ -75,23 +75,23 @@ named_enum! {
         "node_lost" => NodeLost,
         "launch_failed" => LaunchFailed,
         "killed" => Killed,
-/// The resource manager was restored from a backup, and it has ended since. It may well have succeeded.
-"forgotten" => Forgotten,
-_ => Unknown,
-}
+        /// The resource manager was restored from a backup, and it has ended since. It may well have succeeded.
+        "forgotten" => Forgotten,
+        _ => Unknown,
+    }
 }
 
 named_enum! {
     /// Whether a node takes work.
     NodeState {
         "running" => Running,
-/// It has failed a health check. Its containers go on.
-"unhealthy" => Unhealthy,
-/// An admin is emptying it.
-"draining" => Draining,
-/// It is empty, and takes no work until its drain is undone.
-"drained" => Drained,
-"lost" => Lost,
+        /// It has failed a health check. Its containers go on.
+        "unhealthy" => Unhealthy,
+        /// An admin is emptying it.
+        "draining" => Draining,
+        /// It is empty, and takes no work until its drain is undone.
+        "drained" => Drained,
+        "lost" => Lost,
         _ => Unknown,
     }
 }
@@ -104,10 +104,10 @@ named_enum! {
         /// None of the named nodes or racks is present.
         "unknown_node" => UnknownNode,
         /// No running node could hold it, and one that is unhealthy could.
-"node_unhealthy" => NodeUnhealthy,
-/// Likewise, one that is draining or drained.
-"node_draining" => NodeDraining,
-/// No running node is in its partition.
+        "node_unhealthy" => NodeUnhealthy,
+        /// Likewise, one that is draining or drained.
+        "node_draining" => NodeDraining,
+        /// No running node is in its partition.
         "empty_partition" => EmptyPartition,
         /// No node that it may use has the labels that it needs.
         "missing_label" => MissingLabel,
@@ -165,9 +165,9 @@ named_enum! {
     NodeCause {
         "lost" => Lost,
         "unhealthy" => Unhealthy,
-/// It is draining, or drained.
-"draining" => Draining,
-/// It is in another partition.
+        /// It is draining, or drained.
+        "draining" => Draining,
+        /// It is in another partition.
         "partition" => Partition,
         "missing_label" => MissingLabel,
         "constraint" => Constraint,

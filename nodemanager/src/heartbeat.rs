@@ -132,11 +132,11 @@ impl Link {
                 Ok(session) => {
                     backoff = Backoff::default();
                     tokio::select! {
-                                                                end = self.follow_orders(&session) => end,
-                                                                end = self.report_changes(&session) => end,
-                    end = self.report_usage(&session) => end,
-                                        Ok(()) = description.changed() => continue,
-                                                            }
+                        end = self.follow_orders(&session) => end,
+                        end = self.report_changes(&session) => end,
+                        end = self.report_usage(&session) => end,
+                        Ok(()) = description.changed() => continue,
+                    }
                 }
             };
             match end.code() {

@@ -87,9 +87,16 @@ pub async fn run(
     let address = listener.address();
     let identity = Identity::load(data_dir.path())?;
     let layout = Layout::create(data_dir.path())?;
-    let cgroups = options.confinement.use_cgroups.then(|| Cgroups::detect(&identity.tag())).and_then(|found| {
-    found.inspect_err(|error| tracing::info!("without cgroups, memory is watched by polling, and CPU and processes are not limited: {error:#}")).ok()
-});
+    let cgroups = match options.confinement.use_cgroups.then(|| Cgroups::detect(&identity.tag())) {
+        Some(Ok(cgroups)) => Some(cgroups),
+        Some(Err(error)) => {
+            tracing::info!(
+                "without cgroups, memory is watched by polling, and CPU and processes are not limited: {error:#}"
+            );
+            None
+        }
+        None => None,
+    };
     accounts.warn_if_shut_out_of(data_dir.path());
     if accounts.is_single_tenant() {
         tracing::info!(

@@ -76,10 +76,10 @@ impl ResourceManager {
     /// Serves until dropped. Everything told to anyone is on disk, so it needs no orderly end.
     pub async fn serve(self) -> Result<()> {
         tokio::select! {
-                    result = self.listener.serve(api::router(self.service.clone())) => result,
-                    never = replace_failed_terms(&self.service, self.failure) => never,
-        never = self.service.enforce_retention() => never,
-                }
+            result = self.listener.serve(api::router(self.service.clone())) => result,
+            never = replace_failed_terms(&self.service, self.failure) => never,
+            never = self.service.enforce_retention() => never,
+        }
     }
 }
 

@@ -48,6 +48,7 @@ fn one_token_gets_half_of_the_connections_and_a_full_server_says_so() {
     let refusal = |api: &Api| {
         Some(api.send("GET", "/v1/nodes", ""))
             .filter(|reply| reply.status != 200)
+            .inspect(|reply| assert!(reply.headers.contains_key("x-request-id")))
             .map(|reply| reply.problem(503))
     };
     let says = |api: &Api, limit: &str| {

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use axum::Router;
 use axum::body::{Body, Bytes, HttpBody};
-use axum::http::{Method, Request, Uri};
+use axum::http::{HeaderName, Method, Request, Uri};
 use axum::response::{IntoResponse, Response};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
@@ -20,7 +20,9 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use nix::sys::resource::{Resource, getrlimit};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tower::{ServiceBuilder, ServiceExt};
-use tower_http::request_id::{MakeRequestUuid, PropagateRequestIdLayer, SetRequestIdLayer};
+use tower_http::request_id::{
+    MakeRequestId, MakeRequestUuid, PropagateRequestIdLayer, RequestId, SetRequestIdLayer,
+};
 
 use super::bearer_token;
 use super::connections::{Busy, Connection, Connections};
@@ -152,7 +154,7 @@ impl Server {
         let place =
             match token.map(|token| self.shares.enter(token, self.connections.limit)).transpose() {
                 Ok(place) => place,
-                Err(problem) => return Ok(problem.into_response()),
+                Err(problem) => return Ok(early_refusal(&request, problem)),
             };
         let call = async {
             // One with a body takes its turn when that has arrived.
@@ -195,12 +197,20 @@ async fn counted_until_sent(response: Response) -> Response {
     Response::from_parts(parts, Bytes::from_owner(Unsent(bytes, buffered)).into())
 }
 
+/// A call that never reaches the routes gets its request ID here.
+fn early_refusal(request: &Request<Incoming>, problem: Problem) -> Response {
+    let name = HeaderName::from_static("x-request-id");
+    let new_id = || MakeRequestUuid.make_request_id(request).map(RequestId::into_header_value);
+    let id = request.headers().get(&name).cloned().or_else(new_id);
+    (id.map(|id| [(name, id)]), problem).into_response()
+}
+
 async fn refuse(socket: TcpStream, limit: usize) {
-    let service = service_fn(async |_| {
+    let service = service_fn(async |request| {
         let detail = format!(
             "the limit is {limit} connections (--max-connections), and all are in use; try again shortly"
         );
-        Ok::<_, Infallible>(Problem::new(Code::Unavailable, detail).into_response())
+        Ok::<_, Infallible>(early_refusal(&request, Problem::new(Code::Unavailable, detail)))
     });
     let refusal =
         http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(socket), service);

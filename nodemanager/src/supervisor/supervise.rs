@@ -126,10 +126,11 @@ impl Family {
             let show = |mib| Resource::Memory.show(mib);
             let limit = job.limits.memory_mib.map_or("none".to_owned(), show);
             let used = show(usage.peak.memory);
+            let figures = format!("it used {used}, and its limit is {limit}");
             notes.push(match meter.has_reached_its_limit() {
-true => format!("it ran out of memory: it used {used}, and its limit is {limit} (resources.memory)"),
-false => format!("its node ran out of memory, and the kernel chose it: it used {used}, and its limit is {limit}"),
-});
+                true => format!("it ran out of memory: {figures} (resources.memory)"),
+                false => format!("its node ran out of memory, and the kernel chose it: {figures}"),
+            });
         }
         if has_failed && job.cgroup.as_ref().is_some_and(Cgroup::has_run_out_of_processes) {
             notes
