@@ -81,6 +81,12 @@ impl Agent {
             .collect()
     }
 
+    /// Whether a running container that is not in `known` has been measured.
+    pub fn has_usage_beyond(&self, known: &BTreeMap<ContainerId, Usage>) -> bool {
+        let is_new = |id| !known.contains_key(&id) && self.layout.markers(id).usage().is_some();
+        self.state.borrow().running().any(is_new)
+    }
+
     pub fn is_running(&self, id: ContainerId) -> bool {
         self.state.borrow().is_running(id)
     }

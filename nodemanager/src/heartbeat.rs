@@ -229,9 +229,9 @@ impl Link {
     async fn report_usage(&self, session: &NodeSession) -> Error {
         let (mut reported, mut due) = (BTreeMap::new(), Instant::now());
         loop {
-            let usage = self.agent.usage();
-            if usage != reported
-                && (due <= Instant::now() || usage.keys().any(|id| !reported.contains_key(id)))
+            if (due <= Instant::now() || self.agent.has_usage_beyond(&reported))
+                && let usage = self.agent.usage()
+                && usage != reported
             {
                 let report =
                     Heartbeat { usage: Some(usage.clone()), ..self.empty_heartbeat(session) };
