@@ -24,6 +24,10 @@ pub struct Connection {
 }
 
 impl Connection {
+    pub fn has_url(&self) -> bool {
+        self.url.as_ref().is_some_and(|url| !url.is_empty())
+    }
+
     pub fn client(&self) -> Result<Client> {
         let given = |value: &Option<String>| value.clone().filter(|value| !value.is_empty());
         let token = given(&self.token).map(|token| token.parse::<Secret>());

@@ -4,6 +4,7 @@ mod admin;
 mod am;
 mod apps;
 mod backup;
+mod bench;
 mod completions;
 mod config;
 mod connection;
@@ -64,6 +65,7 @@ enum Command {
     Queues(queues::Args),
     Admin(admin::Args),
     Config(config::Args),
+    Bench(bench::Args),
     Completions(completions::Args),
     /// The built-in master, which a node starts for a submitted job
     #[command(hide = true)]
@@ -116,6 +118,7 @@ fn run(command: Command) -> Result<()> {
             Command::Status(args) => status::run(args).await,
             Command::Why(args) => why::run(args).await,
             Command::Config(args) => config::run(args),
+            Command::Bench(args) => bench::run(args).await,
             Command::Logs(args) => logs::run(args).await,
             Command::Signal(args) => signal::run(args).await,
             Command::Kill(args) => kill::run(args).await,

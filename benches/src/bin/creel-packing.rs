@@ -54,26 +54,17 @@ impl Node {
         let mut offer = Offer::machine(0, self.memory_mib);
         offer.override_with(&format!("cpu:{};gpu:{}", self.cpu_milli as f64 / 1000.0, self.gpu))?;
         offer.labels.insert(Resource::Gpu, Labels::new([("name", &self.model)])?);
-        Ok(Joining {
-            description: NodeDescription {
-                name: self.sn.parse()?,
-                rack: Default::default(),
-                address: self.sn.parse()?,
-                port: 1,
-                labels: Labels::default(),
-                offer,
-                topology: Default::default(),
-                isolation: Default::default(),
-                health_problem: None,
-            },
-            identity: self.sn.clone(),
-            may_claim: true,
-            incarnation: uuid::Uuid::nil(),
-            generation: 1,
-            boot_id: String::new(),
-            containers: Vec::new(),
-            apps: Vec::new(),
-        })
+        Ok(Joining::first(NodeDescription {
+            name: self.sn.parse()?,
+            rack: Default::default(),
+            address: self.sn.parse()?,
+            port: 1,
+            labels: Labels::default(),
+            offer,
+            topology: Default::default(),
+            isolation: Default::default(),
+            health_problem: None,
+        }))
     }
 }
 

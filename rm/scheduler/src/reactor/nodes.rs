@@ -34,6 +34,22 @@ pub struct Joining {
     pub apps: Vec<AppId>,
 }
 
+impl Joining {
+    /// That of a new node, which holds nothing and whose identity is its name.
+    pub fn first(description: NodeDescription) -> Self {
+        Self {
+            identity: description.name.to_string(),
+            description,
+            may_claim: true,
+            incarnation: Uuid::nil(),
+            generation: 1,
+            boot_id: String::new(),
+            containers: Vec::new(),
+            apps: Vec::new(),
+        }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Joined {
     pub session: u64,

@@ -1,0 +1,78 @@
+//! One connection, for one route. The generator shares its cores with what it measures, so it does without the
+//! client crate's pool and URLs.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use bytes::Bytes;
+use creel_client::Client;
+use creel_common::credentials::Secret;
+use creel_common::wire::ProblemDocument;
+use http_body_util::{BodyExt, Full};
+use hyper::client::conn::http1::{self, Connection, SendRequest};
+use hyper::header::{AUTHORIZATION, HOST, HeaderValue};
+use hyper::{Method, Request, Uri};
+use hyper_util::rt::TokioIo;
+use serde::Serialize;
+use tokio::net::TcpStream;
+
+const TIME_TO_REPLY: Duration = Duration::from_secs(60);
+
+pub struct Line {
+    sender: SendRequest<Full<Bytes>>,
+    connection: Connection<TokioIo<TcpStream>, Full<Bytes>>,
+    path: Uri,
+    host: HeaderValue,
+    authorization: HeaderValue,
+}
+
+impl Line {
+    /// Connects to the resource manager of `client`.
+    pub async fn open(client: &Client, path: &str, token: &Secret) -> Result<Self> {
+        let origin: Uri = client.origin().parse()?;
+        let host = origin.host().context("the URL has no host")?;
+        let address = format!("{host}:{}", origin.port_u16().unwrap_or(80));
+        let socket = TcpStream::connect(&address).await;
+        let socket = socket.with_context(|| format!("cannot connect to {address}"))?;
+        socket.set_nodelay(true)?;
+        let (sender, connection) = http1::handshake(TokioIo::new(socket)).await?;
+        Ok(Self {
+            sender,
+            connection,
+            path: path.parse()?,
+            host: address.parse()?,
+            authorization: format!("Bearer {}", token.expose()).parse()?,
+        })
+    }
+
+    pub async fn get(&mut self) -> Result<Bytes> {
+        self.call(Method::GET, Bytes::new()).await
+    }
+
+    pub async fn post(&mut self, body: &impl Serialize) -> Result<Bytes> {
+        self.call(Method::POST, serde_json::to_vec(body)?.into()).await
+    }
+
+    /// A refusal is an error.
+    async fn call(&mut self, method: Method, body: Bytes) -> Result<Bytes> {
+        let Self { sender, connection, path, host, authorization } = self;
+        let request = Request::builder().method(method).uri(path.clone());
+        let request = request.header(HOST, &*host).header(AUTHORIZATION, &*authorization);
+        let reply = async {
+            sender.ready().await?;
+            let response = sender.send_request(request.body(Full::new(body))?).await?;
+            anyhow::Ok((response.status(), response.collect().await?.to_bytes()))
+        };
+        let (status, body) = tokio::select! {
+            biased;
+            reply = reply => reply?,
+            _ = connection => bail!("the resource manager closed the connection of {path}"),
+            () = tokio::time::sleep(TIME_TO_REPLY) => bail!("{path} got no reply"),
+        };
+        if !status.is_success() {
+            let problem: ProblemDocument = serde_json::from_slice(&body)?;
+            bail!("{path} was refused: {}", problem.detail);
+        }
+        Ok(body)
+    }
+}

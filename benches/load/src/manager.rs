@@ -1,0 +1,135 @@
+//! The resource manager under load, and daemons that a benchmark starts for itself.
+
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use creel_client::Client;
+use creel_common::server::read_secret;
+use tempfile::TempDir;
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::process::{Child, Command};
+
+const QUEUES: usize = 20;
+
+/// A `creel rm` or a `creel node`, which is killed when this is dropped.
+pub struct Daemon {
+    process: Child,
+    pub pid: u32,
+    pub url: String,
+}
+
+impl Daemon {
+    /// Returns once it is listening, on a free port.
+    pub async fn start(command: &mut Command) -> Result<Self> {
+        command.args(["--listen", "127.0.0.1:0", "--log-level", "error"]);
+        let started = command.stdout(Stdio::piped()).kill_on_drop(true).spawn();
+        let program = command.as_std().get_program().display();
+        let mut process = started.with_context(|| format!("cannot run {program}"))?;
+        let output = process.stdout.take().context("it has no output")?;
+        let line = BufReader::new(output).lines().next_line().await?.unwrap_or_default();
+        let (url, pid) = (line.strip_prefix("listening on ").zip(process.id()))
+            .with_context(|| format!("{program} did not start"))?;
+        Ok(Self { process, pid, url: url.to_owned() })
+    }
+
+    /// Of all its threads, in user and kernel mode. `None` where the system does not tell.
+    pub fn cpu_time(&self) -> Option<Duration> {
+        cfg_select! {
+            target_os = "linux" => {
+                let pid = nix::unistd::Pid::from_raw(self.pid.cast_signed());
+                Some(nix::time::ClockId::pid_cpu_clock_id(pid).ok()?.now().ok()?.into())
+            }
+            _ => None,
+        }
+    }
+
+    pub fn resident_bytes(&self) -> Option<u64> {
+        resident_bytes(self.pid)
+    }
+
+    /// As in a crash.
+    pub async fn kill(&mut self) -> Result<()> {
+        Ok(self.process.kill().await?)
+    }
+}
+
+/// `None` where the system does not tell.
+pub fn resident_bytes(pid: u32) -> Option<u64> {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let figure = status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?;
+    Some(figure.split_whitespace().next()?.parse::<u64>().ok()? << 10)
+}
+
+pub struct Manager {
+    pub admin: Client,
+    /// Masters go to these in turn. With none, they name no queue.
+    pub(crate) queues: Vec<String>,
+    own: Option<Own>,
+}
+
+struct Own {
+    daemon: Daemon,
+    creel: PathBuf,
+    directory: TempDir,
+}
+
+impl Manager {
+    /// Starts one on default settings, with 20 queues and a temporary data directory in `parent`.
+    pub async fn start(creel: &Path, parent: &Path) -> Result<Self> {
+        let directory = TempDir::with_prefix_in("creel-bench-", parent)
+            .with_context(|| format!("cannot make a folder in {}", parent.display()))?;
+        let queues = Vec::from_iter((0..QUEUES).map(|queue| format!("q{queue}")));
+        let config = String::from_iter(queues.iter().map(|queue| format!("[queues.{queue}]\n")));
+        std::fs::write(directory.path().join("creel.toml"), config)?;
+        let (daemon, admin) = run(creel, directory.path()).await?;
+        Ok(Self { admin, queues, own: Some(Own { daemon, creel: creel.to_owned(), directory }) })
+    }
+
+    /// One that is running already, and that nobody else is using.
+    pub async fn borrow(admin: Client, queues: Vec<String>) -> Result<Self> {
+        let cluster = admin.cluster().await?;
+        let nodes = cluster.running_nodes + cluster.unhealthy_nodes + cluster.draining_nodes;
+        ensure!(
+            nodes + cluster.active_apps == 0,
+            "{} has {nodes} nodes and {} applications, and simulated nodes would swallow real work; \
+             give the URL of an unused resource manager, or none, for a temporary one",
+            admin.origin(),
+            cluster.active_apps
+        );
+        Ok(Self { admin, queues, own: None })
+    }
+
+    /// `None` for one that is borrowed, like [`Self::directory`].
+    pub fn daemon(&self) -> Option<&Daemon> {
+        self.own.as_ref().map(|own| &own.daemon)
+    }
+
+    pub fn directory(&self) -> Option<&Path> {
+        self.own.as_ref().map(|own| own.directory.path())
+    }
+
+    /// Leaves one that is borrowed alone.
+    pub async fn kill(&mut self) -> Result<()> {
+        if let Some(own) = &mut self.own {
+            own.daemon.kill().await?;
+        }
+        Ok(())
+    }
+
+    /// After [`Self::kill`].
+    pub async fn start_again(&mut self) -> Result<()> {
+        let own = self.own.as_mut().context("this resource manager is somebody else's")?;
+        (own.daemon, self.admin) = run(&own.creel, own.directory.path()).await?;
+        Ok(())
+    }
+}
+
+async fn run(creel: &Path, directory: &Path) -> Result<(Daemon, Client)> {
+    let mut command = Command::new(creel);
+    command.arg("rm").arg("--data-dir").arg(directory);
+    let daemon = Daemon::start(command.arg("--config").arg(directory.join("creel.toml"))).await?;
+    let admin = Client::new(&daemon.url, read_secret(&directory.join("admin.token"))?)?;
+    Ok((daemon, admin))
+}

@@ -1,0 +1,170 @@
+//! One simulated cluster on one resource manager: its nodes, its masters, and clearing up after them.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use creel_common::credentials::Role;
+use creel_common::ids::AppId;
+use creel_common::problem::Code;
+use creel_common::time::Span;
+use creel_common::wire::{DrainCall, Submission, TokenCall};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio::task::{AbortHandle, JoinSet};
+
+use crate::{Fleet, Layout, Line, Manager};
+
+const CALLS_AT_ONCE: usize = 32;
+/// In case the trial is killed before it can revoke its token for joining.
+const TOKEN_LIFE: Span = Span::from_secs(3600);
+
+pub struct Trial<'a> {
+    pub manager: &'a Manager,
+    pub fleet: Arc<Fleet>,
+    /// Each runs until it is dropped, or finds a fault.
+    load: JoinSet<Result<Infallible>>,
+    masters: Vec<AbortHandle>,
+    apps: Vec<AppId>,
+    token_id: Option<String>,
+}
+
+impl<'a> Trial<'a> {
+    pub fn new(manager: &'a Manager, layout: Layout) -> Result<Self> {
+        creel_common::server::raise_open_file_limit();
+        let (files, _) =
+            nix::sys::resource::getrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE)?;
+        // A resource manager keeps a quarter for files, and is crowded at three quarters of the rest.
+        let needed = (layout.nodes as u64 + 256) * 16 / 9;
+        ensure!(
+            needed <= files,
+            "{} nodes need a limit of {needed} open files, and it is {files}; raise `ulimit -Hn`, or give fewer --nodes",
+            layout.nodes
+        );
+        let fleet = Arc::new(Fleet::new(layout)?);
+        Ok(Self {
+            manager,
+            fleet,
+            load: JoinSet::new(),
+            masters: Vec::new(),
+            apps: Vec::new(),
+            token_id: None,
+        })
+    }
+
+    pub async fn join_nodes(&mut self) -> Result<()> {
+        let call = TokenCall {
+            role: Role::Node,
+            user: None,
+            ttl: Some(TOKEN_LIFE),
+            may_act_for: Vec::new(),
+        };
+        let issued = self.manager.admin.issue_token(&call).await?;
+        self.token_id = Some(issued.info.id);
+        let joiner = self.manager.admin.with_token(issued.token);
+        let mut joined = stream::iter(0..self.fleet.names.len())
+            .map(|number| self.fleet.clone().join(&joiner, number))
+            .buffer_unordered(CALLS_AT_ONCE);
+        while let Some(life) = joined.try_next().await? {
+            self.load.spawn(life);
+        }
+        Ok(())
+    }
+
+    /// Submits an application, and opens connections for its allocate calls.
+    pub async fn submit<const LINES: usize>(&mut self) -> Result<[Line; LINES]> {
+        let Manager { admin, queues, .. } = self.manager;
+        let submission = Submission {
+            name: format!("bench-{}", self.apps.len()),
+            queue: queues.iter().cycle().nth(self.apps.len()).cloned(),
+            r#type: Some("bench".to_owned()),
+            ..Submission::default()
+        };
+        let app = admin.submit(&submission, None).await?;
+        self.apps.push(app.id);
+        let (path, mut lines) = (format!("/v1/apps/{}/allocate", app.id), Vec::new());
+        for _ in 0..LINES {
+            lines.push(Line::open(admin, &path, &app.token).await?);
+        }
+        lines.try_into().ok().context("a connection is missing")
+    }
+
+    pub fn spawn(&mut self, load: impl Future<Output = Result<Infallible>> + Send + 'static) {
+        self.masters.push(self.load.spawn(load));
+    }
+
+    /// Runs `work`, unless a node or a master finds a fault first.
+    pub async fn during<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            biased;
+            Some(ended) = self.load.join_next() => match ended?.context("the load generator found a fault")? {},
+            result = work => result,
+        }
+    }
+
+    /// Waits for the masters to bring `condition` about.
+    pub async fn until(&mut self, condition: impl Fn() -> bool) -> Result<()> {
+        const PATIENCE: Duration = Duration::from_secs(600);
+        let wait = tokio::time::timeout(PATIENCE, async {
+            while !condition() {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+        });
+        self.during(async {
+            wait.await.context("the masters were not granted what they asked for")
+        })
+        .await
+    }
+
+    pub async fn pause(&mut self, time: Duration) -> Result<()> {
+        self.during(async {
+            tokio::time::sleep(time).await;
+            Ok(())
+        })
+        .await
+    }
+
+    /// Has the resource manager recount everything.
+    pub async fn check(&mut self) -> Result<()> {
+        let (admin, nodes) = (&self.manager.admin, self.fleet.names.len() as u64);
+        let (check, cluster) =
+            self.during(async { Ok((admin.check().await?, admin.cluster().await?)) }).await?;
+        ensure!(check.ok, "the resource manager's check failed: {:?}", check.problems);
+        ensure!(cluster.running_nodes == nodes, "some nodes were lost");
+        Ok(())
+    }
+
+    /// Returns once every connection of the load is closed.
+    pub async fn stop(mut self) {
+        self.load.shutdown().await;
+    }
+
+    /// Takes its applications, its nodes and its token out of a resource manager that will be used again.
+    pub async fn clear_up(mut self) -> Result<()> {
+        self.masters.iter().for_each(AbortHandle::abort);
+        let admin = &self.manager.admin;
+        for app in self.apps {
+            admin.kill(app).await?;
+        }
+        // A launched container ends when its node says so, or is lost.
+        while admin.cluster().await?.live_containers > 0 {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        self.load.shutdown().await;
+        let remove = async |number| {
+            let name = &self.fleet.names[number];
+            match admin.drain_node(name, &DrainCall::default()).await {
+                Err(error) if error.code() == Some(Code::NotFound) => return Ok(()),
+                drained => drained?,
+            };
+            anyhow::Ok(admin.remove_node(name).await?)
+        };
+        let nodes =
+            stream::iter(0..self.fleet.names.len()).map(remove).buffer_unordered(CALLS_AT_ONCE);
+        nodes.try_collect::<()>().await?;
+        if let Some(id) = &self.token_id {
+            admin.revoke_token(id).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,132 @@
+//! `creel bench`
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow};
+use creel_common::server::termination;
+use creel_load::{Manager, Size, Throughput, Trial, Workload, percentile};
+use serde::Serialize;
+
+use crate::connection::Connection;
+use crate::{UsageError, output};
+
+const TIMED_ASKS: usize = 200;
+
+/// Measure how much a resource manager can do
+///
+/// With no URL, it starts a temporary one on this machine. With --url and an admin's token, it
+/// loads one that has no nodes and no applications, and afterwards removes its simulated nodes.
+/// Every grant is checked, and the run ends with the recount of `creel admin check`.
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example: creel bench --nodes 2000 --workload hosts --data-dir /var/lib",
+    mut_arg("url", |url| url.help("The resource manager [default: a temporary one]"))
+)]
+pub struct Args {
+    /// What the masters do
+    #[arg(long, value_enum, default_value_t = Workload::Grants)]
+    workload: Workload,
+    #[command(flatten)]
+    size: Size,
+    /// Where a temporary resource manager keeps its folder; choose the disk that the real one will use [default: the system's temporary folder]
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// With --url, a queue to submit to. Repeat it for more
+    #[arg(long = "queue", value_name = "QUEUE")]
+    queues: Vec<String>,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(Serialize)]
+struct Report {
+    workload: Workload,
+    #[serde(flatten)]
+    size: Size,
+    #[serde(flatten)]
+    throughput: Throughput,
+    quiet_median_millis: f64,
+    quiet_p99_millis: f64,
+    resident_bytes: Option<u64>,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let layout = args.size.layout().map_err(|error| UsageError(error.to_string()))?;
+    let terminated = termination()?;
+    let mut manager = args.manager().await?;
+    let mut trial = Trial::new(&manager, layout)?;
+    output::note(format_args!(
+        "creel: loading {} with {} nodes and {} masters",
+        manager.admin.origin(),
+        args.size.nodes,
+        args.size.masters
+    ));
+    let report = tokio::select! {
+        biased;
+        () = terminated => Err(anyhow!("interrupted")),
+        report = measure(&mut trial, &args) => report,
+    };
+    let cleared = if manager.daemon().is_some() {
+        drop(trial);
+        manager.kill().await
+    } else {
+        tokio::select! {
+            cleared = trial.clear_up() => cleared,
+            () = termination()? => Err(anyhow!("interrupted")),
+        }
+        .context("some simulated nodes, named bench*, may be left")
+    };
+    let report = report?;
+    if args.connection.json {
+        output::json(&report)?
+    } else {
+        show(&report)?
+    }
+    cleared
+}
+
+impl Args {
+    async fn manager(&self) -> Result<Manager> {
+        match (self.connection.has_url(), &self.data_dir) {
+            (true, None) => Manager::borrow(self.connection.client()?, self.queues.clone()).await,
+            (true, Some(_)) => Err(UsageError(
+                "--data-dir is for a temporary resource manager, so leave out --url and CREEL_URL"
+                    .to_owned(),
+            )
+            .into()),
+            (false, _) if !self.queues.is_empty() => {
+                Err(UsageError("--queue needs --url".to_owned()).into())
+            }
+            (false, parent) => {
+                let parent = parent.clone().unwrap_or_else(std::env::temp_dir);
+                Manager::start(&std::env::current_exe()?, &parent).await
+            }
+        }
+    }
+}
+
+async fn measure(trial: &mut Trial<'_>, &Args { workload, size, .. }: &Args) -> Result<Report> {
+    trial.join_nodes().await?;
+    let waits = trial.ask_to_grant(TIMED_ASKS).await?;
+    let throughput = trial.throughput(size, workload, None).await?;
+    let resident_bytes = trial.manager.daemon().and_then(|daemon| daemon.resident_bytes());
+    trial.check().await?;
+    let [quiet_median_millis, quiet_p99_millis] = [50, 99].map(|it| percentile(waits.clone(), it));
+    Ok(Report { workload, size, throughput, quiet_median_millis, quiet_p99_millis, resident_bytes })
+}
+
+fn show(report: &Report) -> Result<()> {
+    let Throughput { grants_per_second, cpu_micros_per_grant, node_local_share, .. } =
+        report.throughput;
+    let Report { quiet_median_millis: median, quiet_p99_millis: p99, .. } = report;
+    let figures = [
+        ("Grants a second", Some(format!("{grants_per_second:.0}"))),
+        ("Node-local", node_local_share.map(|share| format!("{:.1}%", 100.0 * share))),
+        ("CPU time a grant", cpu_micros_per_grant.map(|micros| format!("{micros:.1} µs"))),
+        ("Memory", report.resident_bytes.map(|bytes| format!("{} MiB", bytes >> 20))),
+        ("Ask to grant, quiet", Some(format!("median {median:.2} ms, p99 {p99:.2} ms"))),
+    ];
+    output::fields(
+        figures.into_iter().filter_map(|(name, figure)| Some([name.to_owned(), figure?])),
+    )
+}
