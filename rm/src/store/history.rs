@@ -7,14 +7,17 @@ use creel_common::ids::{AppId, RequestId};
 use creel_common::lifecycle::AppState;
 use creel_common::names::UserName;
 use creel_scheduler::{
-    AppRecord, ContainerHistory, Cursor, NodeKey, NodeRecord, RequestKey, RequestView,
+    AppRecord, CompletionRecord, ContainerHistory, Cursor, GrantRecord, NodeKey, NodeRecord,
+    RequestKey, RequestRecord, RequestView,
 };
-use sqlx::{QueryBuilder, Sqlite};
+use sqlx::{QueryBuilder, Sqlite, SqliteConnection};
 
 use super::Store;
-use super::recovery::{read_checkpoint, read_containers, records};
-use super::rows::{AppRow, CompletionRow, CursorRow, LaunchRow, NodeRow, RequestRow};
-use super::sql::{push_in, read, read_appended, read_keyed, select};
+use super::bundles::{Search, read_at, search};
+use super::lines::{completion_clue, node_clue, request_clue};
+use super::recovery::{ascending, read_checkpoint, read_progress, records};
+use super::rows::{AppRow, CursorRow, LaunchRow, NodeRow};
+use super::sql::{read, read_appended, read_keyed, select};
 
 /// The applications that one user owns, submitted for another, or administers.
 #[derive(Debug)]
@@ -117,15 +120,8 @@ impl Store {
     }
 
     pub async fn request_key(&self, app: AppId, id: &RequestId) -> Result<Option<RequestKey>> {
-        let query = sqlx::query_scalar(
-            "SELECT request FROM requests WHERE app = ? AND request_id = ? ORDER BY revision DESC LIMIT 1",
-        );
-        Ok(query
-            .bind(app.number)
-            .bind(id.as_str())
-            .fetch_optional(&self.readers)
-            .await?
-            .map(RequestKey))
+        let db = &mut *self.readers.acquire().await?;
+        Ok(revisions_of(db, app, id).await?.last().map(|request| request.key))
     }
 
     /// The requests of a settled application, from `first` on.
@@ -138,10 +134,8 @@ impl Store {
         let db = &mut *self.readers.acquire().await?;
         let checkpoint = read_checkpoint(db, app).await?;
         let page = checkpoint.requests.iter().skip(first.0 as usize).take(limit);
-        let revisions: BTreeSet<u64> =
-            page.flat_map(|request| [request.defined_in, request.revision]).collect();
-        let rows = read_appended(db, app, &Vec::from_iter(revisions)).await?;
-        Ok(RequestView::settled(records(rows, app, RequestRow::record)?, &checkpoint)?)
+        let revisions = ascending(page.flat_map(|request| [request.defined_in, request.revision]));
+        Ok(RequestView::settled(read_at(db, app, &revisions).await?, &checkpoint)?)
     }
 
     /// The numbers above `after` of an application's containers, live or not.
@@ -153,23 +147,21 @@ impl Store {
         after: u64,
         limit: usize,
     ) -> Result<Vec<u64>> {
-        let mut query = QueryBuilder::new("SELECT container FROM grants WHERE app = ");
-        query
-            .push_bind(app.number)
-            .push(" AND container > ")
-            .push_bind(i64::try_from(after).unwrap_or(i64::MAX));
-        if let Some(node) = node {
-            query.push(" AND node = ").push_bind(node.0);
-        }
-        if let Some(request) = request {
-            query
-                .push(" AND revision IN (SELECT revision FROM requests WHERE app = ")
-                .push_bind(app.number);
-            query.push(" AND request_id = ").push_bind(request.as_str()).push(")");
-        }
-        query.push(" ORDER BY container LIMIT ").push_bind(limit as i64);
-        let numbers: Vec<i64> = query.build_query_scalar().fetch_all(&self.readers).await?;
-        Ok(numbers.into_iter().map(i64::cast_unsigned).collect())
+        let mut snapshot = self.readers.begin().await?;
+        let db = &mut *snapshot;
+        let revisions: Option<BTreeSet<u64>> = match request {
+            Some(id) => {
+                Some(revisions_of(db, app, id).await?.iter().map(|it| it.revision).collect())
+            }
+            None => None,
+        };
+        let is_wanted = |grant: &GrantRecord| {
+            node.is_none_or(|node| grant.node == node)
+                && revisions.as_ref().is_none_or(|wanted| wanted.contains(&grant.revision))
+        };
+        let clue = node.map(node_clue);
+        let grants = search(db, app, Search { after, clue: clue.as_deref(), limit }, is_wanted);
+        Ok(grants.await?.iter().map(|grant| grant.id.number).collect())
     }
 
     /// The containers with these ascending numbers, each with its node.
@@ -180,23 +172,22 @@ impl Store {
     ) -> Result<Vec<(ContainerHistory, NodeRecord)>> {
         let mut snapshot = self.readers.begin().await?;
         let db = &mut *snapshot;
-        let mut journal = read_containers(db, app, numbers, BTreeSet::new()).await?;
-        let Some(first_event) = journal.grants.iter().map(|grant| grant.event).min() else {
+        let grants: Vec<GrantRecord> = read_at(db, app, numbers).await?;
+        let Some(after) = grants.iter().map(|grant| grant.event).min() else {
             return Ok(Vec::new());
         };
-
+        let mut journal = read_progress(db, app, numbers).await?;
+        journal.requests =
+            read_at(db, app, &ascending(grants.iter().map(|grant| grant.revision))).await?;
         journal.launches = records(read_appended(db, app, numbers).await?, app, LaunchRow::record)?;
 
-        let mut query = select::<CompletionRow>();
-        query
-            .push("WHERE app = ")
-            .push_bind(app.number)
-            .push(" AND event > ")
-            .push_bind(first_event.cast_signed());
-        push_in(query.push(" AND container"), numbers);
-        // The scan stops as soon as every container has its completion.
-        query.push(" LIMIT ").push_bind(journal.grants.len() as i64);
-        journal.completions = records(read(db, query).await?, app, CompletionRow::record)?;
+        let clue = (numbers.len() == 1).then(|| completion_clue(numbers[0]));
+        // The search stops as soon as every container has its completion.
+        let later = Search { after, clue: clue.as_deref(), limit: grants.len() };
+        let is_wanted =
+            |ended: &CompletionRecord| numbers.binary_search(&ended.container.number).is_ok();
+        journal.completions = search(db, app, later, is_wanted).await?;
+        journal.grants = grants;
 
         let keys: Vec<u32> = journal.grants.iter().map(|grant| grant.node.0).collect();
         let nodes: BTreeMap<NodeKey, NodeRecord> =
@@ -209,4 +200,14 @@ impl Store {
         };
         journal.container_histories()?.into_values().map(with_node).collect()
     }
+}
+
+async fn revisions_of(
+    db: &mut SqliteConnection,
+    app: AppId,
+    id: &RequestId,
+) -> Result<Vec<RequestRecord>> {
+    let clue = request_clue(id);
+    let is_wanted = |request: &RequestRecord| request.id == *id;
+    search(db, app, Search { clue: Some(&clue), ..Search::ALL }, is_wanted).await
 }

@@ -1,9 +1,11 @@
 //! The SQLite database. `migrations/` has the schema, and says why it is shaped as it is.
 
 mod backup;
+mod bundles;
 mod documents;
 mod history;
 mod launches;
+mod lines;
 mod recovery;
 mod retention;
 mod rows;
@@ -31,8 +33,8 @@ pub use backup::restore;
 pub use history::{AppFilter, Scope};
 
 use rows::{
-    AppRow, CheckpointRow, CompletionRow, CursorRow, GangRow, GrantRow, NodeRow, NodeUpdateRow,
-    NoticeRow, RequestRow, StartRow, StopRow,
+    AppRow, CheckpointRow, CursorRow, GangRow, NodeRow, NodeUpdateRow,
+    NoticeRow, StartRow, StopRow,
 };
 use sql::write;
 
@@ -113,15 +115,15 @@ impl Store {
         write(db, journal.apps.values().map(AppRow::from)).await?;
         write(db, journal.cursors.iter().map(CursorRow::from)).await?;
         write(db, journal.checkpoints.iter().map(CheckpointRow::from)).await?;
-        write(db, journal.requests.iter().map(RequestRow::from)).await?;
-        write(db, journal.grants.iter().map(GrantRow::from)).await?;
+        bundles::append(db, &journal.requests).await?;
+        bundles::append(db, &journal.grants).await?;
         write(db, journal.gangs.iter().map(GangRow::from)).await?;
         write(db, journal.notices.iter().map(NoticeRow::from)).await?;
         write(db, journal.node_updates.iter().map(NodeUpdateRow::from)).await?;
         launches::write_launches(db, &journal.launches).await?;
         write(db, journal.starts.iter().map(StartRow::from)).await?;
         write(db, journal.stops.iter().map(StopRow::from)).await?;
-        write(db, journal.completions.iter().map(CompletionRow::from)).await?;
+        bundles::append(db, &journal.completions).await?;
         Ok(transaction.commit().await?)
     }
 }

@@ -1,17 +1,15 @@
 //! Reads what the scheduler needs to carry on: the live set, and none of the history behind it.
 
-use std::collections::BTreeSet;
-
 use anyhow::Result;
 use creel_common::ids::AppId;
-use creel_scheduler::{Checkpoint, Journal};
+use creel_scheduler::{Checkpoint, CompletionRecord, GrantRecord, Journal};
 use sqlx::SqliteConnection;
 
 use super::Store;
+use super::bundles::{Bundled, read_after, read_at};
 use super::launches::with_content;
 use super::rows::{
-    AppRow, CheckpointRow, CompletionRow, CursorRow, GangRow, GrantRow, NodeRow, NodeUpdateRow,
-    NoticeRow, RequestRow, StartRow, StopRow,
+    AppRow, CheckpointRow, CursorRow, GangRow, NodeRow, NodeUpdateRow, NoticeRow, StartRow, StopRow,
 };
 use super::sql::{Row, key_range, read, read_appended, read_keyed, select};
 
@@ -48,39 +46,27 @@ async fn read_live_set(db: &mut SqliteConnection, app: AppId) -> Result<Journal>
         .unwrap_or_default();
 
     // Completions since the checkpoint change the live set; unacknowledged ones are sent again.
-    let events: Vec<u64> =
-        keys_after::<CompletionRow>(db, app, checkpoint.last_event.min(cursor.acknowledged))
-            .await?
-            .collect();
-    let completions = records(read_appended(db, app, &events).await?, app, CompletionRow::record)?;
+    let settled_event = checkpoint.last_event.min(cursor.acknowledged);
+    let completions: Vec<CompletionRecord> = read_after(db, app, settled_event).await?;
 
-    let mut containers: BTreeSet<u64> = checkpoint.containers.iter().copied().collect();
-    containers.extend(completions.iter().map(|completion| completion.container.number));
-    containers.extend(keys_after::<GrantRow>(db, app, checkpoint.last_container).await?);
+    let ended = completions.iter().map(|completion| completion.container.number);
+    let earlier = checkpoint.containers.iter().copied().chain(ended);
+    let grants: Vec<GrantRecord> = read_some(db, app, earlier, checkpoint.last_container).await?;
 
-    let mut revisions: BTreeSet<u64> = checkpoint
-        .requests
-        .iter()
-        .flat_map(|request| [request.defined_in, request.revision])
-        .collect();
-    revisions.extend(keys_after::<RequestRow>(db, app, checkpoint.last_revision).await?);
+    let revisions = checkpoint.requests.iter().flat_map(|it| [it.defined_in, it.revision]);
+    let revisions = revisions.chain(grants.iter().map(|grant| grant.revision));
+    let requests = read_some(db, app, revisions, checkpoint.last_revision).await?;
 
-    let containers = Vec::from_iter(containers);
-    let mut journal = read_containers(db, app, &containers, revisions).await?;
+    let containers: Vec<u64> = grants.iter().map(Bundled::key).collect();
+    let mut journal = Journal { grants, requests, ..read_progress(db, app, &containers).await? };
     let launches = read_appended(db, app, &containers).await?;
     journal.launches = with_content(db, app, launches).await?;
-    let gangs: BTreeSet<u64> = checkpoint.gangs.iter().chain(&containers).copied().collect();
-    journal.gangs =
-        records(read_appended(db, app, &Vec::from_iter(gangs)).await?, app, GangRow::record)?;
-    let recent =
-        keys_after::<NoticeRow>(db, app, checkpoint.last_event.min(cursor.acknowledged)).await?;
-    let notices: BTreeSet<u64> = checkpoint.notices.iter().copied().chain(recent).collect();
-    journal.notices =
-        records(read_appended(db, app, &Vec::from_iter(notices)).await?, app, NoticeRow::record)?;
-    let updates: Vec<u64> =
-        keys_after::<NodeUpdateRow>(db, app, checkpoint.last_event.min(cursor.acknowledged))
-            .await?
-            .collect();
+    let gangs = ascending(checkpoint.gangs.iter().chain(&containers).copied());
+    journal.gangs = records(read_appended(db, app, &gangs).await?, app, GangRow::record)?;
+    let recent = keys_after::<NoticeRow>(db, app, settled_event).await?;
+    let notices = ascending(checkpoint.notices.iter().copied().chain(recent));
+    journal.notices = records(read_appended(db, app, &notices).await?, app, NoticeRow::record)?;
+    let updates: Vec<u64> = keys_after::<NodeUpdateRow>(db, app, settled_event).await?.collect();
     journal.node_updates =
         records(read_appended(db, app, &updates).await?, app, NodeUpdateRow::record)?;
     journal.completions = completions;
@@ -94,23 +80,34 @@ pub(super) async fn read_checkpoint(db: &mut SqliteConnection, app: AppId) -> Re
     rows.first().map_or_else(|| Ok(Checkpoint::default()), CheckpointRow::record)
 }
 
-/// All but the launches and completions of the containers with these ascending numbers, and the revisions
-/// that define them, along with `revisions`.
-pub(super) async fn read_containers(
+/// The records with `keys`, and all those after `last`.
+async fn read_some<R: Bundled>(
+    db: &mut SqliteConnection,
+    app: AppId,
+    keys: impl Iterator<Item = u64>,
+    last: u64,
+) -> Result<Vec<R>> {
+    let mut keys = ascending(keys);
+    keys.truncate(keys.partition_point(|key| *key <= last));
+    let mut records = read_at(db, app, &keys).await?;
+    records.append(&mut read_after(db, app, last).await?);
+    Ok(records)
+}
+
+pub(super) fn ascending(keys: impl Iterator<Item = u64>) -> Vec<u64> {
+    let mut keys = Vec::from_iter(keys);
+    keys.sort_unstable();
+    keys.dedup();
+    keys
+}
+
+/// The starts and stops of the containers with these ascending numbers.
+pub(super) async fn read_progress(
     db: &mut SqliteConnection,
     app: AppId,
     numbers: &[u64],
-    mut revisions: BTreeSet<u64>,
 ) -> Result<Journal> {
-    let grants = records(read_appended(db, app, numbers).await?, app, GrantRow::record)?;
-    revisions.extend(grants.iter().map(|grant| grant.revision));
     Ok(Journal {
-        grants,
-        requests: records(
-            read_appended(db, app, &Vec::from_iter(revisions)).await?,
-            app,
-            RequestRow::record,
-        )?,
         starts: records(read_appended(db, app, numbers).await?, app, StartRow::record)?,
         stops: records(read_appended(db, app, numbers).await?, app, StopRow::record)?,
         ..Journal::default()

@@ -9,18 +9,20 @@ use super::Store;
 /// These keep each commit short, since scheduling waits for it.
 const APPS_AT_ONCE: i64 = 100;
 const ROWS_AT_ONCE: u64 = 2000;
+/// A bundle takes as long to delete as about this many rows.
+const BUNDLE_WEIGHT: u64 = 16;
 
 /// Every table that has an application's rows, but `apps`, with a column that tells them apart.
 pub(super) const TABLES: [(&str, &str); 12] = [
     ("cursors", "app"),
     ("checkpoints", "app"),
-    ("requests", "revision"),
-    ("grants", "container"),
+    ("requests", "last"),
+    ("grants", "last"),
     ("launches", "container"),
     ("file_lists", "digest"),
     ("starts", "container"),
     ("stops", "container"),
-    ("completions", "event"),
+    ("completions", "last"),
     ("gangs", "container"),
     ("notices", "event"),
     ("node_updates", "event"),
@@ -83,9 +85,11 @@ impl Store {
             let statement = format!(
                 "DELETE FROM {table} WHERE app = ?1 AND {key} IN (SELECT {key} FROM {table} WHERE app = ?1 LIMIT ?2)"
             );
-            let deleted =
-                sqlx::query(AssertSqlSafe(statement)).bind(app).bind(budget.cast_signed());
-            budget -= deleted.execute(&mut *transaction).await?.rows_affected();
+            let weight = if key == "last" { BUNDLE_WEIGHT } else { 1 };
+            let most = budget.div_ceil(weight).cast_signed();
+            let deleted = sqlx::query(AssertSqlSafe(statement)).bind(app).bind(most);
+            let deleted = deleted.execute(&mut *transaction).await?.rows_affected();
+            budget = budget.saturating_sub(deleted * weight);
         }
         transaction.commit().await?;
         Ok(budget > 0)

@@ -53,24 +53,35 @@ pub(super) use row;
 
 pub async fn write<R: Row>(
     db: &mut SqliteConnection,
+    rows: impl ExactSizeIterator<Item = R>,
+) -> Result<()> {
+    let ending = match (R::KIND, R::COLUMNS) {
+        (Kind::Replaced, [key, others @ ..]) if rows.len() > 0 => {
+            let changes: Vec<String> =
+                others.iter().map(|column| format!("{column} = excluded.{column}")).collect();
+            format!(" ON CONFLICT ({key}) DO UPDATE SET {}", changes.join(", "))
+        }
+        _ => String::new(),
+    };
+    insert(db, R::TABLE, R::COLUMNS, &ending, rows, |values, row| row.bind(values)).await
+}
+
+pub async fn insert<R>(
+    db: &mut SqliteConnection,
+    table: &str,
+    columns: &[&str],
+    ending: &str,
     mut rows: impl ExactSizeIterator<Item = R>,
+    bind: impl Fn(&mut Values<'_>, R),
 ) -> Result<()> {
     while rows.len() > 0 {
         // Powers of two, so that there are few distinct statements and each stays prepared.
         let count = 1 << rows.len().min(MOST_ROWS_PER_INSERT).ilog2();
         let mut insert =
-            QueryBuilder::new(format!("INSERT INTO {} ({}) ", R::TABLE, R::COLUMNS.join(", ")));
-        insert.push_values(rows.by_ref().take(count), |mut values, row| row.bind(&mut values));
-        if let (Kind::Replaced, [key, others @ ..]) = (R::KIND, R::COLUMNS) {
-            let changes: Vec<String> =
-                others.iter().map(|column| format!("{column} = excluded.{column}")).collect();
-            insert.push(format_args!(" ON CONFLICT ({key}) DO UPDATE SET {}", changes.join(", ")));
-        }
-        insert
-            .build()
-            .execute(&mut *db)
-            .await
-            .with_context(|| format!("cannot write to {}", R::TABLE))?;
+            QueryBuilder::new(format!("INSERT INTO {table} ({}) ", columns.join(", ")));
+        insert.push_values(rows.by_ref().take(count), |mut values, row| bind(&mut values, row));
+        let inserted = insert.push(ending).build().execute(&mut *db).await;
+        inserted.with_context(|| format!("cannot write to {table}"))?;
     }
     Ok(())
 }

@@ -368,6 +368,72 @@ async fn a_database_of_the_first_schema_opens_whole() {
 }
 
 #[tokio::test]
+async fn a_database_of_the_fourth_schema_keeps_every_field_in_its_bundles() {
+    let directory = tempfile::tempdir().unwrap();
+    let rows = r#"
+        INSERT INTO nodes VALUES (0, 'running', 0, 'i', 'b', '{"name":"a","address":"a","port":1,"offer":{"scalars":{"cpu":999,"memory":4096},"ranges":{"ports":[[1,999]]}}}', NULL, NULL, 0);
+        INSERT INTO apps VALUES (1, 5, 'live', 'alice', 'default', NULL, 'running', 0, NULL, '{"attempt":2}', NULL);
+        INSERT INTO requests VALUES
+            (1, 1, 0, 'x', 100, 0, 7, '{"resources":{"cpu":1,"memory":1,"ports":1},"launch":{"command":["a\nb"]}}'),
+            (1, 2, 0, 'x', 300, 0, NULL, NULL);
+        WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 200)
+        INSERT INTO grants SELECT 1, i, 2, 3, i, 1, i - 1, 0, 'rack', json_object('numbers', json_object('ports', json_array(i))), 8 FROM n;
+        INSERT INTO completions VALUES (1, 201, 130, 'exited', -3, 'one' || char(10) || '"é"', 9, '[1,2,3]');
+    "#;
+    let store = upgraded(directory.path(), 4, rows).await;
+    let app = "application_5_0001".parse().unwrap();
+    let scheduler = recover(&store).await.0;
+    let request = scheduler.request(app, &"x".parse().unwrap(), NOW).unwrap().unwrap();
+    assert_eq!((request.granted, scheduler.app(app, NOW).unwrap().usage.outstanding), (200, 100));
+    assert_eq!(scheduler.node(&"a".parse().unwrap()).unwrap().live_containers, 199);
+
+    let journal = store.read_live_state().await.unwrap().1;
+    let (grant, ended) = (&journal.grants[129], &journal.completions[0]);
+    assert_eq!((grant.id.number, grant.id.attempt, grant.id.epoch), (130, 2, 3));
+    assert_eq!((grant.event, grant.index, grant.locality.as_str(), grant.at.0), (130, 129, "rack", 8));
+    assert_eq!(Vec::from_iter(grant.assignment.as_ref().unwrap().numbers.values()), [&[130]]);
+    assert_eq!((ended.container.number, ended.event, ended.at.0), (130, 201, 9));
+    assert_eq!((ended.exit.exit_code, ended.exit.diagnostics.as_str()), (Some(-3), "one\n\"é\""));
+    assert_eq!(ended.exit.usage.as_ref().unwrap().cpu_millis, 3);
+    let terms = &journal.requests[0].definition.as_ref().unwrap().terms;
+    assert_eq!(terms.launch.as_ref().unwrap().command, ["a\nb"]);
+}
+
+#[tokio::test]
+async fn history_is_found_within_and_across_bundles() {
+    let directory = tempfile::tempdir().unwrap();
+    let mut run = Run::start(directory.path()).await;
+    // The first fills several bundles, and each of the others has its own.
+    for (id, count) in [("many", 3000), ("x", 1), ("xy", 1), ("x", 2)] {
+        let ask = asks(json!([{"id": id, "count": count, "resources": {"cpu": 0.001, "memory": 1}}]));
+        run.call(Allocation { ask, ..Allocation::default() }).await;
+    }
+    let release = run.unacknowledged.iter().rev().step_by(2).map(|it| it.container).collect();
+    run.call(Allocation { release, ..Allocation::default() }).await;
+    let (store, app, x) = (&run.store, run.app, "x".parse().unwrap());
+    let bundles = sqlx::query_scalar::<_, i64>("SELECT count(*) FROM grants");
+    assert!(bundles.fetch_one(&store.readers).await.unwrap() > 5);
+
+    let node = |key| Some(creel_scheduler::NodeKey(key));
+    let numbers = async |request, node, after, limit| {
+        store.container_numbers(app, request, node, after, limit).await.unwrap()
+    };
+    assert_eq!(numbers(None, None, 0, 9999).await, Vec::from_iter(1..=3003));
+    assert_eq!(numbers(None, node(0), 2998, 4).await, [2999, 3000, 3001, 3002]);
+    assert_eq!(numbers(Some(&x), None, 0, 9).await, [3001, 3003]);
+    assert!(numbers(None, node(1), 0, 9).await.is_empty());
+    assert!(numbers(None, None, u64::MAX, 9).await.is_empty());
+    assert_eq!(store.request_key(app, &x).await.unwrap().unwrap().0, 1);
+
+    for wanted in [&[1][..], &[2], &[1, 2, 1500, 2999, 3002, 3003]] {
+        let found = store.containers(app, wanted).await.unwrap();
+        let found = found.iter().map(|(it, _)| (it.container.grant.id.number, it.completion.is_some()));
+        assert!(found.eq(wanted.iter().map(|number| (*number, number % 2 == 1))), "{wanted:?}");
+    }
+    assert!(store.containers(app, &[3004, u64::MAX]).await.unwrap().is_empty());
+}
+
+#[tokio::test]
 async fn retention_knows_every_table_that_has_an_applications_rows() {
     let directory = tempfile::tempdir().unwrap();
     let store = Store::open(&directory.path().join("test.db")).await.unwrap();

@@ -1,0 +1,188 @@
+//! Tables that hold many records to a row, one on each line. `0005_bundles.sql` says why.
+
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
+
+use anyhow::{Context, Result, ensure};
+use creel_common::ids::AppId;
+use futures_util::TryStreamExt;
+use serde::Serialize;
+use sqlx::{QueryBuilder, Row, Sqlite, SqliteConnection};
+
+use super::sql::{insert, push_in};
+
+/// A bundle is closed at this size, since finding one record means reading all of it.
+const FULL_BYTES: usize = 32 << 10;
+const BUNDLES_PER_QUERY: usize = 1024;
+
+/// A record that is stored as a line.
+pub trait Bundled: Sized {
+    const TABLE: &str;
+
+    fn app(&self) -> AppId;
+    /// It rises with each record of an application.
+    fn key(&self) -> u64;
+    /// A JSON array that starts with the key.
+    fn line(&self) -> impl Serialize;
+    fn parse(line: &str, app: AppId) -> Result<Self>;
+}
+
+#[derive(Default)]
+struct Bundle {
+    last: u64,
+    lines: Vec<u8>,
+}
+
+pub async fn append<R: Bundled>(db: &mut SqliteConnection, records: &[R]) -> Result<()> {
+    let mut open: BTreeMap<u32, Bundle> = BTreeMap::new();
+    let mut rows = Vec::new();
+    for record in records {
+        let (app, key) = (record.app().number, record.key());
+        let Bundle { last, lines } = open.entry(app).or_default();
+        ensure!(key > *last, "{} cannot have {key} after {last}", R::TABLE);
+        if lines.len() >= FULL_BYTES {
+            rows.push((app, *last, String::from_utf8(std::mem::take(lines))?));
+        } else if !lines.is_empty() {
+            lines.push(b'\n');
+        }
+        *last = key;
+        serde_json::to_writer(lines, &record.line())?;
+    }
+    for (app, Bundle { last, lines }) in open {
+        rows.push((app, last, String::from_utf8(lines)?));
+    }
+    insert(db, R::TABLE, &["app", "last", "lines"], "", rows.into_iter(), |values, row| {
+        values.push_bind(row.0).push_bind(row.1.cast_signed()).push_bind(row.2);
+    })
+    .await
+}
+
+/// An application's records that have `keys`, which ascend.
+pub async fn read_at<R: Bundled>(
+    db: &mut SqliteConnection,
+    app: AppId,
+    keys: &[u64],
+) -> Result<Vec<R>> {
+    let mut records = Vec::with_capacity(keys.len());
+    let mut rest = keys;
+    while let [first, ..] = rest {
+        let mut ends = bundle_ends::<R>(db, app, *first, rest.len().min(BUNDLES_PER_QUERY)).await?;
+        if ends.is_empty() {
+            break;
+        }
+        let mut wanted = rest;
+        ends.retain(|end| {
+            let within = rest.partition_point(|key| key <= end);
+            rest = &rest[within..];
+            within > 0
+        });
+        let mut query = select::<R>(app);
+        push_in(query.push(" AND last"), &ends);
+        scan::<R>(db, query, |key, line| {
+            while let [passed, later @ ..] = wanted
+                && *passed < key
+            {
+                wanted = later;
+            }
+            if wanted.first() == Some(&key) {
+                records.push(R::parse(line, app)?);
+            }
+            Ok(ControlFlow::Continue(()))
+        })
+        .await?;
+    }
+    Ok(records)
+}
+
+/// An application's records whose keys are above `after`.
+pub async fn read_after<R: Bundled>(
+    db: &mut SqliteConnection,
+    app: AppId,
+    after: u64,
+) -> Result<Vec<R>> {
+    search(db, app, Search { after, ..Search::ALL }, |_| true).await
+}
+
+#[derive(Clone, Copy)]
+pub struct Search<'a> {
+    pub after: u64,
+    /// Text that every wanted line has. It spares parsing the others.
+    pub clue: Option<&'a str>,
+    pub limit: usize,
+}
+
+impl Search<'_> {
+    pub const ALL: Self = Self { after: 0, clue: None, limit: usize::MAX };
+}
+
+/// The first of an application's records that are wanted.
+pub async fn search<R: Bundled>(
+    db: &mut SqliteConnection,
+    app: AppId,
+    Search { after, clue, limit }: Search<'_>,
+    is_wanted: impl Fn(&R) -> bool,
+) -> Result<Vec<R>> {
+    let mut query = select::<R>(app);
+    query.push(" AND last > ").push_bind(i64::try_from(after).unwrap_or(i64::MAX));
+    if let Some(clue) = clue {
+        query.push(" AND instr(lines, ").push_bind(clue).push(")");
+    }
+    let mut records = Vec::new();
+    scan::<R>(db, query, |key, line| {
+        if records.len() < limit && key > after && clue.is_none_or(|clue| line.contains(clue)) {
+            records.extend(Some(R::parse(line, app)?).filter(&is_wanted));
+        }
+        Ok(if records.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+    })
+    .await?;
+    Ok(records)
+}
+
+/// The last keys of `count` bundles, from the one that would have `key`.
+async fn bundle_ends<R: Bundled>(
+    db: &mut SqliteConnection,
+    app: AppId,
+    key: u64,
+    count: usize,
+) -> Result<Vec<u64>> {
+    let mut query = QueryBuilder::new(format!(
+        "SELECT json_group_array(last ORDER BY last) FROM (SELECT last FROM {} WHERE app = ",
+        R::TABLE
+    ));
+    query.push_bind(app.number).push(" AND last >= ");
+    query.push_bind(i64::try_from(key).unwrap_or(i64::MAX));
+    query.push(" ORDER BY last LIMIT ").push_bind(count as i64).push(")");
+    let ends: String = query.build_query_scalar().fetch_one(db).await?;
+    Ok(serde_json::from_str(&ends)?)
+}
+
+fn select<R: Bundled>(app: AppId) -> QueryBuilder<Sqlite> {
+    let mut query = QueryBuilder::new(format!("SELECT lines FROM {} WHERE app = ", R::TABLE));
+    query.push_bind(app.number);
+    query
+}
+
+/// Shows `visit` each line of the selected bundles, in order and with its key.
+async fn scan<R: Bundled>(
+    db: &mut SqliteConnection,
+    mut query: QueryBuilder<Sqlite>,
+    mut visit: impl FnMut(u64, &str) -> Result<ControlFlow<()>>,
+) -> Result<()> {
+    let mut bundles = query.push(" ORDER BY last").build().fetch(db);
+    while let Some(bundle) = bundles.try_next().await? {
+        for line in bundle.try_get::<&str, _>(0)?.split('\n') {
+            let next = key_of(line).context("it has no key").and_then(|key| visit(key, line));
+            if next.with_context(|| format!("a record in {} is damaged", R::TABLE))?.is_break() {
+                return Ok(());
+            }
+        }
+        // A long search takes turns with other calls.
+        tokio::task::consume_budget().await;
+    }
+    Ok(())
+}
+
+fn key_of(line: &str) -> Option<u64> {
+    let items = line.strip_prefix('[')?;
+    items[..items.bytes().position(|byte| byte == b',')?].parse().ok()
+}

@@ -1,0 +1,207 @@
+//! The line of each record that is stored in bundles. A new item goes last, with a default.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use anyhow::Result;
+use creel_common::ids::{AppId, ContainerId, RequestId};
+use creel_common::node::Exit;
+use creel_common::resources::Assignment;
+use creel_common::time::Timestamp;
+use creel_scheduler::{
+    CompletionRecord, ContainerKey, GrantRecord, NodeKey, RequestKey, RequestRecord,
+};
+use serde::{Deserialize, Serialize, Serializer};
+
+use super::bundles::Bundled;
+use super::documents::{StoredAssignment, StoredDefinition, StoredUsage, to_json};
+
+/// Declares a struct that is stored as a JSON array of its fields.
+macro_rules! array {
+    ($name:ident { $($item:ident: $type:ty,)+ }) => {
+        #[derive(Deserialize)]
+        struct $name<'a> {
+            $($item: $type,)+
+        }
+
+        impl Serialize for $name<'_> {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                ($(&self.$item,)+).serialize(serializer)
+            }
+        }
+    };
+}
+
+array!(RequestLine {
+    revision: u64,
+    request: u32,
+    request_id: Cow<'a, str>,
+    total: u64,
+    cancelled: u8,
+    waiting_since: Option<u64>,
+    // Absent where this revision leaves it as it was.
+    definition: Option<StoredDefinition>,
+});
+
+/// What every line about the request has.
+pub fn request_clue(id: &RequestId) -> String {
+    format!(",{},", to_json(id))
+}
+
+impl Bundled for RequestRecord {
+    const TABLE: &str = "requests";
+
+    fn app(&self) -> AppId {
+        self.app
+    }
+
+    fn key(&self) -> u64 {
+        self.revision
+    }
+
+    fn line(&self) -> impl Serialize {
+        RequestLine {
+            revision: self.revision,
+            request: self.key.0,
+            request_id: self.id.as_str().into(),
+            total: self.count,
+            cancelled: self.cancelled.into(),
+            waiting_since: self.waiting_since.map(|since| since.0),
+            definition: self.definition.as_ref().map(StoredDefinition::from),
+        }
+    }
+
+    fn parse(line: &str, app: AppId) -> Result<Self> {
+        let line: RequestLine = serde_json::from_str(line)?;
+        Ok(Self {
+            app,
+            revision: line.revision,
+            key: RequestKey(line.request),
+            id: line.request_id.parse()?,
+            count: line.total,
+            cancelled: line.cancelled != 0,
+            waiting_since: line.waiting_since.map(Timestamp),
+            definition: line.definition.map(Into::into),
+        })
+    }
+}
+
+array!(GrantLine {
+    container: u64,
+    attempt: u32,
+    epoch: u32,
+    event: u64,
+    revision: u64,
+    request_index: u64,
+    node: u32,
+    locality: &'a str,
+    assignment: Option<Box<StoredAssignment>>,
+    at: u64,
+});
+
+/// What the line of every grant on the node has.
+pub fn node_clue(node: NodeKey) -> String {
+    format!(",{},\"", node.0)
+}
+
+impl Bundled for GrantRecord {
+    const TABLE: &str = "grants";
+
+    fn app(&self) -> AppId {
+        self.id.app
+    }
+
+    fn key(&self) -> u64 {
+        self.id.number
+    }
+
+    fn line(&self) -> impl Serialize {
+        let assignment = self.assignment.as_deref();
+        GrantLine {
+            container: self.id.number,
+            attempt: self.id.attempt,
+            epoch: self.id.epoch,
+            event: self.event,
+            revision: self.revision,
+            request_index: self.index,
+            node: self.node.0,
+            locality: self.locality.as_str(),
+            assignment: assignment.map(|held| Box::new(Assignment::clone(held).into())),
+            at: self.at.0,
+        }
+    }
+
+    fn parse(line: &str, app: AppId) -> Result<Self> {
+        let line: GrantLine = serde_json::from_str(line)?;
+        Ok(Self {
+            id: ContainerId {
+                app,
+                number: line.container,
+                attempt: line.attempt,
+                epoch: line.epoch,
+            },
+            event: line.event,
+            revision: line.revision,
+            index: line.request_index,
+            node: NodeKey(line.node),
+            locality: line.locality.parse()?,
+            assignment: line.assignment.map(|stored| Arc::new((*stored).into())),
+            at: Timestamp(line.at),
+        })
+    }
+}
+
+array!(CompletionLine {
+    event: u64,
+    container: u64,
+    reason: &'a str,
+    exit_code: Option<i32>,
+    diagnostics: Option<Cow<'a, str>>,
+    at: u64,
+    usage: Option<StoredUsage>,
+});
+
+/// What the line of the container's completion has.
+pub fn completion_clue(container: u64) -> String {
+    format!(",{container},\"")
+}
+
+impl Bundled for CompletionRecord {
+    const TABLE: &str = "completions";
+
+    fn app(&self) -> AppId {
+        self.container.app
+    }
+
+    fn key(&self) -> u64 {
+        self.event
+    }
+
+    fn line(&self) -> impl Serialize {
+        let Exit { reason, exit_code, diagnostics, usage } = &self.exit;
+        CompletionLine {
+            event: self.event,
+            container: self.container.number,
+            reason: reason.as_str(),
+            exit_code: *exit_code,
+            diagnostics: (!diagnostics.is_empty()).then(|| diagnostics.into()),
+            at: self.at.0,
+            usage: usage.as_deref().map(StoredUsage::from),
+        }
+    }
+
+    fn parse(line: &str, app: AppId) -> Result<Self> {
+        let line: CompletionLine = serde_json::from_str(line)?;
+        Ok(Self {
+            container: ContainerKey { app, number: line.container },
+            event: line.event,
+            exit: Exit {
+                reason: line.reason.parse()?,
+                exit_code: line.exit_code,
+                diagnostics: line.diagnostics.unwrap_or_default().into_owned(),
+                usage: line.usage.map(|usage| Box::new(usage.into())),
+            },
+            at: Timestamp(line.at),
+        })
+    }
+}
