@@ -1,4 +1,4 @@
-"""Prints the seconds that HyperQueue takes for TASKS of /bin/true on SLOTS, with its files in DIR."""
+"""Prints last the seconds that HyperQueue takes for TASKS of /bin/true on SLOTS, working in DIR."""
 
 import sys
 import time

@@ -37,6 +37,10 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 
+// One thread allocates what another frees, at which the system's allocator is slow.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Creel, a cluster resource manager.
 ///
 /// Start with `creel dev`, which runs a cluster on this machine. The other commands find it

@@ -91,7 +91,7 @@ async fn hyperqueue(args: &Args) -> Result<f64> {
     ]);
     let seconds =
         output_of(command.arg(directory.path())).await.context("cannot run HyperQueue")?;
-    Ok(f64::from(TASKS) / seconds.trim().parse::<f64>()?)
+    Ok(f64::from(TASKS) / seconds.lines().last().unwrap_or_default().parse::<f64>()?)
 }
 
 async fn output_of(command: &mut Command) -> Result<String> {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use crate::text::{ParseError, check_word, checked_name, quoted, refuse, text_value};
+use crate::text::{ParseError, check_word, checked_name, parsed_value, quoted, refuse, text_value};
 
 /// An application: `application_<cluster timestamp>_<number>`.
 ///
@@ -49,25 +49,51 @@ impl fmt::Display for AttemptId {
     }
 }
 
+impl ContainerId {
+    /// Every event has one of these, and `write!` is slow to pad numbers.
+    fn text(&self) -> String {
+        let Self { app, number, attempt, epoch } = *self;
+        let mut text = String::with_capacity(48);
+        for (before, number, width) in [
+            ("container_e", epoch.into(), 2_usize),
+            ("_", app.cluster_timestamp, 0),
+            ("_", app.number.into(), 4),
+            ("_", attempt.into(), 2),
+            ("_", number, 6),
+        ] {
+            let mut digits = itoa::Buffer::new();
+            let digits = digits.format(number);
+            text.push_str(before);
+            (digits.len()..width).for_each(|_| text.push('0'));
+            text.push_str(digits);
+        }
+        text
+    }
+}
+
 impl fmt::Display for ContainerId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { app, number, attempt, epoch } = self;
-        write!(
-            f,
-            "container_e{epoch:02}_{}_{:04}_{attempt:02}_{number:06}",
-            app.cluster_timestamp, app.number
-        )
+        f.write_str(&self.text())
+    }
+}
+
+impl serde::Serialize for ContainerId {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&self.text())
     }
 }
 
 /// Reads exactly `N` numbers, joined by underscores, after `prefix`.
 fn numbers<const N: usize>(text: &str, prefix: &str) -> Option<[u64; N]> {
-    let mut parts = text.strip_prefix(prefix)?.split('_');
+    let mut parts = text.strip_prefix(prefix)?.as_bytes().split(|byte| *byte == b'_');
     let mut numbers = [0; N];
     for number in &mut numbers {
-        let digits = parts.next().filter(|part| part.bytes().all(|b| b.is_ascii_digit()))?;
+        let digits = parts.next().filter(|digits| !digits.is_empty())?;
         // Signed, because that is what a database column holds.
-        *number = u64::try_from(digits.parse::<i64>().ok()?).ok()?;
+        let signed = digits.iter().try_fold(0_i64, |number, digit| {
+            number.checked_mul(10)?.checked_add(char::from(*digit).to_digit(10)?.into())
+        });
+        *number = signed?.cast_unsigned();
     }
     parts.next().is_none().then_some(numbers)
 }
@@ -147,7 +173,7 @@ impl FromStr for RequestId {
 
 text_value!(AppId, "An application's ID.", "application_1700000000000_0007");
 text_value!(AttemptId, "An attempt's ID.", "appattempt_1700000000000_0007_000001");
-text_value!(ContainerId, "A container's ID.", "container_e03_1700000000000_0007_01_000002");
+parsed_value!(ContainerId, "A container's ID.", "container_e03_1700000000000_0007_01_000002");
 checked_name!(RequestId, "1 to 128 characters from A-Za-z0-9._:-", "maps-7");
 
 #[cfg(test)]
@@ -174,6 +200,8 @@ mod tests {
             "application_1",
             "application_1_2_3",
             "application_+1_2",
+            "application__2",
+            "application_9223372036854775808_2",
             "application_1_4294967296",
         ] {
             assert!(text.parse::<AppId>().is_err(), "{text}");

@@ -99,6 +99,14 @@ macro_rules! text_value {
             }
         }
 
+        $crate::text::parsed_value!($type, $description, $example);
+    };
+}
+pub(crate) use text_value;
+
+/// Likewise for a type that has a quicker way to be written than `Display`.
+macro_rules! parsed_value {
+    ($type:ty, $description:literal, $example:literal) => {
         impl<'de> serde::Deserialize<'de> for $type {
             fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
                 let expected = concat!("a string such as \"", $example, "\"");
@@ -115,7 +123,7 @@ macro_rules! text_value {
         impl utoipa::ToSchema for $type {}
     };
 }
-pub(crate) use text_value;
+pub(crate) use parsed_value;
 
 /// Gives a checked `Arc<str>` newtype its accessors, its JSON form and its schema.
 macro_rules! checked_name {
@@ -132,7 +140,13 @@ macro_rules! checked_name {
             }
         }
 
-        $crate::text::text_value!($type, $description, $example);
+        impl serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.serialize_str(&self.0)
+            }
+        }
+
+        $crate::text::parsed_value!($type, $description, $example);
     };
 }
 pub(crate) use checked_name;

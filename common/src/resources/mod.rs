@@ -26,30 +26,35 @@ const BUILT_IN: [Resource; 4] = [Resource::Cpu, Resource::Memory, Resource::Gpu,
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Resources {
     built_in: [u64; 4],
-    /// Sorted by name, and never zero, so that equal amounts compare equal.
-    custom: Vec<(Arc<str>, u64)>,
+    /// Sorted by name, never zero and never empty, so that equal amounts compare equal.
+    custom: Option<Arc<Vec<CustomAmount>>>,
 }
+
+type CustomAmount = (Arc<str>, u64);
 
 impl Resources {
     /// The most custom resources that one request or node may name.
     pub const MAX_CUSTOM: usize = 64;
 
-    pub const NONE: Self = Self { built_in: [0; 4], custom: Vec::new() };
+    pub const NONE: Self = Self { built_in: [0; 4], custom: None };
 
     /// What a task gets where it does not say: 1 CPU and 512 MiB.
     pub fn task_default() -> Self {
-        Self { built_in: [UNIT, 512, 0, 0], custom: Vec::new() }
+        Self { built_in: [UNIT, 512, 0, 0], custom: None }
     }
 
     /// CPU, memory, GPU and ports.
+    #[inline]
     pub fn built_in(&self) -> [u64; 4] {
         self.built_in
     }
 
+    #[inline]
     pub fn custom_names(&self) -> impl Iterator<Item = &Arc<str>> {
-        self.custom.iter().map(|(name, _)| name)
+        self.custom().iter().map(|(name, _)| name)
     }
 
+    #[inline]
     pub fn get(&self, resource: &Resource) -> u64 {
         match resource {
             Resource::Cpu => self.built_in[0],
@@ -73,67 +78,71 @@ impl Resources {
     /// The resources that are not zero.
     pub fn iter(&self) -> impl Iterator<Item = (Resource, u64)> {
         let custom =
-            self.custom.iter().map(|(name, amount)| (Resource::Custom(name.clone()), *amount));
+            self.custom().iter().map(|(name, amount)| (Resource::Custom(name.clone()), *amount));
         BUILT_IN.into_iter().zip(self.built_in).filter(|(_, amount)| *amount > 0).chain(custom)
     }
 
+    #[inline]
     pub fn is_zero(&self) -> bool {
-        self.built_in == [0; 4] && self.custom.is_empty()
+        self.built_in == [0; 4] && self.custom.is_none()
     }
 
     /// Whether there is at least `other` of everything.
+    #[inline]
     pub fn holds(&self, other: &Self) -> bool {
         self.built_in.iter().zip(&other.built_in).all(|(have, need)| have >= need)
-            && other.custom.iter().all(|(name, need)| self.custom_amount(name) >= *need)
+            && (other.custom.is_none() || self.holds_custom(other))
     }
 
+    #[inline]
     pub fn add(&mut self, other: &Self) {
         self.combine(other, u64::saturating_add);
     }
 
+    #[inline]
     pub fn add_times(&mut self, other: &Self, times: u64) {
         self.combine(other, |have, each| have.saturating_add(each.saturating_mul(times)));
     }
 
+    #[inline]
     pub fn subtract(&mut self, other: &Self) {
         self.combine(other, u64::saturating_sub);
     }
 
+    #[inline]
     pub fn minus(&self, other: &Self) -> Self {
         let mut rest = self.clone();
         rest.subtract(other);
         rest
     }
 
+    #[inline]
     pub fn plus(&self, other: &Self) -> Self {
         let mut sum = self.clone();
         sum.add(other);
         sum
     }
 
+    #[inline]
     pub fn times(&self, times: u64) -> Self {
         self.map(&Self::default(), |amount, _| amount.saturating_mul(times))
     }
 
     /// For each resource that this has, what `operation` makes of its amount and that of `other`.
+    #[inline]
     pub fn map(&self, other: &Self, operation: impl Fn(u64, u64) -> u64) -> Self {
         let built_in = |at: usize| match self.built_in[at] {
             0 => 0,
             amount => operation(amount, other.built_in[at]),
         };
-        let custom = self
-            .custom
-            .iter()
-            .map(|(name, amount)| (name.clone(), operation(*amount, other.custom_amount(name))));
-        Self {
-            built_in: std::array::from_fn(built_in),
-            custom: custom.filter(|(_, amount)| *amount > 0).collect(),
-        }
+        let custom = self.custom.as_ref().and_then(|_| self.map_custom(other, &operation));
+        Self { built_in: std::array::from_fn(built_in), custom }
     }
 
     /// For each resource that this has, its amount and that of `other`.
+    #[inline]
     pub fn beside<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = (u64, u64)> + 'a {
-        let custom = self.custom.iter().map(|(name, amount)| (*amount, other.custom_amount(name)));
+        let custom = self.custom().iter().map(|(name, amount)| (*amount, other.custom_amount(name)));
         self.built_in
             .into_iter()
             .zip(other.built_in)
@@ -142,37 +151,87 @@ impl Resources {
     }
 
     /// The largest fraction of `total` that this holds of any one resource.
+    #[inline]
     pub fn dominant_share(&self, total: &Self) -> f64 {
-        self.beside(total)
-            .filter(|(_, all)| *all > 0)
-            .map(|(held, all)| held as f64 / all as f64)
-            .fold(0.0, f64::max)
+        let share = |(held, all): (u64, u64)| if all > 0 { held as f64 / all as f64 } else { 0.0 };
+        let mut most = 0.0;
+        self.for_each_beside(total, |pair| most = share(pair).max(most));
+        most
     }
 
+    /// A loop over [`Self::beside`] that compiles to less.
+    #[inline]
+    fn for_each_beside(&self, other: &Self, mut visit: impl FnMut((u64, u64))) {
+        for pair in self.built_in.into_iter().zip(other.built_in).filter(|pair| pair.0 > 0) {
+            visit(pair);
+        }
+        for (name, amount) in self.custom() {
+            visit((*amount, other.custom_amount(name)));
+        }
+    }
+
+    #[inline]
     fn combine(&mut self, other: &Self, operation: impl Fn(u64, u64) -> u64) {
         for (mine, theirs) in self.built_in.iter_mut().zip(other.built_in) {
             *mine = operation(*mine, theirs);
         }
-        for (name, theirs) in &other.custom {
+        if other.custom.is_some() {
+            self.combine_custom(other, &operation);
+        }
+    }
+}
+
+/// Custom resources are rare. With their code out of line, the rest is a few instructions.
+impl Resources {
+    #[inline]
+    fn custom(&self) -> &[CustomAmount] {
+        self.custom.as_deref().map_or(&[], Vec::as_slice)
+    }
+
+    #[cold]
+    fn holds_custom(&self, other: &Self) -> bool {
+        other.custom().iter().all(|(name, need)| self.custom_amount(name) >= *need)
+    }
+
+    #[cold]
+    fn map_custom(
+        &self,
+        other: &Self,
+        operation: &dyn Fn(u64, u64) -> u64,
+    ) -> Option<Arc<Vec<CustomAmount>>> {
+        let mapped: Vec<CustomAmount> = (self.custom().iter())
+            .map(|(name, amount)| (name.clone(), operation(*amount, other.custom_amount(name))))
+            .filter(|(_, amount)| *amount > 0)
+            .collect();
+        (!mapped.is_empty()).then(|| Arc::new(mapped))
+    }
+
+    #[cold]
+    fn combine_custom(&mut self, other: &Self, operation: &dyn Fn(u64, u64) -> u64) {
+        for (name, theirs) in other.custom() {
             self.set_custom(name, operation(self.custom_amount(name), *theirs));
         }
     }
 
     fn custom_position(&self, name: &str) -> Result<usize, usize> {
-        self.custom.binary_search_by(|(known, _)| (**known).cmp(name))
+        self.custom().binary_search_by(|(known, _)| (**known).cmp(name))
     }
 
+    #[cold]
     fn custom_amount(&self, name: &str) -> u64 {
-        self.custom_position(name).map_or(0, |at| self.custom[at].1)
+        self.custom_position(name).map_or(0, |at| self.custom()[at].1)
     }
 
     fn set_custom(&mut self, name: &Arc<str>, amount: u64) {
-        match (self.custom_position(name), amount) {
-            (Ok(at), 0) => drop(self.custom.remove(at)),
-            (Ok(at), _) => self.custom[at].1 = amount,
+        let position = self.custom_position(name);
+        let custom = Arc::make_mut(self.custom.get_or_insert_default());
+        match (position, amount) {
+            (Ok(at), 0) => drop(custom.remove(at)),
+            (Ok(at), _) => custom[at].1 = amount,
             (Err(_), 0) => {}
-            (Err(at), _) => self.custom.insert(at, (name.clone(), amount)),
+            (Err(at), _) => custom.insert(at, (name.clone(), amount)),
         }
+        self.custom.take_if(|custom| custom.is_empty());
     }
 }
 
