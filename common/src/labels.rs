@@ -7,6 +7,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use smol_str::SmolStr;
 use utoipa::openapi::{ObjectBuilder, RefOr, Schema, Type};
 
 use crate::names::fold_case;
@@ -17,7 +18,7 @@ const MAX_VALUE_BYTES: usize = 4096;
 
 /// A label's key in lower case, which is how keys are compared.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct LabelKey(Arc<str>);
+pub struct LabelKey(SmolStr);
 
 impl FromStr for LabelKey {
     type Err = ParseError;
@@ -38,21 +39,30 @@ checked_name!(LabelKey, "A label's key. Case is ignored.", "ssd");
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 struct Label {
-    key_as_written: String,
-    value: String,
+    key_as_written: SmolStr,
+    value: SmolStr,
 }
 
 /// A set of labels that is cheap to clone. Keys keep their spelling and match in any case.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Labels(Arc<BTreeMap<LabelKey, Label>>);
+pub struct Labels(Option<Arc<BTreeMap<LabelKey, Label>>>);
 
 impl Labels {
+    fn of(labels: BTreeMap<LabelKey, Label>) -> Self {
+        Self((!labels.is_empty()).then(|| Arc::new(labels)))
+    }
+
+    fn map(&self) -> &BTreeMap<LabelKey, Label> {
+        static NONE: BTreeMap<LabelKey, Label> = BTreeMap::new();
+        self.0.as_deref().unwrap_or(&NONE)
+    }
+
     pub fn new<K: Into<String>, V: Into<String>>(
         pairs: impl IntoIterator<Item = (K, V)>,
     ) -> Result<Self, ParseError> {
         let mut labels = BTreeMap::new();
         for (key, value) in pairs {
-            let label = Label { key_as_written: key.into(), value: value.into() };
+            let label = Label { key_as_written: key.into().into(), value: value.into().into() };
             let key: LabelKey = label.key_as_written.parse()?;
             if label.value.len() > MAX_VALUE_BYTES || label.value.contains('\0') {
                 refuse!(
@@ -66,7 +76,7 @@ impl Labels {
                 refuse!("the limit is {MAX_LABELS} labels");
             }
         }
-        Ok(Self(Arc::new(labels)))
+        Ok(Self::of(labels))
     }
 
     /// Reads `KEY=VALUE` items, where a bare `KEY` means `true`.
@@ -90,11 +100,11 @@ impl Labels {
     }
 
     pub fn get(&self, key: &LabelKey) -> Option<&str> {
-        self.0.get(key).map(|label| label.value.as_str())
+        self.map().get(key).map(|label| label.value.as_str())
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.map().is_empty()
     }
 
     /// These, with `other` in place of any that have the same keys.
@@ -102,42 +112,42 @@ impl Labels {
         if other.is_empty() {
             return self.clone();
         }
-        let mut all = BTreeMap::clone(&self.0);
-        all.extend(BTreeMap::clone(&other.0));
-        Self(Arc::new(all))
+        let mut all = self.map().clone();
+        all.extend(other.map().clone());
+        Self::of(all)
     }
 
     /// Those that `keeps` agrees to, by key and value.
     pub fn filtered(&self, keeps: impl Fn(&LabelKey, &str) -> bool) -> Self {
-        Self(Arc::new(
-            self.0
+        Self::of(
+            self.map()
                 .iter()
                 .filter(|(key, label)| keeps(key, &label.value))
                 .map(|(key, label)| (key.clone(), label.clone()))
                 .collect(),
-        ))
+        )
     }
 
     /// Like `get`, for a key that the code itself names, in lower case.
     pub fn named(&self, key: &str) -> Option<&str> {
-        self.0.get(key).map(|label| label.value.as_str())
+        self.map().get(key).map(|label| label.value.as_str())
     }
 
     /// Refuses more than a node or a device may have, which laying sets over each other can give.
     pub fn check_size(&self) -> Result<(), ParseError> {
-        if self.0.len() > MAX_LABELS {
+        if self.map().len() > MAX_LABELS {
             refuse!("the limit is {MAX_LABELS} labels");
         }
         Ok(())
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &LabelKey> {
-        self.0.keys()
+        self.map().keys()
     }
 
     /// Each key as it was written, with its value.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.0.values().map(|label| (label.key_as_written.as_str(), label.value.as_str()))
+        self.map().values().map(|label| (label.key_as_written.as_str(), label.value.as_str()))
     }
 }
 

@@ -3,13 +3,14 @@
 use std::borrow::Cow;
 use std::net::{IpAddr, Ipv4Addr};
 use std::str::FromStr;
-use std::sync::Arc;
+
+use smol_str::SmolStr;
 
 use crate::text::{ParseError, check_word, checked_name, quoted, refuse};
 
 /// A node's name, as it was written. Matching goes through [`HostName::folded`].
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct HostName(Arc<str>);
+pub struct HostName(SmolStr);
 
 impl HostName {
     /// The name in lower case.
@@ -46,7 +47,7 @@ impl FromStr for HostName {
         check_word("a host name", text, 253, "._-")?;
         // A fully qualified name may end in the root's dot.
         let name = text.strip_suffix('.').unwrap_or(text);
-        if name.split('.').any(str::is_empty) {
+        if name.as_bytes().split(|byte| *byte == b'.').any(<[u8]>::is_empty) {
             refuse!("{} is not a host name: it has an empty label", quoted(text));
         }
         Ok(Self(name.into()))
@@ -55,7 +56,7 @@ impl FromStr for HostName {
 
 /// Where others reach a node: a host name or an IP address, with no port.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Address(Arc<str>);
+pub struct Address(SmolStr);
 
 impl Address {
     pub fn http_url(&self, port: u16) -> String {
@@ -83,7 +84,7 @@ impl FromStr for Address {
 
 /// A rack's path. `r1` means `/r1`.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Rack(Arc<str>);
+pub struct Rack(SmolStr);
 
 impl Default for Rack {
     fn default() -> Self {
@@ -106,7 +107,7 @@ impl FromStr for Rack {
 
 /// Whom a token speaks for, and who owns an application.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct UserName(Arc<str>);
+pub struct UserName(SmolStr);
 
 impl UserName {
     /// The user of an admin token that names none.
@@ -129,7 +130,7 @@ impl FromStr for UserName {
 
 /// A group of users: one of the configuration's, or of the system's.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct GroupName(Arc<str>);
+pub struct GroupName(SmolStr);
 
 impl FromStr for GroupName {
     type Err = ParseError;
@@ -149,7 +150,7 @@ impl FromStr for GroupName {
 
 /// What the asks of one gang have in common.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct GangName(Arc<str>);
+pub struct GangName(SmolStr);
 
 impl FromStr for GangName {
     type Err = ParseError;

@@ -72,8 +72,12 @@ impl Wishes {
 
     /// Whether any of them can rule a node out.
     pub fn are_binding(&self) -> bool {
-        self.constraint.is_some()
-            || self.exclusive_cpus
+        self.constraint.is_some() || self.need_layout()
+    }
+
+    /// Whether the way that a node's cores and devices lie can rule it out.
+    pub fn need_layout(&self) -> bool {
+        self.exclusive_cpus
             || [self.numa, self.gpu_link].contains(&Some(Alignment::Require))
     }
 }

@@ -125,10 +125,12 @@ macro_rules! parsed_value {
 }
 pub(crate) use parsed_value;
 
-/// Gives a checked `Arc<str>` newtype its accessors, its JSON form and its schema.
+/// Gives a checked `SmolStr` newtype its accessors, its JSON form and its schema. Most names are
+/// short enough to lie in place, so that a clone touches no other memory.
 macro_rules! checked_name {
     ($type:ty, $description:literal, $example:literal) => {
         impl $type {
+            #[inline]
             pub fn as_str(&self) -> &str {
                 &self.0
             }

@@ -161,6 +161,12 @@ macro_rules! as_written {
 
         impl Eq for $type {}
 
+        impl std::hash::Hash for $type {
+            fn hash<H: std::hash::Hasher>(&self, hasher: &mut H) {
+                self.0.source.hash(hasher);
+            }
+        }
+
         impl Ord for $type {
             fn cmp(&self, other: &Self) -> Ordering {
                 self.0.source.cmp(&other.0.source)

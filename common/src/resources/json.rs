@@ -13,19 +13,20 @@ use super::{Resource, Resources, UNIT};
 impl Serialize for Resources {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         // CPU and memory are written even when zero, since a missing one reads as a default.
-        let always = [Resource::Cpu, Resource::Memory];
-        let others = self
-            .iter()
-            .map(|(resource, _)| resource)
-            .filter(|resource| *resource > Resource::Memory);
         let mut map = serializer.serialize_map(None)?;
-        for resource in always.into_iter().chain(others) {
-            let (amount, scale) = (self.get(&resource), resource.scale());
+        let mut write = |resource: &Resource| {
+            let (amount, scale) = (self.get(resource), resource.scale());
             if amount.is_multiple_of(scale) {
-                map.serialize_entry(resource.name(), &(amount / scale))?;
+                map.serialize_entry(resource.name(), &(amount / scale))
             } else {
-                map.serialize_entry(resource.name(), &(amount as f64 / scale as f64))?;
+                map.serialize_entry(resource.name(), &(amount as f64 / scale as f64))
             }
+        };
+        write(&Resource::Cpu)?;
+        write(&Resource::Memory)?;
+        if !self.is_basic() {
+            let mut others = self.iter().filter(|(resource, _)| *resource > Resource::Memory);
+            others.try_for_each(|(resource, _)| write(&resource))?;
         }
         map.end()
     }

@@ -87,6 +87,12 @@ impl Resources {
         self.built_in == [0; 4] && self.custom.is_none()
     }
 
+    /// Whether it has nothing but CPU and memory.
+    #[inline]
+    pub fn is_basic(&self) -> bool {
+        self.built_in[2..] == [0, 0] && self.custom.is_none()
+    }
+
     /// Whether there is at least `other` of everything.
     #[inline]
     pub fn holds(&self, other: &Self) -> bool {

@@ -1,10 +1,10 @@
-//! Replies that are not plain JSON.
+//! Replies: JSON, problems and logs.
 
-use axum::Json;
 use axum::body::Body;
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
+use serde::Serialize;
 
 use crate::problem::{Code, Problem};
 use crate::wire::{LogState, ProblemDocument};
@@ -23,8 +23,18 @@ impl IntoResponse for Problem {
             Code::Unavailable => headers.insert(RETRY_AFTER, HeaderValue::from_static("1")),
             _ => None,
         };
-        (status, headers, Json(document)).into_response()
+        (status, headers, axum::Json(document)).into_response()
     }
+}
+
+/// For replies that are many or large. It writes to a `Vec` of about `bytes`, which is quicker than `axum::Json`.
+pub fn json_reply(body: &impl Serialize, bytes: usize) -> Result<Response, Problem> {
+    let mut json = Vec::with_capacity(bytes);
+    serde_json::to_writer(&mut json, body)
+        .map_err(|error| Problem::new(Code::Internal, error.to_string()))?;
+    let mut response = Response::new(json.into());
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    Ok(response)
 }
 
 /// A container's output, which no browser may take for a page.

@@ -98,6 +98,9 @@ pub struct AssignedGpu {
 impl Assigned {
     /// For a container of `size` on a node that makes `offer`.
     pub fn new(assignment: Option<&Assignment>, size: &Resources, offer: &Offer) -> Self {
+        if assignment.is_none() && offer.labels.is_empty() && offer.range_labels.is_empty() {
+            return Self::default();
+        }
         let Assignment {
             numbers: mut ranges,
             members: mut sets,

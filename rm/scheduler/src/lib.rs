@@ -12,6 +12,7 @@ mod invariants;
 mod messages;
 mod nodes;
 mod occupants;
+mod overdue;
 mod placement;
 mod preemption;
 mod queue_survey;

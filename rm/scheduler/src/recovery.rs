@@ -223,7 +223,7 @@ impl Scheduler {
         for GangRecord { first, members } in journal.gangs {
             let is_live = |app: &&mut App| {
                 app.containers
-                    .range(first.number..first.number + members.len() as u64)
+                    .within(first.number..first.number + members.len() as u64)
                     .next()
                     .is_some()
             };

@@ -11,6 +11,7 @@ use creel_common::resources::{Assignment, Resources};
 use creel_common::sharing::Partition;
 use creel_common::time::Timestamp;
 
+use crate::overdue::Overdue;
 use crate::queues::CapKind;
 use crate::{NodeKey, QueueKey, RequestKey};
 
@@ -75,8 +76,7 @@ pub struct Setback {
 pub struct Reservations {
     held: BTreeMap<Holder, Reservation>,
     lapses: BTreeSet<(Timestamp, Holder)>,
-    /// Requests that have waited long enough to reserve, with what each needs.
-    pub overdue: BTreeMap<Holder, Resources>,
+    pub overdue: Overdue,
     pub setbacks: BTreeMap<Holder, Setback>,
     /// Looking for overdue requests takes time, so after a long look it rests until this.
     pub rests_until: Timestamp,
@@ -103,7 +103,7 @@ impl Reservations {
         if let Purpose::Starved { lapses_at } = reservation.purpose {
             self.lapses.insert((lapses_at, holder));
         }
-        self.overdue.remove(&holder);
+        self.overdue.remove(holder);
         self.held.insert(holder, reservation);
     }
 

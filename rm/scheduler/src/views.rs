@@ -237,10 +237,10 @@ impl Scheduler {
             .apps
             .get(&id)
             .into_iter()
-            .flat_map(move |app| app.containers.range(after.saturating_add(1)..));
+            .flat_map(move |app| app.containers.within(after.saturating_add(1)..u64::MAX));
         containers
-            .filter(move |(_, container)| container.state() == state)
-            .map(|(number, _)| *number)
+            .filter(move |container| container.state() == state)
+            .map(|container| container.grant.id.number)
     }
 
     pub fn inventory(&self, id: AppId, now: Timestamp) -> Option<Inventory> {

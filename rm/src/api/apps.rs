@@ -4,7 +4,8 @@ use axum::Json;
 use axum::http::StatusCode;
 use creel_common::ids::{AppId, RequestId};
 use creel_common::problem::Problem;
-use creel_common::server::{Body, Query, take_all_turns};
+use axum::response::Response;
+use creel_common::server::{json_reply, Body, Query, take_all_turns};
 use creel_common::wire::{
     AllocateCall, AllocateReply, App, AppChange, AppsQuery, DryRun, DryRunResult, Explanation,
     FinishCall, Page, PageQuery, RegisterCall, Registered, RequestStatus, RequestsQuery,
@@ -109,8 +110,11 @@ async fn allocate(
     service: State,
     master: AppMaster,
     Body(call): Body<AllocateCall>,
-) -> Reply<AllocateReply> {
-    service.allocate(master, call).await.map(Json)
+) -> Result<Response, Problem> {
+    const BYTES_PER_EVENT: usize = 320;
+    let reply = service.allocate(master, call).await?;
+    let events = reply.allocated.len() + reply.started.len() + reply.completed.len();
+    json_reply(&reply, (events + 1) * BYTES_PER_EVENT)
 }
 
 /// Finish the application

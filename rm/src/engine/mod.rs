@@ -21,8 +21,10 @@ const QUEUED_COMMANDS: usize = 65_536;
 /// A slice takes a few milliseconds, which is the most that it adds to anyone's call.
 const COMMANDS_PER_SLICE: usize = 256;
 const ATTEMPTS_PER_SLICE: usize = 4096;
+/// Room that has just been freed is granted while its nodes are still in the processor's cache.
+const CHANGES_PER_SLICE: usize = 64;
 /// How far deciding may run ahead of the disk.
-const UNCOMMITTED_SLICES: usize = 32;
+const UNCOMMITTED_SLICES: usize = 128;
 
 type Command = Box<dyn FnOnce(&mut Scheduler, Timestamp) -> Reply + Send>;
 /// Hands a command's result to its caller.
@@ -113,7 +115,13 @@ fn decide(
             Err(RecvTimeoutError::Disconnected) => return,
         };
         let queued = first.into_iter().chain(commands.try_iter()).take(COMMANDS_PER_SLICE);
-        let replies = queued.map(|command| command(&mut scheduler, clock.now())).collect();
+        let mut replies = Vec::new();
+        for command in queued {
+            replies.push(command(&mut scheduler, clock.now()));
+            if scheduler.changes_in_output() >= CHANGES_PER_SLICE {
+                break;
+            }
+        }
         scheduler.schedule(clock.now(), ATTEMPTS_PER_SLICE);
         if slices.blocking_send(Slice { output: scheduler.take_output(), replies }).is_err() {
             return;

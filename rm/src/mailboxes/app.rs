@@ -1,6 +1,6 @@
 //! One attempt's unacknowledged events.
 
-use std::collections::VecDeque;
+use std::collections::{VecDeque, vec_deque};
 
 use creel_common::lifecycle::AppState;
 use creel_common::names::UserName;
@@ -31,8 +31,8 @@ struct Contents {
 }
 
 /// What a poll found.
-pub struct Delivery {
-    pub events: Vec<Event>,
+pub struct Delivery<'a> {
+    pub events: vec_deque::Iter<'a, Event>,
     pub node_events: Vec<NodeEvent>,
     /// The last of the events, or else the last one acknowledged.
     pub cursor: u64,
@@ -106,8 +106,12 @@ impl AppMailbox {
             && progress.is_none_or(|progress| progress == cursor.progress)
     }
 
-    /// The unacknowledged events, as soon as there are any or when `wait` is over.
-    pub async fn poll(&self, wait: Span) -> Result<Delivery, Closed> {
+    /// Shows `read` the unacknowledged events, as soon as there are any or when `wait` is over.
+    pub async fn poll<T>(
+        &self,
+        wait: Span,
+        read: impl FnOnce(Delivery<'_>) -> T,
+    ) -> Result<T, Closed> {
         if wait > Span::ZERO {
             let mut changes = self.contents.subscribe();
             let news = changes.wait_for(|contents| {
@@ -122,19 +126,20 @@ impl AppMailbox {
             return Err(why);
         }
         let last = contents.cursor.acknowledged + MAX_UNACKNOWLEDGED_EVENTS;
-        let events: Vec<Event> =
-            contents.events.iter().take_while(|event| event.number <= last).cloned().collect();
+        let events =
+            contents.events.range(..contents.events.partition_point(|event| event.number <= last));
         let node_events: Vec<NodeEvent> =
             contents.node_events.iter().take_while(|event| event.number <= last).cloned().collect();
         let newest = events
-            .last()
+            .clone()
+            .next_back()
             .map(|event| event.number)
             .max(node_events.last().map(|event| event.number));
-        Ok(Delivery {
+        Ok(read(Delivery {
             events,
             node_events,
             cursor: newest.unwrap_or(contents.cursor.acknowledged),
             outstanding: contents.outstanding,
-        })
+        }))
     }
 }

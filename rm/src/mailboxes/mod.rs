@@ -13,7 +13,7 @@ use creel_scheduler::{Headroom, Messages, NodeEvent, NodeMessage};
 use dashmap::DashMap;
 use parking_lot::RwLock;
 
-pub use app::AppMailbox;
+pub use app::{AppMailbox, Delivery};
 pub use node::NodeMailbox;
 
 /// Why a mailbox will get nothing more.

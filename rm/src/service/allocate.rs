@@ -96,15 +96,10 @@ impl Service {
             }
         };
         end_turn();
-        match mailbox.poll(wait).await {
-            Ok(delivery) => Ok(AllocateReply {
-                cursor: delivery.cursor,
-                updated_nodes: delivery.node_events.into_iter().map(present::node_update).collect(),
-                warnings,
-                outstanding: delivery.outstanding,
-                headroom: term.mailboxes.headroom(&mailbox),
-                ..present::events(delivery.events)
-            }),
+        match mailbox.poll(wait, present::delivery).await {
+            Ok(reply) => {
+                Ok(AllocateReply { warnings, headroom: term.mailboxes.headroom(&mailbox), ..reply })
+            }
             Err(Closed::Ended) => Err(self.attempt_ended(&term, app, mailbox.attempt).await),
             Err(Closed::TermOver) => Err(recovering()),
         }

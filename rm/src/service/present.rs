@@ -14,6 +14,7 @@ use creel_scheduler::{
 };
 
 use super::tokens::Tokens;
+use crate::mailboxes::Delivery;
 
 fn attempt(record: &AppRecord) -> AttemptId {
     AttemptId { app: record.id, attempt: record.attempt }
@@ -145,14 +146,23 @@ pub fn container(history: ContainerHistory, node: &NodeDescription, sees_specs: 
     }
 }
 
-/// A reply with only its lists of events filled in.
-pub fn events(events: Vec<Event>) -> AllocateReply {
-    let mut reply = AllocateReply::default();
-    for Event { number: event, container: id, request_id, index, node: described, kind, .. } in
-        events.into_iter().filter(|event| !event.is_hidden)
-    {
-        let node = described.name.clone();
-        match kind {
+/// A reply that lacks only its warnings and its headroom.
+pub fn delivery(
+    Delivery { events, node_events, cursor, outstanding }: Delivery<'_>,
+) -> AllocateReply {
+    let grants = events.clone().filter(|it| matches!(it.kind, EventKind::Granted { .. })).count();
+    let mut reply = AllocateReply {
+        cursor,
+        outstanding,
+        allocated: Vec::with_capacity(grants),
+        completed: Vec::with_capacity(events.len() - grants),
+        updated_nodes: node_events.into_iter().map(node_update).collect(),
+        ..AllocateReply::default()
+    };
+    for it in events.filter(|event| !event.is_hidden) {
+        let Event { number: event, container: id, index, node: ref described, .. } = *it;
+        let (request_id, node) = (it.request_id.clone(), described.name.clone());
+        match &it.kind {
             EventKind::Granted { locality, terms, assignment } => reply.allocated.push(Grant {
                 event,
                 id,
@@ -161,18 +171,19 @@ pub fn events(events: Vec<Event>) -> AllocateReply {
                 node,
                 address: described.address.clone(),
                 rack: described.rack.clone(),
-                locality,
+                locality: *locality,
                 resources: terms.resources.clone(),
                 labels: described.labels.clone(),
                 assigned: Assigned::new(assignment.as_deref(), &terms.resources, &described.offer),
             }),
             EventKind::Started(discovery) => {
+                let discovery = discovery.clone();
                 reply.started.push(Started { event, id, request_id, index, node, discovery })
             }
-            EventKind::Preempting { reason, deadline, detail } => reply
+            &EventKind::Preempting { reason, deadline, ref detail } => reply
                 .preempt
                 .push(PreemptNotice { event, id, reason, deadline, detail: detail.to_string() }),
-            EventKind::Completed(Exit { reason, exit_code, diagnostics, .. }) => {
+            &EventKind::Completed(Exit { reason, exit_code, ref diagnostics, .. }) => {
                 reply.completed.push(Completion {
                     event,
                     id,
@@ -181,7 +192,7 @@ pub fn events(events: Vec<Event>) -> AllocateReply {
                     node,
                     reason,
                     exit_code,
-                    diagnostics,
+                    diagnostics: diagnostics.clone(),
                 });
             }
         }
@@ -189,7 +200,7 @@ pub fn events(events: Vec<Event>) -> AllocateReply {
     reply
 }
 
-pub fn node_update(NodeEvent { number, node, state, .. }: NodeEvent) -> NodeUpdate {
+fn node_update(NodeEvent { number, node, state, .. }: NodeEvent) -> NodeUpdate {
     NodeUpdate {
         event: number,
         name: node.name.clone(),

@@ -1,6 +1,7 @@
 //! An application and its live containers. Its requests are in `PendingRequests`.
 
 mod container;
+mod live;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -13,6 +14,7 @@ use creel_common::sharing::Partition;
 
 pub use container::Container;
 
+use live::LiveContainers;
 use crate::queues::{Claimant, QueueKey};
 use crate::recent::Recent;
 use crate::requests::{Exclusions, count_down};
@@ -38,8 +40,7 @@ pub struct App {
     pub record: AppRecord,
     pub cursor: Cursor,
     pub queue: QueueKey,
-    /// By number, which is also the order of granting.
-    pub containers: BTreeMap<u64, Container>,
+    pub containers: LiveContainers,
     pub allocated: Resources,
     pub last_container: u64,
     pub last_event: u64,
@@ -71,7 +72,7 @@ impl App {
             record,
             cursor: Cursor::default(),
             queue,
-            containers: BTreeMap::new(),
+            containers: LiveContainers::default(),
             allocated: Resources::default(),
             last_container: 0,
             last_event: 0,
@@ -153,7 +154,7 @@ impl App {
         self.allocated.subtract(size);
         self.live_masters -= u64::from(self.is_master_request(container.request));
         if let Some((numbers, _)) = self.gang_of(container.grant.id.number)
-            && self.containers.range(numbers.clone()).next().is_none()
+            && self.containers.within(numbers.clone()).next().is_none()
         {
             self.gangs.remove(&numbers.start);
         }

@@ -59,7 +59,14 @@ impl Machine {
     }
 
     pub fn meets(&self, constraint: &Constraint) -> bool {
-        self.selected_by(constraint).is_some()
+        self.meets_as_whole(constraint).unwrap_or_else(|| self.selected_by(constraint).is_some())
+    }
+
+    /// `None` if the constraint may read labels of the node's resources.
+    pub fn meets_as_whole(&self, constraint: &Constraint) -> Option<bool> {
+        let mut read = constraint.keys().iter().filter_map(|key| key.of_resource.as_ref());
+        let is_whole = read.all(|(resource, _)| !self.parts.contains_key(resource));
+        is_whole.then(|| constraint.holds(&|key: &Key| self.value(key, &[])))
     }
 
     pub(super) fn select<'a>(&'a self, wishes: &'a Wishes) -> Option<Selection<'a>> {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use creel_common::names::HostName;
 use foldhash::HashMap;
+use smol_str::SmolStr;
 
 use super::NodeKey;
 
@@ -18,8 +19,8 @@ pub enum Resolution<'a> {
 /// The nodes that own a name, running or lost.
 #[derive(Debug, Default)]
 pub struct Directory {
-    by_name: HashMap<Box<str>, NodeKey>,
-    by_stem: HashMap<Box<str>, Vec<NodeKey>>,
+    by_name: HashMap<SmolStr, NodeKey>,
+    by_stem: HashMap<SmolStr, Vec<NodeKey>>,
     /// For listing only: a hash map is quicker for the lookups of every grant.
     in_order: BTreeMap<Box<str>, NodeKey>,
 }

@@ -8,11 +8,12 @@ use creel_common::resources::{Assignment, Member, Resource, Resources, UNIT};
 use crate::requests::count_down;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[repr(C)]
 pub struct Held {
     pub amounts: Resources,
+    threads: usize,
     /// With the exclusive threads, under `cpu`.
     numbers: BTreeSet<(Resource, u32)>,
-    threads: usize,
     /// Thousandths of each member.
     shares: BTreeMap<(Resource, Device), u64>,
     /// The CPU of containers that share only some threads, by those threads.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use creel_common::node::NodeDescription;
-use creel_common::resource_request::Alignment;
+use creel_common::resource_request::{Alignment, Wishes};
 use creel_common::resources::{Assignment, Resource, Resources, UNIT};
 
 use super::Reserved;
@@ -16,12 +16,14 @@ use crate::requests::Shape;
 /// What is held is kept apart from what is offered, so that a node can return with a different
 /// offer while its containers run.
 #[derive(Debug, Clone)]
+#[repr(C)]
 pub struct Ledger {
-    machine: Arc<Machine>,
     /// What is neither held nor reserved.
     free: Resources,
-    held: Held,
+    capacity: Resources,
     reserved: Reserved,
+    held: Held,
+    machine: Arc<Machine>,
     /// The thousandths that each GPU has free, ascending.
     free_gpus: Vec<u64>,
     last_numbers: BTreeMap<Resource, u32>,
@@ -37,13 +39,15 @@ impl Ledger {
 
     fn of(machine: Arc<Machine>) -> Self {
         let (free, held, reserved, free_gpus, last_numbers) = Default::default();
-        let mut ledger = Self { machine, free, held, reserved, free_gpus, last_numbers };
+        let capacity = machine.capacity.clone();
+        let mut ledger = Self { machine, capacity, free, held, reserved, free_gpus, last_numbers };
         ledger.recount(true);
         ledger
     }
 
     pub fn describe(&mut self, description: Arc<NodeDescription>) {
         self.machine = Arc::new(Machine::new(description));
+        self.capacity = self.machine.capacity.clone();
         self.recount(true);
     }
 
@@ -79,7 +83,7 @@ impl Ledger {
     }
 
     pub fn capacity(&self) -> &Resources {
-        &self.machine.capacity
+        &self.capacity
     }
 
     pub fn free(&self) -> &Resources {
@@ -97,8 +101,17 @@ impl Ledger {
     /// Whether `shape` would fit if the node were empty.
     pub fn could_hold(&self, shape: &Shape) -> bool {
         self.is_large_enough(&shape.resources)
-            && (!shape.wishes.are_binding()
-                || self.fit_over(&Held::default(), shape, None).is_some())
+            && (self.judge_as_whole(&shape.wishes))
+                .unwrap_or_else(|| self.fit_over(&Held::default(), shape, None).is_some())
+    }
+
+    /// Whether the node meets `wishes`, if that does not depend on which of its parts are taken.
+    fn judge_as_whole(&self, wishes: &Wishes) -> Option<bool> {
+        match &wishes.constraint {
+            _ if wishes.need_layout() => None,
+            Some(constraint) => self.machine.meets_as_whole(constraint),
+            None => Some(true),
+        }
     }
 
     pub fn is_large_enough(&self, size: &Resources) -> bool {
@@ -127,6 +140,12 @@ impl Ledger {
 
     /// Free ranges are never fewer than the amounts say, but free shares and threads may be scattered.
     fn has_parts(&self, reserved: &Reserved, shape: &Shape) -> bool {
+        let as_whole = self.judge_as_whole(&shape.wishes);
+        let is_simple =
+            shape.resources.is_basic() && reserved.parts.is_empty() && self.held.threads() == 0;
+        if let Some(meets) = as_whole.filter(|meets| !meets || is_simple) {
+            return meets;
+        }
         let taken = self.taken_with(reserved);
         let (size, gpu) = (&shape.resources, shape.resources.get(&Resource::Gpu));
         let has_gpus = self.free_gpus.iter().filter(|free| **free >= gpu.min(UNIT)).count() as u64
@@ -144,12 +163,15 @@ impl Ledger {
         self.divides(size)
             && has_gpus
             && has_thread
-            && (!shape.wishes.are_binding() && !has_other_sets && reserved.parts.is_empty()
+            && (as_whole.is_some() && !has_other_sets && reserved.parts.is_empty()
                 || self.fit_over(&taken, shape, None).is_some())
     }
 
     /// Ranges are given out in whole numbers, and sets in whole members or a share of one.
     fn divides(&self, need: &Resources) -> bool {
+        if need.is_basic() {
+            return true;
+        }
         let offer = &self.machine.description.offer;
         let is_whole = |resource: &Resource| need.get(resource).is_multiple_of(resource.scale());
         let is_few =
@@ -178,11 +200,8 @@ impl Ledger {
 
     /// The particular things for a `shape` that has room. `None` if it is all scalars, anywhere on the node.
     pub fn choose(&self, shape: &Shape, device_with: Option<u64>) -> Option<Assignment> {
-        let [_, _, gpu, ports] = shape.resources.built_in();
-        let is_plain = gpu + ports == 0
-            && shape.resources.custom_names().next().is_none()
-            && !shape.wishes.are_binding();
-        if is_plain
+        if shape.resources.is_basic()
+            && self.judge_as_whole(&shape.wishes).is_some()
             && shape.wishes.prefer.is_empty()
             && shape.wishes.numa(&shape.resources) == Alignment::Ignore
         {
@@ -195,7 +214,9 @@ impl Ledger {
 
     pub fn take(&mut self, amounts: &Resources, assignment: Option<&Assignment>) {
         self.held.add(amounts, assignment);
-        self.last_numbers.extend(assignment.into_iter().flat_map(numbers_of));
+        if let Some(assignment) = assignment {
+            self.last_numbers.extend(numbers_of(assignment));
+        }
         self.recount(amounts.get(&Resource::Gpu) > 0);
     }
 

@@ -1,6 +1,7 @@
 //! The cluster's nodes, with indexes that find room without scanning them.
 
 mod claims;
+mod constraints;
 mod directory;
 mod fit_tree;
 mod held;
@@ -18,6 +19,8 @@ use creel_common::names::{HostName, Rack};
 use creel_common::node::NodeDescription;
 use creel_common::resources::{Assignment, Resources};
 use creel_common::sharing::Partition;
+use smallvec::SmallVec;
+use smol_str::SmolStr;
 
 pub use claims::{Claim, Reserved};
 pub use directory::Resolution;
@@ -29,7 +32,8 @@ pub use pools::Measure;
 use crate::requests::Shape;
 use crate::{ContainerKey, NodeRecord, Session};
 use directory::Directory;
-use fit_tree::Summary;
+use constraints::ConstraintPools;
+use fit_tree::{Room, Summary};
 use partitions::Totals;
 use pools::{Pools, Seat, Selector};
 
@@ -37,22 +41,25 @@ use pools::{Pools, Seat, Selector};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct NodeKey(pub u32);
 
+/// What every grant reads comes first, so that it shares few cache lines.
 #[derive(Debug)]
+#[repr(C, align(64))]
 pub struct Node {
     pub key: NodeKey,
-    pub record: NodeRecord,
-    pub session: Option<Session>,
-    pub ledger: Ledger,
-    pub containers: BTreeSet<ContainerKey>,
-    /// The first label of its name, under which requests wait for it.
-    pub stem: Arc<str>,
-    pub partition: Partition,
     /// Its partition lends it to requests that name none.
     pub is_shared: bool,
+    is_freed: bool,
+    is_running: bool,
+    pub partition: Partition,
+    seats: SmallVec<[Seat; 4]>,
+    pub containers: BTreeSet<ContainerKey>,
     /// What is reserved on it, in order of precedence.
     pub claims: Vec<Claim>,
-    seats: Vec<Seat>,
-    is_freed: bool,
+    pub ledger: Ledger,
+    /// The first label of its name, under which requests wait for it.
+    pub stem: SmolStr,
+    pub record: NodeRecord,
+    pub session: Option<Session>,
 }
 
 impl Node {
@@ -70,7 +77,7 @@ impl Node {
 
     /// Whether it takes work.
     pub fn is_running(&self) -> bool {
-        self.record.standing() == NodeState::Running
+        self.is_running
     }
 
     /// Whether it may have containers.
@@ -128,10 +135,10 @@ impl Node {
 
     fn summary(&self, measure: Measure) -> Summary {
         match measure {
-            Measure::Free => Summary { rank: self.rank(), room: self.ledger.free().built_in() },
+            Measure::Free => Summary { rank: self.rank(), room: Room::new(self.ledger.free().built_in()) },
             Measure::Capacity => Summary {
                 rank: Rank { load: 0, node: self.key },
-                room: self.ledger.capacity().built_in(),
+                room: Room::new(self.ledger.capacity().built_in()),
             },
         }
     }
@@ -158,6 +165,7 @@ pub struct Nodes {
     nodes: Vec<Node>,
     pub directory: Directory,
     pools: Pools,
+    constraints: ConstraintPools,
     /// Of the running nodes, with what the others still hold.
     capacity: Resources,
     running: usize,
@@ -226,7 +234,8 @@ impl Nodes {
             partition: Partition::DEFAULT,
             is_shared: false,
             claims: Vec::new(),
-            seats: Vec::new(),
+            seats: SmallVec::new(),
+            is_running: false,
             is_freed: false,
         });
         self.index_node(key);
@@ -238,7 +247,8 @@ impl Nodes {
         self.count_out(key);
         let node = &mut self.nodes[key.0 as usize];
         if node.is_running() {
-            node.selectors().iter().for_each(|selector| self.pools.count_out(selector));
+            let selectors = node.selectors().into_iter().chain(self.constraints.met_by(node));
+            selectors.for_each(|selector| self.pools.count_out(&selector));
             node.seats.drain(..).for_each(|seat| self.pools.vacate(seat));
         }
         if record.removed {
@@ -251,7 +261,7 @@ impl Nodes {
 
     fn index_node(&mut self, key: NodeKey) {
         let node = &mut self.nodes[key.0 as usize];
-
+        node.is_running = node.record.standing() == NodeState::Running;
         node.partition = Partition::of(&node.record.description.labels);
         node.is_shared = self.shared.contains(&node.partition);
         self.out_of_service.remove(&key);
@@ -261,7 +271,7 @@ impl Nodes {
         }
         self.pools.build(&Selector::Partition(node.partition.clone()));
         self.pools.build(&Selector::Rack(node.rack().clone()));
-        for selector in node.selectors() {
+        for selector in node.selectors().into_iter().chain(self.constraints.met_by(node)) {
             self.pools.count_in(&selector);
             node.take_seat(&mut self.pools, &selector);
         }

@@ -1,7 +1,9 @@
-//! Indexes of running nodes: each partition, each rack, and those with a label or a resource.
+//! Indexes of running nodes: each partition, each rack, and those with a label or a resource
+//! or that meet a constraint.
 
 use std::sync::Arc;
 
+use creel_common::constraint::Constraint;
 use creel_common::labels::LabelKey;
 use creel_common::names::Rack;
 use creel_common::sharing::Partition;
@@ -16,6 +18,7 @@ pub enum Selector {
     Rack(Rack),
     Label(LabelKey),
     Resource(Arc<str>),
+    Constraint(Constraint),
 }
 
 /// Whether a search asks what a node has free now, or what it could ever hold.
@@ -36,8 +39,8 @@ struct Pool {
 /// A node's slot in one pool.
 #[derive(Debug, Clone, Copy)]
 pub struct Seat {
-    pool: usize,
-    slot: usize,
+    pub pool: u32,
+    slot: u32,
 }
 
 /// Each pool costs its nodes an update at every grant, so one for a label or a resource is
@@ -45,6 +48,7 @@ pub struct Seat {
 #[derive(Debug, Default)]
 pub struct Pools {
     pools: Vec<Pool>,
+    demolished: Vec<usize>,
     built: HashMap<Selector, usize>,
     /// How many running nodes match, whether or not the pool is built.
     sizes: HashMap<Selector, usize>,
@@ -67,10 +71,22 @@ impl Pools {
     pub fn build(&mut self, selector: &Selector) -> bool {
         let is_new = !self.built.contains_key(selector);
         if is_new {
-            self.built.insert(selector.clone(), self.pools.len());
-            self.pools.push(Pool::default());
+            let at = self.demolished.pop().unwrap_or_else(|| {
+                self.pools.push(Pool::default());
+                self.pools.len() - 1
+            });
+            self.built.insert(selector.clone(), at);
         }
         is_new
+    }
+
+    /// Returns its number, so that the seats in it can be dropped.
+    pub fn demolish(&mut self, selector: &Selector) -> Option<u32> {
+        let at = self.built.remove(selector)?;
+        self.sizes.remove(selector);
+        self.pools[at] = Pool::default();
+        self.demolished.push(at);
+        Some(at as u32)
     }
 
     pub fn count_in(&mut self, selector: &Selector) {
@@ -94,21 +110,21 @@ impl Pools {
         });
         pool.free.set(slot, free);
         pool.capacity.set(slot, capacity);
-        Some(Seat { pool: at, slot })
+        Some(Seat { pool: at as u32, slot: slot as u32 })
     }
 
     pub fn vacate(&mut self, seat: Seat) {
-        let pool = &mut self.pools[seat.pool];
-        pool.free.set(seat.slot, Summary::VACANT);
-        pool.capacity.set(seat.slot, Summary::VACANT);
-        pool.vacated_slots.push(seat.slot);
+        let pool = &mut self.pools[seat.pool as usize];
+        pool.free.set(seat.slot as usize, Summary::VACANT);
+        pool.capacity.set(seat.slot as usize, Summary::VACANT);
+        pool.vacated_slots.push(seat.slot as usize);
     }
 
     pub fn free(&self, seat: Seat) -> Summary {
-        self.pools[seat.pool].free.get(seat.slot)
+        self.pools[seat.pool as usize].free.get(seat.slot as usize)
     }
 
     pub fn set_free(&mut self, seat: Seat, free: Summary) {
-        self.pools[seat.pool].free.set(seat.slot, free);
+        self.pools[seat.pool as usize].free.set(seat.slot as usize, free);
     }
 }

@@ -1,28 +1,35 @@
 //! Finds nodes for a shape, through the smallest index that has them all.
 
+use std::cell::Cell;
+
 use creel_common::names::Rack;
 use creel_common::resources::{Resource, Resources};
 use creel_common::sharing::Partition;
 
-use super::fit_tree::{FitTree, in_order};
+use super::fit_tree::{FitTree, Room, in_order};
 use super::pools::Selector;
 use super::{Measure, Node, Nodes, Rank};
 use crate::requests::{Exclusions, Place, Shape};
 
 impl Nodes {
-    /// Of the labels and custom resources that `shape` needs, the one that fewest nodes have.
+    /// Of the labels and custom resources that `shape` needs, and its constraint if that has a
+    /// pool, the one that fewest nodes have.
     fn rarest_need(&self, shape: &Shape) -> Option<Selector> {
+        if shape.labels.is_empty() && shape.resources.is_basic() && shape.wishes.constraint.is_none() {
+            return None;
+        }
         let labels = shape.labels.iter().cloned().map(Selector::Label);
         let resources = shape.resources.custom_names().cloned().map(Selector::Resource);
-        labels.chain(resources).min_by_key(|selector| self.pools.size(selector))
+        let constraint = (shape.wishes.constraint.clone().map(Selector::Constraint))
+            .filter(|selector| self.pools.tree(selector, Measure::Free).is_some());
+        labels.chain(resources).chain(constraint).min_by_key(|selector| self.pools.size(selector))
     }
 
-    /// Builds the pool for `shape`, where that would spare searches most of the cluster.
+    /// Builds the pool for `shape`. Without it, a search meets the idle nodes that do not suit first.
     pub fn index_for(&mut self, shape: &Shape) {
+        shape.wishes.constraint.iter().for_each(|constraint| self.index_if_costly(constraint));
         let Some(selector) = self.rarest_need(shape) else { return };
-        if (1..=self.running() / 2).contains(&self.pools.size(&selector))
-            && self.pools.build(&selector)
-        {
+        if (1..self.running()).contains(&self.pools.size(&selector)) && self.pools.build(&selector) {
             for node in self
                 .nodes
                 .iter_mut()
@@ -68,10 +75,17 @@ impl Nodes {
         measure: Measure,
         accept: impl Fn(&Node) -> bool,
     ) -> Option<Rank> {
-        let accept = |key| self[key].fits(shape, measure) && accept(&self[key]);
-        self.trees(rack, shape, measure)
-            .filter_map(|tree| tree.best(shape.resources.built_in(), &accept))
-            .min()
+        let (need, missed) = (Room::new(shape.resources.built_in()), Cell::new(0));
+        let accept = |key| {
+            let fits = self[key].fits(shape, measure);
+            missed.update(|missed| missed + usize::from(!fits));
+            fits && accept(&self[key])
+        };
+        let best = self.trees(rack, shape, measure).filter_map(|tree| tree.best(need, &accept)).min();
+        if let (Some(constraint), None) = (&shape.wishes.constraint, rack) {
+            self.constraints.note_search(constraint, missed.get());
+        }
+        best
     }
 
     /// Best first, the nodes in `racks`, or anywhere, that `shape` might fit and that measure at least `least`.
@@ -88,7 +102,7 @@ impl Nodes {
             }
             None => self.trees(None, shape, measure).collect(),
         };
-        in_order(trees, least.built_in()).map(|key| &self[key])
+        in_order(trees, Room::new(least.built_in())).map(|key| &self[key])
     }
 
     /// Whether any node of `place` that is not in `blacklist` has room for `shape` now.
@@ -121,7 +135,7 @@ impl Nodes {
             };
             match self
                 .trees(None, &shape, Measure::Capacity)
-                .find_map(|tree| tree.best(shape.resources.built_in(), &has_enough))
+                .find_map(|tree| tree.best(Room::new(shape.resources.built_in()), &has_enough))
             {
                 Some(Rank { node, .. }) => {
                     (largest, low) =

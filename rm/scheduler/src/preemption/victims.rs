@@ -91,8 +91,8 @@ impl<'a> Search<'a> {
         }
         let members = app
             .containers
-            .range(numbers)
-            .map(|(_, container)| self.books.scheduler.occupant(app, container));
+            .within(numbers)
+            .map(|container| self.books.scheduler.occupant(app, container));
         let containers: Vec<Occupant<'a>> = members.filter(|held| !held.is_stopping()).collect();
         let victim = Rc::new(Victim {
             id,

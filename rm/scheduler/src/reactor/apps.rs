@@ -185,7 +185,7 @@ impl Scheduler {
         // A master that has called `finish` is still reading the reply.
         let spared = app.master_container.filter(|_| status.is_some());
         let containers: Vec<u64> =
-            app.containers.keys().copied().filter(|number| Some(*number) != spared).collect();
+            app.containers.numbers().filter(|number| Some(*number) != spared).collect();
         self.dismiss(id);
         self.drop_reservations_of(id);
         self.change_record(id, |record| {

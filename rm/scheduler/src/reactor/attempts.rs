@@ -144,7 +144,7 @@ impl Scheduler {
         let unwanted: Vec<u64> = if keeps_containers {
             Vec::from_iter(old_master)
         } else {
-            app.containers.keys().copied().collect()
+            app.containers.numbers().collect()
         };
         if !keeps_containers {
             let first = RequestKey(self.requests[id].all().len() as u32);

@@ -77,7 +77,7 @@ impl Scheduler {
         if app.is_master_request(container.request) && id.attempt == app.record.attempt {
             app.master_container = Some(id.number);
         }
-        app.containers.insert(id.number, container);
+        app.containers.push(container);
         self.changed_apps.insert(id.app);
     }
 
@@ -247,17 +247,16 @@ impl Scheduler {
         let Some(from) = app.expiring_from.take() else { return };
         let timeout = self.settings.unlaunched_timeout;
         let mut expired = Vec::new();
-        for (number, container) in
-            app.containers.range(from..).filter(|(_, container)| container.launch.is_none())
-        {
+        for container in app.containers.within(from..u64::MAX).filter(|it| it.launch.is_none()) {
+            let number = container.grant.id.number;
             // A restart gives every grant its full time again.
             let due = container.grant.at.max(self.epoch.started_at) + timeout;
             if due > now {
-                app.expiring_from = Some(*number);
+                app.expiring_from = Some(number);
                 self.expiries.insert((due, id));
                 break;
             }
-            expired.push(ContainerKey { app: id, number: *number });
+            expired.push(ContainerKey { app: id, number });
         }
         for key in expired {
             let why = format!("it was not launched within {timeout} (timeouts.unlaunched)");

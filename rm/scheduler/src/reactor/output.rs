@@ -9,6 +9,11 @@ use crate::{AppStatus, Checkpoint, ContainerKey, Order, Output, Scheduler};
 const LEAST_HISTORY_TO_CHECKPOINT: u64 = 1024;
 
 impl Scheduler {
+    /// How many events and changes to requests the next output has so far.
+    pub fn changes_in_output(&self) -> usize {
+        self.output.messages.events.len() + self.output.journal.requests.len()
+    }
+
     /// The records and messages since the last call.
     pub fn take_output(&mut self) -> Output {
         for id in std::mem::take(&mut self.changed_apps) {
@@ -56,7 +61,7 @@ impl Scheduler {
             last_event: app.last_event,
             last_container: app.last_container,
             last_revision: requests.last_revision(),
-            containers: app.containers.keys().copied().collect(),
+            containers: app.containers.numbers().collect(),
             requests: requests.all().iter().map(PendingRequest::checkpoint).collect(),
             gangs: app.gangs.keys().copied().collect(),
             notices: self

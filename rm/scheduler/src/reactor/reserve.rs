@@ -19,8 +19,10 @@ use crate::{NodeKey, QueueKey, Scheduler};
 /// Only an application's most urgent waiting requests are looked at, and a few sizes of those.
 const REQUESTS_PER_APP: usize = 256;
 const SIZES_PER_APP: usize = 8;
-/// Each request looked at takes well under a microsecond, so this keeps it to a few percent of the time.
-const REQUESTS_PER_MILLISECOND_OF_REST: usize = 500;
+/// A look at this many applications and requests is repeated at once. A longer one rests a millisecond
+/// for each further one, up to a limit that is small beside `reserve_after`.
+const LOOKS_WITHOUT_REST: usize = 64;
+const LONGEST_REST: Span = Span::from_secs(1);
 const SHORTEST_SETBACK: Span = Span::from_secs(1);
 
 impl Scheduler {
@@ -36,15 +38,21 @@ impl Scheduler {
                 .map(|urgency| Holder { app: *app, request: urgency.key })
         });
         let parked: Vec<Holder> = parked.collect();
-        self.reservations.rests_until = now
-            + Span::from_millis(
-                ((self.apps.len() + parked.len()) / REQUESTS_PER_MILLISECOND_OF_REST) as u64,
-            );
-        self.reservations.overdue.clear();
-        parked.into_iter().for_each(|holder| self.note_if_overdue(holder, now));
+        let rest = (self.apps.len() + parked.len()).saturating_sub(LOOKS_WITHOUT_REST);
+        self.reservations.rests_until = now + Span::from_millis(rest as u64).min(LONGEST_REST);
+        self.reservations.overdue = Default::default();
+        for of_one_app in parked.chunk_by(|a, b| a.app == b.app) {
+            let mut noted = 0;
+            for holder in of_one_app {
+                noted += usize::from(self.note_if_overdue(*holder, now));
+                if noted == SIZES_PER_APP {
+                    break;
+                }
+            }
+        }
     }
 
-    fn note_if_overdue(&mut self, holder: Holder, now: Timestamp) {
+    fn note_if_overdue(&mut self, holder: Holder, now: Timestamp) -> bool {
         let (requests, reservations) = (&self.requests[holder.app], &mut self.reservations);
         let has_waited = requests[holder.request]
             .waiting
@@ -57,13 +65,15 @@ impl Scheduler {
             || requests.leader(holder.request) != holder.request
             || reservations.get(holder).is_some()
         {
-            return;
+            return false;
         }
-        let (need, noted) =
-            (requests.need(holder.request), reservations.overdue.range(Holder::all_of(holder.app)));
-        if noted.clone().count() < SIZES_PER_APP && noted.clone().all(|(_, other)| *other != need) {
-            reservations.overdue.insert(holder, need);
+        let need = requests.need(holder.request);
+        let noted = || reservations.overdue.of_app(holder.app);
+        let is_new = noted().count() < SIZES_PER_APP && noted().all(|(_, other)| *other != need);
+        if is_new {
+            reservations.overdue.insert(holder, &requests[holder.request], need);
         }
+        is_new
     }
 
     /// A request was tried and must wait, for a queue's limit or else for room.
@@ -74,7 +84,7 @@ impl Scheduler {
         now: Timestamp,
     ) {
         match self.reservations.get(holder) {
-            None => self.note_if_overdue(holder, now),
+            None => _ = self.note_if_overdue(holder, now),
             // What it holds is no longer what it lacks.
             Some(held) if !held.is_preempting() && held.under != cap => {
                 self.drop_reservation(holder);
@@ -99,10 +109,12 @@ impl Scheduler {
         let granted = grants.entry(taker.app).or_default();
         if *granted < 8 || granted.is_power_of_two() {
             let taken = self.requests[taker.app].need(taker.request);
-            let larger = self
-                .reservations
-                .overdue
-                .iter()
+            let rivals = match self.is_near_a_limit(taker, &taken) {
+                true => self.reservations.overdue.all(),
+                false => self.reservations.overdue.wanting(&self.nodes[node]),
+            };
+            let larger = rivals
+                .into_iter()
                 .filter(|(_, need)| taken.beside(need).any(|(taken, need)| need > taken));
             let starved: Vec<Holder> = larger
                 .map(|(holder, _)| *holder)
@@ -114,6 +126,15 @@ impl Scheduler {
         }
         *granted += 1;
         false
+    }
+
+    /// Whether any overdue request could be short of headroom once `taker` has had its grant.
+    fn is_near_a_limit(&self, taker: Holder, taken: &Resources) -> bool {
+        let partition = &self.requests[taker.app][taker.request].request.terms.partition;
+        self.queues.caps(self.apps[&taker.app].claimant(taker.request, partition)).any(|cap| {
+            let used = cap.balance.allocated.plus(&cap.balance.reserved).plus(taken);
+            cap.limit.exceeded_by(&used, self.reservations.overdue.largest_need()).is_some()
+        })
     }
 
     fn is_starved_by(&self, holder: Holder, taker: Holder, node: &Node, now: Timestamp) -> bool {
@@ -295,7 +316,7 @@ impl Scheduler {
     }
 
     fn set_back(&mut self, holder: Holder, now: Timestamp) {
-        self.reservations.overdue.remove(&holder);
+        self.reservations.overdue.remove(holder);
         self.reservations.setbacks.entry(holder).or_default().not_before =
             now + self.settings.reserve_after.max(SHORTEST_SETBACK);
     }
@@ -398,13 +419,13 @@ impl Scheduler {
     /// The request has been served, changed or withdrawn, so how it fared no longer matters.
     pub(super) fn forget_reservation(&mut self, holder: Holder) {
         self.drop_reservation(holder);
-        self.reservations.overdue.remove(&holder);
+        self.reservations.overdue.remove(holder);
         self.reservations.setbacks.remove(&holder);
     }
 
     pub(super) fn drop_reservations_of(&mut self, app: AppId) {
         let reservations = &self.reservations;
-        let noted = reservations.overdue.range(Holder::all_of(app)).map(|(holder, _)| *holder);
+        let noted = reservations.overdue.of_app(app).map(|(holder, _)| *holder);
         let set_back = reservations.setbacks.range(Holder::all_of(app)).map(|(holder, _)| *holder);
         let holders: Vec<Holder> = reservations
             .of_app(app)

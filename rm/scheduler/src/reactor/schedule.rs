@@ -12,6 +12,7 @@ use crate::placement::{Basis, Plan};
 use crate::queues::{Barrier, CapKind};
 use crate::requests::{Parking, Place};
 use crate::reservations::Holder;
+use crate::shares::ShareTree;
 use crate::{QueueKey, RequestKey, Scheduler};
 
 /// What came of trying a request.
@@ -33,16 +34,35 @@ impl Scheduler {
         while budget > 0
             && let Some((app, partition)) = self.next_in_line()
         {
-            budget = budget.saturating_sub(self.try_next_request(
-                app,
-                &partition.clone(),
-                now,
-                &mut grants,
-            ));
+            let partition = partition.clone();
+            let is_alone = self.is_alone_in_line(app);
+            loop {
+                budget = budget.saturating_sub(self.try_next_request(app, &partition, now, &mut grants));
+                if !is_alone || budget == 0 || !self.keeps_turn(app, &partition) {
+                    break;
+                }
+            }
             self.refresh_turn(app);
             self.catch_up();
         }
         self.preempt(now);
+    }
+
+    fn is_alone_in_line(&self, app: AppId) -> bool {
+        let mut bidding = self.shares.values().filter(|tree| tree.next_app().is_some());
+        bidding.next().is_some_and(ShareTree::is_uncontested)
+            && bidding.next().is_none()
+            && self.requests[app].demands().len() == 1
+    }
+
+    /// Whether one that was alone in line would be next again, which spares working out the shares.
+    fn keeps_turn(&self, app: AppId, partition: &Partition) -> bool {
+        let app = &self.apps[&app];
+        !self.is_behind()
+            && self.requests[app.record.id].next_to_try(partition).is_some()
+            && app.unacknowledged() < crate::MAX_UNACKNOWLEDGED_EVENTS
+            // Giving way reads the shares.
+            && self.reservations.overdue.is_empty()
     }
 
     /// When `schedule` next has something to do, if nothing else happens. It may be in the past.

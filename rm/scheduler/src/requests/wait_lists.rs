@@ -11,6 +11,7 @@ use creel_common::resource_request::Wishes;
 use creel_common::resources::{Resource, Resources};
 use creel_common::sharing::Partition;
 use foldhash::HashMap;
+use smol_str::SmolStr;
 
 use super::{Exclusions, Urgency};
 use crate::nodes::{Measure, Node};
@@ -31,7 +32,7 @@ pub struct Shape {
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Place {
     /// Any node whose name has this stem, present or not.
-    Host(Arc<str>),
+    Host(SmolStr),
     Rack(Rack),
     Anywhere,
     /// No present node will ever do, so freed space is of no interest.
@@ -114,10 +115,18 @@ impl WaitLists {
                 [Place::Host(node.stem.clone()), Place::Rack(node.rack().clone()), Place::Anywhere]
             {
                 let lists = self.lists.get_mut(&place).into_iter().flatten();
+                // Many sizes may wait under one constraint, which is then read once.
+                let mut unmet = None;
                 for (shape, list) in
                     lists.take_while(|(shape, _)| shape.resources.get(&Resource::Cpu) <= free_cpu)
                 {
-                    if list.round != self.round && node.fits(shape, Measure::Free) {
+                    let constraint = shape.wishes.constraint.as_ref();
+                    if list.round == self.round || unmet.is_some() && unmet == constraint {
+                        continue;
+                    }
+                    if constraint.is_some_and(|it| !node.ledger.machine().meets(it)) {
+                        unmet = constraint;
+                    } else if node.fits(shape, Measure::Free) {
                         list.round = self.round;
                         woken.extend(list.heads());
                     }

@@ -109,6 +109,18 @@ impl ShareTree {
         self.seats[best.0].summary.bid.as_ref().map(|bid| bid.app)
     }
 
+    /// Whether just one application bids.
+    pub fn is_uncontested(&self) -> bool {
+        let mut seat = &self.seats[ROOT.0];
+        while let Some((.., best)) = seat.line.first() {
+            if seat.line.len() > 1 {
+                return false;
+            }
+            seat = &self.seats[best.0];
+        }
+        seat.summary.bid.is_some()
+    }
+
     /// Notes what an application holds, and the size of what it would try next, if anything.
     pub fn update(&mut self, key: SeatKey, entrant: &Entrant<'_>, need: Option<Resources>) {
         self.seats[key.0].weight = entrant.weight.get();
