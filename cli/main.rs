@@ -104,7 +104,13 @@ fn main() -> ExitCode {
 
 fn run(command: Command) -> Result<()> {
     let mut runtime = match command {
-        Command::Rm(_) => tokio::runtime::Builder::new_multi_thread(),
+        Command::Rm(_) => {
+            // The engine has a thread of its own, and needs a core for it.
+            let cores = std::thread::available_parallelism().map_or(1, usize::from);
+            let mut runtime = tokio::runtime::Builder::new_multi_thread();
+            runtime.worker_threads((cores - 1).max(1));
+            runtime
+        }
         _ => tokio::runtime::Builder::new_current_thread(),
     };
     runtime.enable_all().build()?.block_on(async {

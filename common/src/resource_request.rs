@@ -77,8 +77,7 @@ impl Wishes {
 
     /// Whether the way that a node's cores and devices lie can rule it out.
     pub fn need_layout(&self) -> bool {
-        self.exclusive_cpus
-            || [self.numa, self.gpu_link].contains(&Some(Alignment::Require))
+        self.exclusive_cpus || [self.numa, self.gpu_link].contains(&Some(Alignment::Require))
     }
 }
 

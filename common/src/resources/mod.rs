@@ -148,7 +148,8 @@ impl Resources {
     /// For each resource that this has, its amount and that of `other`.
     #[inline]
     pub fn beside<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = (u64, u64)> + 'a {
-        let custom = self.custom().iter().map(|(name, amount)| (*amount, other.custom_amount(name)));
+        let custom =
+            self.custom().iter().map(|(name, amount)| (*amount, other.custom_amount(name)));
         self.built_in
             .into_iter()
             .zip(other.built_in)

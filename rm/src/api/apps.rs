@@ -2,10 +2,10 @@
 
 use axum::Json;
 use axum::http::StatusCode;
+use axum::response::Response;
 use creel_common::ids::{AppId, RequestId};
 use creel_common::problem::Problem;
-use axum::response::Response;
-use creel_common::server::{json_reply, Body, Query, take_all_turns};
+use creel_common::server::{Body, Query, json_reply, take_all_turns};
 use creel_common::wire::{
     AllocateCall, AllocateReply, App, AppChange, AppsQuery, DryRun, DryRunResult, Explanation,
     FinishCall, Page, PageQuery, RegisterCall, Registered, RequestStatus, RequestsQuery,

@@ -33,8 +33,7 @@ pub use backup::restore;
 pub use history::{AppFilter, Scope};
 
 use rows::{
-    AppRow, CheckpointRow, CursorRow, GangRow, NodeRow, NodeUpdateRow,
-    NoticeRow, StartRow, StopRow,
+    AppRow, CheckpointRow, CursorRow, GangRow, NodeRow, NodeUpdateRow, NoticeRow, StartRow, StopRow,
 };
 use sql::write;
 

@@ -390,7 +390,10 @@ async fn a_database_of_the_fourth_schema_keeps_every_field_in_its_bundles() {
     let journal = store.read_live_state().await.unwrap().1;
     let (grant, ended) = (&journal.grants[129], &journal.completions[0]);
     assert_eq!((grant.id.number, grant.id.attempt, grant.id.epoch), (130, 2, 3));
-    assert_eq!((grant.event, grant.index, grant.locality.as_str(), grant.at.0), (130, 129, "rack", 8));
+    assert_eq!(
+        (grant.event, grant.index, grant.locality.as_str(), grant.at.0),
+        (130, 129, "rack", 8)
+    );
     assert_eq!(Vec::from_iter(grant.assignment.as_ref().unwrap().numbers.values()), [&[130]]);
     assert_eq!((ended.container.number, ended.event, ended.at.0), (130, 201, 9));
     assert_eq!((ended.exit.exit_code, ended.exit.diagnostics.as_str()), (Some(-3), "one\n\"é\""));
@@ -405,7 +408,8 @@ async fn history_is_found_within_and_across_bundles() {
     let mut run = Run::start(directory.path()).await;
     // The first fills several bundles, and each of the others has its own.
     for (id, count) in [("many", 3000), ("x", 1), ("xy", 1), ("x", 2)] {
-        let ask = asks(json!([{"id": id, "count": count, "resources": {"cpu": 0.001, "memory": 1}}]));
+        let ask =
+            asks(json!([{"id": id, "count": count, "resources": {"cpu": 0.001, "memory": 1}}]));
         run.call(Allocation { ask, ..Allocation::default() }).await;
     }
     let release = run.unacknowledged.iter().rev().step_by(2).map(|it| it.container).collect();
@@ -427,7 +431,8 @@ async fn history_is_found_within_and_across_bundles() {
 
     for wanted in [&[1][..], &[2], &[1, 2, 1500, 2999, 3002, 3003]] {
         let found = store.containers(app, wanted).await.unwrap();
-        let found = found.iter().map(|(it, _)| (it.container.grant.id.number, it.completion.is_some()));
+        let found =
+            found.iter().map(|(it, _)| (it.container.grant.id.number, it.completion.is_some()));
         assert!(found.eq(wanted.iter().map(|number| (*number, number % 2 == 1))), "{wanted:?}");
     }
     assert!(store.containers(app, &[3004, u64::MAX]).await.unwrap().is_empty());

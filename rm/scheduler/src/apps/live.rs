@@ -42,7 +42,9 @@ impl LiveContainers {
         // Those since the gaps were last closed are numbered on without a break.
         let from_end = usize::try_from(self.numbers.last()?.checked_sub(number)?).ok()?;
         let guess = (self.numbers.len() - 1).checked_sub(from_end);
-        guess.filter(|at| self.numbers[*at] == number).or_else(|| self.numbers.binary_search(&number).ok())
+        guess
+            .filter(|at| self.numbers[*at] == number)
+            .or_else(|| self.numbers.binary_search(&number).ok())
     }
 
     pub fn get(&self, number: &u64) -> Option<&Container> {

@@ -14,12 +14,12 @@ use creel_common::sharing::Partition;
 
 pub use container::Container;
 
-use live::LiveContainers;
 use crate::queues::{Claimant, QueueKey};
 use crate::recent::Recent;
 use crate::requests::{Exclusions, count_down};
 use crate::shares::SeatKey;
 use crate::{AppRecord, Cursor, NodeKey, RequestKey};
+use live::LiveContainers;
 
 /// Where the resource manager starts the master, its request is the first.
 pub const MASTER_REQUEST: RequestKey = RequestKey(0);

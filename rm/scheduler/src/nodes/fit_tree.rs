@@ -22,7 +22,9 @@ impl Room {
     }
 
     fn max(self, other: Self) -> Self {
-        Self(std::array::from_fn(|at| if self.0[at] > other.0[at] { self.0[at] } else { other.0[at] }))
+        Self(std::array::from_fn(
+            |at| if self.0[at] > other.0[at] { self.0[at] } else { other.0[at] },
+        ))
     }
 }
 
@@ -140,7 +142,8 @@ impl FitTree {
     fn search(&self, branch: usize, need: Room, accept: &impl Fn(NodeKey) -> bool, best: &mut u64) {
         let mut untried = self.branches[branch].ranks_with(need);
         loop {
-            let at = (1..WIDTH).fold(0, |least, at| if untried[at] < untried[least] { at } else { least });
+            let at = (1..WIDTH)
+                .fold(0, |least, at| if untried[at] < untried[least] { at } else { least });
             let rank = std::mem::replace(&mut untried[at], NO_RANK);
             if rank >= *best {
                 return;
@@ -160,7 +163,8 @@ impl FitTree {
 /// The nodes of `trees` that may have `need`, best first.
 pub fn in_order(trees: Vec<&FitTree>, need: Room) -> impl Iterator<Item = NodeKey> {
     // A rank, its tree, and the branch that it stands for, if it is not a node's own.
-    let mut open: BinaryHeap<_> = (0..trees.len()).map(|tree| Reverse((0, tree, Some(0)))).collect();
+    let mut open: BinaryHeap<_> =
+        (0..trees.len()).map(|tree| Reverse((0, tree, Some(0)))).collect();
     std::iter::from_fn(move || {
         loop {
             let Reverse((rank, tree, branch)) = open.pop()?;
@@ -185,7 +189,8 @@ mod tests {
         for _ in 0..5000 {
             let slot = random.usize(..nodes.len());
             let rank = Rank { load: random.u32(..5), node: NodeKey(slot as u32) };
-            let present = Summary { rank, room: Room::new(std::array::from_fn(|_| random.u64(..8))) };
+            let present =
+                Summary { rank, room: Room::new(std::array::from_fn(|_| random.u64(..8))) };
             nodes[slot] = if random.u8(..5) == 0 { Summary::VACANT } else { present };
             tree.set(slot, nodes[slot]);
 
@@ -210,7 +215,10 @@ mod tests {
         for slot in 0..10_000 {
             tree.set(
                 slot as usize,
-                Summary { rank: Rank { load: slot % 7, node: NodeKey(slot) }, room: Room::new([1; 4]) },
+                Summary {
+                    rank: Rank { load: slot % 7, node: NodeKey(slot) },
+                    room: Room::new([1; 4]),
+                },
             );
         }
         let visits = std::cell::Cell::new(0);

@@ -31,8 +31,8 @@ pub use pools::Measure;
 
 use crate::requests::Shape;
 use crate::{ContainerKey, NodeRecord, Session};
-use directory::Directory;
 use constraints::ConstraintPools;
+use directory::Directory;
 use fit_tree::{Room, Summary};
 use partitions::Totals;
 use pools::{Pools, Seat, Selector};
@@ -135,7 +135,9 @@ impl Node {
 
     fn summary(&self, measure: Measure) -> Summary {
         match measure {
-            Measure::Free => Summary { rank: self.rank(), room: Room::new(self.ledger.free().built_in()) },
+            Measure::Free => {
+                Summary { rank: self.rank(), room: Room::new(self.ledger.free().built_in()) }
+            }
             Measure::Capacity => Summary {
                 rank: Rank { load: 0, node: self.key },
                 room: Room::new(self.ledger.capacity().built_in()),

@@ -15,7 +15,10 @@ impl Nodes {
     /// Of the labels and custom resources that `shape` needs, and its constraint if that has a
     /// pool, the one that fewest nodes have.
     fn rarest_need(&self, shape: &Shape) -> Option<Selector> {
-        if shape.labels.is_empty() && shape.resources.is_basic() && shape.wishes.constraint.is_none() {
+        if shape.labels.is_empty()
+            && shape.resources.is_basic()
+            && shape.wishes.constraint.is_none()
+        {
             return None;
         }
         let labels = shape.labels.iter().cloned().map(Selector::Label);
@@ -29,7 +32,8 @@ impl Nodes {
     pub fn index_for(&mut self, shape: &Shape) {
         shape.wishes.constraint.iter().for_each(|constraint| self.index_if_costly(constraint));
         let Some(selector) = self.rarest_need(shape) else { return };
-        if (1..self.running()).contains(&self.pools.size(&selector)) && self.pools.build(&selector) {
+        if (1..self.running()).contains(&self.pools.size(&selector)) && self.pools.build(&selector)
+        {
             for node in self
                 .nodes
                 .iter_mut()
@@ -81,7 +85,8 @@ impl Nodes {
             missed.update(|missed| missed + usize::from(!fits));
             fits && accept(&self[key])
         };
-        let best = self.trees(rack, shape, measure).filter_map(|tree| tree.best(need, &accept)).min();
+        let best =
+            self.trees(rack, shape, measure).filter_map(|tree| tree.best(need, &accept)).min();
         if let (Some(constraint), None) = (&shape.wishes.constraint, rack) {
             self.constraints.note_search(constraint, missed.get());
         }

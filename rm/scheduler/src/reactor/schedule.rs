@@ -37,7 +37,8 @@ impl Scheduler {
             let partition = partition.clone();
             let is_alone = self.is_alone_in_line(app);
             loop {
-                budget = budget.saturating_sub(self.try_next_request(app, &partition, now, &mut grants));
+                budget =
+                    budget.saturating_sub(self.try_next_request(app, &partition, now, &mut grants));
                 if !is_alone || budget == 0 || !self.keeps_turn(app, &partition) {
                     break;
                 }
