@@ -43,10 +43,8 @@ simulate: prerequisites ## Run 10,000 seeds of the simulator; ARGS=... gives it 
 fuzz: prerequisites ## Fuzz each parser for FUZZ_SECONDS
 	@scripts/fuzz.sh $(FUZZ_SECONDS)
 
-bench: prerequisites ## Run the benchmark on a release build; ARGS=... gives it flags
-	cargo build --locked --release -p creel -p creel-bench
-	release="$$(bash -c '. scripts/lib.sh && target_dir')/release" && \
-		"$$release/creel-bench" --creel "$$release/creel" $(ARGS)
+bench: prerequisites ## Run the benchmarks on a release build; ARGS=... gives them flags
+	@scripts/bench.sh $(ARGS)
 
 bench-packing: prerequisites ## Run the GPU-packing experiment, on the trace in DATA/traces
 	cargo run --locked --release -p creel-bench --bin creel-packing -- "$(DATA)/traces" $(ARGS)

@@ -1,4 +1,4 @@
-"""Prints last the seconds that HyperQueue takes for TASKS of /bin/true on SLOTS, working in DIR."""
+"""Prints last the seconds that HyperQueue takes for TASKS of /bin/true on SLOTS, in DIR."""
 
 import sys
 import time

@@ -37,6 +37,16 @@ target_dir() {
         python3 -c 'import json, sys; print(json.load(sys.stdin)["target_directory"])'
 }
 
+# Makes a Python environment in $1 with the packages listed in $2, unless it is there already.
+make_venv() {
+    cmp -s "$2" "$1/installed.txt" && return
+    python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
+    say "Installing the packages of $2 in $1"
+    python3 -m venv --clear "$1"
+    "$1/bin/pip" install --quiet --requirement "$2"
+    cp "$2" "$1/installed.txt"
+}
+
 docker_answers() { have docker && docker info >/dev/null 2>&1; }
 
 # Starts a dev cluster with the binary given, and exports CREEL_URL and CREEL_TOKEN for it.

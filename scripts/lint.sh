@@ -15,15 +15,8 @@ need_component clippy clippy
 # The fuzz targets build libFuzzer.
 have c++ || install_packages g++
 
-requirements=scripts/lint-requirements.txt
 venv=$(target_dir)/lint-venv
-if ! cmp -s "$requirements" "$venv/installed.txt"; then
-    python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
-    say "Installing ruff and mypy in $venv"
-    python3 -m venv --clear "$venv"
-    "$venv/bin/pip" install --quiet --requirement "$requirements"
-    cp "$requirements" "$venv/installed.txt"
-fi
+make_venv "$venv" scripts/lint-requirements.txt
 
 failed=()
 check() {

@@ -4,6 +4,7 @@
 mod access;
 mod allocate_loop;
 mod attempts;
+mod bench;
 mod chaos;
 mod commands;
 mod database;

@@ -192,3 +192,20 @@ fn a_restart_sends_exactly_the_unacknowledged_events_again() {
     assert_eq!(unacknowledged.len(), 3);
     assert_eq!(cluster.restart(), unacknowledged);
 }
+
+#[test]
+fn containers_that_end_in_any_order_leave_exactly_the_others() {
+    let mut cluster = Cluster::new().node("a", "r1", 64);
+    let (app, mut expected, mut random) = (cluster.app(), Vec::new(), fastrand::Rng::with_seed(1));
+    for round in 1..=20 {
+        cluster.ask(app, json!({"id": "x", "count": 10 * round}));
+        expected.extend(&cluster.containers(app)[10 * (round - 1)..]);
+        while expected.len() > 30 || !expected.is_empty() && random.u8(..10) > 0 {
+            let ended = expected.remove(random.usize(..expected.len()));
+            cluster.release(ended);
+            cluster.release(ended);
+            assert_eq!(cluster.live(app), expected);
+        }
+    }
+    assert_eq!(cluster.completions(app).len() + expected.len(), 200);
+}

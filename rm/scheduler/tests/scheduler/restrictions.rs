@@ -125,3 +125,42 @@ fn strictness_that_has_nothing_to_hold_to_is_warned_of() {
         ["no_effect"]
     );
 }
+
+/// Enough searches, for enough constraints, that indexes are built and make way for others.
+#[test]
+fn a_constraint_in_frequent_use_chooses_as_a_list_of_its_nodes_does() {
+    let name = |age: usize| format!("n{age}");
+    let chosen = |by_constraint: bool| {
+        let mut cluster = Cluster::new();
+        let join = |cluster: &mut Cluster, node: usize, age: usize| {
+            cluster.join(joining(&name(node), "r", "cpu:64", &[&format!("age={age}")])).unwrap();
+        };
+        let mut ages = Vec::from_iter(0..40);
+        ages.iter().for_each(|age| join(&mut cluster, *age, *age));
+        let app = cluster.app();
+        for step in 0..150 {
+            let least = 20 + step / 5 % 15;
+            let mut ask = json!({"id": format!("r{step}"), "count": 2});
+            if by_constraint {
+                ask["constraint"] = format!("age >= {least}").into();
+            } else {
+                let old_enough = (0..ages.len()).filter(|node| ages[*node] >= least);
+                ask["nodes"] = old_enough.map(name).collect();
+                ask["relax_locality"] = false.into();
+            }
+            cluster.ask(app, ask);
+            cluster.release(cluster.live(app)[step / 2]);
+            if step % 25 == 24 {
+                ages.swap(step / 25, 39 - step / 25);
+                for node in [step / 25, 39 - step / 25] {
+ join(&mut cluster, node, ages[node]);
+}
+            }
+        }
+        let grants = cluster.grants(app);
+        Vec::from_iter(grants.iter().map(|grant| grant.rsplit_once(' ').unwrap().0.to_owned()))
+    };
+    let by_constraint = chosen(true);
+    assert_eq!(by_constraint.len(), 300);
+    assert_eq!(by_constraint, chosen(false));
+}

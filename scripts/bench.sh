@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# Runs the benchmarks on a release build, first installing HyperQueue and what it is run with.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+. scripts/lib.sh
+
+PATH=$PATH:/usr/sbin:/sbin
+have ip || install_packages iproute2
+have unshare || install_packages util-linux
+target=$(target_dir)
+make_venv "$target/bench-venv" benches/requirements.txt
+
+cargo build --locked --release -p creel -p creel-bench --bin creel --bin creel-bench
+exec "$target/release/creel-bench" --creel "$target/release/creel" \
+    --python "$target/bench-venv/bin/python" "$@"
