@@ -292,6 +292,7 @@ async fn run_job(
     let summary = job::run(&mut master, registered, vec![group], |report| match report {
         Report::Started(container) => streams.follow(container),
         Report::Ended(end, next) => {
+            streams.note_usage(end.container, end.exit.usage.as_deref());
             if end.exit.reason == CompletionReason::NodeLost {
                 streams.abandon(end.container);
             }

@@ -9,8 +9,9 @@ use creel_client::{Backoff, Client, Error, Log, retrying};
 use creel_common::ids::{AppId, ContainerId};
 use creel_common::lifecycle::CompletionReason;
 use creel_common::problem::Code;
+use creel_common::usage::{LogBytes, Usage};
 use creel_common::wire::{App, ContainersQuery, LogStream, LogsQuery, MAX_PAGE_ITEMS};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, oneshot};
 use tokio::task::{AbortHandle, JoinSet};
 
 use crate::console::Console;
@@ -22,6 +23,13 @@ const LONGEST_WHOLE_LINE: usize = 1 << 20;
 /// About 20 seconds' worth, which outlasts a node manager's restart.
 const TRIES_AT_A_NODE: u32 = 36;
 const LIST_INTERVAL: Duration = Duration::from_millis(200);
+/// Following a log costs more than running a short task. One that ends within this says which logs are empty.
+const HEAD_START: Duration = Duration::from_millis(100);
+
+struct Follower {
+    task: AbortHandle,
+    final_sizes: Option<oneshot::Sender<LogBytes>>,
+}
 
 pub struct Streams {
     client: Client,
@@ -30,7 +38,7 @@ pub struct Streams {
     only: Option<LogStream>,
     room: Arc<Semaphore>,
     followers: JoinSet<(ContainerId, bool)>,
-    by_container: HashMap<ContainerId, AbortHandle>,
+    by_container: HashMap<ContainerId, Follower>,
     unread: HashSet<ContainerId>,
 }
 
@@ -53,9 +61,16 @@ impl Streams {
         self.collect_ended();
         let (client, console, room, only) =
             (self.client.clone(), self.console.clone(), self.room.clone(), self.only);
-        let follower = self.followers.spawn(async move {
+        let (final_sizes, mut sizes) = oneshot::channel::<LogBytes>();
+        let task = self.followers.spawn(async move {
+            let early =
+                tokio::time::timeout(HEAD_START, &mut sizes).await.ok().and_then(Result::ok);
             let _room = room.acquire().await;
-            let copy = |stream, shown_on| copy_lines(&client, id, stream, &console, shown_on);
+            let sizes = early.or_else(|| sizes.try_recv().ok());
+            let copy = async |stream, shown_on| match sizes.map(|sizes| sizes.of(stream)) {
+                Some(0) => Ok(()),
+                _ => copy_lines(&client, id, stream, &console, shown_on).await,
+            };
             let result = match only {
                 Some(stream) => copy(stream, LogStream::Stdout).await,
                 None => tokio::try_join!(
@@ -73,13 +88,22 @@ impl Streams {
                     .is_ok(),
             )
         });
-        self.by_container.insert(id, follower);
+        self.by_container.insert(id, Follower { task, final_sizes: Some(final_sizes) });
+    }
+
+    /// Spares reading the logs that `usage` shows to have ended empty.
+    pub fn note_usage(&mut self, id: ContainerId, usage: Option<&Usage>) {
+        let listener = self.by_container.get_mut(&id).and_then(|it| it.final_sizes.take());
+        if let Some((listener, sizes)) = listener.zip(usage.and_then(|usage| usage.log_bytes)) {
+            // It may have begun to follow already.
+            let _ = listener.send(sizes);
+        }
     }
 
     /// Stops waiting for a container whose node is lost, and may never close the connection.
     pub fn abandon(&mut self, id: ContainerId) {
-        if let Some(follower) = self.by_container.remove(&id).filter(|it| !it.is_finished()) {
-            follower.abort();
+        if let Some(follower) = self.by_container.remove(&id).filter(|it| !it.task.is_finished()) {
+            follower.task.abort();
             self.console.note(format_args!(
                 "the rest of the output of {id} is unreachable: its node is lost"
             ));
@@ -125,6 +149,7 @@ impl Streams {
                         && container.reason != Some(CompletionReason::NodeLost)
                 {
                     self.follow(container.id);
+                    self.note_usage(container.id, container.usage.as_ref());
                 } else if container.started_at.is_some() {
                     console.note(format_args!(
                         "{0} was lost with its node; `creel logs {0}` tries for its output",

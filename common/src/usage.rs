@@ -3,7 +3,9 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-/// A container's use of CPU and memory, as its node last measured it.
+use crate::wire::LogStream;
+
+/// A container's use of CPU, memory and logs, as its node last measured it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Usage {
@@ -14,6 +16,25 @@ pub struct Usage {
     #[serde(rename = "cpu_seconds", with = "thousandths")]
     #[schema(value_type = f64)]
     pub cpu_millis: u64,
+    /// Present once it has ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub log_bytes: Option<LogBytes>,
+}
+
+/// The sizes of a container's logs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct LogBytes {
+    pub stdout: u64,
+    pub stderr: u64,
+}
+
+impl LogBytes {
+    pub fn of(self, stream: LogStream) -> u64 {
+        match stream {
+            LogStream::Stdout => self.stdout,
+            LogStream::Stderr => self.stderr,
+        }
+    }
 }
 
 /// Use at one time.

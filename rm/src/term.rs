@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
-use creel_scheduler::Scheduler;
 use parking_lot::RwLock;
 use tokio::sync::oneshot;
 
@@ -39,9 +38,8 @@ impl Term {
     ) -> Result<(Arc<Self>, Failure)> {
         let backup = store.begin_restore(clock.now()).await.context("cannot begin an epoch")?;
         let epoch = store.begin_epoch(clock.now()).await.context("cannot begin an epoch")?;
-        let (last_app, journal) =
-            store.read_live_state().await.context("cannot read the stored state")?;
-        let mut scheduler = Scheduler::recover(config.settings.clone(), epoch, last_app, journal)?;
+        let recovered = store.recover(config.settings.clone(), epoch).await;
+        let mut scheduler = recovered.context("cannot read the stored state")?;
         if let Some(made) = backup {
             tracing::warn!(
                 "carrying on from a backup of {made}: what happened since is forgotten, and nothing is launched again"

@@ -18,7 +18,15 @@ fn assert_left_unused(cluster: &Cluster) {
 fn it_measures_a_temporary_manager_and_leaves_nothing() {
     let home = tempfile::tempdir().unwrap();
     let mut command = creel(home.path());
-    command.args(SMALL).args(["--seconds", "2", "--workload", "hosts", "--json", "--data-dir", "."]);
+    command.args(SMALL).args([
+        "--seconds",
+        "2",
+        "--workload",
+        "hosts",
+        "--json",
+        "--data-dir",
+        ".",
+    ]);
     let report = harness::json(command.output().unwrap());
     for figure in ["grants_per_second", "cpu_micros_per_grant", "node_local_share"] {
         assert!(report[figure].as_f64().unwrap() > 0.0, "{report}");

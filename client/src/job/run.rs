@@ -187,12 +187,10 @@ impl<R: FnMut(Report)> Runner<'_, R> {
                 notice.id, notice.reason, notice.deadline, notice.detail
             ))),
             Event::NodeUpdated(_) => {}
-            Event::Completed(Completion { id, reason, exit_code, diagnostics, .. }) => {
-                if let Some((end, next)) = self.job.on_completion(
-                    id,
-                    Exit { exit_code, ..Exit::new(reason, diagnostics) },
-                    now,
-                ) {
+            Event::Completed(Completion { id, reason, exit_code, diagnostics, usage, .. }) => {
+                if let Some((end, next)) =
+                    self.job.on_completion(id, Exit { reason, exit_code, diagnostics, usage }, now)
+                {
                     (self.report)(Report::Ended(end, next));
                 }
             }

@@ -11,6 +11,7 @@ use nix::fcntl::OFlag;
 use tokio::io::{AsyncReadExt, AsyncSeekExt};
 
 use crate::ids::ContainerId;
+use crate::usage::LogBytes;
 use crate::wire::{LogState, LogStream, LogsQuery};
 
 const PIECE_BYTES: usize = 64 << 10;
@@ -32,6 +33,15 @@ pub fn state(log_dir: &Path, stream: LogStream, is_running: bool) -> LogState {
         Err(_) if is_running => LogState::Running,
         Err(_) => LogState::Complete,
     }
+}
+
+/// Read from the files, which a container may also write to by name.
+pub fn sizes(log_dir: &Path) -> Option<LogBytes> {
+    let size = |stream: LogStream| log_dir.join(stream.as_str()).symlink_metadata().ok();
+    Some(LogBytes {
+        stdout: size(LogStream::Stdout)?.len(),
+        stderr: size(LogStream::Stderr)?.len(),
+    })
 }
 
 /// The container can write in this directory, and must not steer the read to a file that is not its own.

@@ -15,6 +15,7 @@ use crate::names::{Address, HostName, Rack};
 use crate::resource_request::{Ask, LocalityLevel};
 use crate::resources::Resources;
 use crate::time::{Span, Timestamp};
+use crate::usage::Usage;
 
 /// A master's call, applied whole or not at all, in the order ack, cancel, release, ask, launch.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -122,6 +123,9 @@ pub struct Completion {
     /// The process's exit code, or 128 plus the signal that ended it. Null if there is none.
     pub exit_code: Option<i32>,
     pub diagnostics: String,
+    /// Absent if it never ran, or its node was lost.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Box<Usage>>,
 }
 
 /// A container will be taken away at `deadline`, unless its space is no longer needed then.

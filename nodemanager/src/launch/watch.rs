@@ -10,6 +10,7 @@ use creel_common::ids::ContainerId;
 use creel_common::launch::Placement;
 use creel_common::lifecycle::CompletionReason;
 use creel_common::node::{ContainerReport, Exit};
+use creel_common::server::log_file;
 use creel_common::usage::{Level, Usage};
 use rustix::process::{Signal, pidfd_send_signal};
 use tokio::io::Interest;
@@ -58,6 +59,7 @@ impl Watch {
         exit.usage = exit.usage.or_else(|| {
             self.markers.usage().map(|last| Box::new(Usage { current: Level::default(), ..last }))
         });
+        exit.usage.iter_mut().for_each(|usage| usage.log_bytes = log_file::sizes(&self.log_dir));
         // Its logs are kept from now, however long ago they were written.
         let _ = File::open(&self.log_dir)
             .and_then(|directory| directory.set_modified(SystemTime::now()));

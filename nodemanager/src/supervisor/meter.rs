@@ -97,7 +97,7 @@ impl<'a> Meter<'a> {
             cpu: self.usage.peak.cpu.max(rate(cpu_millis, self.started)),
             memory: self.usage.peak.memory.max(unseen.div_ceil(1 << 20)),
         };
-        Usage { current: Level::default(), peak, cpu_millis }
+        Usage { peak, cpu_millis, ..Usage::default() }
     }
 
     /// A PID for each address space below this process, and the CPU ticks of all.

@@ -47,7 +47,7 @@ pub use reactor::{
     Allocation, Change, Joined, Joining, MAX_UNACKNOWLEDGED_EVENTS, NewApp, attempt_is_over,
 };
 pub use records::*;
-pub use recovery::RecoveryError;
+pub use recovery::{Recovery, RecoveryError};
 pub use requests::{Exclusion, MAX_REQUEST_IDS, RequestKey};
 pub use settings::{PartitionSettings, QueueRule, QueueSettings, Settings, is_within, queue_field};
 pub use views::*;

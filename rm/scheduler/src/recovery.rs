@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt;
+use std::mem::take;
 
 use creel_common::ids::AppId;
 use creel_common::lifecycle::{CompletionReason, ContainerState};
@@ -16,8 +17,8 @@ use crate::queues::QueueTree;
 use crate::requests::{Occupancy, PendingRequest, PendingRequests};
 use crate::{
     AppRecord, Checkpoint, CompletionRecord, ContainerKey, Cursor, Definition, Epoch, EventKind,
-    GangRecord, Journal, NodeUpdateRecord, NoticeRecord, Output, RequestKey, RequestRecord,
-    Scheduler, Settings,
+    GangRecord, Journal, NodeKey, NodeRecord, NodeUpdateRecord, NoticeRecord, Output, RequestKey,
+    RequestRecord, Scheduler, Settings,
 };
 
 /// The records contradict each other.
@@ -50,13 +51,15 @@ impl ContainerHistory {
 }
 
 impl Journal {
-    /// Joins each grant to its request and to what happened after, in order of key.
-    pub fn container_histories(
-        &self,
-    ) -> Result<BTreeMap<ContainerKey, ContainerHistory>, RecoveryError> {
+    /// Joins each grant to its request and to what happened after, in order of key. It takes those records.
+    pub fn take_container_histories(&mut self) -> Result<Vec<ContainerHistory>, RecoveryError> {
         let revisions: HashMap<(AppId, u64), &RequestRecord> =
             self.requests.iter().map(|record| ((record.app, record.revision), record)).collect();
-        let history = |grant: &crate::GrantRecord| {
+        let mut grants = take(&mut self.grants);
+        grants.sort_by_key(|grant| ContainerKey::from(grant.id));
+        let keys: Vec<ContainerKey> = grants.iter().map(|grant| grant.id.into()).collect();
+        let mut histories = Vec::with_capacity(grants.len());
+        for grant in grants {
             let record = revisions.get(&(grant.id.app, grant.revision));
             let Some((key, request)) =
                 record.and_then(|record| Some((record.key, record.defined_request()?)))
@@ -64,36 +67,34 @@ impl Journal {
                 return Err(RecoveryError(format!("the request of {} is missing", grant.id)));
             };
             let launch = request.terms.launch.clone();
-            let container =
-                Container { grant: grant.clone(), request: key, launch, start: None, stop: None };
-            Ok((
-                grant.id.into(),
-                ContainerHistory { container, request, completion: None, notices: Vec::new() },
-            ))
-        };
-        let mut histories: BTreeMap<ContainerKey, ContainerHistory> =
-            self.grants.iter().map(history).collect::<Result<_, _>>()?;
-        let mut amend = |key: ContainerKey, change: &dyn Fn(&mut ContainerHistory)| {
-            histories.get_mut(&key).map(change)
-        };
-        for launch in &self.launches {
-            amend(launch.container, &|history| {
-                history.container.launch = Some(launch.spec.clone())
+            let container = Container { grant, request: key, launch, start: None, stop: None };
+            histories.push(ContainerHistory {
+                container,
+                request,
+                completion: None,
+                notices: Vec::new(),
             });
         }
-        for start in &self.starts {
-            amend(start.container, &|history| {
-                history.container.start = Some(Box::new(start.clone()))
-            });
+        let place = |key: ContainerKey| keys.binary_search(&key);
+        for launch in take(&mut self.launches) {
+            let Ok(at) = place(launch.container) else { continue };
+            histories[at].container.launch = Some(launch.spec);
         }
-        for stop in &self.stops {
-            amend(stop.container, &|history| history.container.stop = Some(stop.reason));
+        for start in take(&mut self.starts) {
+            let Ok(at) = place(start.container) else { continue };
+            histories[at].container.start = Some(Box::new(start));
         }
-        for notice in &self.notices {
-            amend(notice.container, &|history| history.notices.push(notice.clone()));
+        for stop in take(&mut self.stops) {
+            let Ok(at) = place(stop.container) else { continue };
+            histories[at].container.stop = Some(stop.reason);
         }
-        for completion in &self.completions {
-            amend(completion.container, &|history| history.completion = Some(completion.clone()));
+        for notice in take(&mut self.notices) {
+            let Ok(at) = place(notice.container) else { continue };
+            histories[at].notices.push(notice);
+        }
+        for completion in take(&mut self.completions) {
+            let Ok(at) = place(completion.container) else { continue };
+            histories[at].completion = Some(completion);
         }
         Ok(histories)
     }
@@ -141,19 +142,20 @@ pub(crate) fn replay_requests(
     Ok(requests)
 }
 
-impl Scheduler {
-    /// The scheduler as it was when the last of `journal` was stored. An empty one gives a new cluster.
-    ///
-    /// For each unsettled application the journal needs its latest checkpoint, what that refers
-    /// to, all that came after, and the containers with unacknowledged events. More does no harm.
-    /// The first output has those events again.
-    pub fn recover(
+/// Rebuilds a scheduler a few applications at a time, so that their records need not all be in memory.
+pub struct Recovery {
+    scheduler: Scheduler,
+    unheard: Vec<NodeUpdateRecord>,
+}
+
+impl Recovery {
+    pub fn begin(
         settings: Settings,
         epoch: Epoch,
         last_app_number: u32,
-        mut journal: Journal,
+        nodes: BTreeMap<NodeKey, NodeRecord>,
     ) -> Result<Self, RecoveryError> {
-        let mut scheduler = Self {
+        let mut scheduler = Scheduler {
             queues: QueueTree::new(&settings),
             settings,
             epoch,
@@ -176,21 +178,7 @@ impl Scheduler {
             headroom_changed: false,
             output: Output::default(),
         };
-        let mut containers: BTreeMap<AppId, Vec<ContainerHistory>> = BTreeMap::new();
-        for (key, history) in journal.container_histories()? {
-            containers.entry(key.app).or_default().push(history);
-        }
-        let mut requests: BTreeMap<AppId, Vec<RequestRecord>> = BTreeMap::new();
-        for record in journal.requests {
-            requests.entry(record.app).or_default().push(record);
-        }
-        let mut node_updates: BTreeMap<AppId, Vec<NodeUpdateRecord>> = BTreeMap::new();
-        journal.node_updates.sort_by_key(|update| update.event);
-        journal
-            .node_updates
-            .into_iter()
-            .for_each(|update| node_updates.entry(update.app).or_default().push(update));
-        for (key, record) in journal.nodes {
+        for (key, record) in nodes {
             scheduler
                 .drain_deadlines
                 .extend(record.drain.and_then(|drain| drain.deadline).map(|time| (time, key)));
@@ -201,7 +189,25 @@ impl Scheduler {
                 scheduler.expect_heartbeats(key);
             }
         }
-        let mut unheard = Vec::new();
+        scheduler.nodes.pause_indexing();
+        Ok(Self { scheduler, unheard: Vec::new() })
+    }
+
+    /// For each unsettled application the journal needs its latest checkpoint, what that refers
+    /// to, all that came after, and the containers with unacknowledged events. More does no harm.
+    pub fn add_apps(&mut self, mut journal: Journal) -> Result<(), RecoveryError> {
+        let Self { scheduler, unheard } = self;
+        let mut histories = journal.take_container_histories()?.into_iter();
+        let mut requests: BTreeMap<AppId, Vec<RequestRecord>> = BTreeMap::new();
+        for record in journal.requests {
+            requests.entry(record.app).or_default().push(record);
+        }
+        let mut node_updates: BTreeMap<AppId, Vec<NodeUpdateRecord>> = BTreeMap::new();
+        journal.node_updates.sort_by_key(|update| update.event);
+        journal
+            .node_updates
+            .into_iter()
+            .for_each(|update| node_updates.entry(update.app).or_default().push(update));
         for (id, record) in journal.apps.into_iter().filter(|(_, record)| !record.settled) {
             let mut checkpoint = journal.checkpoints.remove(&id).unwrap_or_default();
             let updates = node_updates.remove(&id).unwrap_or_default();
@@ -210,16 +216,14 @@ impl Scheduler {
             let requests = replay_requests(requests.remove(&id).unwrap_or_default(), &checkpoint)?;
             let cursor = journal.cursors.remove(&id).unwrap_or_default();
             unheard.extend(updates.into_iter().filter(|update| update.event > cursor.acknowledged));
-            scheduler.restore_app(
-                record,
-                cursor,
-                &checkpoint,
-                requests,
-                containers.remove(&id).unwrap_or_default(),
-            )?;
+            let [earlier, through] = [AppId::lt, AppId::le].map(|is_before| {
+                histories
+                    .as_slice()
+                    .partition_point(|it| is_before(&it.container.grant.id.app, &id))
+            });
+            let own = histories.by_ref().take(through).skip(earlier);
+            scheduler.restore_app(record, cursor, &checkpoint, requests, own)?;
         }
-        // Only now does a draining node have its containers.
-        unheard.into_iter().for_each(|update| scheduler.send_node_event(update));
         for GangRecord { first, members } in journal.gangs {
             let is_live = |app: &&mut App| {
                 app.containers
@@ -231,9 +235,33 @@ impl Scheduler {
                 app.gangs.insert(first.number, members);
             }
         }
+        Ok(())
+    }
+
+    /// The first output has the unacknowledged events again.
+    pub fn finish(self) -> Scheduler {
+        let Self { mut scheduler, unheard } = self;
+        scheduler.nodes.resume_indexing();
+        // Only now does a draining node have its containers.
+        unheard.into_iter().for_each(|update| scheduler.send_node_event(update));
         scheduler.configure();
         scheduler.output.messages.events.sort_by_key(|event| (event.container.app, event.number));
-        Ok(scheduler)
+        scheduler
+    }
+}
+
+impl Scheduler {
+    /// The scheduler as it was when the last of `journal` was stored. An empty one gives a new cluster.
+    pub fn recover(
+        settings: Settings,
+        epoch: Epoch,
+        last_app_number: u32,
+        mut journal: Journal,
+    ) -> Result<Self, RecoveryError> {
+        let mut recovery =
+            Recovery::begin(settings, epoch, last_app_number, take(&mut journal.nodes))?;
+        recovery.add_apps(journal)?;
+        Ok(recovery.finish())
     }
 
     fn restore_app(
@@ -242,7 +270,7 @@ impl Scheduler {
         cursor: Cursor,
         checkpoint: &Checkpoint,
         mut requests: ReplayedRequests,
-        containers: Vec<ContainerHistory>,
+        containers: impl Iterator<Item = ContainerHistory>,
     ) -> Result<(), RecoveryError> {
         let id = record.id;
         let queue = self.queues.find_or_add(&record.queue);
@@ -253,7 +281,7 @@ impl Scheduler {
             history_at_checkpoint: checkpoint.last_event + checkpoint.last_revision,
             ..App::new(record, queue)
         };
-        let mut live = Vec::new();
+        let mut live = Vec::with_capacity(containers.size_hint().0);
         for ContainerHistory { container, request, completion, notices } in containers {
             let grant = &container.grant;
             let (Some(node), Some((entry, _))) =
@@ -264,25 +292,25 @@ impl Scheduler {
             entry.granted = entry.granted.max(grant.index + 1);
             app.last_container = app.last_container.max(grant.id.number);
 
-            let started = container
-                .start
-                .iter()
-                .map(|start| (start.event, EventKind::Started(start.discovery.clone())));
-            let completed = completion.iter().map(|completion| {
-                (completion.event, EventKind::Completed(completion.exit.clone()))
-            });
-            let warned = notices.iter().map(|notice| (notice.event, notice.kind()));
-            let later = started.chain(warned).chain(completed).map(|(number, kind)| {
-                container.event(&app.record, number, &request, node.description(), kind)
-            });
-            for event in
-                std::iter::once(container.grant_event(&app.record, &request, node.description()))
-                    .chain(later)
-            {
-                app.last_event = app.last_event.max(event.number);
-                if event.number > cursor.acknowledged {
-                    self.output.messages.events.push(event);
+            let mut is_unheard = |number: u64| {
+                app.last_event = app.last_event.max(number);
+                number > cursor.acknowledged
+            };
+            let (events, described) = (&mut self.output.messages.events, node.description());
+            if is_unheard(grant.event) {
+                events.push(container.grant_event(&app.record, &request, described));
+            }
+            let mut resend = |number: u64, kind: &dyn Fn() -> EventKind| {
+                if is_unheard(number) {
+                    events.push(container.event(&app.record, number, &request, described, kind()));
                 }
+            };
+            if let Some(start) = &container.start {
+                resend(start.event, &|| EventKind::Started(start.discovery.clone()));
+            }
+            notices.iter().for_each(|notice| resend(notice.event, &|| notice.kind()));
+            if let Some(completion) = &completion {
+                resend(completion.event, &|| EventKind::Completed(completion.exit.clone()));
             }
             if completion.is_none() {
                 if entry.has_maximum() {

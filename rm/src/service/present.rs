@@ -183,7 +183,7 @@ pub fn delivery(
             &EventKind::Preempting { reason, deadline, ref detail } => reply
                 .preempt
                 .push(PreemptNotice { event, id, reason, deadline, detail: detail.to_string() }),
-            &EventKind::Completed(Exit { reason, exit_code, ref diagnostics, .. }) => {
+            &EventKind::Completed(Exit { reason, exit_code, ref diagnostics, ref usage }) => {
                 reply.completed.push(Completion {
                     event,
                     id,
@@ -193,6 +193,7 @@ pub fn delivery(
                     reason,
                     exit_code,
                     diagnostics: diagnostics.clone(),
+                    usage: usage.clone(),
                 });
             }
         }

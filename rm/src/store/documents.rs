@@ -17,7 +17,7 @@ use creel_common::resources::{Assignment, DomainShare, Member, Resource, Resourc
 use creel_common::sharing::{Partition, Weight};
 use creel_common::time::Span;
 use creel_common::topology::LinkKind;
-use creel_common::usage::{Level, Usage};
+use creel_common::usage::{Level, LogBytes, Usage};
 use creel_scheduler::Definition;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -270,16 +270,17 @@ pub struct NodeLabels {
 
 /// An ended container's peak CPU in thousandths, its peak MiB, and its CPU time in milliseconds.
 #[derive(Serialize, Deserialize)]
-pub struct StoredUsage(u64, u64, u64);
+pub struct StoredUsage(u64, u64, u64, #[serde(default)] Option<[u64; 2]>);
 
 impl From<&Usage> for StoredUsage {
-    fn from(Usage { peak, cpu_millis, .. }: &Usage) -> Self {
-        Self(peak.cpu, peak.memory, *cpu_millis)
+    fn from(Usage { peak, cpu_millis, log_bytes, .. }: &Usage) -> Self {
+        Self(peak.cpu, peak.memory, *cpu_millis, log_bytes.map(|it| [it.stdout, it.stderr]))
     }
 }
 
 impl From<StoredUsage> for Usage {
-    fn from(StoredUsage(cpu, memory, cpu_millis): StoredUsage) -> Self {
-        Self { current: Level::default(), peak: Level { cpu, memory }, cpu_millis }
+    fn from(StoredUsage(cpu, memory, cpu_millis, log_bytes): StoredUsage) -> Self {
+        let log_bytes = log_bytes.map(|[stdout, stderr]| LogBytes { stdout, stderr });
+        Self { current: Level::default(), peak: Level { cpu, memory }, cpu_millis, log_bytes }
     }
 }

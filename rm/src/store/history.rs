@@ -198,7 +198,7 @@ impl Store {
                 .context("a container's node is missing")?;
             Ok((history, node.clone()))
         };
-        journal.container_histories()?.into_values().map(with_node).collect()
+        journal.take_container_histories()?.into_iter().map(with_node).collect()
     }
 }
 

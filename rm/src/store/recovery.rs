@@ -1,21 +1,55 @@
 //! Reads what the scheduler needs to carry on: the live set, and none of the history behind it.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use creel_common::ids::AppId;
-use creel_scheduler::{Checkpoint, CompletionRecord, GrantRecord, Journal};
+use creel_scheduler::{
+    AppRecord, Checkpoint, CompletionRecord, Epoch, GrantRecord, Journal, NodeKey, NodeRecord,
+    Recovery, Scheduler, Settings,
+};
+use futures_util::{StreamExt, stream};
 use sqlx::SqliteConnection;
+use tokio::sync::mpsc;
 
-use super::Store;
 use super::bundles::{Bundled, read_after, read_at};
 use super::launches::with_content;
 use super::rows::{
     AppRow, CheckpointRow, CursorRow, GangRow, NodeRow, NodeUpdateRow, NoticeRow, StartRow, StopRow,
 };
 use super::sql::{Row, key_range, read, read_appended, read_keyed, select};
+use super::{READERS, Store};
+
+/// All but the applications' own records.
+pub(super) struct Outline {
+    /// The number of the last application ever accepted.
+    pub last_app: u32,
+    pub nodes: BTreeMap<NodeKey, NodeRecord>,
+    pub unsettled: Vec<AppRecord>,
+}
 
 impl Store {
-    /// The number of the last application ever accepted, and the records to recover from.
-    pub async fn read_live_state(&self) -> Result<(u32, Journal)> {
+    /// No commit may be made meanwhile. Applications are read ahead of the one that is being rebuilt.
+    pub async fn recover(&self, settings: Settings, epoch: Epoch) -> Result<Scheduler> {
+        let Outline { last_app, nodes, unsettled } = self.read_outline().await?;
+        let (read, mut journals) = mpsc::channel(READERS as usize);
+        let rebuilt = tokio::task::spawn_blocking(move || {
+            let mut recovery = Recovery::begin(settings, epoch, last_app, nodes)?;
+            while let Some(journal) = journals.blocking_recv() {
+                recovery.add_apps(journal?)?;
+            }
+            Ok(recovery.finish())
+        });
+        let mut apps =
+            stream::iter(unsettled).map(|app| self.read_live_app(app)).buffered(READERS as usize);
+        while let Some(journal) = apps.next().await
+            && read.send(journal).await.is_ok()
+        {}
+        drop(read);
+        rebuilt.await?
+    }
+
+    pub(super) async fn read_outline(&self) -> Result<Outline> {
         let mut snapshot = self.readers.begin().await?;
         let db = &mut *snapshot;
         let last_app = sqlx::query_scalar(
@@ -24,16 +58,19 @@ impl Store {
         .fetch_one(&mut *db)
         .await?;
         let nodes = read(db, select::<NodeRow>()).await?.into_iter().map(NodeRow::record);
-        let mut journal = Journal { nodes: nodes.collect::<Result<_>>()?, ..Journal::default() };
-
         let mut unsettled = select::<AppRow>();
-        unsettled.push("WHERE settled = 0");
-        for row in read::<AppRow>(db, unsettled).await? {
-            let record = row.record()?;
-            journal.append(read_live_set(db, record.id).await?);
-            journal.apps.insert(record.id, record);
-        }
-        Ok((last_app, journal))
+        unsettled.push("WHERE settled = 0 ORDER BY app");
+        let unsettled = read(db, unsettled).await?.into_iter().map(AppRow::record);
+        Ok(Outline {
+            last_app,
+            nodes: nodes.collect::<Result<_>>()?,
+            unsettled: unsettled.collect::<Result<_>>()?,
+        })
+    }
+
+    pub(super) async fn read_live_app(&self, app: AppRecord) -> Result<Journal> {
+        let journal = read_live_set(&mut *self.readers.begin().await?, app.id).await?;
+        Ok(Journal { apps: [(app.id, app)].into(), ..journal })
     }
 }
 

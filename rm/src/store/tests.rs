@@ -20,11 +20,19 @@ struct Run {
     unacknowledged: VecDeque<Event>,
 }
 
+/// What a recovery reads of the applications.
+async fn live_records(store: &Store) -> Journal {
+    let mut journal = Journal::default();
+    for app in store.read_outline().await.unwrap().unsettled {
+        journal.append(store.read_live_app(app).await.unwrap());
+    }
+    journal
+}
+
 async fn recover(store: &Store) -> (Scheduler, usize) {
-    let (last_app, journal) = store.read_live_state().await.unwrap();
-    let grants_read = journal.grants.len();
+    let grants_read = live_records(store).await.grants.len();
     let epoch = store.begin_epoch(NOW).await.unwrap();
-    (Scheduler::recover(Settings::default(), epoch, last_app, journal).unwrap(), grants_read)
+    (store.recover(Settings::default(), epoch).await.unwrap(), grants_read)
 }
 
 impl Run {
@@ -157,6 +165,7 @@ async fn recovery_is_exact_at_every_point_and_reads_only_the_live_set() {
         let exit = Exit {
             usage: Some(Box::new(creel_common::usage::Usage {
                 cpu_millis: 1234,
+                log_bytes: Some(creel_common::usage::LogBytes { stdout: 5, stderr: 0 }),
                 ..Default::default()
             })),
             reason: CompletionReason::Exited,
@@ -204,7 +213,7 @@ async fn a_failed_commit_stores_nothing() {
     let mut journal = run.scheduler.take_output().journal;
     journal.grants.push(journal.grants[0].clone());
     assert!(run.store.commit(&journal).await.is_err());
-    assert!(run.store.read_live_state().await.unwrap().1.is_empty());
+    assert!(live_records(&run.store).await.is_empty());
     journal.grants.pop();
     run.store.commit(&journal).await.unwrap();
 }
@@ -289,14 +298,13 @@ async fn gangs_and_notices_are_read_back_from_before_a_checkpoint() {
     })
     .await;
 
-    let (last_app, journal) = run.store.read_live_state().await.unwrap();
+    let journal = live_records(&run.store).await;
     assert_eq!(
         (journal.checkpoints[&run.app].notices.len(), journal.gangs[0].members.len()),
         (1, 2)
     );
-    let mut recovered =
-        Scheduler::recover(settings, run.store.begin_epoch(NOW).await.unwrap(), last_app, journal)
-            .unwrap();
+    let epoch = run.store.begin_epoch(NOW).await.unwrap();
+    let mut recovered = run.store.recover(settings, epoch).await.unwrap();
     recovered.schedule(NOW + Settings::default().preemption_grace, usize::MAX);
     let output = recovered.take_output().journal;
     assert_eq!((output.notices.len(), output.completions[0].container), (0, members[1].into()));
@@ -346,7 +354,7 @@ async fn a_database_of_the_second_schema_opens_whole_and_its_old_applications_ca
     let left =
         sqlx::query_as("SELECT (SELECT count(*) FROM cursors), (SELECT count(*) FROM removals)");
     assert_eq!(left.fetch_one(&store.readers).await.ok(), Some((0, 0)));
-    assert_eq!(store.read_live_state().await.unwrap().0, 2);
+    assert_eq!(store.read_outline().await.unwrap().last_app, 2);
 }
 
 #[tokio::test]
@@ -387,7 +395,7 @@ async fn a_database_of_the_fourth_schema_keeps_every_field_in_its_bundles() {
     assert_eq!((request.granted, scheduler.app(app, NOW).unwrap().usage.outstanding), (200, 100));
     assert_eq!(scheduler.node(&"a".parse().unwrap()).unwrap().live_containers, 199);
 
-    let journal = store.read_live_state().await.unwrap().1;
+    let journal = live_records(&store).await;
     let (grant, ended) = (&journal.grants[129], &journal.completions[0]);
     assert_eq!((grant.id.number, grant.id.attempt, grant.id.epoch), (130, 2, 3));
     assert_eq!(

@@ -178,6 +178,7 @@ pub struct Nodes {
     out_of_service: BTreeSet<NodeKey>,
     /// Nodes that have gained room since waiting requests were last woken.
     freed: Vec<NodeKey>,
+    is_indexing_paused: bool,
 }
 
 impl Index<NodeKey> for Nodes {
@@ -318,7 +319,20 @@ impl Nodes {
         self.mark_freed(key);
     }
 
+    /// For taking room for very many containers. Nothing may be searched for until it is resumed.
+    pub fn pause_indexing(&mut self) {
+        self.is_indexing_paused = true;
+    }
+
+    pub fn resume_indexing(&mut self) {
+        self.is_indexing_paused = false;
+        (0..self.nodes.len() as u32).for_each(|key| self.reindex_room(NodeKey(key)));
+    }
+
     fn reindex_room(&mut self, key: NodeKey) {
+        if self.is_indexing_paused {
+            return;
+        }
         let node = &self.nodes[key.0 as usize];
         let free = node.summary(Measure::Free);
         node.seats.iter().for_each(|seat| self.pools.set_free(*seat, free));

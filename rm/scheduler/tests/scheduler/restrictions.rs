@@ -153,8 +153,8 @@ fn a_constraint_in_frequent_use_chooses_as_a_list_of_its_nodes_does() {
             if step % 25 == 24 {
                 ages.swap(step / 25, 39 - step / 25);
                 for node in [step / 25, 39 - step / 25] {
- join(&mut cluster, node, ages[node]);
-}
+                    join(&mut cluster, node, ages[node]);
+                }
             }
         }
         let grants = cluster.grants(app);
