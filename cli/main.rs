@@ -82,6 +82,7 @@ enum Command {
 struct UsageError(String);
 
 fn main() -> ExitCode {
+    creel_common::server::allow_huge_pages(false);
     // Before anything starts a thread, because the spawner forks.
     #[cfg(feature = "node")]
     if std::env::args_os()

@@ -42,8 +42,8 @@ pub async fn run(args: &Args) -> Result<()> {
     rows.judge("a node, KiB", AtMost(30.0), |it| {
         (it.with_nodes - it.idle_rm) / NODES as f64 / 1024.0
     });
-    rows.judge("a live container, bytes", AtMost(1024.0), |it| {
-        (it.with_containers - it.with_nodes) / LIVE as f64
+    rows.judge("a live container after all the churn, bytes", AtMost(1024.0), |it| {
+        (it.after_finished[FINISHED.len() - 1] - it.with_nodes) / LIVE as f64
     });
     rows.figure("with none finished, MiB", |it| it.with_containers / MIB);
     for (at, finished) in FINISHED.into_iter().enumerate() {

@@ -16,6 +16,8 @@ use crate::usage::Usage;
 
 /// A node as its node manager describes it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+// What every grant shows comes first, so that it shares few cache lines.
+#[repr(C)]
 pub struct NodeDescription {
     pub name: HostName,
     #[serde(default)]

@@ -12,6 +12,6 @@ mod turns;
 pub use data_dir::{DataDir, read_secret, write_private};
 pub use extract::{Body, MAX_BODY_BYTES, Query, bearer_token, path_parameter};
 pub use listen::Listener;
-pub use process::{raise_open_file_limit, termination};
+pub use process::{allow_huge_pages, raise_open_file_limit, termination};
 pub use respond::{json_reply, log_reply};
 pub use turns::{check_room_to_stream, end_turn, take_all_turns, take_turn};

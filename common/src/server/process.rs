@@ -25,3 +25,13 @@ pub fn termination() -> io::Result<impl Future<Output = ()>> {
         }
     })
 }
+
+/// The allocator asks for huge pages. They speed up a large process by a tenth, but double the
+/// size of a small one and slow its forks. Children inherit the choice.
+pub fn allow_huge_pages(is_allowed: bool) {
+    cfg_select! {
+        // A kernel that refuses has none to give.
+        target_os = "linux" => _ = nix::sys::prctl::set_thp_disable(!is_allowed),
+        _ => _ = is_allowed,
+    }
+}

@@ -11,6 +11,7 @@ mod output;
 mod processes;
 mod supervise;
 mod task;
+mod vfork;
 
 use std::collections::BTreeMap;
 use std::io::{self, BufRead};
@@ -105,7 +106,8 @@ fn fork_supervisors() -> io::Result<()> {
             Ok(ForkResult::Parent { .. }) => {}
             Ok(ForkResult::Child) => {
                 supervise::supervise(&job, boot_id);
-                std::process::exit(0);
+                // SAFETY: nothing is buffered, and the libraries' destructors would only cost time.
+                unsafe { nix::libc::_exit(0) }
             }
             Err(error) => {
                 Notice { id: job.id, failure: Some(format!("cannot fork a supervisor: {error}")) }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};
+use std::io::{self, PipeReader, PipeWriter, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{OpenOptionsExt, fchown};
 use std::path::PathBuf;
@@ -11,6 +11,8 @@ use creel_common::resources::Resource;
 use creel_common::server::log_file::truncation_mark;
 use creel_common::wire::LogStream;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use rustix::buffer::spare_capacity;
+use rustix::io::Errno;
 
 use super::Job;
 
@@ -71,14 +73,11 @@ impl Output {
 
     /// Copies what is waiting, or a piece of it. False if nothing was.
     pub fn pump(&mut self) -> bool {
-        let mut piece = [0; PIECE_BYTES];
-        match self.pipe.as_mut().map(|pipe| pipe.read(&mut piece)) {
-            Some(Ok(length @ 1..)) => self.keep(&piece[..length]),
-            Some(Err(error))
-                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
-            {
-                return false;
-            }
+        // Not zeroed, so that only what is written costs memory.
+        let mut piece = Vec::with_capacity(PIECE_BYTES);
+        match self.pipe.as_ref().map(|pipe| rustix::io::read(pipe, spare_capacity(&mut piece))) {
+            Some(Ok(1..)) => self.keep(&piece),
+            Some(Err(Errno::AGAIN | Errno::INTR)) => return false,
             _ => self.pipe = None,
         }
         self.pipe.is_some()

@@ -8,13 +8,14 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
+use creel_common::server::allow_huge_pages;
 use creel_common::text::quoted;
 use creel_common::wire::LogStream;
 use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::unistd::{Gid, Pid, Uid, setfsgid, setfsuid, setgid, setgroups, setuid};
 
 use super::output::Output;
-use super::{Ids, Job};
+use super::{Ids, Job, vfork};
 
 /// Returns the process, which leads a group of its own, and its stdout and stderr.
 pub fn start(job: &Job) -> Result<(Pid, [Output; 2])> {
@@ -57,12 +58,15 @@ pub fn start(job: &Job) -> Result<(Pid, [Output; 2])> {
         chdir.iter().try_for_each(std::env::set_current_dir)?;
         // After the change of account, which would clear it.
         nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
+        allow_huge_pages(true);
         reset_signals()
     };
     // SAFETY: the supervisor has one thread, so its child may do anything that it could.
     unsafe { command.pre_exec(become_the_task) };
-    let process = command.spawn().with_context(|| format!("cannot run {}", quoted(program)))?;
-    Ok((Pid::from_raw(process.id().cast_signed()), [stdout.0, stderr.0]))
+    // SAFETY: it has one thread, and reads its signals from a descriptor.
+    let process = unsafe { vfork::spawn(&mut command, uid.is_some()) };
+    let process = process.with_context(|| format!("cannot run {}", quoted(program)))?;
+    Ok((process, [stdout.0, stderr.0]))
 }
 
 /// Tries it with the container's rights, and then takes the supervisor's user and group back.

@@ -306,6 +306,10 @@ impl Scheduler {
         Ok(self.queues[key].path.clone())
     }
 
+    pub fn running_nodes(&self) -> usize {
+        self.nodes.running()
+    }
+
     pub fn cluster(&self) -> ClusterView {
         let mut usage = Usage::default();
         self.apps.values().for_each(|app| usage.add(&self.usage(app)));

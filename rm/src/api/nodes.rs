@@ -2,9 +2,10 @@
 
 use axum::Json;
 use axum::http::StatusCode;
+use axum::response::Response;
 use creel_common::names::HostName;
 use creel_common::problem::Problem;
-use creel_common::server::{Body, Query, take_all_turns};
+use creel_common::server::{Body, Query, json_reply, take_all_turns};
 use creel_common::wire::{
     DrainCall, Heartbeat, LabelsCall, Node, NodeRegistration, NodeSession, NodesQuery, Orders, Page,
 };
@@ -121,6 +122,8 @@ async fn heartbeat(
     As(node): As<JoinedNode>,
     NodeInPath(name): NodeInPath,
     Body(heartbeat): Body<Heartbeat>,
-) -> Reply<Orders> {
-    service.heartbeat(node, name, heartbeat).await.map(Json)
+) -> Result<Response, Problem> {
+    const BYTES_PER_LAUNCH: usize = 512;
+    let orders = service.heartbeat(node, name, heartbeat).await?;
+    json_reply(&orders, 64 + BYTES_PER_LAUNCH * orders.launch.len())
 }

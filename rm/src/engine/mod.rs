@@ -2,12 +2,13 @@
 
 mod committer;
 
-use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender, TrySendError};
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use anyhow::Result;
 use creel_common::problem::{Code, Problem};
+use creel_common::server::allow_huge_pages;
 use creel_common::time::Timestamp;
 use creel_scheduler::{Output, Scheduler};
 use tokio::sync::{mpsc as async_mpsc, oneshot};
@@ -25,6 +26,8 @@ const ATTEMPTS_PER_SLICE: usize = 4096;
 const CHANGES_PER_SLICE: usize = 64;
 /// How far deciding may run ahead of the disk.
 const UNCOMMITTED_SLICES: usize = 128;
+/// From this size on, the scheduler waits mostly for memory.
+const NODES_FOR_HUGE_PAGES: usize = 500;
 
 type Command = Box<dyn FnOnce(&mut Scheduler, Timestamp) -> Reply + Send>;
 /// Hands a command's result to its caller.
@@ -105,7 +108,11 @@ fn decide(
     slices: &async_mpsc::Sender<Slice>,
     clock: Clock,
 ) {
+    let is_large = Once::new();
     loop {
+        if scheduler.running_nodes() >= NODES_FOR_HUGE_PAGES {
+            is_large.call_once(|| allow_huge_pages(true));
+        }
         let idle = scheduler
             .next_deadline()
             .map_or(Duration::MAX, |deadline| deadline.since(clock.now()).duration());

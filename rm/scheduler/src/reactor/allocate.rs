@@ -71,6 +71,7 @@ impl Scheduler {
         for request in &call.cancel {
             warnings.extend(self.cancel(id, request));
         }
+        self.warm_nodes_of(id, &call.release);
         for container in call.release {
             warnings.extend(self.release(container, now));
         }
@@ -258,6 +259,14 @@ impl Scheduler {
             self.forget_reservation(Holder { app, request: requests.leader(known.key) });
         }
         self.regroup(app, request);
+    }
+
+    /// Releases mostly wait for memory. In loops of nothing but reads, those waits overlap.
+    fn warm_nodes_of(&self, app: AppId, containers: &[ContainerId]) {
+        let app = &self.apps[&app];
+        let live = containers.iter().filter_map(|id| app.containers.get(&id.number));
+        let nodes = Vec::from_iter(live.map(|container| container.grant.node));
+        self.nodes.warm(&nodes);
     }
 
     fn release(&mut self, id: ContainerId, now: Timestamp) -> Option<Warning> {
