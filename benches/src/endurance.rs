@@ -67,7 +67,7 @@ fn resident(daemon: Option<&Daemon>) -> Result<f64> {
 /// The resource manager, and a real node manager that has joined it.
 async fn idle_sizes(args: &Args) -> Result<(f64, f64)> {
     let manager = args.start_manager().await?;
-    let node = processes::start_node(args, &manager).await?;
+    let node = processes::start_node(args, &manager, &[]).await?;
     tokio::time::sleep(TIME_TO_SETTLE).await;
     let spawner = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", node.pid))?;
     let spawner =

@@ -20,6 +20,7 @@ struct Sample {
     xargs: f64,
     hyperqueue: f64,
     creel: f64,
+    without_cgroups: f64,
     isolation: String,
 }
 
@@ -35,14 +36,17 @@ pub async fn run(args: &Args) -> Result<()> {
     rows.figure("creel run, tasks/s", |it| it.creel);
     rows.judge("  over HyperQueue", AtLeast(1.25), |it| it.creel / it.hyperqueue);
     rows.judge("  over xargs", AtLeast(0.375), |it| it.creel / it.xargs);
+    rows.figure("with --no-cgroups, as HyperQueue runs, tasks/s", |it| it.without_cgroups);
+    rows.figure("  over HyperQueue", |it| it.without_cgroups / it.hyperqueue);
+    rows.figure("  over xargs", |it| it.without_cgroups / it.xargs);
     Ok(())
 }
 
-/// A real node manager, on default settings but for its size.
-pub async fn start_node(args: &Args, manager: &Manager) -> Result<Daemon> {
+/// A real node manager, on default settings but for its size and `flags`.
+pub async fn start_node(args: &Args, manager: &Manager, flags: &[&str]) -> Result<Daemon> {
     let directory = manager.directory().context("the resource manager has no folder here")?;
     let mut command = Command::new(&args.creel);
-    command.args(["node", "--name", "bench", "--rm", &manager.admin.origin()]);
+    command.args(["node", "--name", "bench", "--rm", &manager.admin.origin()]).args(flags);
     command.arg("--resources").arg(format!("cpu:{SLOTS};memory:{SLOTS}GiB"));
     command.arg("--token-file").arg(directory.join("node.token"));
     Daemon::start(command.arg("--data-dir").arg(directory.join("node"))).await
@@ -52,9 +56,15 @@ async fn sample(args: &Args) -> Result<Sample> {
     let floor = format!("seq {TASKS} | xargs -n1 -P{SLOTS} /bin/true");
     let xargs = tasks_per_second(Command::new("sh").args(["-c", &floor])).await?;
     let hyperqueue = hyperqueue(args).await?;
+    let (creel, isolation) = creel_run(args, &[]).await?;
+    let (without_cgroups, _) = creel_run(args, &["--no-cgroups"]).await?;
+    Ok(Sample { xargs, hyperqueue, creel, without_cgroups, isolation })
+}
 
+/// Tasks a second, and how the node kept them apart.
+async fn creel_run(args: &Args, node_flags: &[&str]) -> Result<(f64, String)> {
     let mut manager = args.start_manager().await?;
-    let mut node = start_node(args, &manager).await?;
+    let mut node = start_node(args, &manager, node_flags).await?;
     let isolation = manager.admin.node(&"bench".parse()?).await?.isolation.kind;
     let token_file = manager.directory().context("it has no folder here")?.join("admin.token");
     let mut run = Command::new(&args.creel);
@@ -66,7 +76,7 @@ async fn sample(args: &Args) -> Result<Sample> {
     ensure!(check.ok, "the resource manager's check failed: {:?}", check.problems);
     node.kill().await?;
     manager.kill().await?;
-    Ok(Sample { xargs, hyperqueue, creel, isolation })
+    Ok((creel, isolation))
 }
 
 async fn tasks_per_second(command: &mut Command) -> Result<f64> {

@@ -93,7 +93,11 @@ impl Agent {
 
     /// Waits until there is something to report.
     pub async fn unreported(&self) -> Vec<ContainerReport> {
+        // Each report is a commit, so the start of a very short task goes with its exit.
+        const WAIT_FOR_EXIT: Duration = Duration::from_millis(20);
         self.until(NodeState::has_unreported).await;
+        let _ =
+            tokio::time::timeout(WAIT_FOR_EXIT, self.until(NodeState::has_unreported_exit)).await;
         self.state.borrow().unreported()
     }
 

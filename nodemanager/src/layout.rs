@@ -1,8 +1,9 @@
 //! Where things are in the data directory.
 //!
 //! ```text
-//! containers/CONTAINER/         markers, until the resource manager has stored the exit
+//! containers/CONTAINER          markers, until the resource manager has stored the exit
 //! containers/CONTAINER.binding  the CPUs that it keeps to, if any, likewise
+//! containers/CONTAINER.usage    what it was last seen to use, likewise
 //! apps/APP/shared/              @app.dir@, until the application ends
 //! apps/APP/CONTAINER/           the working directory, likewise, or until its logs go
 //! apps/APP/downloads/           files fetched with no checksum, until the application ends
@@ -51,12 +52,6 @@ impl Layout {
                 .create(&path)
                 .with_context(|| format!("cannot create {}", path.display()))?;
         }
-        // A node manager that was killed while it removed markers leaves these.
-        let entries =
-            fs::read_dir(data_dir.join("containers"))?.flatten().map(|entry| entry.path());
-        entries
-            .filter(|path| path.extension().is_some_and(|it| it == "spent"))
-            .for_each(|path| _ = fs::remove_dir_all(path));
         Ok(Self { root: root.into() })
     }
 

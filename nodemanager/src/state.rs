@@ -134,6 +134,10 @@ impl NodeState {
         !self.unreported.is_empty()
     }
 
+    pub fn has_unreported_exit(&self) -> bool {
+        self.unreported.iter().any(|id| self.containers[id].exit.is_some())
+    }
+
     /// Whether the container may still have a process.
     pub fn is_running(&self, id: ContainerId) -> bool {
         self.containers.get(&id).is_some_and(|report| report.exit.is_none())

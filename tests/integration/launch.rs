@@ -304,8 +304,7 @@ fn a_saved_pid_that_now_means_another_process_is_never_signalled() {
             cluster.path(&format!("a/containers/container_e01_1_0001_01_00000{}", number + 1));
         let claim =
             json!({"supervisor": {"pid": pid, "start_time": start_time}, "boot_id": boot_id});
-        std::fs::create_dir(&markers).unwrap();
-        std::os::unix::fs::symlink(claim.to_string(), markers.join("claim")).unwrap();
+        std::fs::write(markers, json!({"claim": claim}).to_string()).unwrap();
     }
     cluster.add_node("a", &[]);
     until("both are dealt with", || {

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -156,7 +157,8 @@ impl Server {
                 Ok(place) => place,
                 Err(problem) => return Ok(early_refusal(&request, problem)),
             };
-        let call = async {
+        // Pinned here, or each future that it passed through would keep room for a copy.
+        let call = pin!(async {
             // One with a body takes its turn when that has arrived.
             if request.body().is_end_stream() {
                 take_turn(0).await;
@@ -164,7 +166,7 @@ impl Server {
             Ok::<_, Infallible>(
                 counted_until_sent(self.routes.clone().oneshot(request).await?).await,
             )
-        };
+        });
         let response = match &place {
             Some(place) => place.run(call).await?,
             None => call.await?,

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -76,7 +76,9 @@ impl Cgroup {
             |file: &str, value: &dyn ToString| fs::write(directory.join(file), value.to_string());
         // The kernel may be built without swap, or without CPU quotas.
         let set_if_there = |file: &str, value: &dyn ToString| {
-            if directory.join(file).exists() { set(file, value) } else { Ok(()) }
+            let opened = File::options().write(true).truncate(true).open(directory.join(file));
+            let written = opened.and_then(|mut file| file.write_all(value.to_string().as_bytes()));
+            written.or_else(|error| unless(ErrorKind::NotFound, error))
         };
         let quota = limits.has_cpu_quota.then_some(limits.cpu * CPU_PERIOD_MICROS / 1000);
         match (controller, self.version, limits.memory_mib.map(|mib| mib << 20)) {

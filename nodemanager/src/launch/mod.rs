@@ -106,15 +106,19 @@ impl Launcher {
         &self,
         observations: &UnboundedSender<ContainerReport>,
     ) -> Result<Vec<ContainerReport>> {
-        let mut ids = self.ground.layout.containers()?;
-        ids.retain(|id| !self.ground.layout.markers(*id).withdraw());
+        let mut adopted = Vec::new();
+        for id in self.ground.layout.containers()? {
+            let markers = self.ground.layout.markers(id);
+            let unreadable = || format!("cannot read the markers of {id}");
+            if !markers.withdraw().with_context(unreadable)? {
+                let started = markers.read().with_context(unreadable)?.started;
+                adopted.push(ContainerReport { id, started, exit: None });
+            }
+        }
         // All exclusive threads must be known before any container is moved.
-        ids.iter().for_each(|id| self.pinning.adopt(*id));
-        let adopt = |id| {
-            self.watch(id, None, observations.clone());
-            ContainerReport { id, started: self.ground.layout.markers(id).started(), exit: None }
-        };
-        Ok(ids.into_iter().map(adopt).collect())
+        adopted.iter().for_each(|report| self.pinning.adopt(report.id));
+        adopted.iter().for_each(|report| self.watch(report.id, None, observations.clone()));
+        Ok(adopted)
     }
 
     pub fn stop(&self, id: ContainerId) {
@@ -155,6 +159,7 @@ impl Launcher {
             log_dir: self.ground.layout.log_dir(id),
             pinning: self.pinning.clone(),
             messages,
+            started: None,
             observations,
         };
         let watches = self.watches.clone();

@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use creel_common::ids::ContainerId;
 use creel_common::launch::Placement;
 use creel_common::lifecycle::CompletionReason;
-use creel_common::node::{ContainerReport, Exit};
+use creel_common::node::{ContainerReport, Discovery, Exit};
 use creel_common::server::log_file;
 use creel_common::usage::{Level, Usage};
 use rustix::process::{Signal, pidfd_send_signal};
@@ -20,7 +20,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use super::{Pinning, Spawner};
 use crate::archive::Archive;
 use crate::files::{Cache, place_all};
-use crate::supervisor::{Claim, Job, Markers, kill_orphans};
+use crate::supervisor::{Claim, Job, Markers, Marks, kill_orphans};
 
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
 
@@ -48,6 +48,7 @@ pub struct Watch {
     pub pinning: Arc<Pinning>,
     pub archive: Option<Arc<Archive>>,
     pub messages: UnboundedReceiver<Message>,
+    pub started: Option<Discovery>,
     pub observations: UnboundedSender<ContainerReport>,
 }
 
@@ -78,7 +79,7 @@ impl Watch {
             return exit;
         }
         self.pinning.catch_up(self.id).await;
-        let claim = self.markers.claim().filter(|claim| claim.boot_id == *self.boot_id);
+        let claim = self.look().await.claim.filter(|claim| claim.boot_id == *self.boot_id);
         let mut just_died = false;
         while let Some(claim) = &claim {
             match self.follow(claim, &mut is_stopping).await {
@@ -93,7 +94,7 @@ impl Watch {
             }
             tokio::time::sleep(RETRY_PAUSE).await;
         }
-        match (self.markers.exit(), claim) {
+        match (self.look().await.exit, claim) {
             (Some(exit), _) => exit,
             (None, None) => Exit::new(CompletionReason::NodeLost, "its node rebooted"),
             (None, Some(claim)) => {
@@ -147,7 +148,9 @@ impl Watch {
             match tokio::time::timeout(patience, self.messages.recv()).await {
                 Ok(Some(Message::Stop)) => *is_stopping = true,
                 // Withdrawing first makes sure that no copy of the job starts afterwards.
-                Ok(Some(Message::Failed(cause))) if self.markers.withdraw() => return Err(cause),
+                Ok(Some(Message::Failed(cause))) if matches!(self.markers.withdraw(), Ok(true)) => {
+                    return Err(cause);
+                }
                 _ if self.markers.claim().is_some() => return Ok(()),
                 _ => {
                     spawner.send(job.clone());
@@ -168,7 +171,10 @@ impl Watch {
                 // It fails only if the supervisor has just exited.
                 let _ = pidfd_send_signal(&supervisor, Signal::TERM);
             }
-            let has_started = self.markers.started().is_some();
+            if self.started.is_none() {
+                self.look().await;
+            }
+            let has_started = self.started.is_some();
             if has_started {
                 self.report(None);
             }
@@ -181,11 +187,27 @@ impl Watch {
         }
     }
 
+    /// Reads the markers. Being unable to is no reason to take a live container for dead.
+    async fn look(&mut self) -> Marks {
+        loop {
+            match self.markers.read() {
+                Ok(marks) => {
+                    self.started.clone_from(&marks.started);
+                    return marks;
+                }
+                Err(error) => {
+                    tracing::warn!(container = %self.id, %error, "cannot read the markers; trying again")
+                }
+            }
+            tokio::time::sleep(RETRY_PAUSE).await;
+        }
+    }
+
     fn report(&self, exit: Option<Exit>) {
         // The receiver lasts as long as the runtime.
         let _ = self.observations.send(ContainerReport {
             id: self.id,
-            started: self.markers.started(),
+            started: self.started.clone(),
             exit,
         });
     }

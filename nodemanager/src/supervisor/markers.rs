@@ -3,8 +3,9 @@
 //! They are not synced. A killed process loses none of them, and after a reboot the resource
 //! manager takes whatever is unaccounted for as lost.
 
-use std::fs::{self, DirBuilder};
-use std::io::{self, ErrorKind};
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 
 use creel_common::node::{Discovery, Exit};
@@ -15,11 +16,10 @@ use serde::{Deserialize, Serialize};
 use super::processes::ProcessIdentity;
 use crate::isolation::Cgroup;
 
+/// Extensions of the files that most containers never have.
 const BINDING: &str = "binding";
-const CLAIM: &str = "claim";
-const STARTED: &str = "started";
 const USAGE: &str = "usage";
-const EXIT: &str = "exit";
+const DRAFT: &str = "draft";
 
 /// The one supervisor that may run a container.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,13 +31,46 @@ pub struct Claim {
     pub cgroup: Option<Cgroup>,
 }
 
-/// One container's directory of markers.
+/// A line of the file. One that a full disk has cut short does not parse, and is passed over.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Mark {
+    Claim(Claim),
+    Started(Discovery),
+    Exit(Exit),
+}
+
+/// What has happened to a container so far.
+#[derive(Debug, Default, PartialEq)]
+pub struct Marks {
+    pub claim: Option<Claim>,
+    pub started: Option<Discovery>,
+    pub exit: Option<Exit>,
+}
+
+impl Marks {
+    fn of(file: &File) -> io::Result<Self> {
+        let (mut bytes, mut marks) = (Vec::new(), Self::default());
+        (&*file).read_to_end(&mut bytes)?;
+        let lines = bytes.split(|byte| *byte == b'\n').filter(|line| !line.is_empty());
+        for mark in lines.flat_map(serde_json::from_slice) {
+            match mark {
+                Mark::Claim(claim) => marks.claim = Some(claim),
+                Mark::Started(discovery) => marks.started = Some(discovery),
+                Mark::Exit(exit) => marks.exit = Some(exit),
+            }
+        }
+        Ok(marks)
+    }
+}
+
+/// One container's markers. They share a file, since making one costs a tenth of a short task.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Markers(PathBuf);
 
 impl Markers {
-    pub fn at(directory: PathBuf) -> Self {
-        Self(directory)
+    pub fn at(file: PathBuf) -> Self {
+        Self(file)
     }
 
     pub fn exist(&self) -> bool {
@@ -46,118 +79,164 @@ impl Markers {
 
     /// Lets a supervisor claim the container.
     pub fn create(&self) -> io::Result<()> {
-        DirBuilder::new().recursive(true).create(&self.0)
-    }
-
-    /// Ends the chance to claim it. False if a supervisor already has.
-    pub fn withdraw(&self) -> bool {
-        let is_gone = fs::remove_dir(&self.0)
-            .map_or_else(|error| error.kind() == ErrorKind::NotFound, |()| true);
-        if is_gone {
-            self.forget_binding();
-        }
-        is_gone
-    }
-
-    /// It lies beside the directory, which only a claim may keep from being withdrawn.
-    pub fn record_binding(&self, binding: &impl Serialize) -> io::Result<()> {
-        fs::write(self.0.with_extension(BINDING), serde_json::to_vec(binding)?)
-    }
-
-    pub fn binding<T: DeserializeOwned>(&self) -> Option<T> {
-        serde_json::from_slice(&fs::read(self.0.with_extension(BINDING)).ok()?).ok()
-    }
-
-    fn forget_binding(&self) {
-        // Most containers have none.
-        let _ = fs::remove_file(self.0.with_extension(BINDING));
-    }
-
-    /// Renames it first, since a directory that had lost its claim could be claimed again.
-    pub fn remove(&self) -> io::Result<()> {
-        self.forget_binding();
-        let spent = self.0.with_extension("spent");
-        fs::rename(&self.0, &spent)?;
-        fs::remove_dir_all(spent)
+        File::options().append(true).create(true).mode(0o600).open(&self.0).map(drop)
     }
 
     /// False if the container is claimed already, or withdrawn.
-    pub fn try_claim(&self, claim: &Claim) -> io::Result<bool> {
-        // A symbolic link is made, with its content, in one step that fails if it exists.
-        match std::os::unix::fs::symlink(serde_json::to_string(claim)?, self.0.join(CLAIM)) {
-            Err(error)
-                if matches!(error.kind(), ErrorKind::AlreadyExists | ErrorKind::NotFound) =>
-            {
-                Ok(false)
-            }
-            result => result.map(|()| true),
+    pub fn try_claim(&self, claim: Claim) -> io::Result<bool> {
+        let Some(file) = self.lock()? else { return Ok(false) };
+        let is_first = Marks::of(&file)?.claim.is_none();
+        if is_first {
+            append(&file, &Mark::Claim(claim))?;
+        }
+        Ok(is_first)
+    }
+
+    /// Ends the chance to claim it. False if a supervisor already has.
+    pub fn withdraw(&self) -> io::Result<bool> {
+        let Some(file) = self.lock()? else { return Ok(true) };
+        let is_unclaimed = Marks::of(&file)?.claim.is_none();
+        if is_unclaimed {
+            self.remove()?;
+        }
+        Ok(is_unclaimed)
+    }
+
+    /// `None` if it has been removed, if only while this waited for the lock.
+    fn lock(&self) -> io::Result<Option<File>> {
+        let Some(file) = self.open()? else { return Ok(None) };
+        file.lock()?;
+        Ok((file.metadata()?.nlink() > 0).then_some(file))
+    }
+
+    fn open(&self) -> io::Result<Option<File>> {
+        match File::options().read(true).append(true).open(&self.0) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            file => file.map(Some),
         }
     }
 
+    pub fn remove(&self) -> io::Result<()> {
+        for extension in [BINDING, USAGE, DRAFT] {
+            let _ = fs::remove_file(self.0.with_extension(extension));
+        }
+        fs::remove_file(&self.0)
+    }
+
+    pub fn read(&self) -> io::Result<Marks> {
+        self.open()?.map_or_else(|| Ok(Marks::default()), |file| Marks::of(&file))
+    }
+
+    /// `None` also where it cannot be read just now.
     pub fn claim(&self) -> Option<Claim> {
-        serde_json::from_str(fs::read_link(self.0.join(CLAIM)).ok()?.to_str()?).ok()
+        self.read().ok()?.claim
     }
 
     pub fn record_start(&self, discovery: &Discovery) -> io::Result<()> {
-        self.write(STARTED, discovery)
-    }
-
-    pub fn started(&self) -> Option<Discovery> {
-        self.read(STARTED)
-    }
-
-    pub fn record_usage(&self, usage: &Usage) -> io::Result<()> {
-        self.write(USAGE, usage)
-    }
-
-    pub fn usage(&self) -> Option<Usage> {
-        self.read(USAGE)
+        self.record(&Mark::Started(discovery.clone()))
     }
 
     pub fn record_exit(&self, exit: &Exit) -> io::Result<()> {
-        self.write(EXIT, exit)
+        self.record(&Mark::Exit(exit.clone()))
     }
 
-    pub fn exit(&self) -> Option<Exit> {
-        self.read(EXIT)
+    fn record(&self, mark: &Mark) -> io::Result<()> {
+        self.open()?.map_or(Ok(()), |file| append(&file, mark))
     }
 
-    fn write(&self, name: &str, value: &impl Serialize) -> io::Result<()> {
-        let draft = self.0.join("draft");
+    pub fn record_binding(&self, binding: &impl Serialize) -> io::Result<()> {
+        self.write_beside(BINDING, binding)
+    }
+
+    pub fn binding<T: DeserializeOwned>(&self) -> Option<T> {
+        self.read_beside(BINDING)
+    }
+
+    pub fn record_usage(&self, usage: &Usage) -> io::Result<()> {
+        self.write_beside(USAGE, usage)
+    }
+
+    pub fn usage(&self) -> Option<Usage> {
+        self.read_beside(USAGE)
+    }
+
+    fn write_beside(&self, extension: &str, value: &impl Serialize) -> io::Result<()> {
+        let draft = self.0.with_extension(DRAFT);
         fs::write(&draft, serde_json::to_vec(value)?)?;
-        fs::rename(draft, self.0.join(name))
+        fs::rename(draft, self.0.with_extension(extension))
     }
 
-    fn read<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
-        serde_json::from_slice(&fs::read(self.0.join(name)).ok()?).ok()
+    fn read_beside<T: DeserializeOwned>(&self, extension: &str) -> Option<T> {
+        serde_json::from_slice(&fs::read(self.0.with_extension(extension)).ok()?).ok()
     }
+}
+
+/// The newline comes first, to end any line that was cut short.
+fn append(mut file: &File, mark: &Mark) -> io::Result<()> {
+    let mut line = vec![b'\n'];
+    serde_json::to_writer(&mut line, mark)?;
+    file.write_all(&line)
 }
 
 #[cfg(test)]
 mod tests {
+    use creel_common::lifecycle::CompletionReason;
+
     use super::*;
+
+    fn claim() -> Claim {
+        Claim { supervisor: ProcessIdentity::own().unwrap(), boot_id: "b".to_owned(), cgroup: None }
+    }
 
     #[test]
     fn a_container_is_claimed_once_and_never_after_it_is_withdrawn_or_removed() {
         let directory = tempfile::tempdir().unwrap();
         let markers = Markers::at(directory.path().join("container"));
-        let claim = Claim {
-            supervisor: ProcessIdentity::own().unwrap(),
-            boot_id: "boot".to_owned(),
-            cgroup: None,
-        };
 
         markers.create().unwrap();
-        assert!(markers.withdraw());
-        assert!(!markers.try_claim(&claim).unwrap());
+        assert!(markers.withdraw().unwrap());
+        assert!(!markers.try_claim(claim()).unwrap());
 
         markers.create().unwrap();
-        assert!(markers.try_claim(&claim).unwrap());
-        assert!(!markers.try_claim(&claim).unwrap());
-        assert!(!markers.withdraw());
-        assert_eq!(markers.claim().as_ref(), Some(&claim));
+        assert!(markers.try_claim(claim()).unwrap());
+        markers.create().unwrap();
+        assert!(!markers.try_claim(claim()).unwrap());
+        assert!(!markers.withdraw().unwrap());
+        assert_eq!(markers.claim(), Some(claim()));
 
+        markers.record_usage(&Usage::default()).unwrap();
         markers.remove().unwrap();
-        assert!(!markers.try_claim(&claim).unwrap());
+        assert!(!markers.try_claim(claim()).unwrap());
+        assert_eq!(fs::read_dir(directory.path()).unwrap().count(), 0);
+    }
+
+    #[test]
+    fn of_two_claims_and_a_withdrawal_at_once_exactly_one_succeeds() {
+        let directory = tempfile::tempdir().unwrap();
+        let markers = Markers::at(directory.path().join("container"));
+        for _ in 0..200 {
+            markers.create().unwrap();
+            let winners = std::thread::scope(|scope| {
+                let rivals = [(); 2].map(|()| scope.spawn(|| markers.try_claim(claim())));
+                let withdrawal = scope.spawn(|| markers.withdraw());
+                let all = rivals.into_iter().chain([withdrawal]);
+                all.map(|it| usize::from(it.join().unwrap().unwrap())).sum::<usize>()
+            });
+            assert_eq!(winners, 1);
+            let _ = markers.remove();
+        }
+    }
+
+    #[test]
+    fn a_line_that_was_cut_short_hides_no_other() {
+        let directory = tempfile::tempdir().unwrap();
+        let markers = Markers::at(directory.path().join("container"));
+        markers.create().unwrap();
+        markers.try_claim(claim()).unwrap();
+        markers.open().unwrap().unwrap().write_all(b"\n{\"started\":{\"po").unwrap();
+        let exit = Exit::new(CompletionReason::Exited, "two\nlines");
+        markers.record_exit(&exit).unwrap();
+        let expected = Marks { claim: Some(claim()), started: None, exit: Some(exit) };
+        assert_eq!(markers.read().unwrap(), expected);
     }
 }

@@ -28,7 +28,7 @@ use serde::{Deserialize, Serialize};
 use crate::isolation::{Cgroup, Limits};
 
 pub(crate) use affinity::{Affinity, Cpus, move_containers, own_cpus};
-pub(crate) use markers::{Claim, Markers};
+pub(crate) use markers::{Claim, Markers, Marks};
 pub(crate) use processes::{boot_id, kill_orphans, signal_task};
 
 /// The binary's only argument when it is to be the spawner.

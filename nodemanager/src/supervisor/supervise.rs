@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
@@ -31,7 +31,7 @@ pub fn supervise(job: &Job, boot_id: String) {
     // Before the claim, from which moment the node manager may move it.
     let pinned = job.affinity.assume().context("cannot pin it to its CPUs");
     let claimed = detach().and_then(|signals| {
-        let is_first = job.markers.try_claim(&Claim {
+        let is_first = job.markers.try_claim(Claim {
             supervisor: ProcessIdentity::own()?,
             boot_id,
             cgroup: job.cgroup.clone(),
@@ -65,7 +65,7 @@ pub fn supervise(job: &Job, boot_id: String) {
         cgroup.remove();
     }
     // The exit is known only here, so it waits out a full disk.
-    while job.markers.record_exit(&exit).is_err_and(|error| error.kind() != ErrorKind::NotFound) {
+    while job.markers.record_exit(&exit).is_err() {
         std::thread::sleep(Duration::from_secs(1));
     }
 }
