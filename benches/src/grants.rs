@@ -63,8 +63,11 @@ async fn sample(args: &Args) -> Result<Sample> {
     let throughput = async |workload, rate| {
         in_trial(args, async |trial| trial.throughput(args.size, workload, rate).await).await
     };
-    let bare_per_second = BareSqlite::create(&args.scratch)?.containers_per_second()?;
+    // The baseline takes under a second, in which a shared machine may be unusually fast or slow.
+    let bare = || [(); 3].map(|()| BareSqlite::create(&args.scratch)?.containers_per_second());
+    let before = bare();
     let grants = throughput(Workload::Grants, None).await?;
+    let bare_per_second = median(before.into_iter().chain(bare()).collect::<Result<Vec<_>>>()?);
     let hosts = throughput(Workload::Hosts, None).await?;
     let life_cycle = throughput(Workload::LifeCycle, None).await?;
     let commit_millis = BareSqlite::create(&args.scratch)?.commit_millis()?;

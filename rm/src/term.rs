@@ -60,7 +60,7 @@ impl Term {
             "scheduling"
         );
 
-        let mailboxes = Arc::new(Mailboxes::default());
+        let mailboxes = Arc::new(Mailboxes::start());
         let (engine, failure) = Engine::start(scheduler, store.clone(), mailboxes.clone(), clock)?;
         // The first batch fills the mailboxes, which must happen before any caller looks in one.
         engine.call(|_, _| ()).await?;

@@ -9,19 +9,14 @@ use creel_common::server::{Body, Query};
 use creel_common::wire::{Check, IssuedToken, Page, PageQuery, Reloaded, TokenCall, TokenInfo};
 use futures_util::stream;
 use tokio::io::AsyncReadExt;
-use utoipa_axum::routes;
 
 use super::extract::{As, TokenInPath};
-use super::{Reply, Routes, State};
+use super::route::routes;
+use super::{Reply, Route, State};
 use crate::service::access::Admin;
 
-pub fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(issue_token, list_tokens))
-        .routes(routes!(revoke_token))
-        .routes(routes!(reload))
-        .routes(routes!(check))
-        .routes(routes!(backup))
+pub fn routes() -> Vec<Route> {
+    routes![issue_token, list_tokens, revoke_token, reload, check, backup]
 }
 
 /// Issue a token

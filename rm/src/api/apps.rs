@@ -11,23 +11,27 @@ use creel_common::wire::{
     FinishCall, Page, PageQuery, RegisterCall, Registered, RequestStatus, RequestsQuery,
     Submission, Submitted,
 };
-use utoipa_axum::routes;
 
 use super::extract::{As, IdempotencyKey, RequestInPath};
-use super::{Reply, Routes, State};
+use super::route::routes;
+use super::{Reply, Route, State};
 use crate::service::access::{AppManager, AppMaster, AppReader, Reader, Submitter};
 
-pub fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(submit_app, list_apps))
-        .routes(routes!(get_app, change_app, kill_app))
-        .routes(routes!(register))
-        .routes(routes!(allocate))
-        .routes(routes!(finish))
-        .routes(routes!(list_requests))
-        .routes(routes!(get_request))
-        .routes(routes!(explain))
-        .routes(routes!(dry_run))
+pub fn routes() -> Vec<Route> {
+    routes![
+        submit_app,
+        list_apps,
+        get_app,
+        change_app,
+        kill_app,
+        register,
+        allocate,
+        finish,
+        list_requests,
+        get_request,
+        explain,
+        dry_run
+    ]
 }
 
 /// Submit an application

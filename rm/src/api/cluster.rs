@@ -3,19 +3,14 @@
 use axum::Json;
 use creel_common::server::{Query, take_all_turns};
 use creel_common::wire::{Cluster, Health, Page, PageQuery, Queue};
-use utoipa_axum::routes;
 
 use super::extract::{As, QueueInPath};
-use super::{Reply, Routes, State};
+use super::route::routes;
+use super::{Reply, Route, State};
 use crate::service::access::Reader;
 
-pub fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(get_cluster))
-        .routes(routes!(list_queues))
-        .routes(routes!(get_queue))
-        .routes(routes!(healthz))
-        .routes(routes!(readyz))
+pub fn routes() -> Vec<Route> {
+    routes![get_cluster, list_queues, get_queue, healthz, readyz]
 }
 
 /// Read the cluster's totals

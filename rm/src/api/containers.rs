@@ -6,18 +6,14 @@ use creel_common::ids::{AppId, ContainerId};
 use creel_common::problem::Problem;
 use creel_common::server::{Body, Query, log_reply, take_all_turns};
 use creel_common::wire::{Container, ContainersQuery, LogsQuery, Page, SignalCall};
-use utoipa_axum::routes;
 
 use super::extract::ContainerInPath;
-use super::{Reply, Routes, State};
+use super::route::routes;
+use super::{Reply, Route, State};
 use crate::service::access::{AppManager, AppReader};
 
-pub fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(list_containers))
-        .routes(routes!(get_container))
-        .routes(routes!(get_logs))
-        .routes(routes!(signal))
+pub fn routes() -> Vec<Route> {
+    routes![list_containers, get_container, get_logs, signal]
 }
 
 /// List an application's containers

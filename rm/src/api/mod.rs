@@ -7,22 +7,22 @@ mod containers;
 mod extract;
 mod nodes;
 mod openapi;
+mod route;
 
 use std::sync::Arc;
 
 use axum::{Json, Router};
 use creel_common::problem::Problem;
-use utoipa_axum::router::OpenApiRouter;
 
 pub use openapi::openapi_json;
 
 use crate::service::Service;
+use route::Route;
 
-type Routes = OpenApiRouter<Arc<Service>>;
 type State = axum::extract::State<Arc<Service>>;
 type Reply<T> = Result<Json<T>, Problem>;
 
-fn routes() -> Routes {
+fn routes() -> impl Iterator<Item = Route> {
     [
         apps::routes(),
         containers::routes(),
@@ -32,9 +32,9 @@ fn routes() -> Routes {
         openapi::routes(),
     ]
     .into_iter()
-    .fold(Routes::new(), Routes::merge)
+    .flatten()
 }
 
 pub fn router(service: Arc<Service>) -> Router {
-    Router::from(routes()).with_state(service)
+    routes().fold(Router::new(), |all, it| all.route(&it.path, it.handler)).with_state(service)
 }

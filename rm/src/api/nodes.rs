@@ -9,19 +9,23 @@ use creel_common::server::{Body, Query, json_reply, take_all_turns};
 use creel_common::wire::{
     DrainCall, Heartbeat, LabelsCall, Node, NodeRegistration, NodeSession, NodesQuery, Orders, Page,
 };
-use utoipa_axum::routes;
 
 use super::extract::{As, NodeInPath};
-use super::{Reply, Routes, State};
+use super::route::routes;
+use super::{Reply, Route, State};
 use crate::service::access::{Admin, JoinedNode, NodeReader, Registrant};
 
-pub fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(list_nodes, register_node))
-        .routes(routes!(get_node, remove_node))
-        .routes(routes!(label_node))
-        .routes(routes!(drain_node, undrain_node))
-        .routes(routes!(heartbeat))
+pub fn routes() -> Vec<Route> {
+    routes![
+        list_nodes,
+        register_node,
+        get_node,
+        remove_node,
+        label_node,
+        drain_node,
+        undrain_node,
+        heartbeat
+    ]
 }
 
 /// List nodes

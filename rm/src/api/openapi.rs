@@ -8,9 +8,10 @@ use creel_common::wire::{LogStream, ProblemDocument};
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa::openapi::{Content, Ref, ResponseBuilder};
-use utoipa_axum::routes;
+use utoipa_axum::router::OpenApiRouter;
 
-use super::Routes;
+use super::Route;
+use super::route::routes;
 
 #[derive(OpenApi)]
 #[openapi(
@@ -20,8 +21,8 @@ use super::Routes;
 )]
 struct Preamble;
 
-pub fn routes() -> Routes {
-    Routes::new().routes(routes!(get_openapi))
+pub fn routes() -> Vec<Route> {
+    routes![get_openapi]
 }
 
 /// Read this document
@@ -34,7 +35,8 @@ async fn get_openapi() -> impl IntoResponse {
 
 /// The text of `docs/openapi.json`.
 pub fn openapi_json() -> String {
-    let mut document = Preamble::openapi().merge_from(super::routes().into_openapi());
+    let routes = super::routes().fold(OpenApiRouter::new(), |all, it| all.routes((it.describe)()));
+    let mut document = Preamble::openapi().merge_from(routes.into_openapi());
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     document.components.get_or_insert_default().add_security_scheme("token", bearer);
 

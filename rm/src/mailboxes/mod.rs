@@ -12,6 +12,7 @@ use creel_common::resources::Resources;
 use creel_scheduler::{Headroom, Messages, NodeEvent, NodeMessage};
 use dashmap::DashMap;
 use parking_lot::RwLock;
+use tokio::sync::mpsc;
 
 pub use app::{AppMailbox, Delivery};
 pub use node::NodeMailbox;
@@ -26,15 +27,22 @@ pub enum Closed {
 }
 
 /// One for each active application, and one for each running node.
-#[derive(Default)]
 pub struct Mailboxes {
     apps: DashMap<AppId, Arc<AppMailbox>>,
     /// By name in lower case.
     nodes: DashMap<Box<str>, Arc<NodeMailbox>>,
     headroom: RwLock<Headroom>,
+    due_to_wake: mpsc::UnboundedSender<Arc<NodeMailbox>>,
 }
 
 impl Mailboxes {
+    pub fn start() -> Self {
+        let (due_to_wake, due) = mpsc::unbounded_channel();
+        tokio::spawn(node::wake_in_turn(due));
+        let (apps, nodes, headroom) = Default::default();
+        Self { apps, nodes, headroom, due_to_wake }
+    }
+
     pub fn app(&self, id: AppId) -> Option<Arc<AppMailbox>> {
         self.apps.get(&id).map(|mailbox| mailbox.clone())
     }
@@ -99,8 +107,11 @@ impl Mailboxes {
     fn deliver_to_node(&self, name: HostName, message: NodeMessage) {
         let ended = match message {
             NodeMessage::Order(order) => {
-                if let Some(mailbox) = self.node(&name) {
-                    mailbox.deliver(order);
+                if let Some(mailbox) = self.node(&name)
+                    && mailbox.deliver(order)
+                {
+                    // The receiver lasts as long as the runtime.
+                    let _ = self.due_to_wake.send(mailbox);
                 }
                 return;
             }

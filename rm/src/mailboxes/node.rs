@@ -1,6 +1,7 @@
 //! The unacknowledged orders of one session of one node.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 use creel_common::ids::ContainerId;
 use creel_common::launch::within_message;
@@ -9,12 +10,13 @@ use creel_common::time::Span;
 use creel_common::usage::Usage;
 use creel_scheduler::{Order, Session};
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 
 use super::Closed;
 use crate::liveness::Pulse;
 
 const ORDERS_PER_REPLY: usize = 1000;
+const WOKEN_AT_ONCE: usize = 32;
 /// What `@gang.hosts@` may add to a spec for each member, roughly.
 const BYTES_PER_MEMBER: usize = 32;
 
@@ -34,6 +36,7 @@ struct Contents {
     acknowledged: u64,
     /// Numbered on from `acknowledged`.
     orders: VecDeque<Order>,
+    is_due_to_wake: bool,
     closed: Option<Closed>,
 }
 
@@ -49,8 +52,19 @@ impl NodeMailbox {
         }
     }
 
-    pub(super) fn deliver(&self, order: Order) {
-        self.contents.send_modify(|contents| contents.orders.push_back(order));
+    /// A poll that is parked sleeps on. True if the caller must see to a [`Self::wake`].
+    pub(super) fn deliver(&self, order: Order) -> bool {
+        let mut was_due = false;
+        self.contents.send_if_modified(|contents| {
+            contents.orders.push_back(order);
+            was_due = std::mem::replace(&mut contents.is_due_to_wake, true);
+            false
+        });
+        !was_due
+    }
+
+    fn wake(&self) {
+        self.contents.send_modify(|contents| contents.is_due_to_wake = false);
     }
 
     pub(super) fn close(&self, why: Closed) {
@@ -95,5 +109,15 @@ impl NodeMailbox {
             within_message(&contents.orders, bytes).take(ORDERS_PER_REPLY).cloned().collect();
         let cursor = contents.acknowledged + orders.len() as u64;
         Ok((orders, cursor))
+    }
+}
+
+/// Wakes parked polls a few at a time. Under load, a master's call then does not queue behind
+/// thousands of them, and each takes more orders with it.
+pub(super) async fn wake_in_turn(mut due: mpsc::UnboundedReceiver<Arc<NodeMailbox>>) {
+    let mut batch = Vec::new();
+    while due.recv_many(&mut batch, WOKEN_AT_ONCE).await > 0 {
+        batch.drain(..).for_each(|mailbox| mailbox.wake());
+        tokio::task::yield_now().await;
     }
 }

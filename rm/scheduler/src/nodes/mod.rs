@@ -9,9 +9,9 @@ mod ledger;
 mod partitions;
 mod pools;
 mod search;
+mod warming;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::hint::black_box;
 use std::ops::Index;
 use std::sync::Arc;
 
@@ -318,21 +318,6 @@ impl Nodes {
         });
         self.reindex_room(key);
         self.mark_freed(key);
-    }
-
-    /// Brings what a grant or a release changes into the processor's cache.
-    pub fn warm(&self, keys: &[NodeKey]) {
-        for node in keys.iter().map(|key| &self[*key]) {
-            let ledger = &node.ledger;
-            let amounts =
-                [ledger.free(), ledger.capacity(), ledger.reserved(), &ledger.held().amounts];
-            black_box((node.is_running, amounts.map(Resources::is_basic), ledger.held().threads()));
-            black_box(Arc::as_ptr(node.description()));
-        }
-        for node in keys.iter().map(|key| &self[*key]) {
-            black_box((Arc::strong_count(node.description()), node.containers.first().copied()));
-            node.seats.iter().for_each(|seat| _ = black_box(self.pools.free(*seat)));
-        }
     }
 
     /// For taking room for very many containers. Nothing may be searched for until it is resumed.

@@ -71,7 +71,9 @@ impl Scheduler {
         for request in &call.cancel {
             warnings.extend(self.cancel(id, request));
         }
-        self.warm_nodes_of(id, &call.release);
+        let held = &self.apps[&id].containers;
+        let released = call.release.iter().filter_map(|container| held.get(&container.number));
+        self.nodes.warm_for_change(released.map(|container| container.grant.node));
         for container in call.release {
             warnings.extend(self.release(container, now));
         }
@@ -83,6 +85,7 @@ impl Scheduler {
                 warnings.extend(name_warning(&self.nodes, name));
             }
         }
+        self.nodes.warm_for_choice(asks.iter().flat_map(|request| request.nodes.iter()));
         let asked: Vec<RequestKey> = asks
             .into_iter()
             .filter_map(|request| self.ask(id, request, now, &mut warnings))
@@ -259,14 +262,6 @@ impl Scheduler {
             self.forget_reservation(Holder { app, request: requests.leader(known.key) });
         }
         self.regroup(app, request);
-    }
-
-    /// Releases mostly wait for memory. In loops of nothing but reads, those waits overlap.
-    fn warm_nodes_of(&self, app: AppId, containers: &[ContainerId]) {
-        let app = &self.apps[&app];
-        let live = containers.iter().filter_map(|id| app.containers.get(&id.number));
-        let nodes = Vec::from_iter(live.map(|container| container.grant.node));
-        self.nodes.warm(&nodes);
     }
 
     fn release(&mut self, id: ContainerId, now: Timestamp) -> Option<Warning> {
