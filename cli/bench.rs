@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow};
-use creel_common::server::termination;
+use creel_common::server::{allow_huge_pages, termination};
 use creel_load::{Manager, Size, Throughput, Trial, Workload, percentile};
 use serde::Serialize;
 
@@ -52,6 +52,7 @@ struct Report {
 
 pub async fn run(args: Args) -> Result<()> {
     let layout = args.size.layout().map_err(|error| UsageError(error.to_string()))?;
+    allow_huge_pages(true);
     let terminated = termination()?;
     let mut manager = args.manager().await?;
     let mut trial = Trial::new(&manager, layout)?;

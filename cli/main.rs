@@ -17,6 +17,7 @@ mod drain;
 mod kill;
 mod label;
 mod logs;
+mod memory;
 #[cfg(feature = "node")]
 mod node;
 mod nodes;
@@ -36,10 +37,6 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-
-// One thread allocates what another frees, at which the system's allocator is slow.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Creel, a cluster resource manager.
 ///
@@ -82,7 +79,6 @@ enum Command {
 struct UsageError(String);
 
 fn main() -> ExitCode {
-    creel_common::server::allow_huge_pages(false);
     // Before anything starts a thread, because the spawner forks.
     #[cfg(feature = "node")]
     if std::env::args_os()

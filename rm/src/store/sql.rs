@@ -77,8 +77,9 @@ pub async fn insert<R>(
     while rows.len() > 0 {
         // Powers of two, so that there are few distinct statements and each stays prepared.
         let count = 1 << rows.len().min(MOST_ROWS_PER_INSERT).ilog2();
+        // A failure ends the transaction, so SQLite need not copy pages to undo one statement.
         let mut insert =
-            QueryBuilder::new(format!("INSERT INTO {table} ({}) ", columns.join(", ")));
+            QueryBuilder::new(format!("INSERT OR FAIL INTO {table} ({}) ", columns.join(", ")));
         insert.push_values(rows.by_ref().take(count), |mut values, row| bind(&mut values, row));
         let inserted = insert.push(ending).build().execute(&mut *db).await;
         inserted.with_context(|| format!("cannot write to {table}"))?;

@@ -1,0 +1,17 @@
+//! How the binary gets its memory.
+
+// One thread allocates what another frees, at which the system's allocator is slow.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Runs before the allocator's own start, which would take a huge page.
+#[cfg(target_os = "linux")]
+#[used]
+// SAFETY: the section lists functions to call before `main`, and this one only makes a system call.
+#[unsafe(link_section = ".init_array.00050")]
+static BEGIN_WITH_SMALL_PAGES: extern "C" fn() = {
+    extern "C" fn begin() {
+        creel_common::server::allow_huge_pages(false);
+    }
+    begin
+};
