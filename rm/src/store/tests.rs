@@ -382,8 +382,8 @@ async fn a_database_of_the_fourth_schema_keeps_every_field_in_its_bundles() {
         INSERT INTO nodes VALUES (0, 'running', 0, 'i', 'b', '{"name":"a","address":"a","port":1,"offer":{"scalars":{"cpu":999,"memory":4096},"ranges":{"ports":[[1,999]]}}}', NULL, NULL, 0);
         INSERT INTO apps VALUES (1, 5, 'live', 'alice', 'default', NULL, 'running', 0, NULL, '{"attempt":2}', NULL);
         INSERT INTO requests VALUES
-            (1, 1, 0, 'x', 100, 0, 7, '{"resources":{"cpu":1,"memory":1,"ports":1},"launch":{"command":["a\nb"]}}'),
-            (1, 2, 0, 'x', 300, 0, NULL, NULL);
+            (1, 1, 0, 'x', 100, 0, NULL, '{"resources":{"cpu":1,"memory":1,"ports":1},"launch":{"command":["a\nb"]}}'),
+            (1, 2, 0, 'x', 300, 0, 7, NULL);
         WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 200)
         INSERT INTO grants SELECT 1, i, 2, 3, i, 1, i - 1, 0, 'rack', json_object('numbers', json_object('ports', json_array(i))), 8 FROM n;
         INSERT INTO completions VALUES (1, 201, 130, 'exited', -3, 'one' || char(10) || '"é"', 9, '[1,2,3]');
