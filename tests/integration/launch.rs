@@ -1,6 +1,7 @@
 //! What a container's process gets, and how it is stopped.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
@@ -22,6 +23,36 @@ fn start(master: &mut Master, script: &str, stop_grace: &str) -> (Value, String)
         Some(master.api.logs(&grant, "").split_once('\n')?.0.to_owned())
     });
     (grant, line)
+}
+
+#[test]
+fn a_completion_has_the_sizes_of_its_logs() {
+    let cluster = Cluster::one_node(1);
+    let ended = cluster.master().run(json!({"command": ["echo", "four"]}));
+    assert_eq!(ended["usage"]["log_bytes"], json!({"stdout": 5, "stderr": 0}));
+    let stored = cluster.admin.get(&format!("/v1/containers/{}", text(&ended["id"])));
+    assert_eq!(stored["usage"], ended["usage"]);
+}
+
+#[test]
+fn a_container_may_have_the_huge_pages_that_its_node_manager_does_without() {
+    let cluster = Cluster::one_node(1);
+    let mut master = cluster.master();
+    let script = "import ctypes; PR_GET_THP_DISABLE = 42; \
+        print(ctypes.CDLL(None).prctl(PR_GET_THP_DISABLE, *[ctypes.c_ulong(0)] * 4))";
+    let ended = master.run(json!({"command": ["python3", "-c", script]}));
+    assert_eq!(master.api.logs(&ended, ""), "0\n");
+}
+
+#[test]
+fn a_script_with_no_first_line_starts_with_many_arguments() {
+    let cluster = Cluster::one_node(1);
+    let (mut master, program) = (cluster.master(), cluster.path("count"));
+    std::fs::write(&program, "echo $#").unwrap();
+    std::fs::set_permissions(&program, PermissionsExt::from_mode(0o755)).unwrap();
+    let command = std::iter::once(program.to_str().unwrap()).chain(std::iter::repeat_n("a", 4000));
+    let ended = master.run(json!({"command": Value::from_iter(command)}));
+    assert_eq!(master.api.logs(&ended, ""), "4000\n");
 }
 
 #[test]

@@ -75,6 +75,20 @@ fn lines_arrive_whole_and_each_stream_keeps_to_itself() {
 }
 
 #[test]
+fn short_tasks_lose_no_output_among_silent_ones() {
+    let cluster = Cluster::one_node(4);
+    let script = "case $((CREEL_TASK % 4)) in 1) echo out;; 2) echo err >&2;; \
+        3) echo named >> '@container.log_dir@/stdout';; esac";
+    let output = cluster.creel(&["run", "-n", "40", "--", "sh", "-c", script]);
+    let count = |bytes: &[u8], wanted| {
+        String::from_utf8_lossy(bytes).lines().filter(|line| *line == wanted).count()
+    };
+    assert_eq!(count(&output.stderr, "err"), 10);
+    assert_eq!(["out", "named"].map(|line| count(&output.stdout, line)), [10, 10]);
+    assert!(output.status.success());
+}
+
+#[test]
 fn a_retry_keeps_its_task_number_and_files_and_directories_reach_the_task() {
     let cluster = Cluster::one_node(1);
     fs::write(cluster.path("data.txt"), "local\n").unwrap();
