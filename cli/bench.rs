@@ -6,6 +6,7 @@ use anyhow::{Context, Result, anyhow};
 use creel_common::server::{allow_huge_pages, termination};
 use creel_load::{Manager, Size, Throughput, Trial, Workload, percentile};
 use serde::Serialize;
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::connection::Connection;
 use crate::{UsageError, output};
@@ -54,6 +55,7 @@ pub async fn run(args: Args) -> Result<()> {
     let layout = args.size.layout().map_err(|error| UsageError(error.to_string()))?;
     allow_huge_pages(true);
     let terminated = termination()?;
+    let mut hung_up = signal(SignalKind::hangup())?;
     let mut manager = args.manager().await?;
     let mut trial = Trial::new(&manager, layout)?;
     output::note(format_args!(
@@ -65,6 +67,7 @@ pub async fn run(args: Args) -> Result<()> {
     let report = tokio::select! {
         biased;
         () = terminated => Err(anyhow!("interrupted")),
+        _ = hung_up.recv() => Err(anyhow!("the terminal hung up")),
         report = measure(&mut trial, &args) => report,
     };
     let cleared = if manager.daemon().is_some() {
@@ -77,6 +80,9 @@ pub async fn run(args: Args) -> Result<()> {
         }
         .context("some simulated nodes, named bench*, may be left")
     };
+    if let (Err(_), Err(error)) = (&report, &cleared) {
+        output::note(format_args!("creel: {error:#}"));
+    }
     let report = report?;
     if args.connection.json {
         output::json(&report)?
@@ -120,8 +126,12 @@ fn show(report: &Report) -> Result<()> {
     let Throughput { grants_per_second, cpu_micros_per_grant, node_local_share, .. } =
         report.throughput;
     let Report { quiet_median_millis: median, quiet_p99_millis: p99, .. } = report;
+    let rate = match report.workload {
+        Workload::LifeCycle => "Life cycles a second",
+        _ => "Grants a second",
+    };
     let figures = [
-        ("Grants a second", Some(format!("{grants_per_second:.0}"))),
+        (rate, Some(format!("{grants_per_second:.0}"))),
         ("Node-local", node_local_share.map(|share| format!("{:.1}%", 100.0 * share))),
         ("CPU time a grant", cpu_micros_per_grant.map(|micros| format!("{micros:.1} µs"))),
         ("Memory", report.resident_bytes.map(|bytes| format!("{} MiB", bytes >> 20))),

@@ -15,7 +15,7 @@ const NODES: usize = 10_000;
 const MASTERS: usize = 100;
 const LIVE: usize = 500_000;
 /// Memory is read after each of these many have finished.
-const FINISHED: [u64; 3] = [1_000_000, 2_000_000, 5_000_000];
+const FINISHED: [u64; 2] = [1_000_000, 5_000_000];
 const TIME_TO_SETTLE: Duration = Duration::from_secs(2);
 /// Every node has then had a poll answered.
 const POLL_ROUND: Duration = Duration::from_secs(11);
@@ -51,7 +51,7 @@ pub async fn run(args: &Args) -> Result<()> {
             it.after_finished[at] / MIB
         });
     }
-    rows.judge("  growth over the second million, %", AtMost(2.0), |it| {
+    rows.judge("  growth between those, %", AtMost(5.0), |it| {
         100.0 * (it.after_finished[1] / it.after_finished[0] - 1.0)
     });
     rows.figure("bare SQLite reads 500,000 rows, ms", |it| it.bare_read_millis);

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use creel_common::time::Span;
 use creel_common::wire::AllocateCall;
-use creel_load::{Fleet, Layout, Ledger, Line, Trial};
+use creel_load::{Granted, Layout, Ledger, Line, Trial};
 use tokio::sync::{Mutex, Notify, mpsc};
 use tokio::time::Instant;
 
@@ -92,7 +92,6 @@ async fn sample(args: &Args) -> Result<Vec<Outcome>> {
                 agenda: agenda.collect(),
                 waiting: HashMap::new(),
             }),
-            fleet: trial.fleet.clone(),
             agenda_changed: Notify::new(),
         });
         trial.spawn(master.clone().send(to_send));
@@ -113,7 +112,7 @@ async fn sample(args: &Args) -> Result<Vec<Outcome>> {
 
 enum Step {
     Ask(Task),
-    Release(creel_common::ids::ContainerId, usize),
+    Release(Granted),
 }
 
 struct Books {
@@ -127,7 +126,6 @@ struct Books {
 /// It sends on one connection while it polls on another.
 struct Master {
     books: Mutex<Books>,
-    fleet: Arc<Fleet>,
     agenda_changed: Notify,
 }
 
@@ -143,9 +141,8 @@ impl Master {
                         call.ask.push(books.ledger.ask_near(request, task.hosts)?);
                         books.waiting.insert(request, (task, arrival));
                     }
-                    (_, Step::Release(container, node)) => {
-                        self.fleet.count_release(node);
-                        call.release.push(container);
+                    (_, Step::Release(granted)) => {
+                        call.release.push(books.ledger.release(&granted))
                     }
                 }
             }
@@ -180,10 +177,9 @@ impl Master {
                         wait: arrival.elapsed(),
                     })?;
                 }
-                books.agenda.insert(
-                    (Instant::now() + task.length, grant.request),
-                    Step::Release(grant.id, grant.node),
-                );
+                books
+                    .agenda
+                    .insert((Instant::now() + task.length, grant.request), Step::Release(grant));
                 self.agenda_changed.notify_one();
             }
             call.ack = Some(books.ledger.cursor());

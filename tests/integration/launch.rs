@@ -35,13 +35,17 @@ fn a_completion_has_the_sizes_of_its_logs() {
 }
 
 #[test]
-fn a_container_may_have_the_huge_pages_that_its_node_manager_does_without() {
+fn a_container_may_have_the_huge_pages_that_its_supervisor_does_without() {
     let cluster = Cluster::one_node(1);
     let mut master = cluster.master();
     let script = "import ctypes; PR_GET_THP_DISABLE = 42; \
         print(ctypes.CDLL(None).prctl(PR_GET_THP_DISABLE, *[ctypes.c_ulong(0)] * 4))";
     let ended = master.run(json!({"command": ["python3", "-c", script]}));
     assert_eq!(master.api.logs(&ended, ""), "0\n");
+
+    let (_, supervisor) = start(&mut master, "echo $PPID; exec sleep 600", "0s");
+    let status = std::fs::read_to_string(format!("/proc/{supervisor}/status")).unwrap();
+    assert!(status.contains("THP_enabled:\t0"), "{status}");
 }
 
 #[test]

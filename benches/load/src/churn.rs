@@ -120,8 +120,7 @@ impl Master {
             if !is_resting && self.in_flight == 0 {
                 for _ in 0..SWAPPED.min(self.held.len()) {
                     let granted = self.held.swap_remove(self.random.usize(..self.held.len()));
-                    self.fleet.count_release(granted.node);
-                    call.release.push(granted.id);
+                    call.release.push(self.ledger.release(&granted));
                 }
             }
             call.ask = self.ask_for(self.shortfall(is_resting))?;

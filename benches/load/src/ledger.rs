@@ -1,6 +1,6 @@
 //! What one master has asked for, against which every event that it gets is checked.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -75,12 +75,21 @@ pub struct Ledger {
     launches: bool,
     cursor: u64,
     wanted: HashMap<u64, Wanted>,
+    /// Their completions are due, in this order.
+    released: VecDeque<ContainerId>,
     last_container: u64,
 }
 
 impl Ledger {
     pub fn new(fleet: Arc<Fleet>, launches: bool) -> Self {
-        Self { fleet, launches, cursor: 0, wanted: HashMap::new(), last_container: 0 }
+        Self {
+            fleet,
+            launches,
+            cursor: 0,
+            wanted: HashMap::new(),
+            released: VecDeque::new(),
+            last_container: 0,
+        }
     }
 
     pub fn cursor(&self) -> u64 {
@@ -101,6 +110,13 @@ impl Ledger {
         Ok(Ask { nodes: Some(nodes), ..task_ask(request)? })
     }
 
+    /// To be called before the release is sent.
+    pub fn release(&mut self, granted: &Granted) -> ContainerId {
+        self.fleet.count_release(granted.node);
+        self.released.push_back(granted.id);
+        granted.id
+    }
+
     /// Checks the reply to a call that acknowledged [`Self::cursor`].
     pub fn read(&mut self, reply: &[u8]) -> Result<News> {
         let Reply { cursor, allocated, started, completed, warnings } =
@@ -118,7 +134,9 @@ impl Ledger {
         for Completion { id, reason } in &completed {
             let is_expected = match self.launches {
                 true => *reason == CompletionReason::Exited && self.fleet.launched().remove(id),
-                false => *reason == CompletionReason::Released,
+                false => {
+                    *reason == CompletionReason::Released && self.released.pop_front() == Some(*id)
+                }
             };
             ensure!(is_expected, "{id} ended as {reason}, which nobody here caused");
         }

@@ -13,7 +13,7 @@ mod trial;
 
 pub use churn::{Churn, Workload};
 pub use figures::{median, percentile};
-pub use ledger::{Ledger, task_ask};
+pub use ledger::{Granted, Ledger, task_ask};
 pub use line::Line;
 pub use manager::{Daemon, Manager, resident_bytes};
 pub use measure::{Size, Throughput};

@@ -13,7 +13,7 @@ use tokio::process::{Child, Command};
 
 const QUEUES: usize = 20;
 
-/// A `creel rm` or a `creel node`, which is killed when this is dropped.
+/// A `creel rm` or a `creel node`, which is killed when this is dropped, or this process is.
 pub struct Daemon {
     process: Child,
     pub pid: u32,
@@ -24,6 +24,12 @@ impl Daemon {
     /// Returns once it is listening, on a free port.
     pub async fn start(command: &mut Command) -> Result<Self> {
         command.args(["--listen", "127.0.0.1:0", "--log-level", "error"]);
+        #[cfg(target_os = "linux")]
+        {
+            use nix::sys::{prctl::set_pdeathsig, signal::Signal::SIGKILL};
+            // SAFETY: it is one system call, which takes no lock.
+            unsafe { command.pre_exec(|| Ok(set_pdeathsig(SIGKILL)?)) };
+        }
         let started = command.stdout(Stdio::piped()).kill_on_drop(true).spawn();
         let program = command.as_std().get_program().display();
         let mut process = started.with_context(|| format!("cannot run {program}"))?;

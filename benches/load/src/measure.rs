@@ -86,8 +86,8 @@ impl Trial<'_> {
 
     /// The milliseconds that single asks take to be granted, one after the other.
     pub async fn ask_to_grant(&mut self, asks: usize) -> Result<Vec<f64>> {
-        let ([mut line], fleet) = (self.submit().await?, self.fleet.clone());
-        let mut ledger = Ledger::new(fleet.clone(), false);
+        let [mut line] = self.submit().await?;
+        let mut ledger = Ledger::new(self.fleet.clone(), false);
         self.during(async {
             let mut waits = Vec::new();
             for _ in 0..asks {
@@ -102,8 +102,7 @@ impl Trial<'_> {
                 waits.push(start.elapsed().as_secs_f64() * 1e3);
                 ensure!(grants.len() == 1, "an ask was not granted within 10 s");
 
-                fleet.count_release(grants[0].node);
-                let (ack, release) = (Some(ledger.cursor()), vec![grants[0].id]);
+                let (ack, release) = (Some(ledger.cursor()), vec![ledger.release(&grants[0])]);
                 ledger.read(
                     &line.post(&AllocateCall { ack, release, ..AllocateCall::default() }).await?,
                 )?;

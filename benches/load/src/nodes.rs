@@ -152,8 +152,7 @@ impl Fleet {
         Ok(())
     }
 
-    /// To be called before the release is sent, so that the count is never too high.
-    pub fn count_release(&self, node: usize) {
+    pub(crate) fn count_release(&self, node: usize) {
         self.held[node].fetch_sub(1, Relaxed);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use creel_common::credentials::Role;
@@ -16,6 +16,7 @@ use tokio::task::{AbortHandle, JoinSet};
 use crate::{Fleet, Layout, Line, Manager};
 
 const CALLS_AT_ONCE: usize = 32;
+const TIME_TO_END: Duration = Duration::from_secs(120);
 /// In case the trial is killed before it can revoke its token for joining.
 const TOKEN_LIFE: Span = Span::from_secs(3600);
 
@@ -147,7 +148,9 @@ impl<'a> Trial<'a> {
             admin.kill(app).await?;
         }
         // A launched container ends when its node says so, or is lost.
+        let deadline = Instant::now() + TIME_TO_END;
         while admin.cluster().await?.live_containers > 0 {
+            ensure!(Instant::now() < deadline, "its containers have not ended");
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
         self.load.shutdown().await;

@@ -109,7 +109,11 @@ impl Launcher {
         let mut adopted = Vec::new();
         for id in self.ground.layout.containers()? {
             let markers = self.ground.layout.markers(id);
-            let unreadable = || format!("cannot read the markers of {id}");
+            let unreadable = || {
+                format!(
+                    "cannot read containers/{id} in the data directory; mend it, or remove it to give that container up"
+                )
+            };
             if !markers.withdraw().with_context(unreadable)? {
                 let started = markers.read().with_context(unreadable)?.started;
                 adopted.push(ContainerReport { id, started, exit: None });

@@ -65,6 +65,8 @@ pub fn start(job: &Job) -> Result<(Pid, [Output; 2])> {
     unsafe { command.pre_exec(become_the_task) };
     // SAFETY: it has one thread, and reads its signals from a descriptor.
     let process = unsafe { vfork::spawn(&mut command, uid.is_some()) };
+    // The setting goes with the memory, which the two shared.
+    allow_huge_pages(false);
     let process = process.with_context(|| format!("cannot run {}", quoted(program)))?;
     Ok((process, [stdout.0, stderr.0]))
 }

@@ -108,18 +108,20 @@ pub struct Search<'a> {
     pub after: u64,
     /// Text that every wanted line has. It spares parsing the others.
     pub clue: Option<&'a str>,
+    /// Likewise, a test of the line that is quicker than parsing it.
+    pub sieve: &'a (dyn Fn(&str) -> bool + Sync),
     pub limit: usize,
 }
 
 impl Search<'_> {
-    pub const ALL: Self = Self { after: 0, clue: None, limit: usize::MAX };
+    pub const ALL: Self = Self { after: 0, clue: None, sieve: &|_| true, limit: usize::MAX };
 }
 
 /// The first of an application's records that are wanted.
 pub async fn search<R: Bundled>(
     db: &mut SqliteConnection,
     app: AppId,
-    Search { after, clue, limit }: Search<'_>,
+    Search { after, clue, sieve, limit }: Search<'_>,
     is_wanted: impl Fn(&R) -> bool,
 ) -> Result<Vec<R>> {
     let mut query = select::<R>(app);
@@ -129,7 +131,8 @@ pub async fn search<R: Bundled>(
     }
     let mut records = Vec::new();
     scan::<R>(db, query, |key, line| {
-        if records.len() < limit && key > after && clue.is_none_or(|clue| line.contains(clue)) {
+        let may_be_wanted = || clue.is_none_or(|clue| line.contains(clue)) && sieve(line);
+        if records.len() < limit && key > after && may_be_wanted() {
             records.extend(Some(R::parse(line, app)?).filter(&is_wanted));
         }
         Ok(if records.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })

@@ -7,14 +7,14 @@ use creel_common::ids::{AppId, RequestId};
 use creel_common::lifecycle::AppState;
 use creel_common::names::UserName;
 use creel_scheduler::{
-    AppRecord, CompletionRecord, ContainerHistory, Cursor, GrantRecord, NodeKey, NodeRecord,
-    RequestKey, RequestRecord, RequestView,
+    AppRecord, ContainerHistory, Cursor, GrantRecord, NodeKey, NodeRecord, RequestKey,
+    RequestRecord, RequestView,
 };
 use sqlx::{QueryBuilder, Sqlite, SqliteConnection};
 
 use super::Store;
 use super::bundles::{Search, read_at, search};
-use super::lines::{completion_clue, node_clue, request_clue};
+use super::lines::{completed_container, completion_clue, node_clue, request_clue};
 use super::recovery::{ascending, read_checkpoint, read_progress, records};
 use super::rows::{AppRow, CursorRow, LaunchRow, NodeRow};
 use super::sql::{read, read_appended, read_keyed, select};
@@ -160,7 +160,12 @@ impl Store {
                 && revisions.as_ref().is_none_or(|wanted| wanted.contains(&grant.revision))
         };
         let clue = node.map(node_clue);
-        let grants = search(db, app, Search { after, clue: clue.as_deref(), limit }, is_wanted);
+        let grants = search(
+            db,
+            app,
+            Search { after, clue: clue.as_deref(), limit, ..Search::ALL },
+            is_wanted,
+        );
         Ok(grants.await?.iter().map(|grant| grant.id.number).collect())
     }
 
@@ -182,11 +187,13 @@ impl Store {
         journal.launches = records(read_appended(db, app, numbers).await?, app, LaunchRow::record)?;
 
         let clue = (numbers.len() == 1).then(|| completion_clue(numbers[0]));
+        // A line that is damaged passes, and is then refused.
+        let sieve = &|line: &str| {
+            completed_container(line).is_none_or(|number| numbers.binary_search(&number).is_ok())
+        };
         // The search stops as soon as every container has its completion.
-        let later = Search { after, clue: clue.as_deref(), limit: grants.len() };
-        let is_wanted =
-            |ended: &CompletionRecord| numbers.binary_search(&ended.container.number).is_ok();
-        journal.completions = search(db, app, later, is_wanted).await?;
+        let later = Search { after, clue: clue.as_deref(), sieve, limit: grants.len() };
+        journal.completions = search(db, app, later, |_| true).await?;
         journal.grants = grants;
 
         let keys: Vec<u32> = journal.grants.iter().map(|grant| grant.node.0).collect();

@@ -166,6 +166,11 @@ pub fn completion_clue(container: u64) -> String {
     format!(",{container},\"")
 }
 
+/// The container that a completion's line is about.
+pub fn completed_container(line: &str) -> Option<u64> {
+    line.split(',').nth(1)?.parse().ok()
+}
+
 impl Bundled for CompletionRecord {
     const TABLE: &str = "completions";
 

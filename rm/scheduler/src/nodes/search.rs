@@ -97,7 +97,7 @@ impl Nodes {
     pub fn ranked<'a>(
         &'a self,
         racks: Option<&[&Rack]>,
-        shape: &Shape,
+        shape: &'a Shape,
         measure: Measure,
         least: &Resources,
     ) -> impl Iterator<Item = &'a Node> + use<'a> {
@@ -107,7 +107,9 @@ impl Nodes {
             }
             None => self.trees(None, shape, measure).collect(),
         };
-        in_order(trees, Room::new(least.built_in())).map(|key| &self[key])
+        let nodes = in_order(trees, Room::new(least.built_in())).map(|key| &self[key]);
+        // Which pools are built must bear on no decision.
+        nodes.filter(|node| is_in_every_pool(node, shape))
     }
 
     /// Whether any node of `place` that is not in `blacklist` has room for `shape` now.
@@ -152,4 +154,12 @@ impl Nodes {
         }
         largest
     }
+}
+
+fn is_in_every_pool(node: &Node, shape: &Shape) -> bool {
+    let offers = |name| node.ledger.capacity().custom_names().any(|offered| offered == name);
+    node.serves(&shape.partition)
+        && node.has_labels(shape)
+        && shape.resources.custom_names().all(offers)
+        && shape.wishes.constraint.iter().all(|it| node.ledger.machine().meets(it))
 }

@@ -20,9 +20,9 @@ use crate::{NodeKey, QueueKey, Scheduler};
 const REQUESTS_PER_APP: usize = 256;
 const SIZES_PER_APP: usize = 8;
 /// A look at this many applications and requests is repeated at once. A longer one rests a millisecond
-/// for each further one, up to a limit that is small beside `reserve_after`.
+/// for each further one, up to this share of `reserve_after`.
 const LOOKS_WITHOUT_REST: usize = 64;
-const LONGEST_REST: Span = Span::from_secs(1);
+const RESTS_PER_RESERVE_AFTER: u64 = 10;
 const SHORTEST_SETBACK: Span = Span::from_secs(1);
 
 impl Scheduler {
@@ -39,7 +39,8 @@ impl Scheduler {
         });
         let parked: Vec<Holder> = parked.collect();
         let rest = (self.apps.len() + parked.len()).saturating_sub(LOOKS_WITHOUT_REST);
-        self.reservations.rests_until = now + Span::from_millis(rest as u64).min(LONGEST_REST);
+        let longest = self.settings.reserve_after.millis() / RESTS_PER_RESERVE_AFTER;
+        self.reservations.rests_until = now + Span::from_millis(longest.min(rest as u64));
         self.reservations.overdue = Default::default();
         for of_one_app in parked.chunk_by(|a, b| a.app == b.app) {
             let mut noted = 0;

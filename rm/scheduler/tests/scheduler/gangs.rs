@@ -66,6 +66,26 @@ fn same_rack_waits_for_one_rack_with_room() {
 }
 
 #[test]
+fn a_gangs_rack_does_not_depend_on_how_often_its_constraint_was_used() {
+    let mut cluster = Cluster::new();
+    let unsuited = (0..12).map(|at| (format!("n{at}"), "r1", "zone=y"));
+    let suited = [("b", "r2"), ("a", "r1")].map(|(name, rack)| (name.to_owned(), rack, "zone=x"));
+    let later = (0..40).map(|at| (format!("c{at}"), "r3", "zone=x"));
+    for (name, rack, label) in unsuited.chain(suited).chain(later) {
+        cluster.join(joining(&name, rack, "cpu:8", &[label])).unwrap();
+    }
+    let app = cluster.app();
+    for round in 0..12 {
+        let id = format!("g{round}");
+        let gang = json!({"id": id, "gang": id, "same_rack": true, "constraint": "zone == x"});
+        cluster.ask(app, gang);
+        assert_eq!(cluster.grants(app).last().unwrap(), &format!("{id} b any"));
+        cluster.ask(app, json!({"id": format!("single{round}"), "constraint": "zone == x"}));
+        cluster.live(app).into_iter().for_each(|container| cluster.release(container));
+    }
+}
+
+#[test]
 fn members_keep_their_own_locality_and_maxima_and_mixed_sizes_are_packed() {
     let mut cluster = Cluster::three_nodes(4);
     let app = cluster.app();
