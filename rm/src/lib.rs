@@ -10,6 +10,7 @@ mod engine;
 mod groups;
 mod liveness;
 mod mailboxes;
+mod pacing;
 mod service;
 mod store;
 mod term;

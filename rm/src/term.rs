@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use parking_lot::RwLock;
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
 
 use crate::clock::Clock;
 use crate::config::{Config, Timeouts};
 use crate::engine::Engine;
-use crate::liveness;
 use crate::mailboxes::Mailboxes;
 use crate::store::Store;
+use crate::{liveness, pacing};
 
 pub struct Term {
     pub engine: Engine,
@@ -60,7 +60,8 @@ impl Term {
             "scheduling"
         );
 
-        let mailboxes = Arc::new(Mailboxes::start());
+        let (due_to_wake, due) = mpsc::unbounded_channel();
+        let mailboxes = Arc::new(Mailboxes::new(due_to_wake));
         let (engine, failure) = Engine::start(scheduler, store.clone(), mailboxes.clone(), clock)?;
         // The first batch fills the mailboxes, which must happen before any caller looks in one.
         engine.call(|_, _| ()).await?;
@@ -69,6 +70,7 @@ impl Term {
         }
         let term = Arc::new(Self { engine, mailboxes, timeouts: config.timeouts.into() });
         tokio::spawn(liveness::watch(Arc::downgrade(&term)));
+        tokio::spawn(pacing::wake_nodes(due, Arc::downgrade(&term)));
         Ok((term, Failure(failure)))
     }
 }

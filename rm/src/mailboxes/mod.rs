@@ -36,9 +36,8 @@ pub struct Mailboxes {
 }
 
 impl Mailboxes {
-    pub fn start() -> Self {
-        let (due_to_wake, due) = mpsc::unbounded_channel();
-        tokio::spawn(node::wake_in_turn(due));
+    /// `due_to_wake` is sent each node that has new orders.
+    pub fn new(due_to_wake: mpsc::UnboundedSender<Arc<NodeMailbox>>) -> Self {
         let (apps, nodes, headroom) = Default::default();
         Self { apps, nodes, headroom, due_to_wake }
     }
@@ -110,7 +109,7 @@ impl Mailboxes {
                 if let Some(mailbox) = self.node(&name)
                     && mailbox.deliver(order)
                 {
-                    // The receiver lasts as long as the runtime.
+                    // The receiver lasts as long as the term.
                     let _ = self.due_to_wake.send(mailbox);
                 }
                 return;

@@ -1,7 +1,6 @@
 //! The unacknowledged orders of one session of one node.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
 
 use creel_common::ids::ContainerId;
 use creel_common::launch::within_message;
@@ -10,13 +9,12 @@ use creel_common::time::Span;
 use creel_common::usage::Usage;
 use creel_scheduler::{Order, Session};
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::watch;
 
 use super::Closed;
 use crate::liveness::Pulse;
 
 const ORDERS_PER_REPLY: usize = 1000;
-const WOKEN_AT_ONCE: usize = 32;
 /// What `@gang.hosts@` may add to a spec for each member, roughly.
 const BYTES_PER_MEMBER: usize = 32;
 
@@ -37,6 +35,8 @@ struct Contents {
     /// Numbered on from `acknowledged`.
     orders: VecDeque<Order>,
     is_due_to_wake: bool,
+    /// The last order for which polls have been woken.
+    announced: u64,
     closed: Option<Closed>,
 }
 
@@ -52,7 +52,7 @@ impl NodeMailbox {
         }
     }
 
-    /// A poll that is parked sleeps on. True if the caller must see to a [`Self::wake`].
+    /// Long polls wait on until [`Self::wake`]. True if the caller must see to that.
     pub(super) fn deliver(&self, order: Order) -> bool {
         let mut was_due = false;
         self.contents.send_if_modified(|contents| {
@@ -63,8 +63,11 @@ impl NodeMailbox {
         !was_due
     }
 
-    fn wake(&self) {
-        self.contents.send_modify(|contents| contents.is_due_to_wake = false);
+    pub fn wake(&self) {
+        self.contents.send_modify(|contents| {
+            contents.is_due_to_wake = false;
+            contents.announced = contents.acknowledged + contents.orders.len() as u64;
+        });
     }
 
     pub(super) fn close(&self, why: Closed) {
@@ -86,8 +89,9 @@ impl NodeMailbox {
         });
         if wait > Span::ZERO {
             let mut changes = self.contents.subscribe();
-            let news = changes
-                .wait_for(|contents| !contents.orders.is_empty() || contents.closed.is_some());
+            let news = changes.wait_for(|contents| {
+                contents.announced > contents.acknowledged || contents.closed.is_some()
+            });
             drop(tokio::time::timeout(wait.duration(), news).await);
         }
         let contents = self.contents.borrow();
@@ -109,15 +113,5 @@ impl NodeMailbox {
             within_message(&contents.orders, bytes).take(ORDERS_PER_REPLY).cloned().collect();
         let cursor = contents.acknowledged + orders.len() as u64;
         Ok((orders, cursor))
-    }
-}
-
-/// Wakes parked polls a few at a time. Under load, a master's call then does not queue behind
-/// thousands of them, and each takes more orders with it.
-pub(super) async fn wake_in_turn(mut due: mpsc::UnboundedReceiver<Arc<NodeMailbox>>) {
-    let mut batch = Vec::new();
-    while due.recv_many(&mut batch, WOKEN_AT_ONCE).await > 0 {
-        batch.drain(..).for_each(|mailbox| mailbox.wake());
-        tokio::task::yield_now().await;
     }
 }

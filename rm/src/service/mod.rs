@@ -69,7 +69,7 @@ impl Service {
             config: Arc::new(config).into(),
             reloading: Default::default(),
             groups: Groups::default(),
-            node_client: NodeClient::new()?,
+            node_client: NodeClient::new(),
             log_archive,
             backing_up: Default::default(),
             submission_locks: Default::default(),

@@ -1,5 +1,6 @@
 //! Calls that the resource manager makes to a node, for a user.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use creel_common::ids::ContainerId;
@@ -16,11 +17,15 @@ use super::access::AppManager;
 const NODE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Calls node managers, and goes nowhere else whatever they answer.
-pub struct NodeClient(reqwest::Client);
+pub struct NodeClient(LazyLock<reqwest::Client>);
 
 impl NodeClient {
-    pub fn new() -> reqwest::Result<Self> {
-        creel_client::http::plain().redirect(reqwest::redirect::Policy::none()).build().map(Self)
+    /// It is set up at the first call, which an idle resource manager never makes.
+    pub fn new() -> Self {
+        Self(LazyLock::new(|| {
+            let builder = creel_client::http::plain().redirect(reqwest::redirect::Policy::none());
+            builder.build().expect("it reads no certificates or settings")
+        }))
     }
 }
 
