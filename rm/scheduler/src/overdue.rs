@@ -9,7 +9,7 @@ use creel_common::resources::Resources;
 use foldhash::HashMap;
 use smol_str::SmolStr;
 
-use crate::nodes::Node;
+use crate::nodes::{Node, Nodes};
 use crate::requests::PendingRequest;
 use crate::reservations::Holder;
 
@@ -64,8 +64,8 @@ impl Overdue {
     }
 
     /// In order, those that `node` may suit.
-    pub fn wanting(&self, node: &Node) -> Vec<(&Holder, &Resources)> {
-        let is_met = |constraint: &Constraint| node.ledger.machine().meets(constraint);
+    pub fn wanting(&self, node: &Node, nodes: &Nodes) -> Vec<(&Holder, &Resources)> {
+        let is_met = |constraint: &Constraint| nodes.meets(node, constraint);
         let met = self.by_constraint.iter().filter(|(it, _)| it.as_ref().is_none_or(is_met));
         let holders = met.map(|(_, holders)| holders).chain(self.by_stem.get(&node.stem)).flatten();
         let mut wanting = Vec::from_iter(holders.filter_map(|it| self.needs.get_key_value(it)));

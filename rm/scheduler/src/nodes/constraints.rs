@@ -43,6 +43,14 @@ impl ConstraintPools {
 }
 
 impl Nodes {
+    /// A seat in the constraint's pool tells without reading the node's labels, which lie all over memory.
+    pub fn meets(&self, node: &Node, constraint: &Constraint) -> bool {
+        match self.pools.number(&Selector::Constraint(constraint.clone())) {
+            Some(pool) if node.is_running() => node.seats.iter().any(|seat| seat.pool == pool),
+            _ => node.ledger.machine().meets(constraint),
+        }
+    }
+
     pub(super) fn index_if_costly(&mut self, constraint: &Constraint) {
         let misses = self.constraints.misses.get_mut();
         if misses.get(constraint).is_none_or(|missed| *missed < self.running) {

@@ -67,6 +67,11 @@ impl Pools {
         })
     }
 
+    /// As in a [`Seat`]. `None` unless it is built.
+    pub fn number(&self, selector: &Selector) -> Option<u32> {
+        self.built.get(selector).map(|at| *at as u32)
+    }
+
     /// Makes an empty pool. False if there is one already.
     pub fn build(&mut self, selector: &Selector) -> bool {
         let is_new = !self.built.contains_key(selector);

@@ -112,7 +112,7 @@ impl Scheduler {
             let taken = self.requests[taker.app].need(taker.request);
             let rivals = match self.is_near_a_limit(taker, &taken) {
                 true => self.reservations.overdue.all(),
-                false => self.reservations.overdue.wanting(&self.nodes[node]),
+                false => self.reservations.overdue.wanting(&self.nodes[node], &self.nodes),
             };
             let larger = rivals
                 .into_iter()

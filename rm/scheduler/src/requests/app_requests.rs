@@ -160,6 +160,8 @@ pub struct AppRequests {
     pub(super) last_revision: u64,
     /// So that a million IDs of a few kinds hold a few terms.
     pub(super) recent_terms: Recent<Terms>,
+    /// The last that was made, which the next request of the same terms shares.
+    last_shape: Option<(Arc<Terms>, Arc<Shape>)>,
 }
 
 impl Index<RequestKey> for AppRequests {
@@ -256,6 +258,22 @@ impl AppRequests {
         self.keys.insert(request.id.clone(), key);
         self.entries.push(PendingRequest::new(key, request));
         key
+    }
+
+    pub(super) fn begin_waiting(&mut self, key: RequestKey, since: Timestamp) {
+        let entry = &mut self.entries[key.0 as usize];
+        let terms = &entry.request.terms;
+        let waiting = match &self.last_shape {
+            Some((last, shape)) if Arc::ptr_eq(last, terms) => {
+                Waiting { since, shape: shape.clone(), parking: Parking::default() }
+            }
+            _ => {
+                let waiting = Waiting::new(terms, since);
+                self.last_shape = Some((terms.clone(), waiting.shape.clone()));
+                waiting
+            }
+        };
+        entry.waiting = Some(Box::new(waiting));
     }
 
     pub(super) fn entry_mut(&mut self, key: RequestKey) -> &mut PendingRequest {

@@ -155,11 +155,11 @@ impl PendingRequests {
     /// Counts a request's demand, if it has any, and makes it ready.
     fn open(&mut self, app: AppId, key: RequestKey, since: Timestamp) {
         let requests = self.of(app);
-        let entry = requests.entry_mut(key);
-        if !entry.wants_more() {
+        if !requests[key].wants_more() {
             return;
         }
-        entry.waiting = Some(Box::new(Waiting::new(&entry.request.terms, since)));
+        requests.begin_waiting(key, since);
+        let entry = &requests[key];
         let (size, outstanding, urgency) =
             (entry.request.terms.resources.clone(), entry.outstanding(), entry.urgency());
         if let Some(gang) = gang_key(&entry.request.terms) {
@@ -326,7 +326,7 @@ impl PendingRequests {
 
     pub fn wake_for_room(&mut self, freed: &[NodeKey], nodes: &Nodes) {
         if !self.wait_lists.is_empty() {
-            let waiters = self.wait_lists.served_by(freed.iter().map(|key| &nodes[*key]));
+            let waiters = self.wait_lists.served_by(freed.iter().map(|key| &nodes[*key]), nodes);
             waiters.into_iter().for_each(|waiter| self.wake(waiter));
         }
         for claim in freed.iter().flat_map(|key| &nodes[*key].claims) {

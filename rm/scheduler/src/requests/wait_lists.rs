@@ -14,7 +14,7 @@ use foldhash::HashMap;
 use smol_str::SmolStr;
 
 use super::{Exclusions, Urgency};
-use crate::nodes::{Measure, Node};
+use crate::nodes::{Measure, Node, Nodes};
 use crate::queues::QueueKey;
 
 /// What a request needs of a node. Requests of one shape share a verdict on it.
@@ -105,11 +105,15 @@ impl WaitLists {
             .filter(|next| next.0 == waiter.0)
     }
 
-    /// Those to wake, now that `nodes` have more room.
-    pub fn served_by<'a>(&mut self, nodes: impl Iterator<Item = &'a Node>) -> Vec<Waiter> {
+    /// Those to wake, now that the nodes in `freed` have more room.
+    pub fn served_by<'a>(
+        &mut self,
+        freed: impl Iterator<Item = &'a Node>,
+        nodes: &Nodes,
+    ) -> Vec<Waiter> {
         self.round += 1;
         let mut woken = Vec::new();
-        for node in nodes {
+        for node in freed {
             let free_cpu = node.ledger.free().get(&Resource::Cpu);
             for place in
                 [Place::Host(node.stem.clone()), Place::Rack(node.rack().clone()), Place::Anywhere]
@@ -124,7 +128,7 @@ impl WaitLists {
                     if list.round == self.round || unmet.is_some() && unmet == constraint {
                         continue;
                     }
-                    if constraint.is_some_and(|it| !node.ledger.machine().meets(it)) {
+                    if constraint.is_some_and(|it| !nodes.meets(node, it)) {
                         unmet = constraint;
                     } else if node.fits(shape, Measure::Free) {
                         list.round = self.round;
