@@ -39,7 +39,7 @@ fn it_clears_up_after_itself_in_a_borrowed_manager() {
     let cluster = Cluster::start("[queues.a]\n[queues.b]\n");
     let mut command = cluster.command(&SMALL);
     command.args(["--seconds", "2", "--workload", "life-cycle", "--queue", "a", "--queue", "b"]);
-    assert!(harness::stdout(command.output().unwrap()).contains("Grants a second"));
+    assert!(harness::stdout(command.output().unwrap()).contains("Life cycles a second"));
     let apps = cluster.admin.get("/v1/apps");
     assert!(items(&apps["items"]).iter().any(|app| app["queue"] == "b"), "{apps}");
     assert_left_unused(&cluster);

@@ -9,9 +9,10 @@ use creel_common::credentials::Role;
 use creel_common::ids::AppId;
 use creel_common::problem::Code;
 use creel_common::time::Span;
-use creel_common::wire::{DrainCall, Submission, TokenCall};
+use creel_common::wire::{DrainCall, Submission, Submitted, TokenCall};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::task::{AbortHandle, JoinSet};
+use uuid::Uuid;
 
 use crate::{Fleet, Layout, Line, Manager};
 
@@ -23,10 +24,13 @@ const TOKEN_LIFE: Span = Span::from_secs(3600);
 pub struct Trial<'a> {
     pub manager: &'a Manager,
     pub fleet: Arc<Fleet>,
+    id: Uuid,
     /// Each runs until it is dropped, or finds a fault.
     load: JoinSet<Result<Infallible>>,
     masters: Vec<AbortHandle>,
     apps: Vec<AppId>,
+    /// The next application may exist although its ID is unknown, if the trial was interrupted.
+    is_submitting: bool,
     token_id: Option<String>,
 }
 
@@ -46,9 +50,11 @@ impl<'a> Trial<'a> {
         Ok(Self {
             manager,
             fleet,
+            id: Uuid::new_v4(),
             load: JoinSet::new(),
             masters: Vec::new(),
             apps: Vec::new(),
+            is_submitting: false,
             token_id: None,
         })
     }
@@ -72,17 +78,23 @@ impl<'a> Trial<'a> {
         Ok(())
     }
 
-    /// Submits an application, and opens connections for its allocate calls.
-    pub async fn submit<const LINES: usize>(&mut self) -> Result<[Line; LINES]> {
-        let Manager { admin, queues, .. } = self.manager;
+    async fn submit_next(&mut self) -> Result<Submitted> {
+        let (Manager { admin, queues, .. }, number) = (self.manager, self.apps.len());
         let submission = Submission {
-            name: format!("bench-{}", self.apps.len()),
-            queue: queues.iter().cycle().nth(self.apps.len()).cloned(),
+            name: format!("bench-{number}"),
+            queue: queues.iter().cycle().nth(number).cloned(),
             r#type: Some("bench".to_owned()),
             ..Submission::default()
         };
-        let app = admin.submit(&submission, None).await?;
-        self.apps.push(app.id);
+        self.is_submitting = true;
+        let submitted = admin.submit(&submission, Some(&format!("{}-{number}", self.id))).await;
+        self.is_submitting = false;
+        Ok(submitted.inspect(|app| self.apps.push(app.id))?)
+    }
+
+    /// Submits an application, and opens connections for its allocate calls.
+    pub async fn submit<const LINES: usize>(&mut self) -> Result<[Line; LINES]> {
+        let (app, admin) = (self.submit_next().await?, &self.manager.admin);
         let (path, mut lines) = (format!("/v1/apps/{}/allocate", app.id), Vec::new());
         for _ in 0..LINES {
             lines.push(Line::open(admin, &path, &app.token).await?);
@@ -143,6 +155,10 @@ impl<'a> Trial<'a> {
     /// Takes its applications, its nodes and its token out of a resource manager that will be used again.
     pub async fn clear_up(mut self) -> Result<()> {
         self.masters.iter().for_each(AbortHandle::abort);
+        if self.is_submitting {
+            // Under the same key, it is the same application.
+            self.submit_next().await?;
+        }
         let admin = &self.manager.admin;
         for app in self.apps {
             admin.kill(app).await?;
