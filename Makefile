@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help prerequisites build dist demo test test-data test-install test-docker lint simulate fuzz bench bench-packing openapi
+.PHONY: help prerequisites build dist demo test test-data test-postgres test-tools test-dashboard test-spark test-install test-docker lint simulate fuzz bench bench-packing openapi
 
 DATA ?= ../shared/data
 TICKET ?= $(DATA)/../background/mesos-3521.txt
@@ -23,10 +23,23 @@ demo: build ## Run the word count example on a temporary cluster
 test: prerequisites ## Run the tests
 	cargo test --locked
 
-test-data: prerequisites ## Test on real machines' topologies, from the folder DATA (docs/hardware.md)
+test-data: prerequisites ## Test on real topologies, queue files and recordings of YARN, from the folder DATA
 	$(if $(wildcard $(TICKET)),,@echo "SKIPPED: the example of MESOS-3521, since there is no $(TICKET)")
 	CREEL_TEST_DATA="$(abspath $(DATA))" CREEL_TEST_TICKET="$(abspath $(TICKET))" \
 		cargo test --locked --test integration real_data -- --ignored $(if $(wildcard $(TICKET)),,--skip mesos)
+
+test-postgres: prerequisites ## Test the store and failover on PostgreSQL, which it installs and starts
+	scripts/with-postgres.sh cargo test --locked --lib store:: -- --include-ignored
+	scripts/with-postgres.sh cargo test --locked --test integration -- --ignored --test-threads=1 --nocapture failover:: upgrade::
+
+test-tools: build ## Test with PyPI's yarn-api-client and Prometheus's parser
+	@scripts/test-clients.sh tools
+
+test-dashboard: build ## Test the dashboard in headless Chromium; SCREENSHOTS=DIR saves each page
+	@scripts/test-clients.sh dashboard
+
+test-spark: build ## Test with PyPI's Spark and Hadoop's Java clients, and replay DATA's recording of YARN
+	@CREEL_TEST_DATA="$(abspath $(DATA))" scripts/test-clients.sh spark $(ARGS)
 
 test-install: build ## Test each way of installing, and the client-only build
 	@scripts/test-install.sh

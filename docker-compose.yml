@@ -1,4 +1,5 @@
 # A resource manager, and three node managers on two racks. See docs/docker.md.
+# `--env-file docker/ha.env` adds PostgreSQL and a standby.
 
 x-creel: &creel
   build:
@@ -13,6 +14,18 @@ x-health: &health
   retries: 5
   start_period: 30s
 
+x-rm: &rm
+  <<: *creel
+  restart: unless-stopped
+  environment:
+    CREEL_DATABASE_URL: ${CREEL_RM_DATABASE:-}
+    CREEL_URL: ${CREEL_RM_URLS:-http://127.0.0.1:8088}
+  networks: [default, database]
+  healthcheck:
+    <<: *health
+    # A standby is healthy, though never ready.
+    test: [CMD, curl, -fsS, --noproxy, "*", "http://127.0.0.1:8088/healthz"]
+
 x-node: &node
   <<: *creel
   # As root it can run each user's tasks under a UID that cannot read the node's credentials.
@@ -24,7 +37,7 @@ x-node: &node
   entrypoint:
     - creel
     - node
-    - --rm=http://rm:8088
+    - --rm=${CREEL_RM_URLS:-http://rm:8088}
     - --token-file=/var/lib/creel-join/node.token
     - --data-dir=/var/lib/creel
     - --listen=0.0.0.0:8042
@@ -39,15 +52,41 @@ x-node: &node
 
 services:
   rm:
-    <<: *creel
-    restart: unless-stopped
+    <<: *rm
+    # A standby redirects to the leader's host name.
+    hostname: rm
     ports:
       - "127.0.0.1:${CREEL_PORT:-8088}:8088"
     volumes:
       - rm:/var/lib/creel
+
+  standby:
+    <<: *rm
+    profiles: [ha]
+    hostname: standby
+    # The first to lead writes the tokens, and join-token looks for them in rm's volume.
+    depends_on:
+      rm:
+        condition: service_healthy
+    ports:
+      - "127.0.0.1:${CREEL_STANDBY_PORT:-8089}:8088"
+    volumes:
+      - standby:/var/lib/creel
+
+  # rm cannot depend on a service of a profile, so it waits for the database by itself.
+  postgres:
+    profiles: [ha]
+    build:
+      context: docker
+      dockerfile: postgres.Dockerfile
+      args: [RUNTIME_IMAGE]
+    restart: unless-stopped
+    networks: [database]
+    volumes:
+      - postgres:/var/lib/postgresql/data
     healthcheck:
       <<: *health
-      test: [CMD, curl, -fsS, --noproxy, "*", "http://127.0.0.1:8088/readyz"]
+      test: [CMD, pg_isready]
 
   # Copies node.token to a volume of its own, so that no node sees admin.token or the database.
   join-token:
@@ -85,8 +124,18 @@ services:
       - node3:/var/lib/creel
       - join:/var/lib/creel-join:ro
 
+networks:
+  # The database asks for no password, so the nodes and their tasks are kept off this network.
+  database:
+    internal: true
+    driver_opts:
+      # So are the host's users: this leaves the host with no address on it.
+      com.docker.network.bridge.inhibit_ipv4: "true"
+
 volumes:
   rm:
+  standby:
+  postgres:
   join:
   node1:
   node2:

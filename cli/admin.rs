@@ -15,7 +15,7 @@ use creel_common::wire::{AppChange, MAX_PAGE_ITEMS, PageQuery, TokenCall, TokenI
 
 use crate::connection::Connection;
 use crate::output::{self, or_none, row};
-use crate::{backup, drain, label};
+use crate::{audit, backup, drain, label};
 
 /// Manage tokens, applications' shares, nodes and labels; reload, check and back up the cluster
 #[derive(clap::Args)]
@@ -60,6 +60,8 @@ enum Command {
     Reload,
     /// Recount every total from the containers; exits 1 if anything is off
     Check,
+    /// Show who changed what, with the newest last
+    Audit(audit::Args),
     /// Take a node out of service: it gets no more work until it is undrained
     Drain(drain::Args),
     /// Put a drained or draining node back in service
@@ -74,6 +76,8 @@ enum Command {
     },
     /// Put a backup in place, for a resource manager that is stopped
     Restore(backup::RestoreArgs),
+    /// Move the state of a resource manager that is stopped from SQLite to PostgreSQL
+    MoveDatabase(backup::MoveArgs),
     /// Forget a lost or drained node, so that another data directory can take its name
     RemoveNode {
         /// The node's name
@@ -109,8 +113,10 @@ enum TokenCommand {
 
 pub async fn run(Args { command, connection }: Args) -> Result<()> {
     let json = connection.json;
-    if let Command::Restore(args) = &command {
-        return backup::restore(args, json).await;
+    match &command {
+        Command::Restore(args) => return backup::restore(args, json).await,
+        Command::MoveDatabase(args) => return backup::move_database(args, json).await,
+        _ => {}
     }
     let client = connection.client()?;
     match command {
@@ -136,7 +142,10 @@ pub async fn run(Args { command, connection }: Args) -> Result<()> {
         Command::Drain(args) => drain::run(args, &client, json).await,
         Command::Undrain { name } => drain::show(&client.undrain_node(&name).await?, json),
         Command::Backup { file } => backup::save(&file, &client, json).await,
-        Command::Restore(_) => unreachable!("it needs no cluster, and is done above"),
+        Command::Audit(args) => audit::run(args, &client, json).await,
+        Command::Restore(_) | Command::MoveDatabase(_) => {
+            unreachable!("it needs no cluster, and is done above")
+        }
         Command::Reload => {
             let reloaded = client.reload().await?;
             if json {

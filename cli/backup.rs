@@ -1,4 +1,4 @@
-//! `creel admin backup` and `creel admin restore`
+//! `creel admin backup`, `restore` and `move-database`
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -20,6 +20,16 @@ pub struct RestoreArgs {
     /// Move aside the database that is there
     #[arg(long)]
     force: bool,
+}
+
+#[derive(clap::Args)]
+pub struct MoveArgs {
+    /// The resource manager's data directory, on this machine
+    #[arg(long, value_name = "DIR")]
+    data_dir: PathBuf,
+    /// An empty database, as in postgres://USER@HOST/DATABASE
+    #[arg(long, value_name = "URL", env = "CREEL_DATABASE_URL", hide_env_values = true)]
+    database_url: String,
 }
 
 /// The file appears whole or not at all, and only its owner can read it.
@@ -60,5 +70,19 @@ pub async fn restore(
     output::line(format_args!(
         "the backup is in place; start `creel rm --data-dir {}`",
         data_dir.display()
+    ))
+}
+
+pub async fn move_database(
+    MoveArgs { data_dir, database_url }: &MoveArgs,
+    json: bool,
+) -> Result<()> {
+    let url = crate::rm::database_url(database_url)?;
+    let rows = creel_rm::move_database(data_dir, &url).await?;
+    if json {
+        return output::json(&json!({"data_dir": data_dir, "rows": rows}));
+    }
+    output::line(format_args!(
+        "{rows} rows are now in the database {url}; start `creel rm` with --database-url"
     ))
 }

@@ -1,10 +1,11 @@
 //! `creel config`
 
-use std::path::PathBuf;
+use std::io::Write;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::Subcommand;
-use creel_rm::Config;
+use creel_rm::{Config, Imported, import_yarn_queues};
 
 use crate::output;
 
@@ -25,10 +26,31 @@ enum Command {
         /// The TOML file
         file: PathBuf,
     },
+    /// Print YARN's queues as Creel's TOML, and warn of each setting that is not carried over
+    Import {
+        /// A capacity-scheduler.xml or a fair-scheduler.xml
+        file: PathBuf,
+    },
 }
 
-pub fn run(Args { command: Command::Check { file }, json }: Args) -> Result<()> {
-    let config = Config::load(&file)?;
+pub fn run(Args { command, json }: Args) -> Result<()> {
+    match command {
+        Command::Check { file } => check(&file, json),
+        Command::Import { file } => import(&file, json),
+    }
+}
+
+fn import(file: &Path, json: bool) -> Result<()> {
+    let Imported { toml, warnings } = import_yarn_queues(file)?;
+    if json {
+        return output::json(&serde_json::json!({"toml": toml, "warnings": warnings}));
+    }
+    output::warnings(&warnings);
+    Ok(std::io::stdout().write_all(toml.as_bytes())?)
+}
+
+fn check(file: &Path, json: bool) -> Result<()> {
+    let config = Config::load(file)?;
     if json {
         return output::json(&serde_json::json!({"ok": true, "warnings": config.warnings}));
     }

@@ -1,7 +1,9 @@
 //! The flags that every client command takes.
 
+use std::path::Path;
+
 use anyhow::{Result, bail};
-use creel_client::Client;
+use creel_client::{Client, Trust};
 use creel_common::credentials::Secret;
 use creel_common::server::read_secret;
 
@@ -11,13 +13,16 @@ use crate::dev_registry::DevCluster;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection and output")]
 pub struct Connection {
-    /// The resource manager [default: your running `creel dev`]
+    /// The resource manager, and any standbys after commas [default: your running `creel dev`]
     #[arg(long, env = "CREEL_URL", global = true)]
     url: Option<String>,
     /// Your token; the variable keeps it out of the process list
     // Plain text here, since clap would repeat a value that it failed to parse.
     #[arg(long, env = "CREEL_TOKEN", hide_env_values = true, global = true)]
     token: Option<String>,
+    /// The authority that signed its certificate, as PEM [default: the system's]
+    #[arg(long, value_name = "FILE", env = "CREEL_CA_FILE", global = true)]
+    ca_file: Option<String>,
     /// Print JSON, with the API's fields
     #[arg(long, global = true)]
     pub json: bool,
@@ -52,6 +57,7 @@ impl Connection {
                 ),
             },
         };
-        Ok(Client::new(&url, token).map_err(|error| UsageError(error.to_string()))?)
+        let trust = Trust::of(self.ca_file.as_deref().map(Path::new))?;
+        Ok(Client::trusting(&url, token, &trust).map_err(|error| UsageError(error.to_string()))?)
     }
 }

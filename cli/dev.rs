@@ -6,14 +6,14 @@ use std::process::Stdio;
 
 use anyhow::{Context, Result, bail};
 use creel_common::resources::Offer;
-use creel_common::server::termination;
+use creel_common::server::{read_secret, termination};
 use creel_rm::{ADMIN_TOKEN_FILE, NODE_TOKEN_FILE};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, Uid};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 
-use crate::daemon::{Logging, announce};
+use crate::daemon::{Logging, announce, logs_json};
 use crate::dev_registry::DevCluster;
 use crate::{output, rm};
 
@@ -21,7 +21,8 @@ use crate::{output, rm};
 ///
 /// It has a resource manager and real node managers, node1 and up, on /rack1 and up. Each offers
 /// 4 CPUs and 8 GiB, and has a rack_id label of its own. Containers run as you. Your other creel
-/// commands find the cluster with no --url or --token.
+/// commands find the cluster with no --url or --token. The link that it prints signs in to the
+/// dashboard as an admin.
 #[derive(clap::Args)]
 pub struct Args {
     /// The number of nodes
@@ -33,13 +34,16 @@ pub struct Args {
     /// Keeps the cluster's state, for the next run [default: a temporary directory]
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
+    /// Also speak YARN's RPC, for Spark; then see `creel yarn-env`
+    #[arg(long)]
+    yarn: bool,
     #[command(flatten)]
     server: rm::Server,
     #[command(flatten)]
     logging: Logging,
 }
 
-pub async fn run(args: Args) -> Result<()> {
+pub async fn run(mut args: Args) -> Result<()> {
     args.logging.start();
     let terminated = termination()?;
     let temporary;
@@ -53,8 +57,14 @@ pub async fn run(args: Args) -> Result<()> {
             temporary.path().to_owned()
         }
     };
+    if args.yarn && args.server.yarn_listen.is_none() {
+        // YARN's own pair of ports, or else any free one.
+        let (host, port) = args.server.listen.rsplit_once(':').unwrap_or_default();
+        args.server.yarn_listen = Some(format!("{host}:{}", if port == "8088" { 8032 } else { 0 }));
+    }
+    let has_yarn = args.server.yarn_listen.is_some();
     let log_archive = args.server.log_archive.clone();
-    let manager = args.server.start(data_dir.clone()).await?;
+    let manager = args.server.start(data_dir.clone(), Default::default()).await?;
     let address = manager.address();
     let local = if address.ip().is_unspecified() {
         SocketAddr::from((Ipv4Addr::LOCALHOST, address.port()))
@@ -64,11 +74,11 @@ pub async fn run(args: Args) -> Result<()> {
     let cluster =
         DevCluster { url: format!("http://{local}"), token_file: data_dir.join(ADMIN_TOKEN_FILE) };
     // It serves on while the nodes stop, to hear how their containers ended.
-    let mut serving = tokio::spawn(manager.serve());
+    let mut serving = tokio::spawn(manager.serve_until(std::future::pending()));
 
     let mut nodes = Vec::new();
     let run = async {
-        let shape = Shape { nodes: args.nodes, racks: args.racks };
+        let shape = Shape { nodes: args.nodes, racks: args.racks, has_yarn };
         for index in 0..args.nodes {
             nodes.push(start_node(index, shape, &cluster.url, &data_dir, log_archive.as_deref())?);
         }
@@ -78,13 +88,8 @@ pub async fn run(args: Args) -> Result<()> {
         let _registration = cluster
             .register()
             .inspect_err(|error| tracing::warn!("other commands will need --url: {error:#}"));
-        announce(address);
-        output::note(format_args!(
-            "The cluster is up; try `creel nodes` in another terminal. For other programs:\n  \
-             export CREEL_URL={} CREEL_TOKEN=$(cat '{}')",
-            cluster.url,
-            cluster.token_file.display()
-        ));
+        announce(&format!("http://{address}"));
+        greet(&cluster)?;
         (&mut serving).await?
     };
     let result = tokio::select! {
@@ -95,15 +100,30 @@ pub async fn run(args: Args) -> Result<()> {
     result
 }
 
+fn greet(DevCluster { url, token_file }: &DevCluster) -> Result<()> {
+    // The token goes to stdout, which is not the log, and in a fragment, which browsers never send.
+    let _ =
+        output::line(format_args!("dashboard: {url}/#token={}", read_secret(token_file)?.expose()));
+    if !logs_json() {
+        output::note(format_args!(
+            "The cluster is up; try `creel nodes` in another terminal. For other programs:\n  \
+             export CREEL_URL={url} CREEL_TOKEN=$(cat '{}')",
+            token_file.display()
+        ));
+    }
+    Ok(())
+}
+
 #[derive(Clone, Copy)]
 struct Shape {
     nodes: u32,
     racks: u32,
+    has_yarn: bool,
 }
 
 fn start_node(
     index: u32,
-    Shape { nodes, racks }: Shape,
+    Shape { nodes, racks, has_yarn }: Shape,
     url: &str,
     data_dir: &Path,
     log_archive: Option<&Path>,
@@ -135,6 +155,13 @@ fn start_node(
     command.arg("--data-dir").arg(data_dir.join(format!("node{number}")));
     if let Some(archive) = log_archive {
         command.arg("--log-archive").arg(archive);
+    }
+    if has_yarn {
+        // To a YARN master a node is a host, so each has an address of its own.
+        command.arg(format!("--yarn-listen=127.0.0.{number}:0"));
+    }
+    if logs_json() {
+        command.arg("--log-format=json");
     }
     if Uid::effective().is_root() {
         command.arg("--run-as=root");

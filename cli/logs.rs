@@ -128,7 +128,7 @@ pub async fn follow_app(
 
 async fn follow_container(client: &Client, id: ContainerId, args: &Args) -> Result<()> {
     let copy = async |stream| {
-        let mut query = LogsQuery { stream, offset: 0, follow: true };
+        let mut query = LogsQuery { stream, offset: 0, follow: true, tail: None };
         let mut log = client.logs(id, &query).await?;
         // It picks up where it was if a daemon restarts.
         while let Err(error) = copy(&mut log, destination(stream, args), &mut query.offset).await {

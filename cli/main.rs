@@ -1,8 +1,9 @@
-//! The `creel` command. Each subcommand has a file that wires the crates together.
+//! The `creel` command. Each subcommand wires the crates together.
 
 mod admin;
 mod am;
 mod apps;
+mod audit;
 mod backup;
 mod bench;
 mod completions;
@@ -14,6 +15,7 @@ mod daemon;
 mod dev;
 mod dev_registry;
 mod drain;
+mod events;
 mod kill;
 mod label;
 mod logs;
@@ -30,7 +32,9 @@ mod status;
 mod streams;
 mod submit;
 mod topology;
+mod usage;
 mod why;
+mod yarn_env;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -64,6 +68,9 @@ enum Command {
     Kill(kill::Args),
     Nodes(nodes::Args),
     Queues(queues::Args),
+    Usage(usage::Args),
+    Events(events::Args),
+    YarnEnv(yarn_env::Args),
     Admin(admin::Args),
     Config(config::Args),
     Bench(bench::Args),
@@ -95,7 +102,11 @@ fn main() -> ExitCode {
     {
         return ExitCode::SUCCESS;
     }
-    output::note(format_args!("creel: {error:#}"));
+    if daemon::logs_json() {
+        tracing::error!("{error:#}");
+    } else {
+        output::note(format_args!("creel: {error:#}"));
+    }
     ExitCode::from(if error.is::<UsageError>() { 2 } else { 1 })
 }
 
@@ -131,12 +142,10 @@ fn run(command: Command) -> Result<()> {
             Command::Kill(args) => kill::run(args).await,
             Command::Nodes(args) => nodes::run(args).await,
             Command::Queues(args) => queues::run(args).await,
+            Command::Usage(args) => usage::run(args).await,
+            Command::Events(args) => events::run(args).await,
+            Command::YarnEnv(args) => yarn_env::run(args).await,
             Command::Admin(args) => admin::run(args).await,
         }
     })
-}
-
-/// Parses a flag that Creel's contract has and this version lacks, so that it is refused as such.
-fn unsupported(_: &str) -> Result<String, &'static str> {
-    Err("this version of Creel does not support the flag")
 }

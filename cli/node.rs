@@ -15,7 +15,7 @@ use creel_common::time::Span;
 use creel_nodemanager::{Confinement, FreeSpace, HealthChecks, Options, Profile, Storage};
 
 use crate::UsageError;
-use crate::daemon::{Logging, announce, host_and_port};
+use crate::daemon::{Certificates, Logging, announce, host_and_port};
 
 const ISOLATION: &str = "Isolation";
 const DISK: &str = "Disk";
@@ -27,7 +27,7 @@ const FAILURES: &str = "Health and failures";
 /// on running when it stops, and it adopts them when it starts again.
 #[derive(clap::Args)]
 pub struct Args {
-    /// The resource manager; several are tried in turn
+    /// The resource manager, and any standbys
     #[arg(long, value_name = "URL[,URL]", value_delimiter = ',', required = true)]
     rm: Vec<String>,
     /// A copy of the resource manager's node.token
@@ -66,6 +66,9 @@ pub struct Args {
     /// Where the resource manager reads logs from; port 0 picks a free port
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8042", value_parser = host_and_port)]
     listen: String,
+    /// Also speak YARN's RPC, as on 0.0.0.0:8041; only such nodes run YARN applications
+    #[arg(long, value_name = "HOST:PORT", value_parser = host_and_port)]
+    yarn_listen: Option<String>,
     /// The address that others reach this node at [default: that of --listen, or else the host name]
     #[arg(long, value_name = "HOST")]
     advertise: Option<Address>,
@@ -118,6 +121,8 @@ pub struct Args {
     #[arg(long, help_heading = FAILURES)]
     stop_containers_on_exit: bool,
     #[command(flatten)]
+    certificates: Certificates,
+    #[command(flatten)]
     logging: Logging,
 }
 
@@ -160,11 +165,15 @@ pub async fn run(args: Args) -> Result<()> {
             args.token_file.display()
         );
     }
+    let (tls, trust) = args.certificates.load()?;
     let options = Options {
-        rm_urls: args.rm,
+        rm_urls: args.rm.join(","),
+        trust,
+        tls,
         join_token: read_secret(&args.token_file)?,
         data_dir: args.data_dir,
         listen: args.listen,
+        yarn_listen: args.yarn_listen,
         profile: Profile {
             name: args.name,
             advertise: args.advertise,

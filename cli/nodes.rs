@@ -56,7 +56,7 @@ fn show(node: &Node) -> Result<()> {
     let fields = [
         row!["Name", node.name],
         row!["Rack", node.rack],
-        row!["Address", node.address.http_url(node.port)],
+        row!["Address", node.address.url(node.port, node.tls)],
         row!["State", node.state],
         row!["Unhealthy", output::or_empty(node.health_problem.as_ref())],
         row!["Drain", output::or_empty(node.drain.map(drain))],

@@ -4,10 +4,11 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use creel_common::server::termination;
-use creel_rm::{Config, Options, ResourceManager};
+use creel_rm::{Config, DatabaseUrl, Options, Production, ResourceManager};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::daemon::{Logging, announce, host_and_port};
+use crate::UsageError;
+use crate::daemon::{Certificates, Logging, announce, host_and_port};
 
 /// Run the resource manager
 ///
@@ -15,13 +16,20 @@ use crate::daemon::{Logging, announce, host_and_port};
 /// carries on from the database there, while containers go on running.
 #[derive(clap::Args)]
 pub struct Args {
-    /// Where the database and the first tokens are kept
+    /// Where SQLite's database and the first tokens are kept
     #[arg(long, value_name = "DIR")]
     data_dir: PathBuf,
-    #[arg(long, hide = true, value_parser = crate::unsupported)]
+    /// Keep the state in PostgreSQL, as in postgres://USER@HOST/DATABASE. Of those that share it, one leads and the rest stand by
+    // Plain text here, since clap would repeat a password that it failed to parse.
+    #[arg(long, value_name = "URL", env = "CREEL_DATABASE_URL", hide_env_values = true)]
     database_url: Option<String>,
+    /// Where standbys send callers while this one leads [default: from --listen, or else the host name]
+    #[arg(long, value_name = "URL", value_parser = origin)]
+    advertise: Option<String>,
     #[command(flatten)]
     server: Server,
+    #[command(flatten)]
+    certificates: Certificates,
     #[command(flatten)]
     logging: Logging,
 }
@@ -31,7 +39,10 @@ pub struct Args {
 pub struct Server {
     /// The resource manager's address; port 0 picks a free port
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8088", value_parser = host_and_port)]
-    listen: String,
+    pub listen: String,
+    /// Also speak YARN's RPC, for Spark and other Hadoop clients, as on 0.0.0.0:8032
+    #[arg(long, value_name = "HOST:PORT", value_parser = host_and_port)]
+    pub yarn_listen: Option<String>,
     /// A TOML file with queues, groups and timeouts; `creel admin reload` reads it again
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -44,14 +55,16 @@ pub struct Server {
 }
 
 impl Server {
-    pub async fn start(self, data_dir: PathBuf) -> Result<ResourceManager> {
+    pub async fn start(self, data_dir: PathBuf, production: Production) -> Result<ResourceManager> {
         let config = self.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
         ResourceManager::start(Options {
             data_dir,
             listen: self.listen,
+            yarn_listen: self.yarn_listen,
             config,
             log_archive: self.log_archive,
             max_connections: self.max_connections,
+            production,
         })
         .await
     }
@@ -62,10 +75,30 @@ pub async fn run(args: Args) -> Result<()> {
     let terminated = termination()?;
     // Caught, so that a limit on file size is an error like a full disk, and not the end.
     let _file_too_large = signal(SignalKind::from_raw(nix::libc::SIGXFSZ))?;
-    let manager = args.server.start(args.data_dir).await?;
-    announce(manager.address());
-    tokio::select! {
-        result = manager.serve() => result,
-        () = terminated => Ok(()),
+    let (tls, trust) = args.certificates.load()?;
+    let scheme = if tls.is_some() { "https://" } else { "http://" };
+    if args.advertise.as_ref().is_some_and(|url| !url.starts_with(scheme)) {
+        let detail = format!("--advertise must begin with {scheme}, as this daemon speaks that");
+        return Err(UsageError(detail).into());
     }
+    let database = args.database_url.filter(|url| !url.is_empty());
+    let database = database.as_deref().map(database_url).transpose()?;
+    let production = Production { database, advertise: args.advertise, tls, trust };
+    let mut terminated = std::pin::pin!(terminated);
+    let manager = tokio::select! {
+        manager = args.server.start(args.data_dir, production) => manager?,
+        () = &mut terminated => return Ok(()),
+    };
+    announce(&manager.url());
+    manager.serve_until(terminated).await
+}
+
+pub fn database_url(text: &str) -> Result<DatabaseUrl> {
+    Ok(text.parse().map_err(|error| UsageError(format!("--database-url: {error}")))?)
+}
+
+fn origin(text: &str) -> Result<String, &'static str> {
+    let url = url::Url::parse(text).ok().filter(|url| url.has_host() && url.path() == "/");
+    url.map(|url| url.origin().ascii_serialization())
+        .ok_or("give a URL with no path, such as https://rm1.example.org:8088")
 }

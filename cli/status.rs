@@ -163,6 +163,14 @@ fn show_app(app: &App) -> Result<()> {
         row!["Blacklist", app.blacklist.join(", ")],
         row!["Holds", total(app.live_containers, &app.allocated)],
         row!["Waits for", total(app.outstanding, &app.pending)],
+        row![
+            "Has held",
+            or_empty((app.locality.total() > 0).then(|| {
+                let [cpu, memory] =
+                    [Resource::Cpu, Resource::Memory].map(|it| app.resource_seconds.seconds(&it));
+                format!("{cpu:.1} CPU-seconds, {:.1} GiB-seconds", memory / 1024.0)
+            }))
+        ],
         row!["Submitted", output::time(app.submitted_at)],
         row!["Ended", or_empty(app.finished_at.map(output::time))],
     ];

@@ -214,7 +214,7 @@ async fn copy_lines(
     console: &Console,
     shown_on: LogStream,
 ) -> Result<(), Error> {
-    let mut query = LogsQuery { stream, offset: 0, follow: true };
+    let mut query = LogsQuery { stream, offset: 0, follow: true, tail: None };
     let mut partial = Vec::new();
     let result = loop {
         let mut log = match reopen(client, id, &query).await {

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import http.client
 import json
+import os
+import ssl
 import sys
 import time
 import urllib.error
@@ -24,9 +27,19 @@ def note(message: str) -> None:
     print(message, file=sys.stderr)
 
 
+@functools.cache
+def opener() -> urllib.request.OpenerDirector:
+    # The token is for the cluster, not for whatever http_proxy names.
+    handlers: list[urllib.request.BaseHandler] = [urllib.request.ProxyHandler({})]
+    if ca_file := os.environ.get("CREEL_CA_FILE"):
+        trust = ssl.create_default_context(cafile=ca_file)
+        handlers.append(urllib.request.HTTPSHandler(context=trust))
+    return urllib.request.build_opener(*handlers)
+
+
 @dataclass
 class Api:
-    url: str
+    urls: list[str]  # the resource manager, and any standbys
     token: str = field(repr=False)
     patience: float = 60  # seconds to wait for a resource manager that is down
 
@@ -36,23 +49,26 @@ class Api:
         if key:
             headers["Idempotency-Key"] = key
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, headers)
-        # The token is for the cluster, not for whatever http_proxy names.
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        deadline = None
+        deadline, tries = None, 0
         while True:
+            url, tries = self.urls[0], tries + 1
+            request = urllib.request.Request(url + path, data, headers)
             try:
-                with opener.open(request, timeout=30) as reply:
+                with opener().open(request, timeout=30) as reply:
                     return bytes(reply.read())
             except urllib.error.HTTPError as error:
-                failure = Failure(f"{self.url} answered {error.code} {error.reason}")
+                failure = Failure(f"{url} answered {error.code} {error.reason}")
                 if error.headers.get_content_type() == "application/problem+json":
                     problem = json.load(error)
                     failure = Failure(f"{problem['code']}: {problem['detail']}", problem["code"])
-                if error.code < 500 or failure.code == "node_unreachable":
+                is_standby = failure.code == "not_leader"
+                if (error.code < 500 and not is_standby) or failure.code == "node_unreachable":
                     raise failure from None
             except (OSError, http.client.HTTPException) as error:
-                failure = Failure(f"cannot reach {self.url}: {getattr(error, 'reason', error)}")
+                failure = Failure(f"cannot reach {url}: {getattr(error, 'reason', error)}")
+            self.urls = [*self.urls[1:], url]
+            if tries < len(self.urls):
+                continue
             if deadline is None and self.patience:
                 deadline = time.monotonic() + self.patience
                 note(f"{failure}; trying again for {self.patience}s")

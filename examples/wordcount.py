@@ -137,10 +137,10 @@ def run(api: Api, app: str, splits: list[Split], strict: bool) -> None:
 def count_words(args: argparse.Namespace) -> dict[str, Any]:
     files = find_files(args.paths)
     # The first call does not retry, so that a wrong URL fails at once.
-    splits = plan(Api(args.url, args.token, patience=0), files, args.splits)
+    splits = plan(Api(args.urls, args.token, patience=0), files, args.splits)
     submission = {"name": "wordcount", "type": "example"}
-    app = Api(args.url, args.token).call("/v1/apps", submission, key=str(uuid.uuid4()))
-    api, finish = Api(args.url, app["token"]), f"/v1/apps/{app['id']}/finish"
+    app = Api(args.urls, args.token).call("/v1/apps", submission, key=str(uuid.uuid4()))
+    api, finish = Api(args.urls, app["token"]), f"/v1/apps/{app['id']}/finish"
     try:
         run(api, app["id"], splits, args.strict)
     except BaseException as error:
@@ -198,8 +198,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--url", default=os.environ.get("CREEL_URL", ""), help="default: $CREEL_URL")
     add("--token", default=os.environ.get("CREEL_TOKEN", ""), help="default: $CREEL_TOKEN")
     args = parser.parse_args()
-    args.url, args.token = args.url.rstrip("/"), args.token.strip()
-    if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d+)?(/[!-~]*)?", args.url):
+    args.urls = [url.strip().rstrip("/") for url in args.url.split(",")]
+    args.token = args.token.strip()
+    form = r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d+)?(/[!-~]*)?"
+    if not all(re.fullmatch(form, url) for url in args.urls):
         parser.error("give --url or CREEL_URL, such as http://127.0.0.1:8088")
     if not (args.token and args.token.isascii() and args.token.isprintable()):
         parser.error("give one token, in --token or CREEL_TOKEN; `creel dev` says where its own is")

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the benchmarks on a release build, first installing HyperQueue and what it is run with.
+# Runs the benchmarks on a release build, first installing PostgreSQL, HyperQueue and what that is run with.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 . scripts/lib.sh
@@ -11,5 +11,5 @@ target=$(target_dir)
 make_venv "$target/bench-venv" benches/requirements.txt
 
 cargo build --locked --release -p creel -p creel-bench --bin creel --bin creel-bench
-exec "$target/release/creel-bench" --creel "$target/release/creel" \
+exec scripts/with-postgres.sh "$target/release/creel-bench" --creel "$target/release/creel" \
     --python "$target/bench-venv/bin/python" "$@"

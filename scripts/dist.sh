@@ -11,9 +11,10 @@ scripts/prerequisites.sh >&2
 # It brings strip with it.
 have dpkg-shlibdeps || install_packages dpkg-dev >&2
 
-cargo build --locked --release
+profile=${CARGO_PROFILE:-release}
+cargo build --locked --profile "$profile"
 target=$(target_dir)
-creel=$target/release/creel
+if [ "$profile" = dev ]; then creel=$target/debug/creel; else creel=$target/$profile/creel; fi
 # Debian sorts a pre-release first only if it follows a tilde.
 version=$("$creel" --version | cut -d ' ' -f 2 | tr - '~')
 architecture=$(dpkg --print-architecture)
@@ -33,6 +34,12 @@ add_completions() {
 add_completions bash bash-completion/completions/creel
 add_completions zsh zsh/vendor-completions/_creel
 add_completions fish fish/vendor_completions.d/creel.fish
+
+for unit in creel-rm creel-node; do
+    install -D -m 644 "packaging/$unit.service" "$root/usr/lib/systemd/system/$unit.service"
+    install -D -m 644 "packaging/$unit.default" "$root/etc/default/$unit"
+done
+install -D -m 644 packaging/creel.sysusers "$root/usr/lib/sysusers.d/creel.conf"
 
 # Laid out as in the repository, so that the links between pages work.
 mkdir -p "$doc"
@@ -57,9 +64,11 @@ Section: admin
 Priority: optional
 Description: cluster resource manager in the style of Hadoop YARN
  One binary holds the resource manager, the node manager, and the commands
- that run and inspect jobs. The package starts no service.
+ that run and inspect jobs. Its systemd units are not enabled or started.
 CONTROL
 (cd "$root" && find usr -type f -print0 | sort -z | xargs -0 md5sum >DEBIAN/md5sums)
+(cd "$root" && find etc -type f -printf '/%p\n' | sort >DEBIAN/conffiles)
+install packaging/postinst packaging/prerm packaging/postrm "$root/DEBIAN"
 
 # The modes must not depend on the builder's umask.
 chmod -R u=rwX,go=rX,a-s "$root"

@@ -11,7 +11,7 @@ use crate::baseline::BareSqlite;
 use crate::report::Section;
 use crate::report::Target::{AtLeast, AtMost};
 
-const TIMED_CALLS: usize = 1000;
+pub const TIMED_CALLS: usize = 1000;
 
 struct Sample {
     bare_per_second: f64,
@@ -94,7 +94,14 @@ async fn in_trial<T>(
     args: &Args,
     measure: impl AsyncFnOnce(&mut Trial<'_>) -> Result<T>,
 ) -> Result<T> {
-    let mut manager = args.start_manager().await?;
+    trial_of(args.start_manager().await?, args, measure).await
+}
+
+pub async fn trial_of<T>(
+    mut manager: Manager,
+    args: &Args,
+    measure: impl AsyncFnOnce(&mut Trial<'_>) -> Result<T>,
+) -> Result<T> {
     let mut trial = Trial::new(&manager, args.size.layout()?)?;
     trial.join_nodes().await?;
     let measured = measure(&mut trial).await?;

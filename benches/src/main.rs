@@ -4,6 +4,7 @@ mod baseline;
 mod endurance;
 mod grants;
 mod locality;
+mod postgres;
 mod processes;
 mod report;
 mod scheduler;
@@ -44,6 +45,8 @@ struct Args {
 enum Benchmark {
     /// Grants a second in three workloads, and the time from an ask to its grant
     Grants,
+    /// Grants on PostgreSQL, beside SQLite; it needs scripts/with-postgres.sh around it
+    Postgres,
     /// The scheduler alone
     Scheduler,
     /// Real processes, beside xargs and HyperQueue
@@ -83,6 +86,7 @@ async fn run(args: &Args) -> Result<()> {
     for benchmark in chosen {
         match benchmark {
             Benchmark::Grants => grants::run(args).await?,
+            Benchmark::Postgres => postgres::run(args).await?,
             Benchmark::Scheduler => scheduler::run(args).await?,
             Benchmark::Processes => processes::run(args).await?,
             Benchmark::Locality => locality::run(args).await?,

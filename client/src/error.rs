@@ -9,6 +9,8 @@ pub enum Error {
     BadUrl { url: String, cause: String },
     #[error("{0} is missing or invalid; it is set for a master that Creel starts")]
     Environment(&'static str),
+    #[error("cannot trust the authorities in {file}: {cause}")]
+    BadCaFile { file: String, cause: String },
     /// The resource manager said no.
     #[error("{problem}")]
     Refused { status: u16, problem: Problem },
@@ -33,9 +35,9 @@ impl Error {
         match self {
             Self::NoReply { .. } => true,
             Self::Refused { status, .. } | Self::BadReply { status, .. } => {
-                *status >= 500 || *status == 408
+                *status >= 500 || *status == 408 || self.code() == Some(Code::NotLeader)
             }
-            Self::BadUrl { .. } | Self::Environment(_) => false,
+            Self::BadUrl { .. } | Self::BadCaFile { .. } | Self::Environment(_) => false,
         }
     }
 }

@@ -9,6 +9,7 @@
 mod error;
 pub mod http;
 pub mod job;
+mod managers;
 mod master;
 mod retry;
 mod routes;
@@ -17,6 +18,7 @@ mod transport;
 /// The values and bodies that the calls take and return.
 pub use creel_common as model;
 pub use error::Error;
+pub use http::Trust;
 pub use master::{Event, Master, Update};
 pub use retry::{Backoff, retrying};
 pub use transport::{Backup, Client, Log, all_pages};

@@ -1,6 +1,7 @@
 //! The allocate loop, which makes a master exact with no care on its part.
 
 use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
 use std::sync::Arc;
 
 use creel_common::ids::{AppId, ContainerId, RequestId};
@@ -14,7 +15,7 @@ use creel_common::wire::{
     PreemptNotice, RegisterCall, Registered, Started,
 };
 
-use crate::{Client, Error, retrying};
+use crate::{Client, Error, Trust, retrying};
 
 /// With the limit on specs, this keeps a call well within what the resource manager takes.
 const ITEMS_PER_LIST: usize = 2000;
@@ -101,7 +102,9 @@ impl Master {
                 .and_then(|text| text.parse().ok())
                 .ok_or(Error::Environment(name))
         }
-        let client = Client::new(&variable::<String>("CREEL_URL")?, variable("CREEL_TOKEN")?)?;
+        let trust = Trust::of(std::env::var_os("CREEL_CA_FILE").as_deref().map(Path::new))?;
+        let client =
+            Client::trusting(&variable::<String>("CREEL_URL")?, variable("CREEL_TOKEN")?, &trust)?;
         Self::register(client, variable("CREEL_APP_ID")?).await
     }
 

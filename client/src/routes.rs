@@ -4,12 +4,14 @@ use std::time::Duration;
 
 use creel_common::ids::{AppId, ContainerId, RequestId};
 use creel_common::names::HostName;
+use creel_common::problem::Code;
 use creel_common::wire::{
-    AllocateCall, AllocateReply, App, AppChange, AppsQuery, Check, Cluster, Container,
-    ContainersQuery, DrainCall, DryRun, DryRunResult, Explanation, FinishCall, Heartbeat,
-    IssuedToken, LabelsCall, LogsQuery, Node, NodeRegistration, NodeSession, NodesQuery, Orders,
-    Page, PageQuery, Queue, RegisterCall, Registered, Reloaded, RequestStatus, RequestsQuery,
-    SignalCall, Submission, Submitted, TokenCall, TokenInfo,
+    AllocateCall, AllocateReply, App, AppChange, AppsQuery, AuditEntry, AuditQuery, Check, Cluster,
+    Container, ContainersQuery, DrainCall, DryRun, DryRunResult, Events, EventsQuery, Explanation,
+    FinishCall, Heartbeat, IssuedToken, LabelsCall, LogsQuery, Node, NodeRegistration, NodeSession,
+    NodesQuery, Orders, Page, PageQuery, Queue, RegisterCall, Registered, RelayCall, Reloaded,
+    RequestStatus, RequestsQuery, SignalCall, Submission, Submitted, TokenCall, TokenInfo,
+    UsageQuery, UsageTotal, YarnAccess,
 };
 use reqwest::{Method, RequestBuilder};
 
@@ -43,12 +45,15 @@ impl Client {
     }
 
     /// Submits under a new idempotency key, and tries again for a moment if no reply comes.
+    /// Each try has waited out a failover already.
     pub async fn submit_once(&self, submission: &Submission) -> Result<Submitted, Error> {
         const RETRIES: usize = 6;
         let (key, mut backoff) = (uuid::Uuid::new_v4().to_string(), Backoff::default());
         for _ in 0..RETRIES {
             match self.submit(submission, Some(&key)).await {
-                Err(error) if error.is_transient() => backoff.pause().await,
+                Err(error) if error.is_transient() && error.code() != Some(Code::NotLeader) => {
+                    backoff.pause().await
+                }
                 result => return result,
             }
         }
@@ -147,6 +152,15 @@ impl Client {
         self.reply(self.get(&["queues"]).query(query)).await
     }
 
+    pub async fn usage(&self, query: &UsageQuery) -> Result<Page<UsageTotal>, Error> {
+        self.reply(self.get(&["usage"]).query(query)).await
+    }
+
+    pub async fn events(&self, query: &EventsQuery) -> Result<Events, Error> {
+        let timeout = REPLY_TIMEOUT + query.wait.unwrap_or_default().duration();
+        self.reply_within(timeout, self.get(&["events"]).query(query)).await
+    }
+
     pub async fn issue_token(&self, call: &TokenCall) -> Result<IssuedToken, Error> {
         self.reply(self.post(&["admin", "tokens"], call)).await
     }
@@ -157,6 +171,10 @@ impl Client {
 
     pub async fn revoke_token(&self, id: &str) -> Result<TokenInfo, Error> {
         self.reply(self.request(Method::DELETE, &["admin", "tokens", id])).await
+    }
+
+    pub async fn audit(&self, query: &AuditQuery) -> Result<Page<AuditEntry>, Error> {
+        self.reply(self.get(&["admin", "audit"]).query(query)).await
     }
 
     pub async fn reload(&self) -> Result<Reloaded, Error> {
@@ -196,6 +214,14 @@ impl Client {
         registration: &NodeRegistration,
     ) -> Result<NodeSession, Error> {
         self.reply(self.post(&["nodes"], registration)).await
+    }
+
+    pub async fn relay(&self, id: ContainerId, call: &RelayCall) -> Result<Container, Error> {
+        self.reply(self.post(&["containers", &id.to_string(), "relay"], call)).await
+    }
+
+    pub async fn yarn_access(&self) -> Result<YarnAccess, Error> {
+        self.reply(self.request(Method::POST, &["yarn", "access"])).await
     }
 
     pub async fn heartbeat(&self, name: &HostName, heartbeat: &Heartbeat) -> Result<Orders, Error> {

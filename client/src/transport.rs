@@ -1,57 +1,80 @@
 //! Sends a call, and reads its reply or its problem.
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use creel_common::credentials::Secret;
+use creel_common::problem::Code;
 use creel_common::wire::{LogState, Page, Paged, ProblemDocument};
-use reqwest::{Method, RequestBuilder, Response, Url};
+use reqwest::header::LOCATION;
+use reqwest::redirect::Policy;
+use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use serde::de::DeserializeOwned;
 
+use crate::Backoff;
 use crate::error::{Error, root_cause};
+use crate::http::Trust;
+use crate::managers::Managers;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a call waits for a leader, from when a standby first answers it.
+const TIME_FOR_FAILOVER: Duration = Duration::from_secs(12);
 /// How long a reply may take, beyond any time that the call asks to wait.
 pub(crate) const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// One resource manager, and one token. Clones share their connections.
+/// One cluster, and one token. Clones share their connections, and what they know of the leader.
 #[derive(Debug, Clone)]
 pub struct Client {
     http: reqwest::Client,
-    base: Url,
+    managers: Arc<Managers>,
     token: Secret,
 }
 
 impl Client {
-    /// `url` is `http://HOST:PORT`, or just `HOST:PORT`.
-    pub fn new(url: &str, token: Secret) -> Result<Self, Error> {
-        let bad_url = |cause: String| Error::BadUrl { url: format!("{url:?}"), cause };
-        let whole = if url.contains("://") {
-            url.trim().to_owned()
-        } else {
-            format!("http://{}", url.trim())
-        };
-        let base = Url::parse(&whole).map_err(|error| bad_url(error.to_string()))?;
-        if base.scheme() != "http" {
-            return Err(bad_url("this version speaks only http".to_owned()));
-        }
-        let http = crate::http::plain().connect_timeout(CONNECT_TIMEOUT).build();
-        Ok(Self { http: http.map_err(|error| bad_url(root_cause(&error)))?, base, token })
+    /// Each of `urls` is `http://HOST:PORT`, `https://HOST:PORT`, or just `HOST:PORT`. Where there
+    /// are standbys, list them all, with commas between.
+    pub fn new(urls: &str, token: Secret) -> Result<Self, Error> {
+        Self::trusting(urls, token, &Trust::default())
     }
 
-    /// The same resource manager and connections, as someone else.
+    /// Likewise, for a cluster that has a certificate authority of its own.
+    pub fn trusting(urls: &str, token: Secret, trust: &Trust) -> Result<Self, Error> {
+        let managers = Managers::parse(urls)?;
+        let has_tls = managers.given()[0].scheme() == "https";
+        let http = if has_tls { trust.builder() } else { crate::http::plain() };
+        let http = http.connect_timeout(CONNECT_TIMEOUT).redirect(Policy::none()).build();
+        let http = http.map_err(|error| Error::BadCaFile {
+            file: "the system's store".to_owned(),
+            cause: format!("{}; give --ca-file or CREEL_CA_FILE", root_cause(&error)),
+        })?;
+        Ok(Self { http, managers: Arc::new(managers), token })
+    }
+
+    /// The same cluster and connections, as someone else.
     pub fn with_token(&self, token: Secret) -> Self {
         Self { token, ..self.clone() }
     }
 
-    /// `SCHEME://HOST:PORT`.
+    /// `SCHEME://HOST:PORT` of the resource manager that it takes for the leader.
     pub fn origin(&self) -> String {
-        self.base.origin().ascii_serialization()
+        origin(&self.managers.current())
+    }
+
+    /// Likewise. An IPv6 address has brackets around it.
+    pub fn host(&self) -> String {
+        self.managers.current().host_str().unwrap_or_default().to_owned()
+    }
+
+    /// The list that it was given, in a form that [`Self::new`] takes.
+    pub fn urls(&self) -> String {
+        let urls = self.managers.given().iter();
+        Vec::from_iter(urls.map(|url| origin(url) + url.path().trim_end_matches('/'))).join(",")
     }
 
     /// A call to `/v1/` and `segments`, each of which is escaped.
     pub(crate) fn request(&self, method: Method, segments: &[&str]) -> RequestBuilder {
-        let mut url = self.base.clone();
+        let mut url = self.managers.given()[0].clone();
         if let Ok(mut path) = url.path_segments_mut() {
             path.pop_if_empty().push("v1").extend(segments);
         }
@@ -73,29 +96,100 @@ impl Client {
         self.parse(self.send(request.timeout(timeout)).await?).await
     }
 
-    /// The response, if it is a success.
+    /// The response, if it is a success. The call goes on to another resource manager only where
+    /// it is known to have changed nothing.
     pub(crate) async fn send(&self, request: RequestBuilder) -> Result<Response, Error> {
-        let response = request.send().await.map_err(|error| self.no_reply(&error))?;
-        if response.status().is_success() {
-            return Ok(response);
+        let (mut tries, mut deadline, mut backoff) = (0, None, Backoff::default());
+        loop {
+            let base = self.managers.choose(&self.http).await;
+            let call = request.try_clone().expect("no body is a stream").build();
+            let mut call = call.map_err(|error| no_reply(&base, &error))?;
+            *call.url_mut() = self.managers.moved(call.url(), &base);
+            let is_read = call.method().is_safe();
+            let (error, may_repeat) =
+                match self.unless_replaced(&base, self.http.execute(call)).await {
+                    Ok(Ok(response)) if response.status().is_success() => return Ok(response),
+                    Ok(Ok(response)) => (self.refusal(&base, response).await, false),
+                    Ok(Err(error)) => (no_reply(&base, &error), error.is_connect()),
+                    Err(replaced) => (replaced, is_read),
+                };
+            if error.is_transient() {
+                self.managers.doubt(&base);
+            }
+            tries += 1;
+            if error.code() == Some(Code::NotLeader) {
+                deadline.get_or_insert(Instant::now() + TIME_FOR_FAILOVER);
+            } else if !may_repeat {
+                return Err(error);
+            }
+            match deadline {
+                Some(deadline) if Instant::now() < deadline => backoff.pause().await,
+                None if tries < self.managers.given().len() => {}
+                _ => return Err(error),
+            }
         }
-        let document: ProblemDocument = self.parse(response).await?;
-        Err(Error::Refused { status: document.status, problem: document.into() })
+    }
+
+    /// Waits for a step of a call to `base`, unless another resource manager comes to lead first.
+    async fn unless_replaced<T>(
+        &self,
+        base: &Url,
+        step: impl Future<Output = T>,
+    ) -> Result<T, Error> {
+        tokio::select! {
+            biased;
+            done = step => Ok(done),
+            () = self.managers.until_replaced(&self.http, base) => {
+                Err(Error::NoReply { url: origin(base), cause: format!("{} leads now", self.origin()) })
+            }
+        }
+    }
+
+    /// It takes note of the leader that a standby names, unless that would leave TLS.
+    async fn refusal(&self, base: &Url, response: Response) -> Error {
+        let location = response.headers().get(LOCATION).and_then(|it| it.to_str().ok());
+        let leader = location.and_then(|it| Url::parse(it).ok()?.join("/").ok());
+        let is_redirect = response.status() == StatusCode::TEMPORARY_REDIRECT;
+        let document: ProblemDocument = match self.parse(response).await {
+            Ok(document) => document,
+            Err(error) => return error,
+        };
+        if let Some(leader) = leader.filter(|it| is_redirect && it.scheme() == base.scheme()) {
+            self.managers.follow(leader);
+        }
+        Error::Refused { status: document.status, problem: document.into() }
     }
 
     async fn parse<T: DeserializeOwned>(&self, response: Response) -> Result<T, Error> {
-        let status = response.status().as_u16();
-        let body = response.bytes().await.map_err(|error| self.no_reply(&error))?;
+        let (status, url) = (response.status().as_u16(), response.url().clone());
+        let body = self
+            .unless_replaced(&url, response.bytes())
+            .await?
+            .map_err(|error| no_reply(&url, &error))?;
         serde_json::from_slice(&body).map_err(|error| Error::BadReply {
-            url: self.origin(),
+            url: origin(&url),
             status,
             cause: error.to_string(),
         })
     }
+}
 
-    fn no_reply(&self, error: &reqwest::Error) -> Error {
-        Error::NoReply { url: self.origin(), cause: root_cause(error) }
+fn origin(url: &Url) -> String {
+    url.origin().ascii_serialization()
+}
+
+fn no_reply(url: &Url, error: &reqwest::Error) -> Error {
+    let mut cause = root_cause(error);
+    if cause.contains("UnknownIssuer") {
+        cause.push_str("; give its authority's certificate as --ca-file or CREEL_CA_FILE");
+    } else if cause.contains("CaUsedAsEndEntity") {
+        cause.push_str("; the daemon needs a certificate that an authority has signed, not the authority's own");
+    } else if cause.contains("close_notify") {
+        cause = "the connection was closed".to_owned();
+    } else if cause.contains("InvalidContentType") {
+        cause.push_str("; it does not speak TLS");
     }
+    Error::NoReply { url: origin(url), cause }
 }
 
 /// A container's output, as it arrives.
@@ -113,12 +207,16 @@ impl Log {
 
     /// `None` at the end.
     pub async fn next_piece(&mut self) -> Result<Option<Bytes>, Error> {
-        self.response.chunk().await.map_err(|error| self.client.no_reply(&error))
+        let url = self.response.url().clone();
+        let piece = self.client.unless_replaced(&url, self.response.chunk()).await?;
+        piece.map_err(|error| no_reply(&url, &error))
     }
 
     /// All of it, in memory.
     pub async fn bytes(self) -> Result<Bytes, Error> {
-        self.response.bytes().await.map_err(|error| self.client.no_reply(&error))
+        let url = self.response.url().clone();
+        let bytes = self.client.unless_replaced(&url, self.response.bytes()).await?;
+        bytes.map_err(|error| no_reply(&url, &error))
     }
 }
 

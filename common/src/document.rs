@@ -45,6 +45,15 @@ impl Document {
         Self { name, text: text.trim_start_matches('\u{feff}').replace("\r\n", "\n") }
     }
 
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// For a file in some other format.
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
     /// No TOML document starts with a brace.
     fn is_json(&self) -> bool {
         self.name.ends_with(".json") || self.text.trim_start().starts_with('{')

@@ -27,3 +27,4 @@ pub mod time;
 pub mod topology;
 pub mod usage;
 pub mod wire;
+pub mod yarn;

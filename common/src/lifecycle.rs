@@ -7,6 +7,29 @@ use crate::ids::RequestId;
 use crate::text::named_enum;
 
 named_enum! {
+    /// A kind of change in the audit log.
+    Action {
+        "app_submitted" => AppSubmitted,
+        "app_changed" => AppChanged,
+        "app_killed" => AppKilled,
+        "container_signalled" => ContainerSignalled,
+        "node_labelled" => NodeLabelled,
+        "node_drained" => NodeDrained,
+        "node_undrained" => NodeUndrained,
+        "node_removed" => NodeRemoved,
+        "nodes_moved" => NodesMoved,
+        "partitions_declared" => PartitionsDeclared,
+        "partitions_removed" => PartitionsRemoved,
+        "token_issued" => TokenIssued,
+        "token_revoked" => TokenRevoked,
+        "config_reloaded" => ConfigReloaded,
+        "backup_made" => BackupMade,
+        "backup_restored" => BackupRestored,
+        _ => Unknown,
+    }
+}
+
+named_enum! {
     /// Where an application is in its life.
     AppState {
         /// Submitted, and its master has not yet called.
@@ -67,6 +90,8 @@ named_enum! {
     CompletionReason {
         "exited" => Exited,
         "released" => Released,
+        /// Its master stopped it at its node, over YARN's RPC.
+        "stopped" => Stopped,
         "expired" => Expired,
         "preempted" => Preempted,
         "drained" => Drained,
@@ -187,6 +212,30 @@ named_enum! {
         "fragmented" => Fragmented,
         /// What it has free is held for another request.
         "reserved" => Reserved,
+        _ => Unknown,
+    }
+}
+
+named_enum! {
+    /// What an event of the cluster's stream tells of.
+    EventType {
+        /// A resource manager has begun to schedule.
+        "rm_started" => RmStarted,
+        "config_reloaded" => ConfigReloaded,
+        "node_joined" => NodeJoined,
+        /// Its state, rack, labels or resources.
+        "node_changed" => NodeChanged,
+        "node_removed" => NodeRemoved,
+        "app_submitted" => AppSubmitted,
+        /// Its master has called.
+        "app_started" => AppStarted,
+        /// Its master has failed, and another is to be started.
+        "app_restarted" => AppRestarted,
+        /// Its queue, priority, weight or lifetime.
+        "app_changed" => AppChanged,
+        "app_ended" => AppEnded,
+        "container_granted" => ContainerGranted,
+        "container_completed" => ContainerCompleted,
         _ => Unknown,
     }
 }

@@ -59,11 +59,12 @@ impl FromStr for HostName {
 pub struct Address(SmolStr);
 
 impl Address {
-    pub fn http_url(&self, port: u16) -> String {
+    pub fn url(&self, port: u16, has_tls: bool) -> String {
+        let scheme = if has_tls { "https" } else { "http" };
         if self.0.contains(':') {
-            format!("http://[{}]:{port}", self.0)
+            format!("{scheme}://[{}]:{port}", self.0)
         } else {
-            format!("http://{}:{port}", self.0)
+            format!("{scheme}://{}:{port}", self.0)
         }
     }
 }
@@ -197,6 +198,6 @@ mod tests {
         for text in ["a/b", "a:80", "user@host", "a?b", "..", ""] {
             assert!(text.parse::<Address>().is_err(), "{text}");
         }
-        assert_eq!("::1".parse::<Address>().unwrap().http_url(80), "http://[::1]:80");
+        assert_eq!("::1".parse::<Address>().unwrap().url(80, false), "http://[::1]:80");
     }
 }

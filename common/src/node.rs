@@ -35,6 +35,19 @@ pub struct NodeDescription {
     /// Why it should be given no work, if that is so.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub health_problem: Option<String>,
+    /// Its node manager's release.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub version: Option<String>,
+    /// Whether `port` speaks TLS.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub tls: bool,
+}
+
+impl NodeDescription {
+    /// That of the node manager's own API.
+    pub fn url(&self) -> String {
+        self.address.url(self.port, self.tls)
+    }
 }
 
 /// How a node keeps containers apart. All is empty for a node that does not say.

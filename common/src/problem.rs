@@ -19,6 +19,7 @@ named_enum! {
         "forbidden" => Forbidden,
         "not_found" => NotFound,
         "method_not_allowed" => MethodNotAllowed,
+        "cursor_expired" => CursorExpired,
         "stale_call" => StaleCall,
         "app_ended" => AppEnded,
         "queue_closed" => QueueClosed,
@@ -33,6 +34,8 @@ named_enum! {
         "internal" => Internal,
         "node_unreachable" => NodeUnreachable,
         "unavailable" => Unavailable,
+        "not_leader" => NotLeader,
+        "tls_required" => TlsRequired,
         _ => Unknown,
     }
 }

@@ -1,6 +1,6 @@
 //! What an application asks for.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::constraint::{Constraint, Preference};
@@ -11,6 +11,7 @@ use crate::ids::RequestId;
 use crate::labels::LabelKey;
 use crate::launch::LaunchSpec;
 use crate::names::{GangName, HostName, Rack};
+use crate::node::NodeDescription;
 use crate::problem::Problem;
 use crate::resources::{Resource, Resources, UNIT};
 use crate::sharing::Partition;
@@ -32,6 +33,29 @@ named_enum! {
         "node" => Node,
         "rack" => Rack,
         "any" => Any,
+    }
+}
+
+/// Grants, by the locality that they achieved. One that named no place counts as `any`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct LocalityCounts {
+    pub node: u64,
+    pub rack: u64,
+    pub any: u64,
+}
+
+impl LocalityCounts {
+    pub fn count(&mut self, level: LocalityLevel) {
+        match level {
+            LocalityLevel::Node => self.node += 1,
+            LocalityLevel::Rack => self.rack += 1,
+            LocalityLevel::Any => self.any += 1,
+        }
+    }
+
+    pub fn total(&self) -> u64 {
+        self.node + self.rack + self.any
     }
 }
 
@@ -81,6 +105,31 @@ impl Wishes {
     }
 }
 
+/// A number of grants for each of some nodes and racks.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PlaceCounts {
+    pub nodes: BTreeMap<HostName, u64>,
+    pub racks: BTreeMap<Rack, u64>,
+}
+
+impl PlaceCounts {
+    pub const NONE: &Self = &Self { nodes: BTreeMap::new(), racks: BTreeMap::new() };
+
+    pub fn count(&mut self, node: &NodeDescription) {
+        *self.nodes.entry(node.name.clone()).or_default() += 1;
+        *self.racks.entry(node.rack.clone()).or_default() += 1;
+    }
+
+    pub fn on_node(&self, name: &HostName) -> u64 {
+        self.nodes.get(name).copied().unwrap_or(0)
+    }
+
+    pub fn on_rack(&self, rack: &Rack) -> u64 {
+        self.racks.get(rack).copied().unwrap_or(0)
+    }
+}
+
 /// A request with every field settled. Its application knows it by `id`.
 #[derive(Debug, Clone, PartialEq)]
 pub struct ResourceRequest {
@@ -105,6 +154,9 @@ pub struct Terms {
     pub needs_labels: Vec<LabelKey>,
     pub max_per_node: Option<u32>,
     pub max_per_rack: Option<u32>,
+    /// A node or a rack is named only until it has had this many of the grants that were made
+    /// under any caps. Only YARN's ask table gives them.
+    pub caps: Option<Arc<PlaceCounts>>,
     pub wishes: Wishes,
     pub partition: Partition,
     pub gang: Option<GangTerms>,
@@ -132,6 +184,7 @@ impl Default for Terms {
             needs_labels: Vec::new(),
             max_per_node: None,
             max_per_rack: None,
+            caps: None,
             wishes: Wishes::default(),
             partition: Partition::DEFAULT,
             gang: None,
@@ -203,6 +256,7 @@ impl Ask {
             needs_labels: self.needs_labels.unwrap_or(old.needs_labels),
             max_per_node: self.max_per_node.or(old.max_per_node),
             max_per_rack: self.max_per_rack.or(old.max_per_rack),
+            caps: old.caps,
             wishes: Wishes {
                 constraint: self
                     .constraint
@@ -236,9 +290,9 @@ impl Ask {
 }
 
 impl ResourceRequest {
-    /// Whether it names any node or rack.
+    /// Whether it names any node or rack. With caps it keeps to those that it names, even to none.
     pub fn has_locality(&self) -> bool {
-        !self.nodes.is_empty() || !self.terms.racks.is_empty()
+        !self.nodes.is_empty() || !self.terms.racks.is_empty() || self.terms.caps.is_some()
     }
 
     fn validate(&self) -> Result<(), Problem> {

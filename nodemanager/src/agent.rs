@@ -15,9 +15,11 @@ use tokio::sync::{mpsc, watch};
 use crate::cleanup::remove_tree;
 use crate::launch::Launcher;
 use crate::layout::Layout;
+use crate::metrics::Metrics;
 use crate::state::{Effect, NodeState};
 
 pub struct Agent {
+    pub metrics: Metrics,
     state: watch::Sender<NodeState>,
     launcher: Launcher,
     layout: Layout,
@@ -30,10 +32,12 @@ impl Agent {
         let (observations, mut observed) = mpsc::unbounded_channel();
         let adopted = launcher.adopt(&observations)?;
         let state = watch::Sender::new(NodeState::adopting(adopted, layout.apps()?));
-        let agent = Arc::new(Self { state, launcher, layout, observations });
+        let agent =
+            Arc::new(Self { metrics: Metrics::default(), state, launcher, layout, observations });
         let observer = agent.clone();
         tokio::spawn(async move {
             while let Some(report) = observed.recv().await {
+                observer.metrics.on_observed(&report);
                 observer.apply(|state| state.on_observed(report));
             }
         });
@@ -52,7 +56,10 @@ impl Agent {
 
     fn carry_out(&self, effect: Effect) {
         match effect {
-            Effect::Launch(order) => self.launcher.launch(*order, self.observations.clone()),
+            Effect::Launch(order) => {
+                self.metrics.on_launch(order.id);
+                self.launcher.launch(*order, self.observations.clone());
+            }
             Effect::Stop(id) => self.launcher.stop(id),
             Effect::Forget(id) => match self.layout.markers(id).remove() {
                 Err(error) if error.kind() != ErrorKind::NotFound => {
@@ -85,6 +92,10 @@ impl Agent {
     pub fn has_usage_beyond(&self, known: &BTreeMap<ContainerId, Usage>) -> bool {
         let is_new = |id| !known.contains_key(&id) && self.layout.markers(id).usage().is_some();
         self.state.borrow().running().any(is_new)
+    }
+
+    pub fn running(&self) -> usize {
+        self.state.borrow().running().count()
     }
 
     pub fn is_running(&self, id: ContainerId) -> bool {

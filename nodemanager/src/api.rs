@@ -1,4 +1,4 @@
-//! The node manager's own API. Only the resource manager may call it; users go through that.
+//! The node manager's own API. Only the resource manager may call it about containers; users go through that.
 
 use std::sync::Arc;
 
@@ -28,6 +28,7 @@ pub fn router(link: Arc<Link>, agent: Arc<Agent>, layout: Layout) -> Router {
     Router::new()
         .route("/healthz", get(async || Json(Health { ok: true })))
         .route("/readyz", get(readyz))
+        .route("/metrics", get(async |State(node): State<Node>| node.link.scrape()))
         .route("/v1/containers/{id}/logs", get(container_logs))
         .route("/v1/containers/{id}/signal", post(signal))
         .with_state(Node { link, agent, layout })

@@ -2,18 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use creel_client::{Backoff, Client, Error};
-use creel_common::credentials::Secret;
+use creel_common::credentials::Signer;
+use creel_common::ids::ContainerId;
 use creel_common::names::HostName;
 use creel_common::node::NodeDescription;
 use creel_common::problem::Code;
+use creel_common::server::metrics::Scrape;
 use creel_common::time::Span;
-use creel_common::wire::{Heartbeat, NodeRegistration, NodeSession, Orders};
+use creel_common::wire::{Container, Heartbeat, NodeRegistration, NodeSession, Orders, RelayCall};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -21,6 +23,7 @@ use tokio::time::Instant;
 use crate::agent::Agent;
 use crate::description::Description;
 use crate::identity::Identity;
+use crate::metrics;
 use crate::state::NodeState;
 
 const POLL_WAIT: Span = Span::from_secs(10);
@@ -30,16 +33,17 @@ const NEW_USAGE_INTERVAL: Duration = Duration::from_millis(500);
 
 /// The connection to whichever resource manager answers.
 pub struct Link {
-    /// These hold the token for joining.
-    clients: Vec<Client>,
-    failures: AtomicUsize,
+    /// It holds the token for joining.
+    client: Client,
+    /// How a master reaches the resource managers from here, which only the node knows.
+    master_env: Vec<(String, String)>,
     was_removed: AtomicBool,
     name: HostName,
     description: Description,
     identity: Identity,
     agent: Arc<Agent>,
-    /// What the resource manager presents to this node. `None` until the node has joined.
-    rm_token: Mutex<Option<Secret>>,
+    /// The last that was opened, for its tokens. `None` until the node has joined.
+    session: Mutex<Option<NodeSession>>,
     stop_when_cut_off: Option<Span>,
     /// When the last call that was answered was sent. The resource manager counts silence from no earlier.
     last_contact: watch::Sender<Instant>,
@@ -47,34 +51,80 @@ pub struct Link {
 
 impl Link {
     pub fn new(
-        clients: Vec<Client>,
+        client: Client,
+        ca_file: Option<String>,
         description: Description,
         identity: Identity,
         agent: Arc<Agent>,
         stop_when_cut_off: Option<Span>,
-    ) -> Result<Self> {
-        ensure!(!clients.is_empty(), "a node needs the URL of a resource manager");
+    ) -> Self {
+        let mut master_env = vec![("CREEL_URL".to_owned(), client.urls())];
+        master_env.extend(ca_file.map(|file| ("CREEL_CA_FILE".to_owned(), file)));
         let name = description.borrow().name.clone();
-        Ok(Self {
-            clients,
+        Self {
+            client,
+            master_env,
             name,
-            failures: AtomicUsize::new(0),
             was_removed: AtomicBool::new(false),
             description,
             identity,
             agent,
-            rm_token: Mutex::default(),
+            session: Mutex::default(),
             stop_when_cut_off,
             last_contact: watch::Sender::new(Instant::now()),
-        })
+        }
     }
 
     pub fn has_joined(&self) -> bool {
-        self.rm_token.lock().is_some()
+        self.session.lock().is_some()
     }
 
     pub fn is_rm_token(&self, token: &str) -> bool {
-        self.rm_token.lock().as_ref().is_some_and(|expected| expected.matches(token))
+        self.session.lock().as_ref().is_some_and(|session| session.rm_token.matches(token))
+    }
+
+    /// What the resource manager signs this node's Hadoop tokens with.
+    pub fn key(&self) -> Option<Signer> {
+        self.session.lock().as_ref().map(|session| Signer::new(&session.rm_token))
+    }
+
+    /// It waits out a short outage, and answers before a YARN master would give up on it.
+    pub async fn relay(&self, id: ContainerId, call: &RelayCall) -> Result<Container, Error> {
+        const PATIENCE: Duration = Duration::from_secs(30);
+        let (began, mut backoff) = (Instant::now(), Backoff::default());
+        loop {
+            let token = self.session.lock().as_ref().map(|session| session.token.clone());
+            let client = token.map_or(self.client.clone(), |it| self.client.with_token(it));
+            match client.relay(id, call).await {
+                Err(error) if error.is_transient() && began.elapsed() < PATIENCE => {
+                    backoff.pause().await
+                }
+                result => return result,
+            }
+        }
+    }
+
+    pub fn scrape(&self) -> Scrape {
+        let (mut scrape, node) = (Scrape::default(), self.description.borrow().clone());
+        let silence = self.last_contact.borrow().elapsed().as_secs_f64();
+        scrape.gauge(
+            "ready",
+            "1 once it has joined a resource manager",
+            f64::from(self.has_joined()),
+        );
+        scrape.gauge(
+            "node_silence_seconds",
+            "Since the last call that a resource manager answered was sent",
+            silence,
+        );
+        scrape.gauge(
+            "node_containers_running",
+            "Containers that are starting or running",
+            self.agent.running() as f64,
+        );
+        metrics::add_node(&mut scrape, &node, &self.agent.usage());
+        self.agent.metrics.add_to(&mut scrape);
+        scrape
     }
 
     /// Returns at once unless the operator has asked for this.
@@ -124,7 +174,7 @@ impl Link {
                 {
                     self.agent.stop_everything().await;
                 }
-                return anyhow!("{} refused this node: {error}", self.client().origin());
+                return anyhow!("{} refused this node: {error}", self.client.origin());
             }
             after_first_try.take().into_iter().for_each(|announce| announce());
             let end = match outcome {
@@ -159,7 +209,7 @@ impl Link {
             containers,
             apps,
         };
-        let (client, sent) = (self.client(), Instant::now());
+        let (client, sent) = (&self.client, Instant::now());
         // Its own credential goes first, so that revoking the joining token strands no node.
         let rejoined = match self.identity.credential() {
             Some(credential) => {
@@ -183,7 +233,7 @@ impl Link {
             tracing::warn!("the joining token will be needed again: {error:#}");
         }
         self.note_contact(sent);
-        *self.rm_token.lock() = Some(session.rm_token.clone());
+        *self.session.lock() = Some(session.clone());
         self.agent.apply(|state| state.on_registered(&registration.containers, &session.disowned));
         tracing::info!(node = %self.name, containers = registration.containers.len(), "joined {}", client.origin());
         Ok(session)
@@ -198,11 +248,10 @@ impl Link {
         loop {
             match self.send(session, &poll).await {
                 Ok(mut orders) => {
-                    // Only the node knows a URL at which the resource manager can be reached from here.
                     for master in
                         orders.launch.iter_mut().filter(|order| order.master_token.is_some())
                     {
-                        master.spec.env.insert("CREEL_URL".to_owned(), self.client().origin());
+                        master.spec.env.extend(self.master_env.iter().cloned());
                     }
                     poll.ack = Some(orders.cursor);
                     self.agent.apply(|state| state.on_orders(orders));
@@ -219,10 +268,12 @@ impl Link {
                 containers: self.agent.unreported().await,
                 ..self.empty_heartbeat(session)
             };
-            match self.send(session, &report).await {
-                Ok(_) => self.agent.apply(|state| state.on_confirmed(&report.containers)),
-                Err(end) => return end,
+            let sent = Instant::now();
+            if let Err(end) = self.send(session, &report).await {
+                return end;
             }
+            self.agent.metrics.reports.observe(sent.elapsed().as_secs_f64());
+            self.agent.apply(|state| state.on_confirmed(&report.containers));
         }
     }
 
@@ -261,7 +312,7 @@ impl Link {
         loop {
             let sent = Instant::now();
             match self
-                .client()
+                .client
                 .with_token(session.token.clone())
                 .heartbeat(&self.name, heartbeat)
                 .await
@@ -272,16 +323,11 @@ impl Link {
         }
     }
 
-    /// Each failure moves on to the next URL.
-    fn client(&self) -> &Client {
-        &self.clients[self.failures.load(Relaxed) % self.clients.len()]
-    }
-
     async fn pause_after(&self, error: &Error, backoff: &mut Backoff) {
         if backoff.is_fresh() {
             tracing::warn!(node = %self.name, "{error}; trying again, while containers go on running");
         }
-        self.failures.fetch_add(1, Relaxed);
+        self.agent.metrics.failed_calls.fetch_add(1, Relaxed);
         backoff.pause().await;
     }
 }

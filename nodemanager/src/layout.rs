@@ -1,6 +1,7 @@
 //! Where things are in the data directory.
 //!
 //! ```text
+//! ca.pem                        a copy of --ca-file, which masters can read
 //! containers/CONTAINER          markers, until the resource manager has stored the exit
 //! containers/CONTAINER.binding  the CPUs that it keeps to, if any, likewise
 //! containers/CONTAINER.usage    what it was last seen to use, likewise
@@ -8,6 +9,7 @@
 //! apps/APP/CONTAINER/           the working directory, likewise, or until its logs go
 //! apps/APP/downloads/           files fetched with no checksum, until the application ends
 //! cache/SHA256[.UID]            files fetched with one, for each account that could read them
+//! cache/at-DIGEST[.UID]         likewise, with a time of modification
 //! incoming/                     files that are being fetched
 //! logs/APP/CONTAINER/           stdout and stderr
 //! unarchived/CONTAINER          says that its logs have yet to reach the archive
@@ -53,6 +55,14 @@ impl Layout {
                 .with_context(|| format!("cannot create {}", path.display()))?;
         }
         Ok(Self { root: root.into() })
+    }
+
+    /// Returns the file's path. A master that is starting finds it whole.
+    pub fn keep_authorities(&self, pem: &str) -> Result<String> {
+        let (draft, path) =
+            (format!("{}/incoming/ca.pem", self.root), format!("{}/ca.pem", self.root));
+        let kept = fs::write(&draft, pem).and_then(|()| fs::rename(draft, &path));
+        kept.with_context(|| format!("cannot write {path}")).map(|()| path)
     }
 
     pub fn markers(&self, id: ContainerId) -> Markers {

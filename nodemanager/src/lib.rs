@@ -15,18 +15,20 @@ mod identity;
 mod isolation;
 mod launch;
 mod layout;
+mod metrics;
 pub mod state;
 pub mod supervisor;
+mod yarn;
 
-use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
-use creel_client::Client;
+use creel_client::{Client, Trust};
 use creel_common::credentials::Secret;
-use creel_common::server::{DataDir, Listener, raise_open_file_limit};
+use creel_common::server::{DataDir, Listener, Tls, raise_open_file_limit};
 use creel_common::time::Span;
+use futures_util::future::OptionFuture;
 use nix::sys::stat::{Mode, umask};
 
 pub use description::{FreeSpace, HealthChecks, Profile};
@@ -43,12 +45,17 @@ use launch::{Ground, Launcher};
 use layout::Layout;
 
 pub struct Options {
-    /// Tried in turn until one answers.
-    pub rm_urls: Vec<String>,
+    /// Every resource manager, with commas between.
+    pub rm_urls: String,
+    /// For their certificates.
+    pub trust: Trust,
+    pub tls: Option<Tls>,
     pub join_token: Secret,
     pub data_dir: PathBuf,
     /// `HOST:PORT`.
     pub listen: String,
+    /// Likewise for YARN's RPC, which is otherwise off.
+    pub yarn_listen: Option<String>,
     pub profile: Profile,
     pub health: HealthChecks,
     pub confinement: Confinement,
@@ -70,21 +77,26 @@ pub struct Storage {
 
 /// Runs until `shutdown`, or until the resource manager refuses the node for good.
 ///
-/// `on_ready` is called once the first try at joining is over, unless it ended in a refusal.
+/// `on_ready` is given its URL once the first try at joining is over, unless it ended in a refusal.
 pub async fn run(
     options: Options,
-    on_ready: impl FnOnce(SocketAddr),
+    on_ready: impl FnOnce(&str),
     shutdown: impl Future<Output = ()>,
 ) -> Result<()> {
     raise_open_file_limit();
     // Every private thing has a mode of its own, and a stricter mask would shut containers out of their folders.
     umask(Mode::from_bits_truncate(0o022));
-    let clients = options.rm_urls.iter().map(|url| Client::new(url, options.join_token.clone()));
-    let clients = clients.collect::<Result<Vec<_>, _>>()?;
+    let client = Client::trusting(&options.rm_urls, options.join_token, &options.trust)?;
     let data_dir = DataDir::open(&options.data_dir)?;
     let accounts = Accounts::choose(&options.confinement, data_dir.path())?;
-    let listener = Listener::bind(&options.listen, None).await?;
-    let address = listener.address();
+    let listener = Listener::bind(&options.listen, None, options.tls).await?;
+    let url = listener.url();
+    let yarn_listener = Listener::bind_for_yarn(options.yarn_listen.as_deref()).await?;
+    if yarn_listener.is_some() && matches!(accounts, Accounts::PerUser(_)) {
+        tracing::warn!(
+            "Hadoop's clients cannot run under UIDs that have no account; for Spark, give --run-as"
+        );
+    }
     let identity = Identity::load(data_dir.path())?;
     let layout = Layout::create(data_dir.path())?;
     let cgroups = match options.confinement.use_cgroups.then(|| Cgroups::detect(&identity.tag())) {
@@ -109,7 +121,7 @@ pub async fn run(
         options.profile,
         options.health,
         data_dir.path().to_owned(),
-        address,
+        (&listener, yarn_listener.as_ref().map(Listener::address)),
         isolation,
     )
     .await?;
@@ -129,12 +141,13 @@ pub async fn run(
     })?;
     let agent = Agent::start(launcher, layout.clone())?;
     let link = Arc::new(Link::new(
-        clients,
+        client,
+        options.trust.pem().map(|pem| layout.keep_authorities(pem)).transpose()?,
         description,
         identity,
         agent.clone(),
         options.stop_when_cut_off,
-    )?);
+    ));
     tokio::spawn(link.clone().stop_containers_when_cut_off());
 
     let leave = async {
@@ -143,9 +156,11 @@ pub async fn run(
             agent.stop_everything().await;
         }
     };
+    let rpc = Some(creel_hadoop::serve(yarn::Rpc(link.clone())));
     tokio::select! {
+        Some(result) = OptionFuture::from(yarn_listener.map(|it| it.serve_with(Default::default(), rpc))) => result,
         result = listener.serve(api::router(link.clone(), agent.clone(), layout)) => result,
-        refusal = link.maintain(|| on_ready(address)) => {
+        refusal = link.maintain(|| on_ready(&url)) => {
             if options.stop_containers_on_exit {
                 agent.stop_everything().await;
             }

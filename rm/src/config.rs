@@ -15,6 +15,7 @@ use creel_scheduler::{PartitionSettings, QueueRule, QueueSettings, Settings, que
 use serde::{Deserialize, Deserializer, de};
 
 use crate::groups;
+use crate::store::Declared;
 
 const CHILD_ADVICE: &str = "a child queue is written [queues.\"prod.etl\"]";
 
@@ -26,6 +27,8 @@ pub struct Config {
     pub(crate) settings: Settings,
     pub(crate) timeouts: Timeouts,
     pub(crate) retention: Retention,
+    pub(crate) metrics: Openness,
+    pub(crate) yarn: Yarn,
     pub(crate) groups: BTreeMap<GroupName, Vec<UserName>>,
     /// What works, but perhaps not as meant.
     pub warnings: Vec<Warning>,
@@ -37,6 +40,8 @@ struct File {
     scheduler: Scheduling,
     timeouts: Timeouts,
     retention: Retention,
+    metrics: Openness,
+    yarn: Yarn,
     groups: BTreeMap<GroupName, Vec<UserName>>,
     partitions: BTreeMap<Partition, PartitionSettings>,
     queues: BTreeMap<QueuePath, QueueSettings>,
@@ -78,18 +83,44 @@ impl Default for Timeouts {
     }
 }
 
-/// How long finished applications are kept, and how many.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Openness {
+    /// A caller with no token may read what a viewer may.
+    pub anonymous_reads: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Yarn {
+    /// Over REST, a caller with no token may read what a viewer may.
+    pub anonymous_reads: bool,
+    /// Over RPC, a client with no token is the user that it claims to be.
+    pub trust_user_names: bool,
+}
+
+/// How long finished applications are kept, and how many; and how long events and the audit log are.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Retention {
     #[serde(deserialize_with = "timeout")]
     pub finished_apps: Span,
     pub max_finished_apps: u32,
+    #[serde(deserialize_with = "timeout")]
+    pub events: Span,
+    #[serde(deserialize_with = "timeout")]
+    pub audit: Span,
 }
 
 impl Default for Retention {
     fn default() -> Self {
-        Self { finished_apps: Span::from_secs(30 * 24 * 3600), max_finished_apps: 100_000 }
+        const DAY: u64 = 24 * 3600;
+        Self {
+            finished_apps: Span::from_secs(30 * DAY),
+            max_finished_apps: 100_000,
+            events: Span::from_secs(DAY),
+            audit: Span::from_secs(365 * DAY),
+        }
     }
 }
 
@@ -147,20 +178,32 @@ impl Config {
         })
     }
 
-    fn from_document(document: &Document) -> Result<Self, DocumentError> {
+    pub(crate) fn from_document(document: &Document) -> Result<Self, DocumentError> {
         let file: File = document.parse_advising(advise)?;
         let settings = file.settings().map_err(|problem| document.locate(&problem))?;
         let mut warnings =
             settings.check().map_err(|problem| document.locate(&file.as_written(problem)))?;
         warnings.extend(file.unknown_groups());
+        warnings.extend(file.yarn.trust_user_names.then(|| {
+            let detail = "yarn.trust_user_names is on: ANYONE who can reach --yarn-listen may run, read and kill as any user";
+            Warning::new("insecure", detail)
+        }));
         Ok(Self {
             path: None,
             settings,
             timeouts: file.timeouts,
             retention: file.retention,
+            metrics: file.metrics,
+            yarn: file.yarn,
             groups: file.groups,
             warnings,
         })
+    }
+
+    /// Its settings, with the partitions that were declared outside it. The file wins.
+    pub(crate) fn settings_with(&self, mut declared: Declared) -> Settings {
+        declared.extend(self.settings.partitions.clone());
+        Settings { partitions: declared, ..self.settings.clone() }
     }
 
     /// The queues that it declares, not counting the parents that those imply.

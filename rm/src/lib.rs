@@ -6,118 +6,157 @@
 mod api;
 mod clock;
 mod config;
+mod dashboard;
 mod engine;
 mod groups;
+mod history;
 mod liveness;
 mod mailboxes;
 mod pacing;
 mod service;
 mod store;
+mod succession;
 mod term;
+mod timings;
+mod whereabouts;
+mod yarn;
 
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use creel_common::credentials::Role;
-use creel_common::server::{DataDir, Listener, raise_open_file_limit};
+use anyhow::Result;
+use axum::middleware::from_fn_with_state;
+use creel_client::Trust;
+use creel_common::server::{DataDir, Listener, Tls, raise_open_file_limit};
+use futures_util::future::OptionFuture;
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
 
 pub use api::openapi_json;
 pub use config::Config;
+pub use store::DatabaseUrl;
+pub use whereabouts::{move_database, restore};
+pub use yarn::import::{Imported, import_yarn_queues};
 
 use clock::Clock;
-use service::Service;
-use store::Store;
-use term::{Failure, Term};
+use service::{Ports, Service};
+use succession::Succession;
 
 pub const ADMIN_TOKEN_FILE: &str = "admin.token";
 pub const NODE_TOKEN_FILE: &str = "node.token";
-const DATABASE_FILE: &str = "creel.db";
 
 pub struct Options {
     pub data_dir: PathBuf,
     /// `HOST:PORT`.
     pub listen: String,
+    /// Likewise for YARN's RPC, which is otherwise off.
+    pub yarn_listen: Option<String>,
     pub config: Config,
     /// The folder that nodes archive logs to.
     pub log_archive: Option<PathBuf>,
     pub max_connections: Option<u64>,
+    pub production: Production,
 }
 
-/// A resource manager that has recovered its state and bound its port.
+/// What a cluster of several machines may add.
+#[derive(Default)]
+pub struct Production {
+    /// By default the state is in SQLite, and there can be no standby.
+    pub database: Option<DatabaseUrl>,
+    /// The origin that standbys redirect to while this one leads.
+    pub advertise: Option<String>,
+    pub tls: Option<Tls>,
+    /// For the certificates of nodes.
+    pub trust: Trust,
+}
+
+/// A resource manager that has bound its port, and has recovered its state or is a standby.
 pub struct ResourceManager {
     listener: Listener,
+    yarn_listener: Option<Listener>,
     service: Arc<Service>,
-    failure: Failure,
+    may_stand_by: bool,
+    terms: JoinHandle<Result<()>>,
+    stop_terms: oneshot::Sender<()>,
     _data_dir: DataDir,
 }
 
 impl ResourceManager {
-    pub async fn start(
-        Options { data_dir, listen, config, log_archive, max_connections }: Options,
-    ) -> Result<Self> {
+    pub async fn start(options: Options) -> Result<Self> {
         raise_open_file_limit();
-        let data_dir = DataDir::open(&data_dir)?;
-        let listener = Listener::bind(&listen, max_connections).await?;
-        let store = Store::open(&data_dir.path().join(DATABASE_FILE)).await?;
-        let service = Arc::new(Service::new(store, Clock::start(), config, log_archive).await?);
-        for (file, role) in [(ADMIN_TOKEN_FILE, Role::Admin), (NODE_TOKEN_FILE, Role::Node)] {
-            service.tokens.keep_in_file(&data_dir.path().join(file), role).await?;
+        let Production { database, advertise, tls, trust } = options.production;
+        let data_dir = DataDir::open(&options.data_dir)?;
+        let listener = Listener::bind(&options.listen, options.max_connections, tls).await?;
+        let yarn_listener = Listener::bind_for_yarn(options.yarn_listen.as_deref()).await?;
+        let yarn = yarn_listener.as_ref().map(|it| it.address().port());
+        let ports = Ports { http: listener.address().port(), scheme: listener.scheme(), yarn };
+        let store = whereabouts::open_store(data_dir.path(), database.as_ref()).await?;
+        let lease = store.lease(advertise.map_or_else(|| own_url(&listener), Ok)?);
+        let service =
+            Service::new(store, Clock::start(), options.config, ports, options.log_archive, trust);
+        let service = Arc::new(service.await?);
+
+        let ((started, has_started), (stop_terms, stop)) = (oneshot::channel(), oneshot::channel());
+        let succession = Succession {
+            service: service.clone(),
+            data_dir: data_dir.path().to_owned(),
+            started: Some(started),
+        };
+        let mut terms = tokio::spawn(succession.run(lease, stop));
+        if has_started.await.is_err() {
+            (&mut terms).await??;
         }
-        let failure = begin_term(&service).await?;
-        Ok(Self { listener, service, failure, _data_dir: data_dir })
+        let may_stand_by = database.is_some();
+        Ok(Self {
+            listener,
+            yarn_listener,
+            service,
+            may_stand_by,
+            terms,
+            stop_terms,
+            _data_dir: data_dir,
+        })
     }
 
     pub fn address(&self) -> SocketAddr {
         self.listener.address()
     }
 
-    /// Serves until dropped. Everything told to anyone is on disk, so it needs no orderly end.
-    pub async fn serve(self) -> Result<()> {
+    /// `SCHEME://ADDRESS`.
+    pub fn url(&self) -> String {
+        self.listener.url()
+    }
+
+    /// Everything told to anyone is on disk, so it needs no orderly end. One lets a standby lead sooner.
+    pub async fn serve_until(mut self, shutdown: impl Future<Output = ()>) -> Result<()> {
+        let routes =
+            api::router(&self.service).merge(yarn::rest::router()).merge(dashboard::router());
+        let mut routes = routes.merge(yarn::proxy::doorway());
+        if self.may_stand_by {
+            routes = routes
+                .layer(from_fn_with_state(self.service.clone(), api::redirect_unless_leading));
+        }
+        let pages = yarn::proxy::router().with_state(self.service.clone());
+        let rpc = creel_hadoop::serve(yarn::rpc::Rpc(self.service.clone()));
         tokio::select! {
-            result = self.listener.serve(api::router(self.service.clone())) => result,
-            never = replace_failed_terms(&self.service, self.failure) => never,
+            Some(result) = OptionFuture::from(self.yarn_listener.map(|it| it.serve_with(pages, Some(rpc)))) => result,
+            result = self.listener.serve(routes.with_state(self.service.clone())) => result,
+            never = self.service.record_history() => never,
             never = self.service.enforce_retention() => never,
+            result = &mut self.terms => result?,
+            () = shutdown => {
+                drop(self.stop_terms);
+                self.terms.await?
+            }
         }
     }
 }
 
-/// Makes `backup` the database of a resource manager that is not running. Returns where its old one was moved to.
-pub async fn restore(backup: &Path, data_dir: &Path, may_replace: bool) -> Result<Option<PathBuf>> {
-    let data_dir = DataDir::open(data_dir)?;
-    let database = data_dir.path().join(DATABASE_FILE);
-    ensure!(
-        may_replace || !database.exists(),
-        "{} exists; --force moves it aside",
-        database.display()
-    );
-    let restored = store::restore(backup, &database, Clock::start().now()).await;
-    restored.with_context(|| format!("cannot restore {}", backup.display()))
-}
-
-async fn begin_term(service: &Service) -> Result<Failure> {
-    let (term, failure) = Term::begin(&service.store, &service.config(), service.clock).await?;
-    service.set_term(Some(term));
-    Ok(failure)
-}
-
-/// After a failed commit, memory is ahead of the disk. So it is dropped, and read again.
-async fn replace_failed_terms(service: &Service, mut failure: Failure) -> ! {
-    const RETRY_PAUSE: Duration = Duration::from_secs(1);
-    loop {
-        let mut cause = failure.cause().await;
-        service.set_term(None);
-        failure = loop {
-            tracing::error!(
-                "refusing calls until the state is read from the database again: {cause:#}"
-            );
-            tokio::time::sleep(RETRY_PAUSE).await;
-            match begin_term(service).await {
-                Ok(failure) => break failure,
-                Err(error) => cause = error,
-            }
-        };
+fn own_url(listener: &Listener) -> Result<String> {
+    if !listener.address().ip().is_unspecified() {
+        return Ok(listener.url());
     }
+    let host = nix::unistd::gethostname()?;
+    Ok(format!("{}://{}:{}", listener.scheme(), host.display(), listener.address().port()))
 }

@@ -33,6 +33,12 @@ impl Pulse {
         self.silent_ms.store(Self::JUST_HEARD, Relaxed);
     }
 
+    /// As of the last sweep.
+    pub fn silence(&self) -> Duration {
+        let silent_ms = Some(self.silent_ms.load(Relaxed)).filter(|it| *it != Self::JUST_HEARD);
+        Duration::from_millis(silent_ms.unwrap_or(0))
+    }
+
     pub fn presence(&self) -> Presence<'_> {
         self.calls_in_progress.fetch_add(1, Relaxed);
         Presence(self)

@@ -1,8 +1,10 @@
-//! One epoch's worth of scheduling: from reading the store until a commit fails.
+//! One epoch's worth of scheduling: from reading the store until a commit fails, or the lease is lost.
 
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
+use creel_common::lifecycle::{Action, EventType};
+use creel_scheduler::Deed;
 use parking_lot::RwLock;
 use tokio::sync::{mpsc, oneshot};
 
@@ -10,7 +12,9 @@ use crate::clock::Clock;
 use crate::config::{Config, Timeouts};
 use crate::engine::Engine;
 use crate::mailboxes::Mailboxes;
+use crate::service::RESOURCE_MANAGER;
 use crate::store::Store;
+use crate::timings::Timings;
 use crate::{liveness, pacing};
 
 pub struct Term {
@@ -35,16 +39,22 @@ impl Term {
         store: &Store,
         config: &Config,
         clock: Clock,
+        timings: Arc<Timings>,
     ) -> Result<(Arc<Self>, Failure)> {
         let backup = store.begin_restore(clock.now()).await.context("cannot begin an epoch")?;
         let epoch = store.begin_epoch(clock.now()).await.context("cannot begin an epoch")?;
-        let recovered = store.recover(config.settings.clone(), epoch).await;
+        let settings = config.settings_with(store.declared_partitions().await?);
+        let recovered = store.recover(settings, epoch).await;
         let mut scheduler = recovered.context("cannot read the stored state")?;
+        let source = backup.map(|made| format!(", from a backup of {made}")).unwrap_or_default();
+        scheduler.publish(EventType::RmStarted, &format!("epoch {}{source}", epoch.number));
         if let Some(made) = backup {
             tracing::warn!(
                 "carrying on from a backup of {made}: what happened since is forgotten, and nothing is launched again"
             );
             scheduler.on_restore(clock.now());
+            let deed = Deed::new(RESOURCE_MANAGER, Action::BackupRestored, "");
+            scheduler.audit(deed.with(format_args!("it was made at {made}")));
         }
         config
             .warnings
@@ -62,7 +72,8 @@ impl Term {
 
         let (due_to_wake, due) = mpsc::unbounded_channel();
         let mailboxes = Arc::new(Mailboxes::new(due_to_wake));
-        let (engine, failure) = Engine::start(scheduler, store.clone(), mailboxes.clone(), clock)?;
+        let (engine, failure) =
+            Engine::start(scheduler, store.for_this_epoch(), mailboxes.clone(), clock, timings)?;
         // The first batch fills the mailboxes, which must happen before any caller looks in one.
         engine.call(|_, _| ()).await?;
         if backup.is_some() {

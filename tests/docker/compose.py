@@ -30,12 +30,16 @@ def compose_program() -> list[str]:
     raise RuntimeError("install Compose: neither `docker compose` nor `docker-compose` is here")
 
 
+def docker(*args: str) -> str:
+    return subprocess.check_output(["docker", *args], text=True, timeout=60)
+
+
 class Compose:
-    def __init__(self) -> None:
+    def __init__(self, *options: str) -> None:
         project = f"creel-test-{uuid.uuid4().hex[:8]}"
         file = str(ROOT / "docker-compose.yml")
-        self.command = [*compose_program(), "--project-name", project, "--file", file]
-        self.env = {**os.environ, "CREEL_PORT": "0"}
+        self.command = [*compose_program(), "--project-name", project, "--file", file, *options]
+        self.env = {**os.environ, "CREEL_PORT": "0", "CREEL_STANDBY_PORT": "0"}
 
     def run(self, *args: str) -> None:
         """Runs a Compose command, showing its output."""
@@ -51,7 +55,7 @@ class Compose:
 
     def inspect(self, service: str) -> Any:
         container = self.output("ps", "-q", service)
-        return json.loads(subprocess.check_output(["docker", "inspect", container]))[0]
+        return json.loads(docker("inspect", container))[0]
 
     def up(self, *healthy: str) -> None:
         """Starts every service, and waits for the health checks of those named."""

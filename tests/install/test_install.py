@@ -6,14 +6,16 @@ import io
 import json
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
 import tarfile
 import tempfile
+import time
 import unittest
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 ROOT = Path(__file__).resolve().parents[2]
 TARGET = Path(os.environ["CARGO_TARGET_DIR"])
@@ -69,6 +71,28 @@ def cargo_install(*args: str, target: Path = TARGET, **variables: str) -> tuple[
 def libraries(binary: Path) -> list[str]:
     """The shared libraries that a binary itself names."""
     return re.findall(r"NEEDED\s+(\S+)", output("objdump", "--private-headers", binary))
+
+
+def wait_until(what: str, condition: Callable[[], Any]) -> Any:
+    deadline = time.monotonic() + 60
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise AssertionError(f"waited a minute for {what}")
+        time.sleep(0.05)
+    return result
+
+
+def settings(file: Path) -> dict[str, str]:
+    """The assignments of a unit or an environment file."""
+    return dict(re.findall(r"^(\w+)=(.*)", file.read_text().replace("\\\n", " "), re.MULTILINE))
+
+
+def stop(process: subprocess.Popen[bytes]) -> int:
+    process.terminate()
+    try:
+        return process.wait(60)
+    finally:
+        process.kill()
 
 
 class InstallTest(unittest.TestCase):
@@ -133,9 +157,129 @@ class DebianPackage(InstallTest):
         output("dpkg-deb", "--extract", cls.package, cls.root)
         cls.creel = cls.root / "usr/bin/creel"
         cls.share = cls.root / "usr/share"
+        cls.units = cls.root / "usr/lib/systemd/system"
+        cls.control = new_directory()
+        output("dpkg-deb", "--control", cls.package, cls.control)
 
     def field(self, name: str) -> str:
         return output("dpkg-deb", "--field", self.package, name).strip()
+
+    def start_unit(self, name: str, moved: dict[str, str]) -> tuple[subprocess.Popen[bytes], str]:
+        """Runs ExecStart with the packaged flags, but for what is `moved`, and gives its URL."""
+        unit = settings(self.units / f"{name}.service")
+        command = unit["ExecStart"]
+        for variable, value in settings(self.root / unit["EnvironmentFile"][1:]).items():
+            command = command.replace(f"${variable}", value.strip('"'))
+        moved = {"/usr/bin/creel": str(self.creel), **moved}
+        command = re.sub("|".join(map(re.escape, moved)), lambda old: moved[old[0]], command)
+        # systemd-run needs a running systemd, and ends by becoming what follows the dashes.
+        words = shlex.split(command.split(" -- ")[-1])
+        printed = new_directory() / "stdout"
+        with printed.open("w") as stdout:
+            process = subprocess.Popen(words, cwd="/", stdin=subprocess.DEVNULL, stdout=stdout)
+        self.addCleanup(stop, process)
+
+        def url() -> re.Match[str] | None:
+            self.assertIsNone(process.poll(), words)
+            return re.search(r"listening on (\S+)\n", printed.read_text())
+
+        return process, wait_until(f"{name} to listen", url)[1]
+
+    def test_systemd_accepts_its_units(self) -> None:
+        copies = []
+        for name in ["creel-rm.service", "creel-node.service"]:
+            # It checks that the program exists.
+            text = (self.units / name).read_text().replace("/usr/bin/creel", str(self.creel))
+            copies.append(new_directory() / name)
+            copies[-1].write_text(text)
+        # A setting that it does not know is only a warning, and the machine's units may have some.
+        printed = output("sh", "-c", 'systemd-analyze verify "$@" 2>&1', "sh", *copies)
+        self.assertNotIn("creel", printed)
+
+    def test_the_node_starts_in_a_delegated_scope_of_its_own(self) -> None:
+        unit = settings(self.units / "creel-node.service")
+        wrapper = shlex.split(unit["ExecStart"].split(" -- ")[0])
+        needed = {"--scope", "--property=Delegate=yes", "--unit=creel-node-${INVOCATION_ID}"}
+        self.assertLess(needed, set(wrapper))
+        # It refuses a flag that it does not know before it comes to this one.
+        self.assertIn("systemd", output(*wrapper, "--version"))
+
+    def test_a_task_outlives_a_restart_of_the_nodes_unit(self) -> None:
+        # Tasks may run under other UIDs, which have to pass through here.
+        folder = tempfile.TemporaryDirectory(prefix="creel-units.")
+        self.addCleanup(folder.cleanup)
+        data = Path(folder.name)
+        data.chmod(0o755)
+        _, url = self.start_unit("creel-rm", {"/var/lib/creel": f"{data}/rm", ":8088": ":0"})
+        token = (data / "rm/admin.token").read_text().strip()
+        moved = {
+            "/var/lib/creel-node": f"{data}/node",
+            "/etc/creel/node.token": f"{data}/rm/node.token",
+            "http://127.0.0.1:8088": url,
+            ":8042": ":0",
+        }
+        node, _ = self.start_unit("creel-node", moved)
+
+        def creel(*args: str | Path) -> str:
+            return output(self.creel, *args, CREEL_URL=url, CREEL_TOKEN=token)
+
+        # The task lasts until this file goes, so it ends even if the test fails.
+        hold = data / "hold"
+        hold.touch()
+        script = f'echo "pid $$"; while test -e {hold}; do sleep 0.05; done; echo done; exit 7'
+        report = data / "report"
+        with report.open("w") as stdout, (data / "output").open("w") as stderr:
+            run = subprocess.Popen(
+                [self.creel, "run", "--json", "--cpu=0.1", "--memory=64MiB", "sh", "-c", script],
+                env={**os.environ, "CREEL_URL": url, "CREEL_TOKEN": token},
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+            )
+        self.addCleanup(stop, run)
+        printed = (data / "output").read_text
+        pid = wait_until("the task to start", lambda: re.search(r"pid (\d+)\n", printed()))[1]
+
+        # In this mode systemd sends TERM to the main process, and nothing to any other.
+        self.assertEqual(settings(self.units / "creel-node.service")["KillMode"], "process")
+        self.assertEqual(stop(node), 0)
+        self.start_unit("creel-node", moved)
+        self.assertIn(str(hold), Path(f"/proc/{pid}/cmdline").read_text())
+
+        hold.unlink()
+        self.assertEqual(run.wait(60), 1)
+        app = json.loads(report.read_text())["id"]
+        [task] = json.loads(creel("status", "--json", app))["containers"]
+        self.assertEqual((task["reason"], task["exit_code"]), ("exited", 7))
+        self.assertEqual(creel("logs", "--stream=stdout", task["id"]), f"pid {pid}\ndone\n")
+
+    def test_an_upgrade_keeps_the_flags(self) -> None:
+        files = [settings(unit)["EnvironmentFile"] for unit in sorted(self.units.iterdir())]
+        self.assertEqual((self.control / "conffiles").read_text().split(), files)
+
+    def test_installing_adds_the_account_and_enables_nothing(self) -> None:
+        root = new_directory()
+        output("dpkg-deb", "--extract", self.package, root)
+        output(self.control / "postinst", "configure", DPKG_ROOT=str(root))
+        [account] = [line.split(":") for line in (root / "etc/passwd").read_text().splitlines()]
+        self.assertEqual(account[0], settings(self.units / "creel-rm.service")["User"])
+        self.assertNotEqual(account[2], "0")
+        self.assertEqual(list(root.rglob("*.wants")), [])
+
+    def test_an_upgrade_only_reloads_systemd(self) -> None:
+        mocks = new_directory()
+        (mocks / "systemctl").write_text('#!/bin/sh\necho "$@"\n')
+        (mocks / "systemctl").chmod(0o755)
+
+        def calls(name: str, *args: str) -> str:
+            # As if systemd were running.
+            script = (self.control / name).read_text().replace("/run/systemd/system", "/")
+            return output("/bin/sh", "-c", script, name, *args, PATH=str(mocks))
+
+        self.assertEqual(calls("prerm", "upgrade", "2") + calls("postrm", "upgrade", "2"), "")
+        self.assertEqual(calls("postinst", "configure", "1"), "daemon-reload\n")
+        self.assertIn("disable --now", calls("prerm", "remove"))
+        self.assertEqual(calls("postrm", "remove"), "daemon-reload\n")
 
     def test_runs_its_own_example(self) -> None:
         self.assert_runs_jobs(self.creel, self.share / "doc/creel/examples")

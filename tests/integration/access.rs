@@ -12,7 +12,10 @@ use crate::harness::{Api, Cluster, Daemon, Master, each, items, text, until};
 const OPEN: [&str; 3] = ["GET /healthz", "GET /readyz", "GET /openapi.json"];
 
 /// Every other route, and who may call it for alice's application on node a.
-const ALLOWED: [(&str, &str); 33] = [
+const ALLOWED: [(&str, &str); 43] = [
+    ("GET /v1/admin/audit", "admin"),
+    ("POST /v1/containers/{id}/relay", "node"),
+    ("POST /v1/yarn/access", "admin owner stranger viewer"),
     ("POST /v1/apps", "admin owner stranger"),
     ("GET /v1/apps", "admin owner stranger viewer"),
     ("GET /v1/apps/{id}", "admin owner app viewer"),
@@ -25,6 +28,13 @@ const ALLOWED: [(&str, &str); 33] = [
     ("GET /v1/containers/{id}", "admin owner app viewer"),
     ("GET /v1/containers/{id}/logs", "admin owner app"),
     ("GET /v1/cluster", "admin owner stranger viewer"),
+    ("GET /v1/cluster/history", "admin owner stranger viewer"),
+    ("GET /v1/whoami", "admin owner stranger viewer"),
+    ("GET /v1/events", "admin owner stranger viewer"),
+    ("GET /v1/usage", "admin owner stranger viewer"),
+    ("GET /metrics", "admin owner stranger viewer"),
+    ("GET /v1/racks", "admin owner stranger viewer app other-app"),
+    ("GET /v1/nodes/{name}/containers", "admin owner stranger viewer"),
     ("GET /v1/queues", "admin owner stranger viewer"),
     ("GET /v1/queues/{path}", "admin owner stranger viewer"),
     ("GET /v1/nodes", "admin owner stranger viewer app other-app"),
@@ -166,6 +176,23 @@ fn a_node_manager_answers_only_the_resource_manager() {
             .send("GET", &format!("/v1/containers/{}/logs", text(&done["id"])), "")
             .problem(401);
     }
+}
+
+#[test]
+fn a_parked_poll_tells_nothing_to_a_token_that_was_revoked_meanwhile() {
+    let cluster = Cluster::one_node(1);
+    let issued = cluster.admin.post("/v1/admin/tokens", json!({"role": "user", "user": "alice"}));
+    let alice = cluster.admin.with_token(Some(text(&issued["token"])));
+    let mut master = Master::submit(&alice, json!({"name": "job"}));
+    let (allocate, revoke) =
+        (master.path("/allocate"), format!("/v1/admin/tokens/{}", text(&issued["id"])));
+    std::thread::scope(|scope| {
+        let poll = scope.spawn(|| alice.send("POST", &allocate, json!({"wait": "5m"})));
+        until("the poll has arrived", || master.get("")["state"] == "running");
+        cluster.admin.send("DELETE", &revoke, "").json();
+        assert_eq!(items(&master.ask(json!({"id": "task"}))["allocated"]).len(), 1);
+        assert!(text(&poll.join().unwrap().problem(401)["detail"]).contains("was revoked"));
+    });
 }
 
 #[test]

@@ -136,3 +136,22 @@ fn an_applications_token_is_renewed_while_it_runs_and_lapses_after() {
     master.api.post(&master.path("/finish"), json!({"status": "succeeded"}));
     until("it has lapsed", || master.api.send("GET", "/v1/nodes", "").status == 401);
 }
+
+#[test]
+fn a_master_that_dies_with_unlaunched_grants_is_stored_like_any_other() {
+    let cluster = Cluster::one_node(4);
+    for most in [1, 2] {
+        let gate = format!("gate{most}");
+        let am = json!({"launch": {"command": ["sh", "-c", cluster.wait_at(&gate)]}});
+        let app =
+            cluster.admin.post("/v1/apps", json!({"name": "m", "am": am, "max_attempts": most}));
+        let id = text(&app["id"]);
+        cluster.master_pid(id);
+        let ask = json!({"ask": [{"id": "x", "count": 2}], "wait": "30s"});
+        let reply = cluster.admin.post(&format!("/v1/apps/{id}/allocate"), ask);
+        assert_eq!(reply["outstanding"], 0);
+        cluster.open(&gate);
+        assert_eq!(cluster.ended(id)["state"], "failed");
+    }
+    assert_eq!(cluster.admin.get("/v1/cluster")["epoch"], 1);
+}

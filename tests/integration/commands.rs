@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::harness::{
     Cluster, Master, assert_fails, creel, each, is_alive, items, json, lines, start_dev, stdout,
-    text, until, until_some,
+    text, timeless, until, until_some,
 };
 
 #[test]
@@ -75,7 +75,8 @@ fn commands_show_applications_in_tables_and_json_and_kill_them() {
     assert!(row.ends_with("MiB exited, code 3"), "{row}");
     for (command, path) in [("apps", "/v1/apps"), ("nodes", "/v1/nodes"), ("queues", "/v1/queues")]
     {
-        assert_eq!(json(cluster.creel(&[command, "--json"])), cluster.admin.get(path));
+        let shown = json(cluster.creel(&[command, "--json"]));
+        assert_eq!(timeless(shown), timeless(cluster.admin.get(path)));
     }
     assert_eq!(
         each(items(&json(cluster.creel(&["status", app, "--json"]))["requests"]), "id"),

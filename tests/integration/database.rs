@@ -51,6 +51,7 @@ fn a_restore_takes_a_new_epoch_keeps_what_still_runs_and_launches_nothing_again(
     busy.ask(json!({"id": "task", "count": 5, "launch": task("go")}));
     steady.until("it runs", |master| master.started.len() == 1);
     busy.until("two run", |master| master.started.len() == 2);
+    let service = &*text(&steady.allocated[0]["id"]).to_owned();
     let queued = cluster.admin.post(
         "/v1/apps",
         json!({"name": "queued", "am": {"resources": {"cpu": 99}, "launch": task("go")}}),
@@ -62,7 +63,9 @@ fn a_restore_takes_a_new_epoch_keeps_what_still_runs_and_launches_nothing_again(
     cluster.open("go");
     busy.until("all have run", |master| master.completed.len() == 5);
     until("the node has forgotten them", || {
-        fs::read_dir(cluster.path("a/containers")).unwrap().count() == 1
+        // A container has more than one file once it has been measured.
+        let mut files = fs::read_dir(cluster.path("a/containers")).unwrap();
+        files.all(|file| file.unwrap().path().file_stem().unwrap() == service)
     });
     cluster.restart_rm();
     let (forgotten, last_epoch) = (cluster.master().id, epoch(&cluster));
@@ -91,7 +94,7 @@ fn a_restore_takes_a_new_epoch_keeps_what_still_runs_and_launches_nothing_again(
     );
 
     cluster.open("end");
-    let service = format!("/v1/containers/{}", text(&steady.allocated[0]["id"]));
+    let service = format!("/v1/containers/{service}");
     until("the service ends by itself", || cluster.admin.get(&service)["reason"] == "exited");
     assert_eq!(cluster.read("ran").lines().count(), 6);
     cluster.assert_consistent();

@@ -5,7 +5,7 @@ use std::net::TcpStream;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, text};
+use crate::harness::{Cluster, text, timeless};
 
 #[test]
 fn bad_input_names_its_field_and_changes_nothing() {
@@ -19,7 +19,7 @@ fn bad_input_names_its_field_and_changes_nothing() {
         master.path("/requests"),
         master.path("/containers"),
     ];
-    let state = || lists.each_ref().map(|path| cluster.admin.get(path));
+    let state = || lists.each_ref().map(|path| timeless(cluster.admin.get(path)));
     let before = state();
     let refused = |path: &str, body: Value, field: &str, advice: &str| {
         let problem = cluster.admin.send("POST", path, &body).problem(422);

@@ -5,7 +5,7 @@ use std::fs;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, each, items, text, until};
+use crate::harness::{Cluster, Running, each, items, text, until};
 
 fn on(node: &str, script: &str) -> Value {
     json!({"nodes": [node], "relax_locality": false, "launch": {"command": ["sh", "-c", script]}})
@@ -61,6 +61,25 @@ fn one_command_marks_each_containers_logs_and_reads_the_archive_of_a_node_that_i
         "[creel: {} bytes are dropped here]",
         5_000_011 - (1 << 20) - (64 << 10)
     )));
+}
+
+#[test]
+fn a_log_that_is_being_followed_ends_with_its_token() {
+    let cluster = Cluster::one_node(1);
+    let issued = cluster.admin.post("/v1/admin/tokens", json!({"role": "admin", "user": "erin"}));
+    let mut master = cluster.master();
+    let mut task = on("a", &format!("echo before; {}; echo after", cluster.wait_at("go")));
+    task["id"] = "task".into();
+    let container = master.ask(task)["allocated"][0].clone();
+    let mut follow = cluster.command(&["logs", "-f", "--stream=stdout", text(&container["id"])]);
+    let mut follower = Running::start(follow.env("CREEL_TOKEN", text(&issued["token"])));
+    assert_eq!(follower.line(), "before");
+
+    cluster.admin.send("DELETE", &format!("/v1/admin/tokens/{}", text(&issued["id"])), "").json();
+    cluster.open("go");
+    let (code, lines, notes) = follower.end();
+    assert_eq!((code, lines), (Some(1), vec![]));
+    assert!(notes.contains("was revoked"), "{notes}");
 }
 
 #[test]

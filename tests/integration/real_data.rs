@@ -13,7 +13,7 @@ fn named_by(variable: &str) -> PathBuf {
     std::env::var_os(variable).expect("run `make test-data`").into()
 }
 
-fn in_data(path: &str) -> PathBuf {
+pub fn in_data(path: &str) -> PathBuf {
     named_by("CREEL_TEST_DATA").join(path)
 }
 

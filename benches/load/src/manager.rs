@@ -79,18 +79,25 @@ struct Own {
     daemon: Daemon,
     creel: PathBuf,
     directory: TempDir,
+    database_url: String,
 }
 
 impl Manager {
     /// Starts one on default settings, with 20 queues and a temporary data directory in `parent`.
     pub async fn start(creel: &Path, parent: &Path) -> Result<Self> {
+        Self::start_on(creel, parent, "").await
+    }
+
+    /// Likewise on an empty PostgreSQL database. With no URL, it is on SQLite.
+    pub async fn start_on(creel: &Path, parent: &Path, database_url: &str) -> Result<Self> {
         let directory = TempDir::with_prefix_in("creel-bench-", parent)
             .with_context(|| format!("cannot make a folder in {}", parent.display()))?;
         let queues = Vec::from_iter((0..QUEUES).map(|queue| format!("q{queue}")));
         let config = String::from_iter(queues.iter().map(|queue| format!("[queues.{queue}]\n")));
         std::fs::write(directory.path().join("creel.toml"), config)?;
-        let (daemon, admin) = run(creel, directory.path()).await?;
-        Ok(Self { admin, queues, own: Some(Own { daemon, creel: creel.to_owned(), directory }) })
+        let (daemon, admin) = run(creel, directory.path(), database_url).await?;
+        let (creel, database_url) = (creel.to_owned(), database_url.to_owned());
+        Ok(Self { admin, queues, own: Some(Own { daemon, creel, directory, database_url }) })
     }
 
     /// One that is running already, and that nobody else is using.
@@ -127,14 +134,14 @@ impl Manager {
     /// After [`Self::kill`].
     pub async fn start_again(&mut self) -> Result<()> {
         let own = self.own.as_mut().context("this resource manager is somebody else's")?;
-        (own.daemon, self.admin) = run(&own.creel, own.directory.path()).await?;
+        (own.daemon, self.admin) = run(&own.creel, own.directory.path(), &own.database_url).await?;
         Ok(())
     }
 }
 
-async fn run(creel: &Path, directory: &Path) -> Result<(Daemon, Client)> {
+async fn run(creel: &Path, directory: &Path, database_url: &str) -> Result<(Daemon, Client)> {
     let mut command = Command::new(creel);
-    command.arg("rm").arg("--data-dir").arg(directory);
+    command.arg("rm").arg("--data-dir").arg(directory).env("CREEL_DATABASE_URL", database_url);
     let daemon = Daemon::start(command.arg("--config").arg(directory.join("creel.toml"))).await?;
     let admin = Client::new(&daemon.url, read_secret(&directory.join("admin.token"))?)?;
     Ok((daemon, admin))

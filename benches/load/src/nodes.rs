@@ -47,6 +47,8 @@ impl Layout {
             topology: Default::default(),
             isolation: Default::default(),
             health_problem: None,
+            version: None,
+            tls: false,
         })
     }
 }

@@ -64,6 +64,8 @@ impl Node {
             topology: Default::default(),
             isolation: Default::default(),
             health_problem: None,
+            version: None,
+            tls: false,
         }))
     }
 }

@@ -1,5 +1,6 @@
 //! Files to place in a container's working directory before it starts.
 
+use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
@@ -13,8 +14,9 @@ use utoipa::ToSchema;
 
 use crate::problem::{Code, Problem};
 use crate::text::quoted;
+use crate::time::Timestamp;
 
-const MAX_FILES: usize = 256;
+const MAX_FILES: usize = 1024;
 /// Inline content travels with every launch, so anything larger belongs behind a URL.
 const MAX_INLINE_BYTES: usize = 2 << 20;
 
@@ -36,6 +38,10 @@ pub struct FileSpec {
     /// The SHA-256 of the bytes, in hex. With it, a node fetches them once for all applications.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sha256: Option<String>,
+    /// When the file at `url` was last changed. With it, a node fetches that version once for all
+    /// applications, and refuses a `file:` that has changed since.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub modified: Option<Timestamp>,
     /// Whether it is a tar, gzipped tar or zip archive to unpack. By default, true where the URL
     /// ends in `.tar`, `.tar.gz`, `.tgz` or `.zip`.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -52,6 +58,7 @@ pub struct Placement {
     pub source: Source,
     /// In lower case.
     pub sha256: Option<String>,
+    pub modified: Option<Timestamp>,
     pub unpack: bool,
     pub executable: bool,
 }
@@ -105,8 +112,8 @@ impl FileSpec {
             .sum()
     }
 
-    fn placement(&self) -> Result<Placement, Problem> {
-        let source = match (&self.content, &self.content_base64, &self.url) {
+    pub fn source(&self) -> Result<Source, Problem> {
+        Ok(match (&self.content, &self.content_base64, &self.url) {
             (Some(text), None, None) => Source::Inline(text.clone().into_bytes()),
             (None, Some(encoded), None) => {
                 // Tools wrap their output in lines.
@@ -122,7 +129,11 @@ impl FileSpec {
                     "a file needs exactly one of content, content_base64 and url",
                 ));
             }
-        };
+        })
+    }
+
+    fn placement(&self) -> Result<Placement, Problem> {
+        let source = self.source()?;
         let url_name = match &source {
             Source::Url(url) => last_part(url),
             Source::Inline(_) => String::new(),
@@ -154,7 +165,14 @@ impl FileSpec {
                 "an archive's own modes say which of its files are executable",
             ));
         }
-        Ok(Placement { path, source, sha256, unpack, executable: self.executable })
+        Ok(Placement {
+            path,
+            source,
+            sha256,
+            modified: self.modified,
+            unpack,
+            executable: self.executable,
+        })
     }
 }
 
@@ -192,6 +210,10 @@ fn parse_url(text: &str) -> Result<Url, Problem> {
         {
             Ok(url)
         }
+        Ok(url) if url.scheme() != "file" && url.has_host() => Err(Problem::invalid(
+            "url",
+            format!("nodes cannot fetch {} URLs: use http, https or file", quoted(url.scheme())),
+        )),
         // The text is not repeated, since it may hold a password.
         _ => Err(Problem::invalid(
             "url",
@@ -216,19 +238,20 @@ pub(super) fn placements(files: &[FileSpec]) -> Result<Vec<Placement>, Problem> 
         MAX_INLINE_BYTES,
         "bytes of inline content (use a URL for more)",
     )?;
-    let mut placed: Vec<Placement> = Vec::new();
+    let (mut placed, mut paths) = (Vec::new(), BTreeMap::<PathBuf, usize>::new());
     for (at, file) in files.iter().enumerate() {
         let placement =
             file.placement().map_err(|problem| problem.within(format_args!("files[{at}]")))?;
         // Besides being a mistake, that could lead one file through a link that an archive made.
-        if let Some(other) = placed.iter().position(|other| {
-            other.path.starts_with(&placement.path) || placement.path.starts_with(&other.path)
-        }) {
+        let (path, below) = (&placement.path, paths.range(placement.path.clone()..).next());
+        let below = below.filter(|(other, _)| other.starts_with(path)).map(|(_, at)| at);
+        if let Some(other) = below.or(path.ancestors().find_map(|above| paths.get(above))) {
             return Err(Problem::invalid(
                 format!("files[{at}].path"),
                 format!("this path overlaps that of files[{other}]"),
             ));
         }
+        paths.insert(placement.path.clone(), at);
         placed.push(placement);
     }
     Ok(placed)

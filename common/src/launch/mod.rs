@@ -111,13 +111,16 @@ impl LaunchSpec {
     /// The spec as records show it, since many containers may repeat the same large files.
     pub fn without_inline_content(&self) -> Self {
         let outline =
-            |FileSpec { path, url, sha256, unpack, executable, .. }: &FileSpec| FileSpec {
-                path: path.clone(),
-                url: url.clone(),
-                sha256: sha256.clone(),
-                unpack: *unpack,
-                executable: *executable,
-                ..FileSpec::default()
+            |FileSpec { path, url, sha256, modified, unpack, executable, .. }: &FileSpec| {
+                FileSpec {
+                    path: path.clone(),
+                    url: url.clone(),
+                    sha256: sha256.clone(),
+                    modified: *modified,
+                    unpack: *unpack,
+                    executable: *executable,
+                    ..FileSpec::default()
+                }
             };
         Self { files: self.files.iter().map(outline).collect(), ..self.clone() }
     }

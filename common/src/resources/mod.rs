@@ -8,6 +8,7 @@ mod limit;
 mod offer;
 mod offer_tables;
 mod offer_text;
+mod over_time;
 
 use std::fmt;
 use std::sync::Arc;
@@ -16,6 +17,7 @@ pub use amount::{Resource, UNIT};
 pub use assignment::{Assignment, DomainShare};
 pub use limit::{Limit, Quota};
 pub use offer::{LabelledRange, Member, Offer};
+pub use over_time::ResourceSeconds;
 
 /// The resources with a fixed place in [`Resources`], in that order.
 const BUILT_IN: [Resource; 4] = [Resource::Cpu, Resource::Memory, Resource::Gpu, Resource::Ports];

@@ -42,10 +42,14 @@ fn private_file(path: &Path) -> std::io::Result<File> {
 
 /// Writes one line to a file that only its owner can read. After a crash it is whole or unchanged.
 pub fn write_private(path: &Path, line: &str) -> Result<()> {
+    write_private_bytes(path, format!("{line}\n").as_bytes())
+}
+
+pub fn write_private_bytes(path: &Path, bytes: &[u8]) -> Result<()> {
     let write = || {
         let draft = path.with_added_extension("new");
         let mut file = private_file(&draft)?;
-        writeln!(file, "{line}")?;
+        file.write_all(bytes)?;
         file.sync_all()?;
         fs::rename(&draft, path)?;
         File::open(path.parent().unwrap_or(Path::new(".")))?.sync_all()

@@ -1,5 +1,6 @@
 //! Reads the parts of an HTTP call. Whatever is wrong with one becomes a problem document.
 
+use std::borrow::Cow;
 use std::fmt::Display;
 use std::str::FromStr;
 use std::time::Duration;
@@ -9,6 +10,8 @@ use axum::extract::{FromRequest, FromRequestParts, Path, Request};
 use axum::http::HeaderMap;
 use axum::http::header::{AUTHORIZATION, CONTENT_LENGTH};
 use axum::http::request::Parts;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
 use futures_util::StreamExt;
 use serde::de::DeserializeOwned;
 
@@ -109,4 +112,14 @@ pub fn bearer_token(headers: &HeaderMap) -> Result<&str, Problem> {
             "this route needs a token: send `Authorization: Bearer TOKEN`",
         )),
     }
+}
+
+/// A bearer token, or else the password of `Authorization: Basic`, whose user name means nothing.
+pub fn presented_token(headers: &HeaderMap) -> Option<Cow<'_, str>> {
+    let (scheme, value) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    if scheme.eq_ignore_ascii_case("basic") {
+        let pair = String::from_utf8(BASE64.decode(value.trim()).ok()?).ok()?;
+        return Some(pair.split_once(':')?.1.trim().to_owned().into());
+    }
+    bearer_token(headers).ok().map(Cow::from)
 }

@@ -1,8 +1,8 @@
-//! Listening for HTTP.
+//! Listening for HTTP, plain or in TLS.
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -19,38 +19,54 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use nix::sys::resource::{Resource, getrlimit};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tower::{ServiceBuilder, ServiceExt};
 use tower_http::request_id::{
     MakeRequestId, MakeRequestUuid, PropagateRequestIdLayer, RequestId, SetRequestIdLayer,
 };
 
-use super::bearer_token;
 use super::connections::{Busy, Connection, Connections};
 use super::turns::{Buffered, Shares, take_turn};
+use super::{Tls, presented_token};
 use crate::problem::{Code, Problem};
 use crate::text::quoted;
 
 /// Thousands of nodes reconnect at once after a restart, which the default of 128 would drop.
 const BACKLOG: u32 = 4096;
 const DEFAULT_MAX_CONNECTIONS: u64 = 65_536;
+const MAX_YARN_CONNECTIONS: u64 = 16_384;
 const MAX_HEAD_BYTES: usize = 64 << 10;
 const LARGE_REPLY_BYTES: u64 = 256 << 10;
 const TIME_FOR_FIRST_CALL: Duration = Duration::from_secs(30);
 const TIME_FOR_NEXT_CALL: Duration = Duration::from_secs(600);
 const TIME_TO_BE_REFUSED: Duration = Duration::from_secs(1);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(20);
+const FIRST_BYTE_OF_TLS: u8 = 0x16;
 
 /// A bound socket, not yet serving.
 pub struct Listener {
     socket: TcpListener,
     address: SocketAddr,
     max_connections: usize,
+    tls: Option<Tls>,
+}
+
+type Conversation = Pin<Box<dyn Future<Output = ()> + Send>>;
+
+/// Takes the connections that begin with a byte that HTTP never does.
+pub struct OtherProtocol {
+    pub first_byte: u8,
+    pub converse: Box<dyn Fn(TcpStream, Connection) -> Conversation + Send + Sync>,
 }
 
 impl Listener {
     /// Binds `HOST:PORT`. Port 0 picks a free one.
-    pub async fn bind(host_and_port: &str, max_connections: Option<u64>) -> Result<Self> {
+    pub async fn bind(
+        host_and_port: &str,
+        max_connections: Option<u64>,
+        tls: Option<Tls>,
+    ) -> Result<Self> {
         // The rest are for files, and for the calls that it makes itself.
         let most = getrlimit(Resource::RLIMIT_NOFILE)?.0 / 4 * 3;
         let wanted = max_connections.unwrap_or(most.min(DEFAULT_MAX_CONNECTIONS));
@@ -58,6 +74,32 @@ impl Listener {
             wanted <= most,
             "the limit on open files allows {most} connections; raise it, or lower --max-connections"
         );
+        let listener = Self { tls, ..Self::bind_for(host_and_port, wanted, "--listen").await? };
+        if listener.is_open_to_eavesdroppers() {
+            tracing::warn!(
+                "listening beyond loopback without TLS, on {}: whoever can see the network can read tokens; give --tls-cert and --tls-key",
+                listener.address
+            );
+        }
+        Ok(listener)
+    }
+
+    /// The port of `--yarn-listen`, if given, with half of the open files that the main one leaves.
+    pub async fn bind_for_yarn(host_and_port: Option<&str>) -> Result<Option<Self>> {
+        let Some(host_and_port) = host_and_port else { return Ok(None) };
+        let most = (getrlimit(Resource::RLIMIT_NOFILE)?.0 / 8).min(MAX_YARN_CONNECTIONS);
+        let listener = Self::bind_for(host_and_port, most, "--yarn-listen").await?;
+        tracing::info!("listening for YARN's RPC on {}", listener.address);
+        if listener.is_open_to_eavesdroppers() {
+            tracing::warn!(
+                "YARN's RPC has no TLS; keep {} to a network that you trust",
+                listener.address
+            );
+        }
+        Ok(Some(listener))
+    }
+
+    async fn bind_for(host_and_port: &str, wanted: u64, flag: &str) -> Result<Self> {
         let bind = async {
             let addresses = tokio::net::lookup_host(host_and_port).await?;
             let address =
@@ -70,10 +112,11 @@ impl Listener {
                 address: socket.local_addr()?,
                 socket,
                 max_connections: wanted as usize,
+                tls: None,
             })
         };
         bind.await.with_context(|| {
-            format!("cannot listen on {host_and_port}; choose another HOST:PORT with --listen")
+            format!("cannot listen on {host_and_port}; choose another HOST:PORT with {flag}")
         })
     }
 
@@ -81,8 +124,25 @@ impl Listener {
         self.address
     }
 
+    pub fn scheme(&self) -> &'static str {
+        if self.tls.is_some() { "https" } else { "http" }
+    }
+
+    pub fn url(&self) -> String {
+        format!("{}://{}", self.scheme(), self.address)
+    }
+
+    fn is_open_to_eavesdroppers(&self) -> bool {
+        self.tls.is_none() && !self.address.ip().to_canonical().is_loopback()
+    }
+
     /// Serves `routes` for ever. Every reply has an `x-request-id`, and every error is a problem.
     pub async fn serve(self, routes: Router) -> Result<()> {
+        self.serve_with(routes, None).await
+    }
+
+    pub async fn serve_with(self, routes: Router, other: Option<OtherProtocol>) -> Result<()> {
+        let other = other.map(Arc::new);
         let request_ids = ServiceBuilder::new()
             .layer(SetRequestIdLayer::x_request_id(MakeRequestUuid))
             .layer(PropagateRequestIdLayer::x_request_id());
@@ -107,9 +167,13 @@ impl Listener {
                 continue;
             };
             let _ = socket.set_nodelay(true);
-            match server.connections.admit() {
-                Some(connection) => tokio::spawn(server.clone().converse(socket, connection)),
-                None => tokio::spawn(refuse(socket, self.max_connections)),
+            match (server.connections.admit(), other.clone(), self.tls.clone()) {
+                (Some(it), _, Some(tls)) => tokio::spawn(server.clone().secure(socket, it, tls)),
+                (Some(it), None, _) => tokio::spawn(server.clone().converse(socket, it)),
+                (Some(it), Some(other), _) => tokio::spawn(server.clone().sort(socket, it, other)),
+                (None, None, None) => tokio::spawn(refuse(socket, full(self.max_connections))),
+                // Its client would not understand a plain refusal, and tries again after a close.
+                (None, ..) => continue,
             };
         }
     }
@@ -122,7 +186,37 @@ struct Server {
 }
 
 impl Server {
-    async fn converse(self: Arc<Self>, socket: TcpStream, connection: Connection) {
+    async fn sort(
+        self: Arc<Self>,
+        socket: TcpStream,
+        connection: Connection,
+        other: Arc<OtherProtocol>,
+    ) {
+        match in_time(&connection, first_byte(&socket)).await {
+            Some(first) if first == other.first_byte => (other.converse)(socket, connection).await,
+            Some(_) => self.converse(socket, connection).await,
+            None => {}
+        }
+    }
+
+    async fn secure(self: Arc<Self>, socket: TcpStream, connection: Connection, tls: Tls) {
+        let Some(first) = in_time(&connection, first_byte(&socket)).await else { return };
+        if first != FIRST_BYTE_OF_TLS {
+            let detail = "this port speaks TLS; begin its URL with https://";
+            return refuse(socket, Problem::new(Code::TlsRequired, detail)).await;
+        }
+        match in_time(&connection, Box::pin(tls.0.accept(socket))).await {
+            Some(Ok(stream)) => self.converse(Box::new(stream), connection).await,
+            Some(Err(error)) => tracing::debug!("a TLS handshake failed: {error}"),
+            None => {}
+        }
+    }
+
+    async fn converse(
+        self: Arc<Self>,
+        socket: impl AsyncRead + AsyncWrite + Unpin + 'static,
+        connection: Connection,
+    ) {
         let has_called = AtomicBool::new(false);
         let service = service_fn(|request| {
             has_called.store(true, Relaxed);
@@ -151,12 +245,17 @@ impl Server {
         request: Request<Incoming>,
         busy: Busy,
     ) -> Result<Response, Infallible> {
-        let token = bearer_token(request.headers()).ok();
-        let place =
-            match token.map(|token| self.shares.enter(token, self.connections.limit)).transpose() {
-                Ok(place) => place,
-                Err(problem) => return Ok(early_refusal(&request, problem)),
-            };
+        // Callers with no token have one share among them, which a probe of health does not wait for.
+        let is_probe = || matches!(request.uri().path(), "/healthz" | "/readyz");
+        let token =
+            presented_token(request.headers()).or_else(|| (!is_probe()).then_some("".into()));
+        let place = match token
+            .map(|token| self.shares.enter(&token, self.connections.limit))
+            .transpose()
+        {
+            Ok(place) => place,
+            Err(problem) => return Ok(early_refusal(&request, problem)),
+        };
         // Pinned here, or each future that it passed through would keep room for a copy.
         let call = pin!(async {
             // One with a body takes its turn when that has arrived.
@@ -177,6 +276,20 @@ impl Server {
         // A call whose reply is a stream is in progress until that ends.
         let held = (busy, place);
         Ok(response.map(|body| Body::new(body.map_frame(move |frame| (frame, &held).0))))
+    }
+}
+
+async fn first_byte(socket: &TcpStream) -> u8 {
+    let mut first = [0];
+    let _ = socket.peek(&mut first).await;
+    first[0]
+}
+
+/// `None` if the peer is too slow over this step towards its first call, or its place is needed.
+async fn in_time<T>(connection: &Connection, step: impl Future<Output = T>) -> Option<T> {
+    tokio::select! {
+        done = tokio::time::timeout(TIME_FOR_FIRST_CALL, step) => done.ok(),
+        () = connection.evicted() => None,
     }
 }
 
@@ -207,12 +320,16 @@ fn early_refusal(request: &Request<Incoming>, problem: Problem) -> Response {
     (id.map(|id| [(name, id)]), problem).into_response()
 }
 
-async fn refuse(socket: TcpStream, limit: usize) {
-    let service = service_fn(async |request| {
-        let detail = format!(
-            "the limit is {limit} connections (--max-connections), and all are in use; try again shortly"
-        );
-        Ok::<_, Infallible>(early_refusal(&request, Problem::new(Code::Unavailable, detail)))
+fn full(limit: usize) -> Problem {
+    let detail = format!(
+        "the limit is {limit} connections (--max-connections), and all are in use; try again shortly"
+    );
+    Problem::new(Code::Unavailable, detail)
+}
+
+async fn refuse(socket: TcpStream, problem: Problem) {
+    let service = service_fn(|request| {
+        std::future::ready(Ok::<_, Infallible>(early_refusal(&request, problem.clone())))
     });
     let refusal =
         http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(socket), service);

@@ -74,9 +74,10 @@ pub async fn read<F: Fn() -> bool>(
     let (state, file) = opened.await??;
     let mut file = tokio::fs::File::from_std(file);
     let (length, follow) = (file.metadata().await?.len(), query.follow);
+    let offset = query.tail.map_or(0, |tail| length.saturating_sub(tail)).max(query.offset);
     // Following from beyond the end must wait for the log to get there, so the rest is skipped later.
-    let start = file.seek(SeekFrom::Start(query.offset.min(length))).await?;
-    let skipped = query.offset - start;
+    let start = file.seek(SeekFrom::Start(offset.min(length))).await?;
+    let skipped = offset - start;
     let file = file.take(if follow { u64::MAX } else { length - start });
 
     let pieces = stream::try_unfold(

@@ -11,19 +11,25 @@ use crate::wire::{LogState, ProblemDocument};
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        let document = ProblemDocument::from(self);
-        let status =
-            StatusCode::from_u16(document.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        ProblemDocument::from(self).into_response()
+    }
+}
+
+impl IntoResponse for ProblemDocument {
+    fn into_response(self) -> Response {
+        let status = StatusCode::from_u16(self.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
         let mut headers = HeaderMap::new();
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
-        match document.code {
+        match self.code {
             Code::Unauthenticated | Code::NodeRemoved => {
                 headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))
             }
-            Code::Unavailable => headers.insert(RETRY_AFTER, HeaderValue::from_static("1")),
+            Code::Unavailable | Code::NotLeader => {
+                headers.insert(RETRY_AFTER, HeaderValue::from_static("1"))
+            }
             _ => None,
         };
-        (status, headers, axum::Json(document)).into_response()
+        (status, headers, axum::Json(self)).into_response()
     }
 }
 

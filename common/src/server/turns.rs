@@ -102,7 +102,7 @@ pub fn check_room_to_stream() -> Result<(), Problem> {
     match CALL.try_with(|call| (call.share.calls.available_permits(), call.share.most_calls / 4)) {
         Ok((free, kept)) if free < kept => Err(Problem::new(
             Code::Unavailable,
-            "this token is following as many logs as it may; try again when some have ended",
+            "this token is following as many logs and streams as it may; try again when some have ended",
         )),
         _ => Ok(()),
     }

@@ -46,6 +46,14 @@ pub struct IssuedToken {
     pub info: TokenInfo,
 }
 
+/// Whom the caller's token speaks for.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Whoami {
+    pub role: Role,
+    /// Null for a viewer.
+    pub user: Option<UserName>,
+}
+
 /// The result of recounting every total from the containers.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Check {
@@ -58,4 +66,14 @@ pub struct Check {
 pub struct Reloaded {
     /// Among them, each application whose queue is gone or has become a parent.
     pub warnings: Vec<Warning>,
+}
+
+/// What a Hadoop client needs to call the resource manager as this token's holder.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct YarnAccess {
+    /// That of `--yarn-listen`.
+    pub port: u16,
+    pub identifier: String,
+    /// It works only for YARN's client protocol, and only as long as this token does.
+    pub password: Secret,
 }

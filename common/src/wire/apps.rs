@@ -12,8 +12,8 @@ use crate::labels::LabelKey;
 use crate::launch::LaunchSpec;
 use crate::lifecycle::{AppState, FinalStatus, WaitReason, Warning};
 use crate::names::{GangName, HostName, Rack, UserName};
-use crate::resource_request::{Alignment, Ask, LocalityLevel};
-use crate::resources::Resources;
+use crate::resource_request::{Alignment, Ask, LocalityCounts, LocalityLevel};
+use crate::resources::{ResourceSeconds, Resources};
 use crate::time::{Span, Timestamp};
 
 /// A new application. Without `am`, the caller is its master.
@@ -38,7 +38,7 @@ pub struct Submission {
     pub on_behalf_of: Option<UserName>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tags: Vec<String>,
-    /// A master for the resource manager to start, with `CREEL_URL`, `CREEL_TOKEN` and `CREEL_APP_ID` set.
+    /// A master for the resource manager to start, with `CREEL_URL`, `CREEL_TOKEN`, `CREEL_APP_ID` and any `CREEL_CA_FILE` set.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub am: Option<MasterSpec>,
     /// The application fails when this many of its masters have. Default 2.
@@ -171,6 +171,12 @@ pub struct App {
     pub live_containers: u64,
     /// Containers asked for and not yet granted.
     pub outstanding: u64,
+    /// What its containers have held, up to now.
+    #[serde(default)]
+    pub resource_seconds: ResourceSeconds,
+    /// All that it has been granted.
+    #[serde(default)]
+    pub locality: LocalityCounts,
     /// The container of the master that the resource manager started, while that is live.
     pub am_container: Option<ContainerId>,
     pub start_deadline: Option<Span>,
@@ -190,6 +196,9 @@ pub struct RequestStatus {
     pub id: RequestId,
     pub count: u64,
     pub granted: u64,
+    /// Its grants so far.
+    #[serde(default)]
+    pub locality: LocalityCounts,
     pub outstanding: u64,
     pub cancelled: bool,
     /// Why it waits. Null with nothing outstanding.
@@ -258,6 +267,9 @@ pub struct AppChange {
     /// Its containers go with it, and keep running.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub queue: Option<String>,
+    /// Counted from its submission. A shorter one of its queue's still holds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_lifetime: Option<Span>,
 }
 
 /// All that a master needs to carry on where it, or the one before it, left off.

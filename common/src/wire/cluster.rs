@@ -3,10 +3,11 @@
 use serde::{Deserialize, Deserializer, Serialize, de};
 use utoipa::ToSchema;
 
-use crate::ids::AppId;
+use super::Assigned;
+use crate::ids::{AppId, ContainerId, RequestId};
 use crate::labels::{LabelChanges, Labels};
-use crate::lifecycle::NodeState;
-use crate::names::{Address, HostName, Rack};
+use crate::lifecycle::{ContainerState, NodeState};
+use crate::names::{Address, HostName, Rack, UserName};
 use crate::node::{Drain, Isolation};
 use crate::resources::{Offer, Resources};
 use crate::sharing::Partition;
@@ -47,7 +48,16 @@ pub struct Node {
     pub address: Address,
     /// The port of the node manager's own API.
     pub port: u16,
+    /// Whether that port speaks TLS.
+    #[serde(default)]
+    pub tls: bool,
     pub state: NodeState,
+    /// Its node manager's release.
+    #[serde(default)]
+    pub version: Option<String>,
+    /// To within half a second. Null for a lost node that has been silent since the resource manager started.
+    #[serde(default)]
+    pub last_heartbeat_at: Option<Timestamp>,
     /// Why its last health check failed, if it did.
     #[serde(default)]
     pub health_problem: Option<String>,
@@ -75,6 +85,43 @@ pub struct Node {
     #[serde(default)]
     pub offer: Offer,
     pub topology: Topology,
+}
+
+/// A rack, with how full each of its nodes is.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct RackLoad {
+    pub path: Rack,
+    pub nodes: Vec<NodeLoad>,
+}
+
+/// The whole percentages of a node that are allocated, rounded up. Null for what it lacks.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct NodeLoad {
+    pub name: HostName,
+    pub state: NodeState,
+    pub cpu: Option<u8>,
+    pub memory: Option<u8>,
+    pub gpu: Option<u8>,
+}
+
+/// A live container, as its node's neighbours may see it.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Tenant {
+    /// Null where the caller may not read its application.
+    pub owner: Option<TenantOwner>,
+    pub state: ContainerState,
+    pub resources: Resources,
+    pub assigned: Assigned,
+    pub granted_at: Timestamp,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct TenantOwner {
+    pub container_id: ContainerId,
+    pub request_id: RequestId,
+    pub app_id: AppId,
+    pub app_name: String,
+    pub user: UserName,
 }
 
 /// Takes a node out of service. Another drain replaces the deadline.

@@ -180,13 +180,16 @@ pub struct LogsQuery {
     pub stream: LogStream,
     /// The number of bytes to skip.
     pub offset: u64,
+    /// Skips all but this many of the bytes that it has so far.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tail: Option<u64>,
     /// Keeps sending until the container ends.
     pub follow: bool,
 }
 
 impl Default for LogsQuery {
     fn default() -> Self {
-        Self { stream: LogStream::Stdout, offset: 0, follow: false }
+        Self { stream: LogStream::Stdout, offset: 0, tail: None, follow: false }
     }
 }
 

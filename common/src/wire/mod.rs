@@ -6,21 +6,27 @@
 mod admin;
 mod allocate;
 mod apps;
+mod audit;
 mod cluster;
 mod containers;
+mod events;
 mod explain;
 mod node_protocol;
 mod paging;
 mod problem;
 mod queues;
+mod usage;
 
 pub use admin::*;
 pub use allocate::*;
 pub use apps::*;
+pub use audit::*;
 pub use cluster::*;
 pub use containers::*;
+pub use events::*;
 pub use explain::*;
 pub use node_protocol::*;
 pub use paging::*;
 pub use problem::*;
 pub use queues::*;
+pub use usage::*;

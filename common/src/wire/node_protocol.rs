@@ -99,9 +99,20 @@ pub struct LaunchOrder {
     /// The node's labels, where an operator's make them differ from its own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub labels: Option<Labels>,
-    /// For an application's master: its `CREEL_TOKEN`. The node adds `CREEL_URL`.
+    /// For an application's master: its `CREEL_TOKEN`. The node adds `CREEL_URL`, and any `CREEL_CA_FILE`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub master_token: Option<Secret>,
+}
+
+/// What a master has asked of a node over YARN's RPC. With neither `launch` nor `stop`, it only reads.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct RelayCall {
+    /// The attempt that the master's token is for.
+    pub attempt: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub launch: Option<LaunchSpec>,
+    #[serde(default)]
+    pub stop: bool,
 }
 
 fn tolerant_spec<'de, D: Deserializer<'de>>(deserializer: D) -> Result<LaunchSpec, D::Error> {

@@ -3,9 +3,10 @@
 use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
+use super::UsageBy;
 use crate::ids::RequestId;
 use crate::labels::LabelKey;
-use crate::lifecycle::{AppState, ContainerState, NodeState};
+use crate::lifecycle::{Action, AppState, ContainerState, NodeState};
 use crate::names::{HostName, Rack, UserName};
 use crate::text::{ParseError, deserialize_parsed};
 
@@ -58,6 +59,17 @@ fn known<'de, D: Deserializer<'de>, T: std::str::FromStr<Err = ParseError>>(
 }
 
 list_query! {
+    /// Filters the audit log.
+    AuditQuery {
+        user: String,
+        action: Action,
+        /// An application's, container's or token's ID, or a node's name.
+        target: String,
+        newest_first: bool,
+    }
+}
+
+list_query! {
     /// Selects applications, oldest first.
     AppsQuery {
         #[serde(default, deserialize_with = "known")]
@@ -68,6 +80,11 @@ list_query! {
         name: String,
         r#type: String,
         tag: String,
+        /// An ID or its number, or part of the name, the user or the queue in any case.
+        search: String,
+        /// True for only those that have not ended; false for only those that have.
+        active: bool,
+        newest_first: bool,
     }
 }
 
@@ -97,6 +114,21 @@ list_query! {
         rack: Rack,
         /// A label key that the node has.
         label: LabelKey,
+        /// Part of the name or the rack, in any case.
+        search: String,
+    }
+}
+
+list_query! {
+    /// Selects totals of usage.
+    UsageQuery {
+        /// `user` by default.
+        #[param(inline)]
+        by: UsageBy,
+        /// Counts only this user's applications.
+        user: UserName,
+        /// Counts only this queue, with those below it.
+        queue: String,
     }
 }
 

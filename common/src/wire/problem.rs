@@ -42,7 +42,7 @@ impl From<ProblemDocument> for Problem {
 
 fn http_status(code: Code) -> u16 {
     match code {
-        Code::MalformedJson | Code::InvalidParameter => 400,
+        Code::MalformedJson | Code::InvalidParameter | Code::TlsRequired => 400,
         Code::Unauthenticated | Code::NodeRemoved => 401,
         Code::Forbidden => 403,
         Code::NotFound => 404,
@@ -57,6 +57,7 @@ fn http_status(code: Code) -> u16 {
         | Code::RegisterAgain
         | Code::Superseded => 409,
         Code::BodyTooSlow => 408,
+        Code::CursorExpired => 410,
         Code::BodyTooLarge => 413,
         Code::InvalidField
         | Code::UnknownField
@@ -65,6 +66,6 @@ fn http_status(code: Code) -> u16 {
         | Code::IdempotencyKeyReused => 422,
         Code::Internal | Code::Unknown => 500,
         Code::NodeUnreachable => 502,
-        Code::Unavailable => 503,
+        Code::Unavailable | Code::NotLeader => 503,
     }
 }

@@ -15,11 +15,12 @@ use anyhow::{Context, Result};
 use creel_common::labels::Labels;
 use creel_common::names::{Address, HostName, Rack};
 use creel_common::node::{Isolation, NodeDescription};
+use creel_common::server::Listener;
 use creel_common::time::Span;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{oneshot, watch};
 
-use crate::hardware;
+use crate::{hardware, yarn};
 use health::{Check, Health};
 use script::Script;
 
@@ -73,11 +74,15 @@ impl Describer {
         profile: Profile,
         checks: HealthChecks,
         data_dir: PathBuf,
-        listening: SocketAddr,
+        (listener, for_yarn): (&Listener, Option<SocketAddr>),
         isolation: Isolation,
     ) -> Result<Description> {
         let hangups = signal(SignalKind::hangup())?;
-        let detected = NodeDescription { isolation, ..detect(&profile, listening)? };
+        let mut detected = NodeDescription { isolation, ..detect(&profile, listener)? };
+        if let Some(address) = for_yarn {
+            let more = yarn::labels(&detected, address, profile.advertise.is_some())?;
+            detected.labels = detected.labels.overlaid(&more);
+        }
         let settled = settle(&profile, &detected)?;
         let current = watch::Sender::new(Arc::new(settled.node.clone()));
         let (description, health) =
@@ -149,7 +154,8 @@ impl Describer {
     }
 }
 
-fn detect(profile: &Profile, listening: SocketAddr) -> Result<NodeDescription> {
+fn detect(profile: &Profile, listener: &Listener) -> Result<NodeDescription> {
+    let listening = listener.address();
     let topology = hardware::discover(profile.topology_file.as_deref())?;
     let host_name = || -> Result<HostName> {
         let name = nix::unistd::gethostname().context("cannot read the host name")?;
@@ -172,6 +178,8 @@ fn detect(profile: &Profile, listening: SocketAddr) -> Result<NodeDescription> {
         topology,
         isolation: Isolation::default(),
         health_problem: None,
+        version: Some(env!("CARGO_PKG_VERSION").to_owned()),
+        tls: listener.scheme() == "https",
     })
 }
 

@@ -1,8 +1,8 @@
 //! Fetches each URL once for this node.
 //!
 //! Bytes with a checksum are kept under it, for every application of the account that fetched them: knowing
-//! a checksum is no right to read the file. Without one, nothing shows that a URL still has the same bytes,
-//! so they are kept only for the application that asked.
+//! a checksum is no right to read the file. So are those with a time of modification, under that and the URL.
+//! With neither, nothing shows that a URL still has the same bytes, so they are kept only for the application that asked.
 
 use std::collections::HashMap;
 use std::fs::{DirBuilder, File};
@@ -13,7 +13,9 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use creel_common::ids::AppId;
+use creel_common::launch::Placement;
 use creel_common::resources::Resource;
+use creel_common::time::Timestamp;
 use nix::fcntl::OFlag;
 use nix::sys::statfs::{PROC_SUPER_MAGIC, fstatfs};
 use parking_lot::Mutex;
@@ -49,11 +51,15 @@ impl Cache {
     pub(super) async fn fetch(
         &self,
         url: &Url,
-        sha256: Option<&str>,
+        placement: &Placement,
         app: AppId,
         reader: Option<&Ids>,
     ) -> Result<File> {
-        let path = match sha256 {
+        let version = placement.modified.map(|time| {
+            format!("at-{}", hex(Sha256::new_with_prefix(format!("{} {url}", time.0))))
+        });
+        let lasting_name = placement.sha256.as_deref().or(version.as_deref());
+        let path = match lasting_name {
             Some(sum) => self
                 .layout
                 .cache_dir()
@@ -67,10 +73,10 @@ impl Cache {
             return Ok(file);
         }
         let file = self
-            .download(url, sha256, &path, reader)
+            .download(url, placement, &path, reader)
             .await
             .with_context(|| format!("cannot fetch {}", without_secrets(url)))?;
-        if sha256.is_some() {
+        if lasting_name.is_some() {
             self.trim();
         }
         Ok(file)
@@ -103,7 +109,7 @@ impl Cache {
     async fn download(
         &self,
         url: &Url,
-        sha256: Option<&str>,
+        placement: &Placement,
         destination: &Path,
         reader: Option<&Ids>,
     ) -> Result<File> {
@@ -118,7 +124,8 @@ impl Cache {
             hasher.update(&piece);
             file.write_all(&piece).await?;
         }
-        check_sum(hasher, sha256)?;
+        check_sum(hasher, placement.sha256.as_deref())?;
+        source.check_is_of(placement.modified).await?;
         // It is never checked again, so a power cut must not leave part of it under its name.
         file.flush().await?;
         file.sync_all().await?;
@@ -172,6 +179,19 @@ impl Incoming {
             Self::File(file) => file.metadata().await.map_or(0, |metadata| metadata.len()),
             Self::Http(response) => response.content_length().unwrap_or(0),
         }
+    }
+
+    /// To the second, since some clients see no finer.
+    async fn check_is_of(&self, time: Option<Timestamp>) -> Result<()> {
+        let (Self::File(file), Some(expected)) = (self, time) else { return Ok(()) };
+        let since_1970 =
+            file.metadata().await?.modified()?.duration_since(SystemTime::UNIX_EPOCH)?;
+        let actual = Timestamp(since_1970.as_millis() as u64);
+        ensure!(
+            actual.0 / 1000 == expected.0 / 1000,
+            "it was modified at {actual}, and not at {expected}"
+        );
+        Ok(())
     }
 
     async fn next_piece(&mut self) -> Result<Option<Vec<u8>>> {

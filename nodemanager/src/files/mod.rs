@@ -36,7 +36,7 @@ impl Cache {
         for placement in placements {
             let expected = placement.sha256.as_deref();
             let cached = match &placement.source {
-                Source::Url(url) => Some(self.fetch(url, expected, app, reader).await?),
+                Source::Url(url) => Some(self.fetch(url, &placement, app, reader).await?),
                 Source::Inline(bytes) => {
                     let checked = check_sum(Sha256::new_with_prefix(bytes), expected);
                     checked

@@ -15,7 +15,19 @@ use crate::layout::Layout;
 use crate::supervisor::{Affinity, Job};
 
 /// All that a container gets of the node manager's own environment, with `HOME` if they share an account.
-const INHERITED: [&str; 5] = ["PATH", "LANG", "LC_ALL", "TZ", "JAVA_HOME"];
+const INHERITED: [&str; 11] = [
+    "PATH",
+    "LANG",
+    "LC_ALL",
+    "TZ",
+    "JAVA_HOME",
+    "HADOOP_HOME",
+    "HADOOP_CONF_DIR",
+    "HADOOP_COMMON_HOME",
+    "HADOOP_HDFS_HOME",
+    "HADOOP_YARN_HOME",
+    "HADOOP_MAPRED_HOME",
+];
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 pub fn prepare(

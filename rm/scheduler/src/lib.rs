@@ -4,10 +4,13 @@
 //! [`Scheduler::schedule`], then [`Scheduler::take_output`]. It stores the output's journal, and
 //! only then passes on the messages. The same calls at the same times give the same output.
 
+mod accounting;
 mod apps;
 mod explain;
+mod happenings;
 mod hardware;
 mod headroom;
+mod holdings;
 mod invariants;
 mod messages;
 mod nodes;
@@ -37,19 +40,25 @@ use creel_common::sharing::Partition;
 use creel_common::time::Timestamp;
 use foldhash::HashMap;
 
+pub use accounting::{Account, Counters, Preempted, Tally, Totals};
 pub use explain::{Cause, Census, Explained, Trial, TrialPlacement, Wait};
+pub use happenings::{Deed, Happening, Subject};
 pub use headroom::Headroom;
+pub use holdings::{Holding, Holdings, Lot, TenantView};
 pub use messages::*;
 pub use nodes::NodeKey;
 pub use queue_survey::{AppUsage, Figures, QueueSurvey, QueueView};
 pub use queues::QueueKey;
 pub use reactor::{
-    Allocation, Change, Joined, Joining, MAX_UNACKNOWLEDGED_EVENTS, NewApp, attempt_is_over,
+    Allocation, Change, Counted, Joined, Joining, MAX_UNACKNOWLEDGED_EVENTS, NewApp, Progress,
+    attempt_is_over,
 };
 pub use records::*;
 pub use recovery::{Recovery, RecoveryError};
 pub use requests::{Exclusion, MAX_REQUEST_IDS, RequestKey};
-pub use settings::{PartitionSettings, QueueRule, QueueSettings, Settings, is_within, queue_field};
+pub use settings::{
+    GuaranteeBase, PartitionSettings, QueueRule, QueueSettings, Settings, is_within, queue_field,
+};
 pub use views::*;
 
 use apps::App;
@@ -81,6 +90,8 @@ pub struct Scheduler {
     settings: Settings,
     epoch: Epoch,
     last_app_number: u32,
+    /// In this epoch, for IDs that were claimed and never issued.
+    skipped_app_numbers: u32,
     last_session: u64,
     nodes: Nodes,
     /// Applications that are active, or whose containers are still stopping.
@@ -108,5 +119,8 @@ pub struct Scheduler {
     running_changed: bool,
     /// Headroom has changed, although the journal may not show it.
     headroom_changed: bool,
+    /// Of the applications that have settled.
+    totals: BTreeMap<Account, Totals>,
+    counters: Counters,
     output: Output,
 }

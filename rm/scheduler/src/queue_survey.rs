@@ -3,6 +3,7 @@
 //! The scheduler only takes a copy. Working out fair shares takes longer, and is left to the caller.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 use creel_common::ids::AppId;
 use creel_common::lifecycle::Warning;
@@ -14,7 +15,7 @@ use crate::nodes::Measure;
 use crate::queues::{Claimant, Entitlement, QueueTree};
 use crate::requests::Shape;
 use crate::shares::{Entrant, ShareTree};
-use crate::{QueueKey, Scheduler, Usage};
+use crate::{Holdings, QueueKey, QueueSettings, Scheduler, Usage};
 
 /// Fair shares are dealt out in lots of at most this much of a partition, or one container.
 const LOT: f64 = 0.0005;
@@ -34,6 +35,9 @@ pub struct AppUsage {
     pub id: AppId,
     pub user: UserName,
     pub usage: Usage,
+    pub holdings: Arc<Holdings>,
+    /// It has been granted a container, or its master has called.
+    pub has_begun: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -43,6 +47,10 @@ pub struct QueueView {
     pub state: QueueState,
     pub accepts_apps: bool,
     pub order: QueueOrder,
+    /// With those that it inherits.
+    pub settings: QueueSettings,
+    pub max_per_user: Option<Limit>,
+    pub max_for_masters: Limit,
     pub usage: Usage,
     pub queued_apps: u64,
     pub total: Figures,
@@ -51,6 +59,14 @@ pub struct QueueView {
     /// Here and below, oldest first.
     pub apps: Vec<AppUsage>,
     pub warnings: Vec<Warning>,
+}
+
+impl QueueView {
+    /// `None` for a partition that it may not use.
+    pub fn in_partition(&self, partition: &Partition) -> Option<&Figures> {
+        let found = self.partitions.iter().find(|(it, _)| it == partition).map(|(_, it)| it);
+        found.or((self.partitions.is_empty() && partition.is_default()).then_some(&self.total))
+    }
 }
 
 struct SurveyedApp {
@@ -85,12 +101,22 @@ pub struct QueueSurvey {
 }
 
 impl Scheduler {
-    pub fn survey_queues(&self) -> QueueSurvey {
+    /// With no applications, so that its cost does not grow with them.
+    pub fn survey_entitlements(&self) -> QueueSurvey {
         let pool = |partition| Pool {
             within_reach: self.nodes.within_reach_of(&partition),
             is_shared: self.nodes.is_shared(&partition),
             partition,
         };
+        QueueSurvey {
+            queues: self.queues.clone(),
+            capacity: self.nodes.capacity().clone(),
+            pools: self.nodes.partitions().into_iter().map(pool).collect(),
+            apps: Vec::new(),
+        }
+    }
+
+    pub fn survey_queues(&self) -> QueueSurvey {
         let apps = self.apps.values().map(|app| {
             let mut by_partition: BTreeMap<Partition, Appetite> = BTreeMap::new();
             for (partition, stake) in &app.stakes {
@@ -121,6 +147,8 @@ impl Scheduler {
                     id: app.record.id,
                     user: app.record.user.clone(),
                     usage: self.usage(app),
+                    holdings: Arc::new(self.holdings_of(app)),
+                    has_begun: app.last_container > 0 || app.record.started_at.is_some(),
                 },
                 queue: app.queue,
                 weight: app.weight(&self.queues),
@@ -130,12 +158,7 @@ impl Scheduler {
                 by_partition,
             }
         });
-        QueueSurvey {
-            queues: self.queues.clone(),
-            capacity: self.nodes.capacity().clone(),
-            pools: self.nodes.partitions().into_iter().map(pool).collect(),
-            apps: apps.collect(),
-        }
+        QueueSurvey { apps: apps.collect(), ..self.survey_entitlements() }
     }
 }
 
@@ -206,6 +229,9 @@ impl QueueSurvey {
             state: queue.state(),
             accepts_apps: queue.accepts_apps(),
             order: queue.settings.order.unwrap_or(QueueOrder::Fair),
+            settings: queue.settings.clone(),
+            max_per_user: queue.entitlements.max_per_user.clone(),
+            max_for_masters: queue.entitlements.max_for_masters.clone(),
             usage,
             queued_apps: apps.iter().filter(|app| app.is_queued).count() as u64,
             total,

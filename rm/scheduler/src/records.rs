@@ -7,14 +7,14 @@ use creel_common::ids::{AppId, ContainerId, RequestId};
 use creel_common::labels::{LabelChanges, Labels};
 use creel_common::launch::{GangMember, LaunchSpec};
 use creel_common::lifecycle::{AppState, CompletionReason, FinalStatus, NodeState, Warning};
-use creel_common::names::{HostName, UserName};
+use creel_common::names::{Address, HostName, UserName};
 use creel_common::node::{Discovery, Drain, Exit, NodeDescription};
-use creel_common::resource_request::{LocalityLevel, Terms};
-use creel_common::resources::Assignment;
-use creel_common::sharing::Weight;
+use creel_common::resource_request::{LocalityLevel, PlaceCounts, Terms};
+use creel_common::resources::{Assignment, ResourceSeconds};
+use creel_common::sharing::{Partition, Weight};
 use creel_common::time::{Span, Timestamp};
 
-use crate::{NodeKey, RequestKey};
+use crate::{Account, Deed, Happening, NodeKey, RequestKey, Tally, Totals};
 
 /// Records to store, or to recover from. A map's entry replaces the one before; lists only grow.
 #[derive(Debug, Clone, Default)]
@@ -23,6 +23,11 @@ pub struct Journal {
     pub apps: BTreeMap<AppId, AppRecord>,
     pub cursors: BTreeMap<AppId, Cursor>,
     pub checkpoints: BTreeMap<AppId, Checkpoint>,
+    pub totals: BTreeMap<Account, Totals>,
+    /// The highest application number that has been handed out ahead of a submission.
+    pub reserved_app_number: Option<u32>,
+    pub happenings: Vec<Happening>,
+    pub deeds: Vec<Deed>,
     pub requests: Vec<RequestRecord>,
     pub grants: Vec<GrantRecord>,
     pub gangs: Vec<GangRecord>,
@@ -41,6 +46,10 @@ impl Journal {
         self.apps.extend(later.apps);
         self.cursors.extend(later.cursors);
         self.checkpoints.extend(later.checkpoints);
+        self.totals.extend(later.totals);
+        self.reserved_app_number = later.reserved_app_number.or(self.reserved_app_number);
+        self.happenings.extend(later.happenings);
+        self.deeds.extend(later.deeds);
         self.requests.extend(later.requests);
         self.grants.extend(later.grants);
         self.gangs.extend(later.gangs);
@@ -52,11 +61,26 @@ impl Journal {
         self.completions.extend(later.completions);
     }
 
+    /// Whether each application's requests, grants and completions ascend, as the store needs.
+    pub(crate) fn is_in_order(&self) -> bool {
+        fn ascend(mut keys: impl Iterator<Item = (AppId, u64)>) -> bool {
+            let mut last = BTreeMap::new();
+            keys.all(|(app, key)| last.insert(app, key) < Some(key))
+        }
+        ascend(self.requests.iter().map(|it| (it.app, it.revision)))
+            && ascend(self.grants.iter().map(|it| (it.id.app, it.id.number)))
+            && ascend(self.completions.iter().map(|it| (it.container.app, it.event)))
+    }
+
     pub fn is_empty(&self) -> bool {
         self.nodes.is_empty()
             && self.apps.is_empty()
             && self.cursors.is_empty()
             && self.checkpoints.is_empty()
+            && self.totals.is_empty()
+            && self.reserved_app_number.is_none()
+            && self.happenings.is_empty()
+            && self.deeds.is_empty()
             && self.requests.is_empty()
             && self.grants.is_empty()
             && self.gangs.is_empty()
@@ -108,6 +132,9 @@ pub struct AppRecord {
     pub attempt: u32,
     /// Present where the resource manager starts the master.
     pub master: Option<MasterPolicy>,
+    pub master_partition: Partition,
+    /// The latest of its attempts, up to [`AttemptRecord::KEPT`]. The last is the current one.
+    pub attempts: Vec<AttemptRecord>,
     /// When the attempts that count towards `max_attempts` failed.
     pub failures: Vec<Timestamp>,
     /// Requests before this one are the master's own, or an earlier attempt's. It sees neither.
@@ -121,6 +148,10 @@ pub struct AppRecord {
     /// The gateway that submitted it on behalf of `user`.
     pub submitted_by: Option<UserName>,
     pub queue: String,
+    /// `queue` is only what its submitter typed, and it failed for that.
+    pub has_unknown_queue: bool,
+    /// What it held in each queue that it has been moved out of.
+    pub earlier_queues: BTreeMap<String, ResourceSeconds>,
     /// A limit on running applications has yet to let it start.
     pub is_queued: bool,
     pub weight: Weight,
@@ -134,6 +165,8 @@ pub struct AppRecord {
     pub diagnostics: String,
     pub tracking_url: Option<String>,
     pub blacklist: Vec<String>,
+    /// What a front end keeps with it. The scheduler reads none of it.
+    pub notes: BTreeMap<String, String>,
     pub submitted_at: Timestamp,
     pub started_at: Option<Timestamp>,
     pub finished_at: Option<Timestamp>,
@@ -142,6 +175,36 @@ pub struct AppRecord {
     pub idempotency: Option<Idempotency>,
     /// It has ended and its last container is gone, so recovery can leave it out.
     pub settled: bool,
+    /// Empty until it has settled.
+    pub tally: Tally,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct AttemptRecord {
+    pub number: u32,
+    pub began_at: Timestamp,
+    /// When and why it failed, where another followed it.
+    pub failure: Option<(Timestamp, String)>,
+    pub master: Option<MasterPlace>,
+}
+
+impl AttemptRecord {
+    pub const KEPT: usize = 20;
+    pub const MAX_CAUSE_BYTES: usize = 1024;
+
+    pub fn new(number: u32, began_at: Timestamp) -> Self {
+        Self { number, began_at, failure: None, master: None }
+    }
+}
+
+/// Where the resource manager started a master.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct MasterPlace {
+    pub container: ContainerId,
+    pub at: Timestamp,
+    pub node: HostName,
+    pub address: Address,
+    pub port: u16,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -163,6 +226,8 @@ pub struct Idempotency {
 pub struct Cursor {
     pub acknowledged: u64,
     pub seq: u64,
+    /// The last event in the reply to call `seq`, for a master that acknowledges a reply as a whole.
+    pub delivered: u64,
     pub progress: f64,
 }
 
@@ -176,10 +241,14 @@ pub struct Checkpoint {
     pub containers: Vec<u64>,
     /// One for each request, in order of [`RequestKey`].
     pub requests: Vec<RequestCheckpoint>,
+    /// For the requests that have had caps.
+    pub spent: BTreeMap<RequestKey, PlaceCounts>,
     /// The first containers of the gangs that have a live member.
     pub gangs: Vec<u64>,
     /// The events of the notices that stand.
     pub notices: Vec<u64>,
+    /// Its grants are all those so far, and its charges those of the completed containers.
+    pub tally: Tally,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -189,6 +258,21 @@ pub struct RequestCheckpoint {
     /// Its latest revision.
     pub revision: u64,
     pub granted: u64,
+    pub nearby: Nearby,
+}
+
+/// Of a request's grants, those that were on a named node, and on a named node's rack.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Nearby {
+    pub node: u64,
+    pub rack: u64,
+}
+
+impl Nearby {
+    pub(crate) fn count(&mut self, level: LocalityLevel) {
+        self.node += u64::from(level == LocalityLevel::Node);
+        self.rack += u64::from(level == LocalityLevel::Rack);
+    }
 }
 
 /// A change to a request. Revisions are numbered per application, from 1.

@@ -135,8 +135,10 @@ pub(crate) fn replay_requests(
         entry.request.count = record.count;
         entry.cancelled = record.cancelled;
         entry.revision = record.revision;
-        entry.granted =
-            checkpoint.requests.get(record.key.0 as usize).map_or(0, |request| request.granted);
+        let counted = checkpoint.requests.get(record.key.0 as usize);
+        (entry.granted, entry.nearby) =
+            counted.map(|it| (it.granted, it.nearby)).unwrap_or_default();
+        entry.spent = checkpoint.spent.get(&record.key).cloned().map(Box::new);
         *since = record.waiting_since;
     }
     Ok(requests)
@@ -160,6 +162,7 @@ impl Recovery {
             settings,
             epoch,
             last_app_number,
+            skipped_app_numbers: 0,
             last_session: 0,
             nodes: Nodes::default(),
             apps: HashMap::default(),
@@ -176,6 +179,8 @@ impl Recovery {
             capacity_changed: false,
             running_changed: false,
             headroom_changed: false,
+            totals: BTreeMap::new(),
+            counters: Default::default(),
             output: Output::default(),
         };
         for (key, record) in nodes {
@@ -198,6 +203,7 @@ impl Recovery {
     pub fn add_apps(&mut self, mut journal: Journal) -> Result<(), RecoveryError> {
         let Self { scheduler, unheard } = self;
         let mut histories = journal.take_container_histories()?.into_iter();
+        scheduler.totals.append(&mut journal.totals);
         let mut requests: BTreeMap<AppId, Vec<RequestRecord>> = BTreeMap::new();
         for record in journal.requests {
             requests.entry(record.app).or_default().push(record);
@@ -209,9 +215,9 @@ impl Recovery {
             .into_iter()
             .for_each(|update| node_updates.entry(update.app).or_default().push(update));
         for (id, record) in journal.apps.into_iter().filter(|(_, record)| !record.settled) {
-            let mut checkpoint = journal.checkpoints.remove(&id).unwrap_or_default();
+            let checkpoint = journal.checkpoints.remove(&id).unwrap_or_default();
             let updates = node_updates.remove(&id).unwrap_or_default();
-            checkpoint.last_event =
+            let last_event =
                 updates.iter().map(|update| update.event).fold(checkpoint.last_event, u64::max);
             let requests = replay_requests(requests.remove(&id).unwrap_or_default(), &checkpoint)?;
             let cursor = journal.cursors.remove(&id).unwrap_or_default();
@@ -222,7 +228,7 @@ impl Recovery {
                     .partition_point(|it| is_before(&it.container.grant.id.app, &id))
             });
             let own = histories.by_ref().take(through).skip(earlier);
-            scheduler.restore_app(record, cursor, &checkpoint, requests, own)?;
+            scheduler.restore_app(record, cursor, last_event, checkpoint, requests, own)?;
         }
         for GangRecord { first, members } in journal.gangs {
             let is_live = |app: &&mut App| {
@@ -268,7 +274,8 @@ impl Scheduler {
         &mut self,
         record: AppRecord,
         cursor: Cursor,
-        checkpoint: &Checkpoint,
+        last_event: u64,
+        checkpoint: Checkpoint,
         mut requests: ReplayedRequests,
         containers: impl Iterator<Item = ContainerHistory>,
     ) -> Result<(), RecoveryError> {
@@ -276,7 +283,8 @@ impl Scheduler {
         let queue = self.queues.find_or_add(&record.queue);
         let mut app = App {
             cursor,
-            last_event: checkpoint.last_event,
+            last_event,
+            tally: checkpoint.tally,
             last_container: checkpoint.last_container,
             history_at_checkpoint: checkpoint.last_event + checkpoint.last_revision,
             ..App::new(record, queue)
@@ -291,6 +299,16 @@ impl Scheduler {
             };
             entry.granted = entry.granted.max(grant.index + 1);
             app.last_container = app.last_container.max(grant.id.number);
+            if grant.event > checkpoint.last_event {
+                entry.nearby.count(grant.locality);
+                app.tally.grants.count(grant.locality);
+                if request.terms.caps.is_some() {
+                    entry.spent.get_or_insert_default().count(node.description());
+                }
+            }
+            if let Some(end) = completion.as_ref().filter(|it| it.event > checkpoint.last_event) {
+                app.charge(&container, &request.terms.resources, end.exit.reason, end.at);
+            }
 
             let mut is_unheard = |number: u64| {
                 app.last_event = app.last_event.max(number);

@@ -9,7 +9,7 @@ use creel_common::lifecycle::{ContainerState, NodeState, Warning};
 use creel_common::names::HostName;
 use creel_common::node::{Drain, NodeDescription};
 use creel_common::problem::{Code, Problem};
-use creel_common::resource_request::ResourceRequest;
+use creel_common::resource_request::{LocalityCounts, ResourceRequest};
 use creel_common::resources::Resources;
 use creel_common::sharing::{Partition, Weight};
 use creel_common::time::Timestamp;
@@ -24,7 +24,8 @@ use crate::nodes::Node;
 use crate::recovery::replay_requests;
 use crate::requests::PendingRequest;
 use crate::{
-    AppRecord, Checkpoint, Cursor, Epoch, RecoveryError, RequestKey, RequestRecord, Scheduler, Wait,
+    AppRecord, Checkpoint, Cursor, Epoch, Holdings, Nearby, RecoveryError, RequestKey,
+    RequestRecord, Scheduler, Tally, Wait,
 };
 
 /// In one [`Inventory`].
@@ -55,6 +56,8 @@ pub struct AppView {
     pub record: AppRecord,
     pub cursor: Cursor,
     pub usage: Usage,
+    pub holdings: Holdings,
+    pub tally: Tally,
     /// The one in force, which its queue may hold below its record's.
     pub weight: Weight,
     pub master_container: Option<ContainerId>,
@@ -77,6 +80,7 @@ pub struct RequestView {
     pub key: RequestKey,
     pub request: ResourceRequest,
     pub granted: u64,
+    pub locality: LocalityCounts,
     pub outstanding: u64,
     pub cancelled: bool,
     pub wait: Option<Wait>,
@@ -84,11 +88,12 @@ pub struct RequestView {
 
 impl RequestView {
     fn new(entry: &PendingRequest, wait: Option<Wait>) -> Self {
-        let PendingRequest { key, granted, cancelled, .. } = *entry;
+        let PendingRequest { key, granted, nearby: Nearby { node, rack }, cancelled, .. } = *entry;
         Self {
             key,
             request: entry.request.clone(),
             granted,
+            locality: LocalityCounts { node, rack, any: granted.saturating_sub(node + rack) },
             outstanding: entry.outstanding(),
             cancelled,
             wait,
@@ -189,6 +194,8 @@ impl Scheduler {
             record: app.record.clone(),
             cursor: app.cursor,
             usage: self.usage(app),
+            holdings: self.holdings_of(app),
+            tally: app.tally_at(now),
             weight: app.weight(&self.queues),
             master_container,
             warnings,
@@ -253,30 +260,34 @@ impl Scheduler {
             RequestView::new(entry, is_explained.then(|| explainer.wait(entry)).flatten())
         };
         let first = app.record.first_request;
-        let containers =
-            app.containers.values().filter(|container| container.request >= first).map(
-                |container| {
-                    let request = self.requests[id][container.request].request.clone();
-                    let node = self.nodes[container.grant.node].description().clone();
-                    (
-                        ContainerHistory {
-                            container: container.clone(),
-                            request,
-                            completion: None,
-                            notices: Vec::new(),
-                        },
-                        node,
-                    )
-                },
-            );
         Some(Inventory {
             record: app.record.clone(),
             cursor: app.cursor,
             last_event: app.last_event,
             weight: app.weight(&self.queues),
             requests: self.requests[id].all().iter().skip(first.0 as usize).map(request).collect(),
-            containers: containers.collect(),
+            containers: self.live_containers(id, first),
         })
+    }
+
+    /// Those of the requests from `first` on.
+    pub fn live_containers(
+        &self,
+        id: AppId,
+        first: RequestKey,
+    ) -> Vec<(ContainerHistory, Arc<NodeDescription>)> {
+        let all = self.apps.get(&id).into_iter().flat_map(|app| app.containers.values());
+        let joined = |container: &Container| {
+            let request = self.requests[id][container.request].request.clone();
+            let history = ContainerHistory {
+                container: container.clone(),
+                request,
+                completion: None,
+                notices: Vec::new(),
+            };
+            (history, self.nodes[container.grant.node].description().clone())
+        };
+        all.filter(|container| container.request >= first).map(joined).collect()
     }
 
     pub(crate) fn find_node(&self, name: &HostName) -> Result<&Node, Problem> {
@@ -304,6 +315,10 @@ impl Scheduler {
         let key =
             self.queues.resolve(name).map_err(|detail| Problem::new(Code::NotFound, detail))?;
         Ok(self.queues[key].path.clone())
+    }
+
+    pub fn epoch(&self) -> Epoch {
+        self.epoch
     }
 
     pub fn running_nodes(&self) -> usize {

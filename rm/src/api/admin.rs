@@ -1,12 +1,14 @@
-//! Tokens, reloading, backups, and the consistency check.
+//! Tokens, reloading, backups, the audit log, and the consistency check.
 
 use axum::Json;
 use axum::http::StatusCode;
 use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use creel_common::problem::{Code, Problem};
-use creel_common::server::{Body, Query};
-use creel_common::wire::{Check, IssuedToken, Page, PageQuery, Reloaded, TokenCall, TokenInfo};
+use creel_common::server::{Body, Query, take_all_turns};
+use creel_common::wire::{
+    AuditEntry, AuditQuery, Check, IssuedToken, Page, PageQuery, Reloaded, TokenCall, TokenInfo,
+};
 use futures_util::stream;
 use tokio::io::AsyncReadExt;
 
@@ -16,7 +18,7 @@ use super::{Reply, Route, State};
 use crate::service::access::Admin;
 
 pub fn routes() -> Vec<Route> {
-    routes![issue_token, list_tokens, revoke_token, reload, check, backup]
+    routes![issue_token, list_tokens, revoke_token, reload, check, backup, audit]
 }
 
 /// Issue a token
@@ -59,6 +61,18 @@ async fn revoke_token(
     responses((status = 200, description = "It is in force.", body = Reloaded)))]
 async fn reload(service: State, As(admin): As<Admin>) -> Reply<Reloaded> {
     service.reload(admin).await.map(Json)
+}
+
+/// Read the audit log
+#[utoipa::path(get, path = "/v1/admin/audit", tag = "admin", params(AuditQuery),
+    responses((status = 200, description = "A page of changes, by default oldest first.", body = Page<AuditEntry>)))]
+async fn audit(
+    service: State,
+    As(admin): As<Admin>,
+    Query(query): Query<AuditQuery>,
+) -> Reply<Page<AuditEntry>> {
+    take_all_turns().await?;
+    service.audit(admin, query).await.map(Json)
 }
 
 /// Recount every total from the containers

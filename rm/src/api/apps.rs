@@ -1,11 +1,11 @@
 //! Applications and their requests.
 
 use axum::Json;
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
 use creel_common::ids::{AppId, RequestId};
 use creel_common::problem::Problem;
-use creel_common::server::{Body, Query, json_reply, take_all_turns};
+use creel_common::server::{Body, Query, bearer_token, json_reply, take_all_turns};
 use creel_common::wire::{
     AllocateCall, AllocateReply, App, AppChange, AppsQuery, DryRun, DryRunResult, Explanation,
     FinishCall, Page, PageQuery, RegisterCall, Registered, RequestStatus, RequestsQuery,
@@ -53,7 +53,7 @@ async fn submit_app(
 ///
 /// A user sees their own, those that they submitted for others, and those in the queues that they administer.
 #[utoipa::path(get, path = "/v1/apps", tag = "apps", params(AppsQuery),
-    responses((status = 200, description = "A page of applications, oldest first.", body = Page<App>)))]
+    responses((status = 200, description = "A page of applications, by default oldest first.", body = Page<App>)))]
 async fn list_apps(
     service: State,
     As(reader): As<Reader>,
@@ -70,7 +70,7 @@ async fn get_app(service: State, reader: AppReader) -> Reply<App> {
     service.app(reader).await.map(Json)
 }
 
-/// Change an application's weight, priority or queue
+/// Change an application's weight, priority, queue or lifetime
 #[utoipa::path(patch, path = "/v1/apps/{id}", tag = "apps", params(("id" = AppId, Path)), request_body = AppChange,
     responses((status = 200, description = "The application, as changed.", body = App)))]
 async fn change_app(
@@ -87,7 +87,7 @@ async fn change_app(
 #[utoipa::path(delete, path = "/v1/apps/{id}", tag = "apps", params(("id" = AppId, Path)),
     responses((status = 200, description = "The application, which has ended.", body = App)))]
 async fn kill_app(service: State, manager: AppManager) -> Reply<App> {
-    service.kill(manager).await.map(Json)
+    service.kill(manager, "").await.map(Json)
 }
 
 /// Announce the master
@@ -113,10 +113,13 @@ async fn register(
 async fn allocate(
     service: State,
     master: AppMaster,
+    headers: HeaderMap,
     Body(call): Body<AllocateCall>,
 ) -> Result<Response, Problem> {
     const BYTES_PER_EVENT: usize = 320;
     let reply = service.allocate(master, call).await?;
+    // The token may have stopped working during the wait.
+    service.tokens.authenticate(bearer_token(&headers)?)?;
     let events = reply.allocated.len() + reply.started.len() + reply.completed.len();
     json_reply(&reply, (events + 1) * BYTES_PER_EVENT)
 }

@@ -1,16 +1,19 @@
 //! The cluster as a whole: its totals, its queues and its health.
 
 use axum::Json;
-use creel_common::server::{Query, take_all_turns};
-use creel_common::wire::{Cluster, Health, Page, PageQuery, Queue};
+use axum::http::HeaderMap;
+use creel_common::problem::{Code, Problem};
+use creel_common::server::{Query, bearer_token, take_all_turns};
+use creel_common::wire::{Cluster, Health, Page, PageQuery, Queue, Whoami, YarnAccess};
 
 use super::extract::{As, QueueInPath};
 use super::route::routes;
 use super::{Reply, Route, State};
 use crate::service::access::Reader;
+use crate::service::hadoop_tokens::USER_SCOPE;
 
 pub fn routes() -> Vec<Route> {
-    routes![get_cluster, list_queues, get_queue, healthz, readyz]
+    routes![get_cluster, list_queues, get_queue, whoami, yarn_access, healthz, readyz]
 }
 
 /// Read the cluster's totals
@@ -18,6 +21,18 @@ pub fn routes() -> Vec<Route> {
     responses((status = 200, description = "The totals.", body = Cluster)))]
 async fn get_cluster(service: State, As(reader): As<Reader>) -> Reply<Cluster> {
     service.cluster(reader).await.map(Json)
+}
+
+/// Get a token for YARN's RPC
+#[utoipa::path(post, path = "/v1/yarn/access", tag = "cluster",
+    responses((status = 200, description = "The port, and a Hadoop token that stands for this one.", body = YarnAccess)))]
+async fn yarn_access(service: State, As(_): As<Reader>, headers: HeaderMap) -> Reply<YarnAccess> {
+    let port = service.ports.yarn.ok_or_else(|| {
+        let detail = "YARN's RPC is off; start the resource manager with --yarn-listen, or `creel dev` with --yarn";
+        Problem::new(Code::NotFound, detail)
+    })?;
+    let identifier = format!("{USER_SCOPE}{}", service.tokens.issued_id(bearer_token(&headers)?)?);
+    Ok(Json(YarnAccess { port, password: service.tokens.yarn_password(&identifier), identifier }))
 }
 
 /// List queues
@@ -44,6 +59,13 @@ async fn get_queue(
     service.queue(reader, name).await.map(Json)
 }
 
+/// See whom the token speaks for
+#[utoipa::path(get, path = "/v1/whoami", tag = "cluster",
+    responses((status = 200, description = "Its role and its user.", body = Whoami)))]
+async fn whoami(As(caller): As<Whoami>) -> Json<Whoami> {
+    Json(caller)
+}
+
 /// See whether the process is up
 #[utoipa::path(get, path = "/healthz", tag = "cluster", security(()),
     responses((status = 200, description = "It is.", body = Health)))]
@@ -53,7 +75,7 @@ async fn healthz() -> Json<Health> {
 
 /// See whether it is scheduling
 ///
-/// It answers 503 while it recovers from a failed commit.
+/// It answers 503 while it is a standby, or recovers from a failed commit.
 #[utoipa::path(get, path = "/readyz", tag = "cluster", security(()),
     responses((status = 200, description = "It is.", body = Health)))]
 async fn readyz(service: State) -> Reply<Health> {

@@ -1,19 +1,21 @@
 //! Containers and their logs.
 
-use axum::Json;
+use axum::http::HeaderMap;
 use axum::response::Response;
+use axum::{BoxError, Json};
 use creel_common::ids::{AppId, ContainerId};
 use creel_common::problem::Problem;
-use creel_common::server::{Body, Query, log_reply, take_all_turns};
-use creel_common::wire::{Container, ContainersQuery, LogsQuery, Page, SignalCall};
+use creel_common::server::{Body, Query, bearer_token, log_reply, take_all_turns};
+use creel_common::wire::{Container, ContainersQuery, LogsQuery, Page, RelayCall, SignalCall};
+use futures_util::StreamExt;
 
-use super::extract::ContainerInPath;
+use super::extract::{As, ContainerInPath};
 use super::route::routes;
 use super::{Reply, Route, State};
-use crate::service::access::{AppManager, AppReader};
+use crate::service::access::{AppManager, AppReader, JoinedNode};
 
 pub fn routes() -> Vec<Route> {
-    routes![list_containers, get_container, get_logs, signal]
+    routes![list_containers, get_container, get_logs, signal, relay]
 }
 
 /// List an application's containers
@@ -49,9 +51,16 @@ async fn get_logs(
     service: State,
     manager: AppManager,
     ContainerInPath(id): ContainerInPath,
+    headers: HeaderMap,
     Query(query): Query<LogsQuery>,
 ) -> Result<Response, Problem> {
-    service.logs(manager, id, query).await.map(|(state, body)| log_reply(state, body))
+    let (state, output) = service.logs(manager, id, query).await?;
+    // A log can be followed for longer than its token lasts.
+    let pieces = output.into_data_stream().map(move |piece| {
+        service.tokens.authenticate(bearer_token(&headers)?)?;
+        Ok::<_, BoxError>(piece?)
+    });
+    Ok(log_reply(state, axum::body::Body::from_stream(pieces)))
 }
 
 /// Signal a running container
@@ -64,4 +73,18 @@ async fn signal(
     Body(call): Body<SignalCall>,
 ) -> Reply<Container> {
     service.signal(manager, id, call).await.map(Json)
+}
+
+/// Pass on a YARN master's call
+///
+/// A node launches, stops or reads a container that was granted on it.
+#[utoipa::path(post, path = "/v1/containers/{id}/relay", tag = "node protocol", params(("id" = ContainerId, Path)), request_body = RelayCall,
+    responses((status = 200, description = "The container, as it was before the call.", body = Container)))]
+async fn relay(
+    service: State,
+    As(node): As<JoinedNode>,
+    ContainerInPath(id): ContainerInPath,
+    Body(call): Body<RelayCall>,
+) -> Reply<Container> {
+    service.relay(node, id, call).await.map(Json)
 }

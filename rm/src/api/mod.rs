@@ -6,8 +6,10 @@ mod cluster;
 mod containers;
 mod extract;
 mod nodes;
+mod observe;
 mod openapi;
 mod route;
+mod standby;
 
 use std::sync::Arc;
 
@@ -15,6 +17,7 @@ use axum::{Json, Router};
 use creel_common::problem::Problem;
 
 pub use openapi::openapi_json;
+pub use standby::redirect_unless_leading;
 
 use crate::service::Service;
 use route::Route;
@@ -28,6 +31,7 @@ fn routes() -> impl Iterator<Item = Route> {
         containers::routes(),
         nodes::routes(),
         cluster::routes(),
+        observe::routes(),
         admin::routes(),
         openapi::routes(),
     ]
@@ -35,6 +39,6 @@ fn routes() -> impl Iterator<Item = Route> {
     .flatten()
 }
 
-pub fn router(service: Arc<Service>) -> Router {
-    routes().fold(Router::new(), |all, it| all.route(&it.path, it.handler)).with_state(service)
+pub fn router(service: &Service) -> Router<Arc<Service>> {
+    routes().fold(Router::new(), |all, it| all.route(&it.path.clone(), it.timed(&service.timings)))
 }

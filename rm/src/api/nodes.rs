@@ -7,19 +7,22 @@ use creel_common::names::HostName;
 use creel_common::problem::Problem;
 use creel_common::server::{Body, Query, json_reply, take_all_turns};
 use creel_common::wire::{
-    DrainCall, Heartbeat, LabelsCall, Node, NodeRegistration, NodeSession, NodesQuery, Orders, Page,
+    DrainCall, Heartbeat, LabelsCall, Node, NodeRegistration, NodeSession, NodesQuery, Orders,
+    Page, PageQuery, RackLoad, Tenant,
 };
 
 use super::extract::{As, NodeInPath};
 use super::route::routes;
 use super::{Reply, Route, State};
-use crate::service::access::{Admin, JoinedNode, NodeReader, Registrant};
+use crate::service::access::{Admin, JoinedNode, NodeReader, Reader, Registrant};
 
 pub fn routes() -> Vec<Route> {
     routes![
         list_nodes,
         register_node,
         get_node,
+        list_tenants,
+        list_racks,
         remove_node,
         label_node,
         drain_node,
@@ -49,6 +52,33 @@ async fn get_node(
     NodeInPath(name): NodeInPath,
 ) -> Reply<Node> {
     service.node(reader, name).await.map(Json)
+}
+
+/// List a node's live containers
+///
+/// One whose application the caller could not list is shown without its owner.
+#[utoipa::path(get, path = "/v1/nodes/{name}/containers", tag = "nodes", params(("name" = HostName, Path), PageQuery),
+    responses((status = 200, description = "A page of containers.", body = Page<Tenant>)))]
+async fn list_tenants(
+    service: State,
+    As(reader): As<Reader>,
+    NodeInPath(name): NodeInPath,
+    Query(query): Query<PageQuery>,
+) -> Reply<Page<Tenant>> {
+    take_all_turns().await?;
+    service.tenants(reader, name, query).await.map(Json)
+}
+
+/// List racks, with how full each node is
+#[utoipa::path(get, path = "/v1/racks", tag = "nodes", params(PageQuery),
+    responses((status = 200, description = "A page of racks, by path.", body = Page<RackLoad>)))]
+async fn list_racks(
+    service: State,
+    As(reader): As<NodeReader>,
+    Query(query): Query<PageQuery>,
+) -> Reply<Page<RackLoad>> {
+    take_all_turns().await?;
+    service.racks(reader, query).await.map(Json)
 }
 
 /// Set the operator's labels of a node

@@ -1,6 +1,8 @@
 //! Stores what the engine has decided, and only then lets anyone hear of it.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use anyhow::{Context, Result};
 use creel_scheduler::Journal;
@@ -8,21 +10,27 @@ use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 
 use super::{Slice, UNCOMMITTED_SLICES};
+use crate::clock::Clock;
 use crate::mailboxes::Mailboxes;
 use crate::store::Store;
+use crate::timings::Timings;
 
 /// It has a thread of its own, so that its statements never queue behind HTTP calls.
 pub fn spawn(
     slices: mpsc::Receiver<Slice>,
     store: Store,
     mailboxes: Arc<Mailboxes>,
+    clock: Clock,
+    timings: Arc<Timings>,
 ) -> Result<oneshot::Receiver<anyhow::Error>> {
     let (report, failure) = oneshot::channel();
     let runtime = Handle::current();
     std::thread::Builder::new().name("committer".to_owned()).spawn(move || {
-        let result = runtime.block_on(commit_then_tell(slices, &store, &mailboxes));
+        let result =
+            runtime.block_on(commit_then_tell(slices, &store, &mailboxes, clock, &timings));
         mailboxes.close();
         if let Err(error) = result {
+            timings.failed_commits.fetch_add(1, Relaxed);
             // Nobody is listening if the process is on its way out.
             let _ = report.send(error);
         }
@@ -34,6 +42,8 @@ async fn commit_then_tell(
     mut slices: mpsc::Receiver<Slice>,
     store: &Store,
     mailboxes: &Mailboxes,
+    clock: Clock,
+    timings: &Timings,
 ) -> Result<()> {
     let mut batch = Vec::new();
     // All that was decided during one commit goes into the next.
@@ -43,7 +53,9 @@ async fn commit_then_tell(
             .iter_mut()
             .for_each(|slice| journal.append(std::mem::take(&mut slice.output.journal)));
         if !journal.is_empty() {
-            store.commit(&journal).await.context("a commit failed")?;
+            let began = Instant::now();
+            store.commit(&journal, clock.now()).await.context("a commit failed")?;
+            timings.commits.observe(began.elapsed().as_secs_f64());
             log_changes(&journal);
         }
         for Slice { output, replies } in batch.drain(..) {

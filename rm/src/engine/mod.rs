@@ -4,7 +4,7 @@ mod committer;
 
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender, TrySendError};
 use std::sync::{Arc, Once};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use creel_common::problem::{Code, Problem};
@@ -16,6 +16,7 @@ use tokio::sync::{mpsc as async_mpsc, oneshot};
 use crate::clock::Clock;
 use crate::mailboxes::Mailboxes;
 use crate::store::Store;
+use crate::timings::Timings;
 
 /// Enough for every node of a large cluster to register at once.
 const QUEUED_COMMANDS: usize = 65_536;
@@ -41,6 +42,7 @@ struct Slice {
 
 pub struct Engine {
     commands: SyncSender<Command>,
+    timings: Arc<Timings>,
 }
 
 impl Engine {
@@ -50,14 +52,16 @@ impl Engine {
         store: Store,
         mailboxes: Arc<Mailboxes>,
         clock: Clock,
+        timings: Arc<Timings>,
     ) -> Result<(Self, oneshot::Receiver<anyhow::Error>)> {
         let (commands, queued) = mpsc::sync_channel(QUEUED_COMMANDS);
         let (slices, decided) = async_mpsc::channel(UNCOMMITTED_SLICES);
-        let failure = committer::spawn(decided, store, mailboxes)?;
+        let failure = committer::spawn(decided, store, mailboxes, clock, timings.clone())?;
+        let engine = Self { commands, timings: timings.clone() };
         std::thread::Builder::new()
             .name("engine".to_owned())
-            .spawn(move || decide(scheduler, &queued, &slices, clock))?;
-        Ok((Self { commands }, failure))
+            .spawn(move || decide(scheduler, &queued, &slices, clock, &timings))?;
+        Ok((engine, failure))
     }
 
     /// Runs `command` on the scheduler. The result comes once all that it saw or did is on disk.
@@ -65,12 +69,14 @@ impl Engine {
         &self,
         command: impl FnOnce(&mut Scheduler, Timestamp) -> T + Send + 'static,
     ) -> Result<T, Problem> {
-        let (sender, receiver) = oneshot::channel();
+        let ((sender, receiver), queued) = (oneshot::channel(), Instant::now());
         self.queue(Box::new(move |scheduler, now| {
             let result = command(scheduler, now);
             Box::new(move || drop(sender.send(result)))
         }))?;
-        receiver.await.map_err(|_| recovering())
+        let result = receiver.await.map_err(|_| recovering())?;
+        self.timings.commands.observe(queued.elapsed().as_secs_f64());
+        Ok(result)
     }
 
     /// Runs `command` on the scheduler, for a caller that needs no answer.
@@ -98,7 +104,7 @@ impl Engine {
 pub fn recovering() -> Problem {
     Problem::new(
         Code::Unavailable,
-        "the resource manager could not store its state, as on a full disk, and is recovering; its log has the cause; try again shortly",
+        "the resource manager is stopping, has stopped leading, or could not store its state, as on a full disk; its log has the cause; try again shortly",
     )
 }
 
@@ -107,6 +113,7 @@ fn decide(
     commands: &Receiver<Command>,
     slices: &async_mpsc::Sender<Slice>,
     clock: Clock,
+    timings: &Timings,
 ) {
     let is_large = Once::new();
     loop {
@@ -122,7 +129,7 @@ fn decide(
             Err(RecvTimeoutError::Disconnected) => return,
         };
         let queued = first.into_iter().chain(commands.try_iter()).take(COMMANDS_PER_SLICE);
-        let mut replies = Vec::new();
+        let (mut replies, began) = (Vec::new(), Instant::now());
         for command in queued {
             replies.push(command(&mut scheduler, clock.now()));
             if scheduler.changes_in_output() >= CHANGES_PER_SLICE {
@@ -130,7 +137,9 @@ fn decide(
             }
         }
         scheduler.schedule(clock.now(), ATTEMPTS_PER_SLICE);
-        if slices.blocking_send(Slice { output: scheduler.take_output(), replies }).is_err() {
+        let output = scheduler.take_output();
+        timings.slices.observe(began.elapsed().as_secs_f64());
+        if slices.blocking_send(Slice { output, replies }).is_err() {
             return;
         }
     }

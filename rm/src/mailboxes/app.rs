@@ -1,6 +1,7 @@
 //! One attempt's unacknowledged events.
 
 use std::collections::{VecDeque, vec_deque};
+use std::sync::atomic::AtomicBool;
 
 use creel_common::lifecycle::AppState;
 use creel_common::names::UserName;
@@ -15,6 +16,8 @@ pub struct AppMailbox {
     pub user: UserName,
     pub attempt: u32,
     pub pulse: Pulse,
+    /// A YARN master, which may register only once, has been answered in this term.
+    pub is_taken: AtomicBool,
     contents: watch::Sender<Contents>,
 }
 
@@ -45,6 +48,7 @@ impl AppMailbox {
             user: status.user.clone(),
             attempt: status.attempt,
             pulse: Pulse::new(),
+            is_taken: AtomicBool::new(false),
             contents: watch::Sender::default(),
         }
     }

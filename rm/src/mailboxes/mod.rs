@@ -5,6 +5,7 @@ mod node;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use creel_common::ids::{AppId, AttemptId};
 use creel_common::names::HostName;
@@ -31,6 +32,8 @@ pub struct Mailboxes {
     apps: DashMap<AppId, Arc<AppMailbox>>,
     /// By name in lower case.
     nodes: DashMap<Box<str>, Arc<NodeMailbox>>,
+    /// For those that were lost in this term: when, and how long they had been silent.
+    lost: DashMap<Box<str>, (Instant, Duration)>,
     headroom: RwLock<Headroom>,
     due_to_wake: mpsc::UnboundedSender<Arc<NodeMailbox>>,
 }
@@ -38,8 +41,8 @@ pub struct Mailboxes {
 impl Mailboxes {
     /// `due_to_wake` is sent each node that has new orders.
     pub fn new(due_to_wake: mpsc::UnboundedSender<Arc<NodeMailbox>>) -> Self {
-        let (apps, nodes, headroom) = Default::default();
-        Self { apps, nodes, headroom, due_to_wake }
+        let (apps, nodes, lost, headroom) = Default::default();
+        Self { apps, nodes, lost, headroom, due_to_wake }
     }
 
     pub fn app(&self, id: AppId) -> Option<Arc<AppMailbox>> {
@@ -48,6 +51,14 @@ impl Mailboxes {
 
     pub fn node(&self, name: &HostName) -> Option<Arc<NodeMailbox>> {
         self.nodes.get(&*name.folded()).map(|mailbox| mailbox.clone())
+    }
+
+    /// How long it is since the node was heard from, if it has been in this term.
+    pub fn silence(&self, name: &HostName) -> Option<Duration> {
+        match self.node(name) {
+            Some(mailbox) => mailbox.session.map(|_| mailbox.pulse.silence()),
+            None => self.lost.get(&*name.folded()).map(|lost| lost.0.elapsed() + lost.1),
+        }
     }
 
     pub fn headroom(&self, mailbox: &AppMailbox) -> Resources {
@@ -117,7 +128,14 @@ impl Mailboxes {
             NodeMessage::Expected { identity, session } => self
                 .nodes
                 .insert(name.folded().into(), Arc::new(NodeMailbox::new(name, identity, session))),
-            NodeMessage::Lost => self.nodes.remove(&*name.folded()).map(|(_, mailbox)| mailbox),
+            NodeMessage::Lost => {
+                let key: Box<str> = name.folded().into();
+                match self.silence(&name).filter(|_| self.nodes.contains_key(&key)) {
+                    Some(silence) => drop(self.lost.insert(key.clone(), (Instant::now(), silence))),
+                    None => drop(self.lost.remove(&key)),
+                }
+                self.nodes.remove(&key).map(|(_, mailbox)| mailbox)
+            }
         };
         ended.inspect(|mailbox| mailbox.close(Closed::Ended));
     }

@@ -1,10 +1,11 @@
 //! Who may do what. Each type here is made only for a caller that has the right it names.
 
 use creel_common::access::Principal;
+use creel_common::credentials::Role;
 use creel_common::ids::{AppId, AttemptId};
 use creel_common::names::{HostName, UserName};
 use creel_common::problem::{Code, Problem};
-use creel_scheduler::is_within;
+use creel_common::wire::Whoami;
 
 use super::Service;
 use crate::store::Scope;
@@ -46,12 +47,12 @@ impl Caller {
 }
 
 /// May manage tokens and nodes, reload, and run the check.
-pub struct Admin(());
+pub struct Admin(pub(super) UserName);
 
 impl Right for Admin {
     fn of(caller: Caller) -> Result<Self, Problem> {
         match caller {
-            Caller::Admin(_) => Ok(Self(())),
+            Caller::Admin(user) => Ok(Self(user)),
             _ => Err(caller.refusal("an admin's token")),
         }
     }
@@ -77,6 +78,7 @@ impl Right for Submitter {
 }
 
 /// May read the cluster and its queues, list applications, and make dry runs.
+#[derive(Clone)]
 pub struct Reader {
     pub(super) user: UserName,
     /// A user sees only the applications that they may manage.
@@ -94,8 +96,26 @@ impl Right for Reader {
     }
 }
 
+impl Right for Whoami {
+    fn of(caller: Caller) -> Result<Self, Problem> {
+        let role = match caller {
+            Caller::Admin(_) => Role::Admin,
+            Caller::User(..) => Role::User,
+            _ => Role::Viewer,
+        };
+        let user = Reader::of(caller)?.user;
+        Ok(Self { role, user: (role != Role::Viewer).then_some(user) })
+    }
+}
+
 /// May read nodes.
 pub struct NodeReader(());
+
+impl From<&Reader> for NodeReader {
+    fn from(_: &Reader) -> Self {
+        Self(())
+    }
+}
 
 impl Right for NodeReader {
     fn of(caller: Caller) -> Result<Self, Problem> {
@@ -135,6 +155,7 @@ impl Right for Registrant {
 }
 
 /// May read one application, which exists.
+#[derive(Clone, Copy)]
 pub struct AppReader {
     pub(super) app: AppId,
     /// Launch specs may hold secrets, so a viewer does not see them.
@@ -164,6 +185,16 @@ pub struct AppMaster {
 }
 
 impl AppManager {
+    /// For the audit log.
+    pub(super) fn name(&self) -> String {
+        match &self.standing {
+            Standing::Admin(user) | Standing::Owner(user) | Standing::QueueAdmin(user) => {
+                user.to_string()
+            }
+            Standing::Master(_) => super::audit::MASTER.to_owned(),
+        }
+    }
+
     /// The attempt that the caller is the master of, if it is one.
     pub(super) fn attempt(&self) -> Option<u32> {
         if let Standing::Master(attempt) = self.standing { Some(attempt) } else { None }
@@ -269,11 +300,8 @@ impl Service {
         {
             return Ok(Some(Standing::Owner(user)));
         }
-        let Scope { user, queues } = self.scope_of(user).await;
-        Ok(queues
-            .iter()
-            .any(|queue| is_within(&record.queue, queue))
-            .then_some(Standing::QueueAdmin(user)))
+        let scope = self.scope_of(user).await;
+        Ok(scope.administers(&record.queue).then_some(Standing::QueueAdmin(scope.user)))
     }
 
     /// The applications that a reader may see. `None` is all of them.

@@ -26,15 +26,7 @@ impl Service {
         AppMaster { app, attempt }: AppMaster,
         RegisterCall { tracking_url, weight }: RegisterCall,
     ) -> Result<Registered, Problem> {
-        if let Some(url) = &tracking_url {
-            Problem::check_limit("tracking_url", url.len(), MAX_URL_BYTES, "bytes")?;
-            if !reqwest::Url::parse(url).is_ok_and(|url| matches!(url.scheme(), "http" | "https")) {
-                return Err(Problem::invalid(
-                    "tracking_url",
-                    "tracking_url must be a whole http or https URL",
-                ));
-            }
-        }
+        tracking_url.as_deref().map(check_tracking_url).transpose()?;
         let term = self.term()?;
         let mailbox = self.mailbox(&term, app, attempt).await?;
         let _presence = mailbox.pulse.presence();
@@ -105,7 +97,7 @@ impl Service {
         }
     }
 
-    async fn mailbox(
+    pub(super) async fn mailbox(
         &self,
         term: &Term,
         app: AppId,
@@ -134,6 +126,14 @@ impl Service {
     }
 }
 
+pub fn check_tracking_url(text: &str) -> Result<reqwest::Url, Problem> {
+    Problem::check_limit("tracking_url", text.len(), MAX_URL_BYTES, "bytes")?;
+    let url = reqwest::Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    url.ok_or_else(|| {
+        Problem::invalid("tracking_url", "tracking_url must be a whole http or https URL")
+    })
+}
+
 fn allocation(call: AllocateCall) -> Result<Allocation, Problem> {
     let AllocateCall { ack, seq, wait: _, ask, cancel, release, launch, blacklist, progress } =
         call;
@@ -155,6 +155,7 @@ fn allocation(call: AllocateCall) -> Result<Allocation, Problem> {
         blacklist_add: exclusions("blacklist.add", &blacklist.add)?,
         blacklist_remove: exclusions("blacklist.remove", &blacklist.remove)?,
         ask,
+        caps: Default::default(),
         launch: launch.into_iter().map(|launch| (launch.container_id, launch.spec)).collect(),
     })
 }

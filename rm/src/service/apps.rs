@@ -1,143 +1,44 @@
-//! Submitting, reading, changing and ending applications.
+//! Reading, changing and ending applications.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::Arc;
-
-use creel_common::credentials::fingerprint;
-use creel_common::ids::{AppId, AttemptId};
-use creel_common::lifecycle::AppState;
-use creel_common::names::UserName;
+use creel_common::ids::AppId;
+use creel_common::lifecycle::Action;
 use creel_common::problem::{Code, Problem};
-use creel_common::time::Span;
-use creel_common::wire::{App, AppChange, AppsQuery, FinishCall, Page, Submission, Submitted};
-use creel_scheduler::{
-    Actor, AppRecord, AppView, Change, Cursor, Idempotency, MasterPolicy, NewApp, Usage,
-};
+use creel_common::resource_request::ResourceRequest;
+use creel_common::time::Timestamp;
+use creel_common::wire::{App, AppChange, AppsQuery, FinishCall, Page};
+use creel_scheduler::{AppRecord, AppView, Change, Cursor, Deed, RequestKey, Scheduler, Usage};
 
-use super::access::{AppManager, AppMaster, AppReader, Reader, Standing, Submitter};
+use super::access::{AppManager, AppMaster, AppReader, Reader, Standing};
+use super::audit::as_given;
 use super::paging::Paging;
-use super::{Service, present, store_failed, to_completion};
-use crate::store::AppFilter;
+use super::{Service, present, store_failed};
+use crate::store::{AppCount, AppFilter};
 
-const MAX_NAME_CHARS: usize = 256;
-const DEFAULT_ATTEMPTS: u32 = 2;
-const MOST_ATTEMPTS: u32 = 10_000;
-const SHORTEST_ATTEMPT_WINDOW: Span = Span::from_millis(500);
-const MAX_TAGS: usize = 64;
 const MAX_DIAGNOSTICS_BYTES: usize = 64 << 10;
+const WAITING_REQUESTS_SHOWN: usize = 100;
+
+/// An application, with what YARN's reports say of it beyond its view.
+pub struct AppDetail {
+    pub view: AppView,
+    pub waiting: Vec<Waiting>,
+}
+
+pub struct Waiting {
+    pub key: RequestKey,
+    pub request: ResourceRequest,
+    pub outstanding: u64,
+}
 
 impl Service {
-    pub async fn submit(
-        self: &Arc<Self>,
-        submitter: Submitter,
-        submission: Submission,
-        key: Option<String>,
-    ) -> Result<Submitted, Problem> {
-        check_submission(&submission)?;
-        let (owner, submitted_by) =
-            self.owner_for(submitter, submission.on_behalf_of.clone()).await?;
-        let weight = submission.weight.unwrap_or_default();
-        let idempotency = key.map(|key| {
-            let submitted = serde_json::to_vec(&submission).unwrap_or_default();
-            Idempotency { key, fingerprint: fingerprint(&submitted) }
-        });
-        let policy = MasterPolicy {
-            max_attempts: submission.max_attempts.unwrap_or(DEFAULT_ATTEMPTS),
-            attempt_window: submission.attempt_window,
-            keep_containers: submission.keep_containers.unwrap_or(false),
-        };
-        let Submission {
-            name,
-            queue,
-            r#type: kind,
-            priority,
-            tags,
-            am,
-            start_deadline,
-            max_lifetime,
-            ..
-        } = submission;
-        let (priority, master) = (priority.unwrap_or(0), am.map(|am| (am.into(), policy)));
-        let new = NewApp {
-            name,
-            owner,
-            submitted_by,
-            queue,
-            weight,
-            kind,
-            priority,
-            tags,
-            idempotency,
-            master,
-            start_deadline,
-            max_lifetime,
-        };
-        let service = self.clone();
-        let record = to_completion(async move { service.submit_once(new).await }).await?;
-        Ok(Submitted {
-            token: self.tokens.for_app(AttemptId { app: record.id, attempt: 1 }),
-            id: record.id,
-            state: AppState::Accepted,
-            name: record.name,
-            user: record.user,
-            submitted_by: record.submitted_by,
-            queue: record.queue,
-            warnings: record.submission_warnings,
-        })
-    }
-
-    /// Whose the application is, and the gateway, if it is submitted for someone else.
-    async fn owner_for(
-        &self,
-        submitter: Submitter,
-        on_behalf_of: Option<UserName>,
-    ) -> Result<(Actor, Option<UserName>), Problem> {
-        let Some(other) = on_behalf_of.filter(|other| *other != submitter.user) else {
-            return Ok((self.actor(submitter.user, submitter.is_admin).await, None));
-        };
-        let owner = self.actor(other, false).await;
-        if !owner.identity.is_in(&submitter.may_act_for) {
-            let detail = format!(
-                "this token may not act for {}; that takes one issued with `may_act_for`",
-                owner.identity.user
-            );
-            return Err(Problem::new(Code::Forbidden, detail).at("on_behalf_of"));
-        }
-        Ok((owner, Some(submitter.user)))
-    }
-
-    async fn submit_once(&self, new: NewApp) -> Result<AppRecord, Problem> {
-        let Some(idempotency) = &new.idempotency else {
-            return self.call(|scheduler, now| scheduler.on_submit(new, now)).await?;
-        };
-        let mut hasher = DefaultHasher::new();
-        let user = &new.owner.identity.user;
-        (user, &idempotency.key).hash(&mut hasher);
-        let _alone = self.submission_locks[hasher.finish() as usize % self.submission_locks.len()]
-            .lock()
-            .await;
-        match self.store.app_submitted_under(user, &idempotency.key).await.map_err(store_failed)? {
-            None => self.call(|scheduler, now| scheduler.on_submit(new, now)).await?,
-            Some(earlier) if earlier.idempotency == new.idempotency => Ok(earlier),
-            Some(earlier) => {
-                let detail = format!(
-                    "this key was used for a different submission, {}; use a new key",
-                    earlier.id
-                );
-                Err(Problem::new(Code::IdempotencyKeyReused, detail).at("Idempotency-Key"))
-            }
-        }
-    }
-
     pub async fn app(&self, reader: AppReader) -> Result<App, Problem> {
         self.present_app(reader.app).await
     }
 
-    pub async fn change(
-        &self,
-        AppManager { app, standing }: AppManager,
-        AppChange { weight, priority, queue }: AppChange,
-    ) -> Result<App, Problem> {
+    pub async fn change(&self, manager: AppManager, change: AppChange) -> Result<App, Problem> {
+        let deed =
+            Deed::new(manager.name(), Action::AppChanged, manager.app).with(as_given(&change));
+        let (AppManager { app, standing }, AppChange { weight, priority, queue, max_lifetime }) =
+            (manager, change);
         let actor = match standing {
             Standing::Admin(user) => self.actor(user, true).await,
             Standing::Owner(user) | Standing::QueueAdmin(user) => self.actor(user, false).await,
@@ -147,11 +48,14 @@ impl Service {
             }
         };
         let owner = self.actor(self.stored_app(app).await?.record.user, false).await.identity;
-        let (change, by) = (Change { weight, priority, queue }, actor.identity.user.clone());
+        let (change, by) =
+            (Change { weight, priority, queue, max_lifetime }, actor.identity.user.clone());
 
         match self
-            .call(move |scheduler, now| scheduler.on_change(app, change, &actor, owner, now))
-            .await?
+            .audited(deed, move |scheduler, now| {
+                scheduler.on_change(app, change, &actor, owner, now)
+            })
+            .await
         {
             Err(problem) if problem.code == Code::AppEnded => return Err(self.ended(app).await),
             result => result?,
@@ -161,15 +65,32 @@ impl Service {
         Ok(changed)
     }
 
-    pub async fn kill(&self, AppManager { app, standing }: AppManager) -> Result<App, Problem> {
-        let (actor, attempt) = match standing {
+    /// The highest priority that its owner may give it.
+    pub async fn max_priority(&self, manager: &AppManager) -> Result<Option<i32>, Problem> {
+        let app = manager.app;
+        self.call(move |scheduler, _| scheduler.max_priority_of(app)).await
+    }
+
+    pub async fn kill(&self, manager: AppManager, why: &str) -> Result<App, Problem> {
+        let why = &why[..why.floor_char_boundary(MAX_DIAGNOSTICS_BYTES)];
+        let deed = Deed::new(manager.name(), Action::AppKilled, manager.app).with(why);
+        let AppManager { app, standing } = manager;
+        let (mut actor, attempt) = match standing {
             Standing::Admin(user) | Standing::Owner(user) | Standing::QueueAdmin(user) => {
                 (user.to_string(), None)
             }
             Standing::Master(attempt) => ("its own master".to_owned(), Some(attempt)),
         };
+        if !why.is_empty() {
+            actor = format!("{actor}: {why}");
+        }
         self.call(move |scheduler, now| {
-            scheduler.check_attempt(app, attempt).map(|()| scheduler.on_kill(app, &actor, now))
+            scheduler.check_attempt(app, attempt).map(|()| {
+                if scheduler.app(app, now).is_some_and(|it| !it.record.state.has_ended()) {
+                    scheduler.audit(deed);
+                }
+                scheduler.on_kill(app, &actor, now)
+            })
         })
         .await??;
         self.present_app(app).await
@@ -201,14 +122,7 @@ impl Service {
     pub async fn apps(&self, reader: Reader, query: AppsQuery) -> Result<Page<App>, Problem> {
         let paging = Paging::<u32>::new(query.limit, query.after)?;
         let scope = self.scope(&reader).await;
-        let queue = match query.queue {
-            // A queue that is no longer configured can still be in the history, under its path.
-            Some(name) => Some(
-                self.call(move |scheduler, _| scheduler.queue_path(&name).unwrap_or(name)).await?,
-            ),
-            None => None,
-        };
-
+        let queue = self.queue_in_history(query.queue).await?;
         let filter = AppFilter {
             scope,
             state: query.state,
@@ -217,6 +131,9 @@ impl Service {
             name: query.name,
             kind: query.r#type,
             tag: query.tag,
+            search: query.search.map(|text| text.trim().to_owned()),
+            is_active: query.active,
+            is_newest_first: query.newest_first.unwrap_or(false),
         };
         let stored =
             self.store.apps(&filter, paging.after, paging.wanted()).await.map_err(store_failed)?;
@@ -233,15 +150,58 @@ impl Service {
             )
             .at("user"));
         }
-        let views = self.call(|scheduler, now| {
-            // The stored record is what matched the filter, so only the live figures are added.
-            let view = |(record, cursor): (AppRecord, Cursor)| match scheduler.app(record.id, now) {
-                Some(live) => AppView { record, ..live },
-                None => settled_view(record, cursor),
-            };
-            stored.into_iter().map(view).collect()
-        });
+        let views =
+            self.call(|it, now| stored.into_iter().map(|app| with_figures(it, app, now)).collect());
         Ok(paging.page(views.await?, |view: &AppView| view.record.id.number, present::app))
+    }
+
+    /// A queue that is no longer configured can still be in the history, under its path.
+    pub(super) async fn queue_in_history(
+        &self,
+        name: Option<String>,
+    ) -> Result<Option<String>, Problem> {
+        let Some(name) = name else { return Ok(None) };
+        self.call(move |scheduler, _| Some(scheduler.queue_path(&name).unwrap_or(name))).await
+    }
+
+    /// The records that the reader could list. `filter`'s own scope counts for nothing.
+    pub async fn app_records(
+        &self,
+        reader: &Reader,
+        filter: AppFilter,
+        after: u32,
+        limit: usize,
+    ) -> Result<Vec<(AppRecord, Cursor)>, Problem> {
+        let filter = AppFilter { scope: self.scope(reader).await, ..filter };
+        self.store.apps(&filter, after, limit).await.map_err(store_failed)
+    }
+
+    /// Any application's, for a caller that shows no more of it than the reader may see.
+    pub async fn app_record(&self, _: &Reader, id: AppId) -> Result<(AppRecord, Cursor), Problem> {
+        self.stored_app(id).await.map(|view| (view.record, view.cursor))
+    }
+
+    pub async fn in_detail(
+        &self,
+        stored: Vec<(AppRecord, Cursor)>,
+    ) -> Result<Vec<AppDetail>, Problem> {
+        self.call(|scheduler, now| {
+            let detail = |app: (AppRecord, Cursor)| {
+                let waiting = scheduler.waiting_requests(app.0.id).take(WAITING_REQUESTS_SHOWN);
+                let waiting = waiting.map(|(key, request, outstanding)| Waiting {
+                    key,
+                    request: request.clone(),
+                    outstanding,
+                });
+                AppDetail { waiting: waiting.collect(), view: with_figures(scheduler, app, now) }
+            };
+            stored.into_iter().map(detail).collect()
+        })
+        .await
+    }
+
+    pub async fn app_counts(&self, _: &Reader) -> Result<Vec<AppCount>, Problem> {
+        self.store.app_counts().await.map_err(store_failed)
     }
 
     async fn present_app(&self, id: AppId) -> Result<App, Problem> {
@@ -271,72 +231,27 @@ impl Service {
     }
 }
 
+/// The stored record is what matched a filter, so only the live figures are added.
+pub(super) fn with_figures(
+    scheduler: &Scheduler,
+    (record, cursor): (AppRecord, Cursor),
+    now: Timestamp,
+) -> AppView {
+    match scheduler.app(record.id, now) {
+        Some(live) => AppView { record, ..live },
+        None => settled_view(record, cursor),
+    }
+}
+
 fn settled_view(record: AppRecord, cursor: Cursor) -> AppView {
     AppView {
         weight: record.weight,
+        tally: record.tally.clone(),
+        holdings: Default::default(),
         record,
         cursor,
         usage: Usage::default(),
         master_container: None,
         warnings: Vec::new(),
     }
-}
-
-fn check_submission(submission: &Submission) -> Result<(), Problem> {
-    let Submission {
-        am,
-        max_attempts,
-        attempt_window,
-        keep_containers,
-        start_deadline,
-        max_lifetime,
-        ..
-    } = submission;
-    if max_attempts.is_some_and(|most| !(1..=MOST_ATTEMPTS).contains(&most)) {
-        return Err(Problem::invalid(
-            "max_attempts",
-            format!("max_attempts must be from 1 to {MOST_ATTEMPTS}"),
-        ));
-    }
-    for (field, span) in [("start_deadline", start_deadline), ("max_lifetime", max_lifetime)] {
-        if *span == Some(Span::ZERO) {
-            return Err(Problem::invalid(
-                field,
-                format!("{field} must be above 0; leave it out for no limit"),
-            ));
-        }
-    }
-    if attempt_window.is_some_and(|window| window < SHORTEST_ATTEMPT_WINDOW) {
-        let detail = format!(
-            "attempt_window must be at least {SHORTEST_ATTEMPT_WINDOW}, or a broken master would be started for ever"
-        );
-        return Err(Problem::invalid("attempt_window", detail));
-    }
-    let about_attempts = [
-        ("max_attempts", *max_attempts > Some(1)),
-        ("attempt_window", attempt_window.is_some()),
-        ("keep_containers", *keep_containers == Some(true)),
-    ];
-    if let Some((field, _)) = about_attempts.into_iter().find(|(_, is_set)| *is_set && am.is_none())
-    {
-        return Err(Problem::invalid(
-            field,
-            format!("{field} needs `am`: only a master that Creel starts can be started again"),
-        ));
-    }
-    Problem::check_limit("tags", submission.tags.len(), MAX_TAGS, "tags")?;
-    let named = [("name".to_owned(), &submission.name)]
-        .into_iter()
-        .chain(submission.r#type.iter().map(|kind| ("type".to_owned(), kind)));
-    let tags = submission.tags.iter().enumerate().map(|(at, tag)| (format!("tags[{at}]"), tag));
-    for (field, text) in named.chain(tags) {
-        Problem::check_limit(&field, text.chars().count(), MAX_NAME_CHARS, "characters")?;
-        if text.trim().is_empty() || text.contains('\0') {
-            return Err(Problem::invalid(
-                &field,
-                format!("{field} must have some text, and no NUL"),
-            ));
-        }
-    }
-    Ok(())
 }

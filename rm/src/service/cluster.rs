@@ -1,11 +1,21 @@
 //! Reading the cluster and its nodes, and an admin's checks and repairs.
 
-use creel_common::names::HostName;
+use std::collections::BTreeMap;
+
+use creel_common::lifecycle::Action;
+use creel_common::names::{HostName, Rack};
 use creel_common::problem::Problem;
-use creel_common::wire::{Check, Cluster, DrainCall, LabelsCall, Node, NodesQuery, Page};
-use creel_scheduler::NodeView;
+use creel_common::resources::Resource;
+use creel_common::time::Timestamp;
+use creel_common::usage::Level;
+use creel_common::wire::{
+    Assigned, Check, Cluster, DrainCall, LabelsCall, Node, NodeLoad, NodesQuery, Page, PageQuery,
+    RackLoad, Tenant, TenantOwner,
+};
+use creel_scheduler::{Deed, NodeView, Scheduler, TenantView};
 
 use super::access::{Admin, NodeReader, Reader};
+use super::audit::as_given;
 use super::paging::Paging;
 use super::{Service, present};
 
@@ -14,17 +24,29 @@ impl Service {
         self.call(|scheduler, _| scheduler.cluster()).await.map(present::cluster)
     }
 
+    /// When this epoch began.
+    pub async fn started_at(&self, _: &Reader) -> Result<Timestamp, Problem> {
+        self.call(|scheduler, _| scheduler.epoch().started_at).await
+    }
+
     pub async fn node(&self, _: NodeReader, name: HostName) -> Result<Node, Problem> {
-        self.call(move |scheduler, _| scheduler.node(&name)).await?.map(present::node)
+        self.call(move |scheduler, _| scheduler.node(&name))
+            .await?
+            .map(|node| self.present_node(node))
     }
 
     pub async fn nodes(&self, _: NodeReader, query: NodesQuery) -> Result<Page<Node>, Problem> {
-        let NodesQuery { state, rack, label, limit, after } = query;
+        let NodesQuery { state, rack, label, search, limit, after } = query;
+        let search = search.map(|text| text.trim().to_ascii_lowercase());
         let paging = Paging::<String>::new(limit, after)?;
         let is_selected = move |node: &NodeView| {
             state.is_none_or(|state| state == node.state)
                 && rack.as_ref().is_none_or(|rack| *rack == node.description.rack)
                 && label.as_ref().is_none_or(|key| node.description.labels.get(key).is_some())
+                && search.as_ref().is_none_or(|text| {
+                    let rack = node.description.rack.as_str().to_ascii_lowercase();
+                    node.description.name.folded().contains(text) || rack.contains(text)
+                })
         };
         let (after, wanted) = (paging.after.to_ascii_lowercase(), paging.wanted());
         let nodes = self
@@ -32,47 +54,144 @@ impl Service {
                 scheduler.nodes(&after).filter(is_selected).take(wanted).collect()
             })
             .await?;
-        Ok(paging.page(nodes, |node: &NodeView| node.description.name.to_string(), present::node))
+        Ok(paging.page(
+            nodes,
+            |node: &NodeView| node.description.name.to_string(),
+            |node| self.present_node(node),
+        ))
+    }
+
+    fn present_node(&self, node: NodeView) -> Node {
+        let heard = self.last_heartbeat(&node.description.name);
+        present::node(node, heard)
+    }
+
+    pub fn last_heartbeat(&self, node: &HostName) -> Option<Timestamp> {
+        let silence = self.term().ok()?.mailboxes.silence(node)?;
+        Some(Timestamp(self.clock.now().0.saturating_sub(silence.as_millis() as u64)))
+    }
+
+    /// What a node's containers were last seen to use.
+    pub fn measured_use(&self, node: &HostName) -> Level {
+        let mailbox = self.term().ok().and_then(|term| term.mailboxes.node(node));
+        let mut sum = Level::default();
+        for usage in mailbox.iter().flat_map(|it| Vec::from_iter(it.usage.lock().values().copied()))
+        {
+            sum.cpu = sum.cpu.saturating_add(usage.current.cpu);
+            sum.memory = sum.memory.saturating_add(usage.current.memory);
+        }
+        sum
+    }
+
+    /// Every node, by name.
+    pub async fn node_views(&self, _: NodeReader) -> Result<Vec<NodeView>, Problem> {
+        self.call(|scheduler, _| scheduler.nodes("").collect()).await
+    }
+
+    pub async fn node_view(&self, _: NodeReader, name: HostName) -> Result<NodeView, Problem> {
+        self.call(move |scheduler, _| scheduler.node(&name)).await?
+    }
+
+    pub async fn racks(
+        &self,
+        reader: NodeReader,
+        query: PageQuery,
+    ) -> Result<Page<RackLoad>, Problem> {
+        let paging = Paging::<String>::new(query.limit, query.after)?;
+        let mut racks: BTreeMap<Rack, Vec<NodeLoad>> = BTreeMap::new();
+        for NodeView { description, state, capacity, allocated, .. } in
+            self.node_views(reader).await?
+        {
+            let [cpu, memory, gpu] = [Resource::Cpu, Resource::Memory, Resource::Gpu].map(|it| {
+                let all = capacity.get(&it);
+                (all > 0).then(|| (100 * allocated.get(&it).min(all)).div_ceil(all) as u8)
+            });
+            let load = NodeLoad { name: description.name.clone(), state, cpu, memory, gpu };
+            racks.entry(description.rack.clone()).or_default().push(load);
+        }
+        let later = racks.into_iter().filter(|(path, _)| *path.as_str() > *paging.after);
+        let found = later.take(paging.wanted()).map(|(path, nodes)| RackLoad { path, nodes });
+        Ok(paging.page(found.collect(), |rack| rack.path.to_string(), |rack| rack))
+    }
+
+    /// A position is a count and not a key, since a key would name another user's container.
+    pub async fn tenants(
+        &self,
+        reader: Reader,
+        name: HostName,
+        query: PageQuery,
+    ) -> Result<Page<Tenant>, Problem> {
+        let paging = Paging::<usize>::new(query.limit, query.after)?;
+        let (skipped, wanted) = (paging.after, paging.wanted());
+        let found = self.call(move |scheduler, _| {
+            let tenants = scheduler.tenants(&name)?.enumerate().skip(skipped).take(wanted);
+            Ok::<_, Problem>((Vec::from_iter(tenants), scheduler.node(&name)?.description))
+        });
+        let ((tenants, node), scope) = (found.await??, self.scope(&reader).await);
+        let tenant = |(_, it): (usize, TenantView)| Tenant {
+            state: it.state,
+            assigned: Assigned::new(it.grant.assignment.as_deref(), &it.size, &node.offer),
+            resources: it.size,
+            granted_at: it.grant.at,
+            owner: (scope.as_ref())
+                .is_none_or(|scope| scope.covers(&it.user, it.submitted_by.as_ref(), &it.queue))
+                .then_some(TenantOwner {
+                    container_id: it.grant.id,
+                    request_id: it.request_id,
+                    app_id: it.grant.id.app,
+                    app_name: it.app_name,
+                    user: it.user,
+                }),
+        };
+        Ok(paging.page(tenants, |(at, _)| at + 1, tenant))
     }
 
     pub async fn label_node(
         &self,
-        _: Admin,
+        Admin(user): Admin,
         name: HostName,
         LabelsCall { labels }: LabelsCall,
     ) -> Result<Node, Problem> {
-        self.call(move |scheduler, _| {
-            scheduler.on_operator_labels(&name, labels).and_then(|()| scheduler.node(&name))
-        })
-        .await?
-        .map(present::node)
+        let given = serde_json::to_string(&labels).unwrap_or_default();
+        let deed = Deed::new(user, Action::NodeLabelled, &name).with(given);
+        self.change_node(deed, name, |it, name, _| it.on_operator_labels(name, labels)).await
     }
 
     pub async fn drain_node(
         &self,
-        _: Admin,
+        Admin(user): Admin,
         name: HostName,
-        DrainCall { deadline }: DrainCall,
+        call: DrainCall,
     ) -> Result<Node, Problem> {
-        self.call(move |scheduler, now| {
-            scheduler
-                .on_drain(&name, deadline.map(|deadline| deadline.seen_from(now)), now)
-                .and_then(|()| scheduler.node(&name))
+        let deed = Deed::new(user, Action::NodeDrained, &name).with(as_given(&call));
+        self.change_node(deed, name, move |scheduler, name, now| {
+            scheduler.on_drain(name, call.deadline.map(|deadline| deadline.seen_from(now)), now)
         })
-        .await?
-        .map(present::node)
+        .await
     }
 
-    pub async fn undrain_node(&self, _: Admin, name: HostName) -> Result<Node, Problem> {
-        self.call(move |scheduler, _| {
-            scheduler.on_undrain(&name).and_then(|()| scheduler.node(&name))
-        })
-        .await?
-        .map(present::node)
+    pub async fn undrain_node(&self, Admin(user): Admin, name: HostName) -> Result<Node, Problem> {
+        let deed = Deed::new(user, Action::NodeUndrained, &name);
+        self.change_node(deed, name, |scheduler, name, _| scheduler.on_undrain(name)).await
     }
 
-    pub async fn remove_node(&self, _: Admin, name: HostName) -> Result<(), Problem> {
-        self.call(move |scheduler, _| scheduler.on_node_remove(&name)).await?
+    async fn change_node(
+        &self,
+        deed: Deed,
+        name: HostName,
+        change: impl FnOnce(&mut Scheduler, &HostName, Timestamp) -> Result<(), Problem>
+        + Send
+        + 'static,
+    ) -> Result<Node, Problem> {
+        let changed = self.audited(deed, move |scheduler, now| {
+            change(scheduler, &name, now).and_then(|()| scheduler.node(&name))
+        });
+        changed.await.map(|node| self.present_node(node))
+    }
+
+    pub async fn remove_node(&self, Admin(user): Admin, name: HostName) -> Result<(), Problem> {
+        let deed = Deed::new(user, Action::NodeRemoved, &name);
+        self.audited(deed, move |scheduler, _| scheduler.on_node_remove(&name)).await
     }
 
     pub async fn check(&self, _: Admin) -> Result<Check, Problem> {

@@ -1,10 +1,13 @@
-//! Reading containers' records, live or finished. They all come from the store.
+//! Reading containers' records, live or finished.
+
+use std::sync::Arc;
 
 use creel_common::ids::ContainerId;
 use creel_common::lifecycle::ContainerState;
+use creel_common::node::NodeDescription;
 use creel_common::problem::Problem;
 use creel_common::wire::{Container, ContainersQuery, MAX_PAGE_ITEMS, Page};
-use creel_scheduler::{ContainerHistory, NodeRecord};
+use creel_scheduler::{ContainerHistory, NodeRecord, RequestKey};
 
 use super::access::AppReader;
 use super::paging::Paging;
@@ -18,6 +21,26 @@ impl Service {
     ) -> Result<Container, Problem> {
         let (history, node) = self.stored_container(id).await?;
         Ok(self.with_usage(history, &node, reader.sees_specs))
+    }
+
+    /// With its request and its node.
+    pub async fn container_history(
+        &self,
+        reader: AppReader,
+        id: ContainerId,
+    ) -> Result<(ContainerHistory, Arc<NodeDescription>), Problem> {
+        if id.app != reader.app {
+            return Err(Problem::not_found(format_args!("container {id} in {}", reader.app)));
+        }
+        self.stored_container(id).await.map(|(history, node)| (history, node.description))
+    }
+
+    /// All of them, the master's included.
+    pub async fn live_containers(
+        &self,
+        reader: AppReader,
+    ) -> Result<Vec<(ContainerHistory, Arc<NodeDescription>)>, Problem> {
+        self.call(move |scheduler, _| scheduler.live_containers(reader.app, RequestKey(0))).await
     }
 
     /// A live container's usage is only in its node's mailbox.

@@ -5,44 +5,75 @@
 pub mod access;
 mod allocate;
 mod apps;
+mod audit;
 mod cluster;
 mod containers;
+mod events;
 mod explain;
+pub mod hadoop_tokens;
 mod logs;
+mod metrics;
 mod node_calls;
 mod node_protocol;
 mod paging;
+mod partitions;
 mod present;
 mod queues;
 mod reload;
 mod requests;
+mod sessions;
+mod submit;
 mod tokens;
 mod upkeep;
+mod usage;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
+use creel_client::Trust;
 use creel_common::names::UserName;
 use creel_common::problem::{Code, Problem};
 use creel_common::time::Timestamp;
 use creel_scheduler::{Actor, Scheduler};
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 
 use crate::clock::Clock;
 use crate::config::Config;
 use crate::engine::recovering;
 use crate::groups::Groups;
+use crate::history::Recorder;
 use crate::store::Store;
+use crate::succession::Standing;
 use crate::term::Term;
+use crate::timings::Timings;
 use node_calls::NodeClient;
-use tokens::Tokens;
+
+pub use allocate::check_tracking_url;
+pub use apps::{AppDetail, Waiting};
+pub use audit::RESOURCE_MANAGER;
+pub use events::Subscription;
+pub use sessions::MasterSession;
+pub use tokens::Tokens;
+
+/// Where this daemon listens.
+#[derive(Clone, Copy)]
+pub struct Ports {
+    pub http: u16,
+    /// `http` or `https`, on that port.
+    pub scheme: &'static str,
+    pub yarn: Option<u16>,
+}
 
 pub struct Service {
     pub store: Store,
     pub clock: Clock,
+    pub ports: Ports,
     pub tokens: Tokens,
+    pub timings: Arc<Timings>,
+    history: Mutex<Recorder>,
     term: RwLock<Option<Arc<Term>>>,
+    standing: RwLock<Standing>,
     config: RwLock<Arc<Config>>,
     /// Held through a reload, so that the scheduler and `config` end with the same file.
     reloading: tokio::sync::Mutex<()>,
@@ -50,7 +81,7 @@ pub struct Service {
     node_client: NodeClient,
     log_archive: Option<PathBuf>,
     backing_up: tokio::sync::Mutex<()>,
-    /// Submissions whose idempotency keys hash alike go one at a time.
+    /// Submissions whose idempotency keys, or IDs, hash alike go one at a time.
     submission_locks: [tokio::sync::Mutex<()>; 32],
 }
 
@@ -59,17 +90,23 @@ impl Service {
         store: Store,
         clock: Clock,
         config: Config,
+        ports: Ports,
         log_archive: Option<PathBuf>,
+        trust: Trust,
     ) -> Result<Self> {
         Ok(Self {
-            tokens: Tokens::load(store.clone(), clock).await?,
+            tokens: Tokens::new(store.clone(), clock).await?,
             store,
             clock,
+            ports,
+            timings: Arc::default(),
+            history: Mutex::default(),
             term: RwLock::default(),
+            standing: Standing::Alone.into(),
             config: Arc::new(config).into(),
             reloading: Default::default(),
             groups: Groups::default(),
-            node_client: NodeClient::new(),
+            node_client: NodeClient::new(trust),
             log_archive,
             backing_up: Default::default(),
             submission_locks: Default::default(),
@@ -84,13 +121,33 @@ impl Service {
         Actor { identity: self.groups.identify(user, &self.config()).await, is_admin }
     }
 
+    /// Calls that are parked in the last one are told to try again.
     pub fn set_term(&self, term: Option<Arc<Term>>) {
-        *self.term.write() = term;
+        let last = std::mem::replace(&mut *self.term.write(), term);
+        last.inspect(|last| last.mailboxes.close());
     }
 
-    /// Fails while the resource manager is recovering.
+    /// Returns the one before.
+    pub fn set_standing(&self, standing: Standing) -> Standing {
+        std::mem::replace(&mut self.standing.write(), standing)
+    }
+
+    /// The leader's URL, if this is a standby that knows it.
+    pub fn leader(&self) -> Option<String> {
+        if let Standing::Standby(url) = &*self.standing.read() { url.clone() } else { None }
+    }
+
+    /// Fails while the resource manager stands by, or is recovering.
     pub fn term(&self) -> Result<Arc<Term>, Problem> {
-        self.term.read().clone().ok_or_else(recovering)
+        let standing = self.standing.read();
+        standing.check_leads()?;
+        self.term.read().clone().ok_or_else(|| match *standing {
+            Standing::Alone => recovering(),
+            _ => Problem::new(
+                Code::NotLeader,
+                "this resource manager is about to lead; try again shortly",
+            ),
+        })
     }
 
     async fn call<T: Send + 'static>(
@@ -117,4 +174,25 @@ async fn to_completion<T: Send + 'static>(
     tokio::spawn(work)
         .await
         .unwrap_or_else(|error| Err(Problem::new(Code::Internal, error.to_string())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Thousands are parked at once, and each holds room for the largest step that it might take.
+    #[test]
+    fn calls_that_park_are_small() {
+        fn size<A, F: Future>(_: impl Fn(&'static Service, A) -> F) -> usize {
+            size_of::<F>()
+        }
+        let sizes = [
+            size(|service, token| service.authenticate(token)),
+            size(|service, (node, name, call)| service.heartbeat(node, name, call)),
+            size(|service, (master, call)| service.allocate(master, call)),
+            size(|service, (reader, place, wait)| service.events(reader, place, wait)),
+            size(|service, (manager, id, query)| service.logs(manager, id, query)),
+        ];
+        assert!(sizes.iter().all(|bytes| *bytes < 4096), "{sizes:?}");
+    }
 }

@@ -4,15 +4,17 @@ use creel_common::ids::AttemptId;
 use creel_common::launch::LaunchSpec;
 use creel_common::node::{Exit, NodeDescription};
 use creel_common::resource_request::Terms;
+use creel_common::time::Timestamp;
 use creel_common::wire::{
     AllocateReply, App, Assigned, Cluster, Completion, Container, Grant, LaunchOrder, Node,
     NodeUpdate, Orders, PreemptNotice, Registered, RequestStatus, Started,
 };
 use creel_scheduler::{
-    AppRecord, AppView, ClusterView, ContainerHistory, Event, EventKind, Inventory, NodeEvent,
-    NodeView, Order, RequestView,
+    AppRecord, AppView, ClusterView, ContainerHistory, Event, EventKind, Inventory, LaunchDetails,
+    NodeEvent, NodeView, Order, RequestView,
 };
 
+use super::hadoop_tokens::give_to_master;
 use super::tokens::Tokens;
 use crate::mailboxes::Delivery;
 
@@ -20,7 +22,9 @@ fn attempt(record: &AppRecord) -> AttemptId {
     AttemptId { app: record.id, attempt: record.attempt }
 }
 
-pub fn app(AppView { record, cursor, usage, weight, master_container, warnings }: AppView) -> App {
+pub fn app(
+    AppView { record, cursor, usage, tally, weight, master_container, warnings, .. }: AppView,
+) -> App {
     App {
         id: record.id,
         attempt: attempt(&record),
@@ -41,6 +45,8 @@ pub fn app(AppView { record, cursor, usage, weight, master_container, warnings }
         pending: usage.pending,
         live_containers: usage.live_containers,
         outstanding: usage.outstanding,
+        resource_seconds: tally.held,
+        locality: tally.grants,
         am_container: master_container,
         start_deadline: record.start_deadline,
         max_lifetime: record.max_lifetime,
@@ -73,7 +79,7 @@ pub fn registered(
 }
 
 pub fn request(
-    RequestView { request, granted, outstanding, cancelled, wait, .. }: RequestView,
+    RequestView { request, granted, locality, outstanding, cancelled, wait, .. }: RequestView,
     sees_specs: bool,
 ) -> RequestStatus {
     let terms = Terms::clone(&request.terms);
@@ -81,6 +87,7 @@ pub fn request(
         id: request.id,
         count: request.count,
         granted,
+        locality,
         outstanding,
         cancelled,
         reason: wait.as_ref().map(|wait| wait.cause.reason),
@@ -211,30 +218,25 @@ fn node_update(NodeEvent { number, node, state, .. }: NodeEvent) -> NodeUpdate {
     }
 }
 
+fn launch(details: LaunchDetails, tokens: &Tokens) -> LaunchOrder {
+    let LaunchDetails { id, request_id, index, user, resources, assignment, node, labels, .. } =
+        details;
+    let mut spec = match &details.gang {
+        Some((members, own)) => details.spec.for_member(members, *own),
+        None => LaunchSpec::clone(&details.spec),
+    };
+    let master = request_id.is_master().then_some(AttemptId { app: id.app, attempt: id.attempt });
+    master.into_iter().for_each(|attempt| give_to_master(&mut spec, tokens, attempt));
+    let master_token = master.map(|attempt| tokens.for_app(attempt));
+    let assigned = Assigned::new(assignment.as_deref(), &resources, &node.offer);
+    LaunchOrder { id, request_id, index, user, resources, assigned, spec, labels, master_token }
+}
+
 pub fn orders(orders: Vec<Order>, cursor: u64, tokens: &Tokens) -> Orders {
     let mut reply = Orders { cursor, ..Orders::default() };
     for order in orders {
         match order {
-            Order::Launch(details) => reply.launch.push(LaunchOrder {
-                id: details.id,
-                master_token: (details.request_id.is_master()).then(|| {
-                    tokens.for_app(AttemptId { app: details.id.app, attempt: details.id.attempt })
-                }),
-                request_id: details.request_id,
-                index: details.index,
-                user: details.user,
-                assigned: Assigned::new(
-                    details.assignment.as_deref(),
-                    &details.resources,
-                    &details.node.offer,
-                ),
-                resources: details.resources,
-                labels: details.labels,
-                spec: match &details.gang {
-                    Some((members, own)) => details.spec.for_member(members, *own),
-                    None => LaunchSpec::clone(&details.spec),
-                },
-            }),
+            Order::Launch(details) => reply.launch.push(launch(*details, tokens)),
             Order::Stop(id) => reply.stop.push(id),
             Order::Clean(app) => reply.clean.push(app),
         }
@@ -255,6 +257,7 @@ pub fn node(
         live_containers,
         partition,
     }: NodeView,
+    last_heartbeat_at: Option<Timestamp>,
 ) -> Node {
     let NodeDescription {
         name,
@@ -266,6 +269,8 @@ pub fn node(
         topology,
         isolation,
         health_problem,
+        version,
+        tls,
     } = NodeDescription::clone(&description);
     Node {
         name,
@@ -273,6 +278,9 @@ pub fn node(
         address,
         port,
         state,
+        version,
+        tls,
+        last_heartbeat_at,
         health_problem,
         drain,
         drain_waits_for,

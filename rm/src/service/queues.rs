@@ -6,18 +6,19 @@ use std::collections::BTreeMap;
 use creel_common::names::UserName;
 use creel_common::problem::{Code, Problem};
 use creel_common::wire::{AppDemand, Page, PageQuery, Queue, QueueInPartition, UserDemand};
-use creel_scheduler::{AppUsage, Figures, QueueView, Usage, is_within};
+use creel_scheduler::{AppUsage, Figures, QueueView, Usage};
 
 use super::Service;
 use super::access::Reader;
 use super::paging::Paging;
+use crate::store::Scope;
 
 const USERS_SHOWN: usize = 100;
 const APPS_SHOWN: usize = 20;
 
 impl Service {
     pub async fn queue(&self, reader: Reader, name: String) -> Result<Queue, Problem> {
-        let path = self.call(move |scheduler, _| scheduler.queue_path(&name)).await??;
+        let path = self.queue_path(&reader, name).await?;
         let queue = self.queue_views(reader).await?.into_iter().find(|queue| queue.path == path);
         queue.map(present).ok_or_else(|| Problem::not_found(format_args!("queue {path}")))
     }
@@ -29,21 +30,37 @@ impl Service {
         Ok(paging.page(queues, |queue: &QueueView| queue.path.clone(), present))
     }
 
+    /// The full path of a queue that is there now.
+    pub async fn queue_path(&self, _: &Reader, name: String) -> Result<String, Problem> {
+        self.call(move |scheduler, _| scheduler.queue_path(&name)).await?
+    }
+
     /// With only the applications that the reader could list.
     async fn queue_views(&self, reader: Reader) -> Result<Vec<QueueView>, Problem> {
-        let survey = self.call(|scheduler, _| scheduler.survey_queues()).await?;
-        let mut views = tokio::task::spawn_blocking(|| survey.views())
-            .await
-            .map_err(|error| Problem::new(Code::Internal, error.to_string()))?;
-        if let Some(scope) = self.scope(&reader).await {
-            for view in views
-                .iter_mut()
-                .filter(|view| !scope.queues.iter().any(|queue| is_within(&view.path, queue)))
-            {
+        let (mut views, scope) = self.survey_queues(&reader).await?;
+        if let Some(scope) = scope {
+            for view in views.iter_mut().filter(|view| !scope.administers(&view.path)) {
                 view.apps.retain(|app| app.user == scope.user);
             }
         }
         Ok(views)
+    }
+
+    /// The queues' guarantees and maxima, with no applications. It is cheap enough to poll.
+    pub async fn entitlements(&self, _: &Reader) -> Result<Vec<QueueView>, Problem> {
+        Ok(self.call(|scheduler, _| scheduler.survey_entitlements()).await?.views())
+    }
+
+    /// With every application, for a caller that names only those within the scope.
+    pub async fn survey_queues(
+        &self,
+        reader: &Reader,
+    ) -> Result<(Vec<QueueView>, Option<Scope>), Problem> {
+        let survey = self.call(|scheduler, _| scheduler.survey_queues()).await?;
+        let views = tokio::task::spawn_blocking(|| survey.views())
+            .await
+            .map_err(|error| Problem::new(Code::Internal, error.to_string()))?;
+        Ok((views, self.scope(reader).await))
     }
 }
 
@@ -92,8 +109,9 @@ fn users(apps: &[AppUsage]) -> Vec<UserDemand> {
 fn asking(mut apps: Vec<AppUsage>) -> Vec<AppDemand> {
     apps.retain(|app| app.usage.outstanding > 0);
     apps.sort_by_key(|app| Reverse(app.usage.outstanding));
-    let demand = |AppUsage { id, user, usage: Usage { allocated, pending, outstanding, .. } }| {
-        AppDemand { id, user, allocated, pending, outstanding }
-    };
+    let demand =
+        |AppUsage { id, user, usage: Usage { allocated, pending, outstanding, .. }, .. }| {
+            AppDemand { id, user, allocated, pending, outstanding }
+        };
     apps.into_iter().take(APPS_SHOWN).map(demand).collect()
 }

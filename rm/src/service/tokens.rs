@@ -6,15 +6,18 @@ use std::sync::Arc;
 use anyhow::Result;
 use creel_common::credentials::{Role, Secret, Signer};
 use creel_common::ids::AttemptId;
+use creel_common::lifecycle::Action;
 use creel_common::names::{HostName, UserName};
 use creel_common::problem::{Code, Problem};
 use creel_common::server::{read_secret, write_private};
 use creel_common::text::quoted;
 use creel_common::time::Span;
 use creel_common::wire::{IssuedToken, Page, PageQuery, TokenCall, TokenInfo};
+use creel_scheduler::Deed;
 use dashmap::DashMap;
 
 use super::access::{Admin, Caller};
+use super::audit::{RESOURCE_MANAGER, as_given};
 use super::paging::Paging;
 use super::{store_failed, to_completion};
 use crate::clock::Clock;
@@ -31,16 +34,23 @@ pub struct Tokens {
     clock: Clock,
 }
 
+fn foreign() -> Problem {
+    Problem::new(Code::Unauthenticated, "the token is not one of this cluster's")
+}
+
 impl Tokens {
-    pub async fn load(store: Store, clock: Clock) -> Result<Self> {
-        let issued =
-            store.tokens().await?.into_iter().map(|token| (token.id.clone(), token)).collect();
-        Ok(Self {
-            signer: Signer::new(&store.signing_key().await?),
-            issued: Arc::new(issued),
-            store,
-            clock,
-        })
+    /// It knows no issued token until [`Self::reload`].
+    pub async fn new(store: Store, clock: Clock) -> Result<Self> {
+        let signer = Signer::new(&store.signing_key().await?);
+        Ok(Self { signer, issued: Arc::default(), store, clock })
+    }
+
+    /// Learns what other resource managers have issued and revoked.
+    pub async fn reload(&self) -> Result<()> {
+        for token in self.store.tokens().await? {
+            self.issued.insert(token.id.clone(), token);
+        }
+        Ok(())
     }
 
     pub(super) fn for_app(&self, attempt: AttemptId) -> Secret {
@@ -59,18 +69,29 @@ impl Tokens {
     pub fn authenticate(&self, token: &str) -> Result<Caller, Problem> {
         let caller =
             match self.signer.verify(token).and_then(|identifier| identifier.split_once('.')) {
-                Some(("issued", id)) => {
-                    self.issued.get(id).map(|token| self.holder_of(&token)).transpose()?
-                }
+                Some(("issued", id)) => return self.holder_of_issued(id),
                 Some(("app", attempt)) => attempt.parse().ok().map(Caller::App),
                 Some(("node", node)) => node.split_once('.').and_then(|(identity, name)| {
                     Some(Caller::Node { name: name.parse().ok()?, identity: identity.to_owned() })
                 }),
                 _ => None,
             };
-        caller.ok_or_else(|| {
-            Problem::new(Code::Unauthenticated, "the token is not one of this cluster's")
-        })
+        caller.ok_or_else(foreign)
+    }
+
+    /// For one who has proved in some way that they hold the issued token with this ID.
+    pub fn holder_of_issued(&self, id: &str) -> Result<Caller, Problem> {
+        self.holder_of(&*self.issued.get(id).ok_or_else(foreign)?)
+    }
+
+    /// The ID of a token that was issued, and not derived.
+    pub fn issued_id<'a>(&self, token: &'a str) -> Result<&'a str, Problem> {
+        self.signer.verify(token).and_then(|it| it.strip_prefix("issued.")).ok_or_else(foreign)
+    }
+
+    /// The password of a Hadoop token. Whatever its identifier, it is no token of any other kind.
+    pub fn yarn_password(&self, identifier: &str) -> Secret {
+        self.signer.sign(&format!("hadoop.{identifier}"))
     }
 
     fn holder_of(&self, token: &TokenInfo) -> Result<Caller, Problem> {
@@ -97,14 +118,14 @@ impl Tokens {
         if read_secret(path).is_ok_and(|token| self.authenticate(token.expose()).is_ok()) {
             return Ok(());
         }
-        let issued =
-            self.mint(TokenCall { role, user: None, ttl: None, may_act_for: Vec::new() }).await?;
+        let call = TokenCall { role, user: None, ttl: None, may_act_for: Vec::new() };
+        let issued = self.mint(RESOURCE_MANAGER, call).await?;
         write_private(path, issued.token.expose())?;
         tracing::info!("wrote a new {role} token to {}", path.display());
         Ok(())
     }
 
-    pub async fn issue(&self, _: Admin, call: TokenCall) -> Result<IssuedToken, Problem> {
+    pub async fn issue(&self, Admin(by): Admin, call: TokenCall) -> Result<IssuedToken, Problem> {
         if call.role == Role::User && call.user.is_none() {
             return Err(Problem::invalid("user", "a token of the role user must name its user"));
         }
@@ -123,16 +144,15 @@ impl Tokens {
             MAX_PRINCIPALS,
             "users and groups",
         )?;
-        self.mint(call).await
+        self.mint(by.as_str(), call).await
     }
 
-    async fn mint(
-        &self,
-        TokenCall { role, user, ttl, may_act_for }: TokenCall,
-    ) -> Result<IssuedToken, Problem> {
+    async fn mint(&self, by: &str, call: TokenCall) -> Result<IssuedToken, Problem> {
         let now = self.clock.now();
         // Random, so that a database restored from a backup cannot give an old token a new meaning.
         let id = uuid::Uuid::new_v4().simple().to_string();
+        let deed = Deed::new(by, Action::TokenIssued, &id).with(as_given(&call));
+        let TokenCall { role, user, ttl, may_act_for } = call;
         let info = TokenInfo {
             id,
             role,
@@ -142,22 +162,29 @@ impl Tokens {
             expires_at: ttl.map(|ttl| now + ttl),
             revoked_at: None,
         };
-        let info = self.save(info).await?;
+        let info = self.save(info, deed).await?;
         Ok(IssuedToken { token: self.signer.sign(&format!("issued.{}", info.id)), info })
     }
 
-    pub async fn revoke(&self, _: Admin, id: &str) -> Result<TokenInfo, Problem> {
+    pub async fn revoke(&self, Admin(by): Admin, id: &str) -> Result<TokenInfo, Problem> {
         let token = self.issued.get(id).map(|token| token.clone());
         let token = token
             .ok_or_else(|| Problem::not_found(format_args!("token with the ID {}", quoted(id))))?;
-        self.save(TokenInfo { revoked_at: token.revoked_at.or(Some(self.clock.now())), ..token })
-            .await
+        if token.revoked_at.is_some() {
+            return Ok(token);
+        }
+        let deed = Deed::new(by, Action::TokenRevoked, id);
+        self.save(TokenInfo { revoked_at: Some(self.clock.now()), ..token }, deed).await
     }
 
-    async fn save(&self, token: TokenInfo) -> Result<TokenInfo, Problem> {
+    async fn save(&self, token: TokenInfo, deed: Deed) -> Result<TokenInfo, Problem> {
         let tokens = self.clone();
         to_completion(async move {
-            tokens.store.save_token(&token).await.map_err(store_failed)?;
+            tokens
+                .store
+                .save_token(&token, deed, tokens.clock.now())
+                .await
+                .map_err(store_failed)?;
             tokens.issued.insert(token.id.clone(), token.clone());
             Ok(token)
         })

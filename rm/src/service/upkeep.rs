@@ -1,12 +1,14 @@
-//! Looking after the database: backups, and the retention of finished applications.
+//! Looking after the database: backups, and the retention of what is old.
 
 use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use creel_common::lifecycle::Action;
 use creel_common::problem::{Code, Problem};
 use creel_common::server::end_turn;
-use creel_common::time::Timestamp;
+use creel_common::time::{Span, Timestamp};
+use creel_scheduler::Deed;
 
 use super::access::Admin;
 use super::{Service, to_completion};
@@ -17,25 +19,40 @@ const REST_PER_WORK: u32 = 100;
 const LONGEST_REST: Duration = Duration::from_secs(60);
 
 impl Service {
-    pub async fn backup(self: &Arc<Self>, _: Admin) -> Result<File, Problem> {
+    pub async fn backup(self: &Arc<Self>, Admin(user): Admin) -> Result<File, Problem> {
         let service = self.clone();
         end_turn();
         to_completion(async move {
             let _alone = service.backing_up.lock().await;
             let made = service.store.backup(service.clock.now()).await;
-            made.map_err(|error| {
+            let file = made.map_err(|error| {
                 Problem::new(Code::Unavailable, format!("cannot make a backup: {error:#}"))
-            })
+            })?;
+            // It has the signing key, so it is not handed over unrecorded.
+            service.note(Deed::new(user, Action::BackupMade, "")).await.map(|()| file)
         })
         .await
     }
 
     pub async fn enforce_retention(&self) -> ! {
         loop {
+            if self.term().is_err() {
+                tokio::time::sleep(SHORTEST_REST).await;
+                continue;
+            }
             let (retention, start) = (self.config().retention, Instant::now());
-            let cutoff =
-                Timestamp(self.clock.now().0.saturating_sub(retention.finished_apps.millis()));
-            match self.store.remove_old_apps(cutoff, retention.max_finished_apps).await {
+            let ago = |span: Span| Timestamp(self.clock.now().0.saturating_sub(span.millis()));
+            if let Err(error) = self.store.remove_old_events(ago(retention.events)).await {
+                tracing::warn!("cannot remove old events: {error:#}");
+            }
+            if let Err(error) = self.store.remove_old_audit_entries(ago(retention.audit)).await {
+                tracing::warn!("cannot remove old entries of the audit log: {error:#}");
+            }
+            match self
+                .store
+                .remove_old_apps(ago(retention.finished_apps), retention.max_finished_apps)
+                .await
+            {
                 Ok(0) => {}
                 Ok(apps) => tracing::info!(apps, "finished applications are removed (retention)"),
                 Err(error) => tracing::warn!("cannot remove finished applications: {error:#}"),

@@ -1,6 +1,6 @@
 //! Copies the database while it is in use, and puts a copy in its place.
 //!
-//! A backup carries the time that it was made, so however it is put back, the next start knows it for one.
+//! A backup is an SQLite file, from either database. It carries the time that it was made, so however it is put back, the next start knows it for one.
 
 use std::fs::{self, File};
 use std::os::unix::fs::OpenOptionsExt;
@@ -12,7 +12,9 @@ use creel_common::time::Timestamp;
 use sqlx::sqlite::SqliteConnectOptions;
 use sqlx::{ConnectOptions, Connection, SqliteConnection};
 
-use super::{Store, lock, migrate};
+use super::database::sqlite::{Sqlite, lock, migrate};
+use super::database::{Database, sql};
+use super::{Store, copy};
 
 /// Epochs that a restore skips, besides one for each second of the backup's age. No resource
 /// manager can have used so many since, and a later restore of the same backup skips more.
@@ -55,22 +57,31 @@ impl Drop for Draft {
 impl Store {
     /// A consistent copy, which has no name on the disk. Only one may be made at a time.
     pub async fn backup(&self, now: Timestamp) -> Result<File> {
-        let disk = nix::sys::statvfs::statvfs(&*self.path)?;
-        let free = disk.blocks_available() * disk.fragment_size();
-        let size = "SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size";
-        let needed =
-            sqlx::query_scalar::<_, i64>(size).fetch_one(&self.readers).await?.cast_unsigned()
-                + SPARE_BYTES;
+        let size = sql(match *self.database {
+            Database::Sqlite(_) => {
+                "SELECT json_array((page_count - freelist_count) * page_size) \
+                 FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+            }
+            // The copy passes through SQLite's log.
+            Database::Postgres(_) => "SELECT json_array(2 * pg_database_size(current_database()))",
+        });
+        let [size]: [u64; 1] = self.reader().await?.one(size).await?;
+        let disk = nix::sys::statvfs::statvfs(self.path.parent().unwrap_or(&self.path))?;
+        let (needed, free) = (size + SPARE_BYTES, disk.blocks_available() * disk.fragment_size());
         ensure!(
             free >= needed,
-            "it needs {} MiB beside the database, where {} MiB are free",
+            "it needs {} MiB in the data directory, where {} MiB are free",
             needed >> 20,
             free >> 20
         );
 
         let (draft, file) = Draft::beside(&self.path, "backup")?;
-        let path = draft.0.to_str().context("the data directory's path must be UTF-8")?;
-        sqlx::query("VACUUM INTO ?").bind(path).execute(&self.readers).await?;
+        if let Database::Sqlite(_) = *self.database {
+            let path = draft.0.to_str().context("the data directory's path must be UTF-8")?;
+            self.reader().await?.execute(sql("VACUUM INTO ?").bind(path)).await?;
+        } else {
+            self.copy_into(&draft.0).await?;
+        }
         let mut copy = draft.connect().await?;
         sqlx::query("UPDATE cluster SET backed_up_at = ?")
             .bind(now.0.cast_signed())
@@ -80,18 +91,33 @@ impl Store {
         Ok(file)
     }
 
+    async fn copy_into(&self, path: &Path) -> Result<()> {
+        let target = Database::Sqlite(Sqlite::open(path).await?);
+        let copied = async {
+            let mut writer = target.writer(0).await;
+            let (mut from, mut to) = (self.database.snapshot().await?, writer.begin().await?);
+            copy::copy(&copy::tables(&mut to).await?, &mut from, &mut to).await?;
+            to.commit().await
+        };
+        let copied = copied.await;
+        if let Database::Sqlite(target) = target {
+            target.close().await?;
+        }
+        copied
+    }
+
     /// If this is a backup, skips the epochs that may have been used since, and returns when it was made.
     pub async fn begin_restore(&self, now: Timestamp) -> Result<Option<Timestamp>> {
-        let made: Option<i64> =
-            sqlx::query_scalar("SELECT backed_up_at FROM cluster").fetch_one(&self.readers).await?;
-        let Some(made) = made.map(|millis| Timestamp(millis.cast_unsigned())) else {
+        let made = sql("SELECT json_array(backed_up_at) FROM cluster");
+        let [made]: [Option<u64>; 1] = self.reader().await?.one(made).await?;
+        let Some(made) = made.map(Timestamp) else {
             return Ok(None);
         };
         let skipped = EPOCHS_SKIPPED + now.since(made).duration().as_secs().cast_signed();
-        sqlx::query("UPDATE cluster SET epoch = epoch + ?")
-            .bind(skipped)
-            .execute(&mut *self.writer.lock().await)
-            .await?;
+        let mut writer = self.writer().await;
+        let mut db = writer.take_over().await?;
+        db.execute(sql("UPDATE cluster SET epoch = epoch + ?").bind(skipped)).await?;
+        db.commit().await?;
         // So that the next restore falls in another second.
         tokio::time::sleep(Duration::from_secs(1)).await;
         Ok(Some(made))
@@ -99,10 +125,7 @@ impl Store {
 
     /// All that the scheduler does about a restore is stored.
     pub async fn end_restore(&self) -> Result<()> {
-        sqlx::query("UPDATE cluster SET backed_up_at = NULL")
-            .execute(&mut *self.writer.lock().await)
-            .await?;
-        Ok(())
+        self.execute(sql("UPDATE cluster SET backed_up_at = NULL")).await
     }
 }
 

@@ -7,9 +7,9 @@ use anyhow::{Context, Result, ensure};
 use creel_common::ids::AppId;
 use futures_util::TryStreamExt;
 use serde::Serialize;
-use sqlx::{QueryBuilder, Row, Sqlite, SqliteConnection};
 
-use super::sql::{insert, push_in};
+use super::database::{Db, Statement, sql};
+use super::tables::{insert, push_in};
 
 /// A bundle is closed at this size, since finding one record means reading all of it.
 const FULL_BYTES: usize = 32 << 10;
@@ -33,7 +33,7 @@ struct Bundle {
     lines: Vec<u8>,
 }
 
-pub async fn append<R: Bundled>(db: &mut SqliteConnection, records: &[R]) -> Result<()> {
+pub async fn append<R: Bundled>(db: &mut Db<'_>, records: &[R]) -> Result<()> {
     let mut open: BTreeMap<u32, Bundle> = BTreeMap::new();
     let mut rows = Vec::new();
     for record in records {
@@ -51,18 +51,14 @@ pub async fn append<R: Bundled>(db: &mut SqliteConnection, records: &[R]) -> Res
     for (app, Bundle { last, lines }) in open {
         rows.push((app, last, String::from_utf8(lines)?));
     }
-    insert(db, R::TABLE, &["app", "last", "lines"], "", rows.into_iter(), |values, row| {
-        values.push_bind(row.0).push_bind(row.1.cast_signed()).push_bind(row.2);
-    })
-    .await
+    let values = |(app, last, lines): (u32, u64, String)| {
+        [app.into(), last.cast_signed().into(), lines.into()]
+    };
+    insert(db, R::TABLE, &["app", "last", "lines"], "", rows.into_iter(), values).await
 }
 
 /// An application's records that have `keys`, which ascend.
-pub async fn read_at<R: Bundled>(
-    db: &mut SqliteConnection,
-    app: AppId,
-    keys: &[u64],
-) -> Result<Vec<R>> {
+pub async fn read_at<R: Bundled>(db: &mut Db<'_>, app: AppId, keys: &[u64]) -> Result<Vec<R>> {
     let mut records = Vec::with_capacity(keys.len());
     let mut rest = keys;
     while let [first, ..] = rest {
@@ -95,11 +91,7 @@ pub async fn read_at<R: Bundled>(
 }
 
 /// An application's records whose keys are above `after`.
-pub async fn read_after<R: Bundled>(
-    db: &mut SqliteConnection,
-    app: AppId,
-    after: u64,
-) -> Result<Vec<R>> {
+pub async fn read_after<R: Bundled>(db: &mut Db<'_>, app: AppId, after: u64) -> Result<Vec<R>> {
     search(db, app, Search { after, ..Search::ALL }, |_| true).await
 }
 
@@ -119,7 +111,7 @@ impl Search<'_> {
 
 /// The first of an application's records that are wanted.
 pub async fn search<R: Bundled>(
-    db: &mut SqliteConnection,
+    db: &mut Db<'_>,
     app: AppId,
     Search { after, clue, sieve, limit }: Search<'_>,
     is_wanted: impl Fn(&R) -> bool,
@@ -127,7 +119,7 @@ pub async fn search<R: Bundled>(
     let mut query = select::<R>(app);
     query.push(" AND last > ").push_bind(i64::try_from(after).unwrap_or(i64::MAX));
     if let Some(clue) = clue {
-        query.push(" AND instr(lines, ").push_bind(clue).push(")");
+        query.push(" AND instr(lines, ").push_bind(clue).push(") > 0");
     }
     let mut records = Vec::new();
     scan::<R>(db, query, |key, line| {
@@ -143,37 +135,37 @@ pub async fn search<R: Bundled>(
 
 /// The last keys of `count` bundles, from the one that would have `key`.
 async fn bundle_ends<R: Bundled>(
-    db: &mut SqliteConnection,
+    db: &mut Db<'_>,
     app: AppId,
     key: u64,
     count: usize,
 ) -> Result<Vec<u64>> {
-    let mut query = QueryBuilder::new(format!(
-        "SELECT json_group_array(last ORDER BY last) FROM (SELECT last FROM {} WHERE app = ",
+    let mut query = sql(format!(
+        "SELECT coalesce(json_group_array(last ORDER BY last), '[]') FROM (SELECT last FROM {} WHERE app = ",
         R::TABLE
     ));
     query.push_bind(app.number).push(" AND last >= ");
     query.push_bind(i64::try_from(key).unwrap_or(i64::MAX));
-    query.push(" ORDER BY last LIMIT ").push_bind(count as i64).push(")");
-    let ends: String = query.build_query_scalar().fetch_one(db).await?;
-    Ok(serde_json::from_str(&ends)?)
+    query.push(" ORDER BY last LIMIT ").push_bind(count as i64).push(") AS ends");
+    db.one(query).await
 }
 
-fn select<R: Bundled>(app: AppId) -> QueryBuilder<Sqlite> {
-    let mut query = QueryBuilder::new(format!("SELECT lines FROM {} WHERE app = ", R::TABLE));
+fn select<R: Bundled>(app: AppId) -> Statement {
+    let mut query = sql(format!("SELECT lines FROM {} WHERE app = ", R::TABLE));
     query.push_bind(app.number);
     query
 }
 
 /// Shows `visit` each line of the selected bundles, in order and with its key.
 async fn scan<R: Bundled>(
-    db: &mut SqliteConnection,
-    mut query: QueryBuilder<Sqlite>,
+    db: &mut Db<'_>,
+    mut query: Statement,
     mut visit: impl FnMut(u64, &str) -> Result<ControlFlow<()>>,
 ) -> Result<()> {
-    let mut bundles = query.push(" ORDER BY last").build().fetch(db);
+    query.push(" ORDER BY last");
+    let mut bundles = db.texts(query);
     while let Some(bundle) = bundles.try_next().await? {
-        for line in bundle.try_get::<&str, _>(0)?.split('\n') {
+        for line in bundle.get()?.split('\n') {
             let next = key_of(line).context("it has no key").and_then(|key| visit(key, line));
             if next.with_context(|| format!("a record in {} is damaged", R::TABLE))?.is_break() {
                 return Ok(());

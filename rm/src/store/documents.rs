@@ -12,7 +12,9 @@ use creel_common::labels::{LabelChanges, LabelKey, Labels};
 use creel_common::launch::LaunchSpec;
 use creel_common::lifecycle::{FinalStatus, Warning};
 use creel_common::names::{GangName, HostName, Rack, UserName};
-use creel_common::resource_request::{Alignment, GangTerms, LocalityLevel, Terms, Wishes};
+use creel_common::resource_request::{
+    Alignment, GangTerms, LocalityLevel, PlaceCounts, Terms, Wishes,
+};
 use creel_common::resources::{Assignment, DomainShare, Member, Resource, Resources};
 use creel_common::sharing::{Partition, Weight};
 use creel_common::time::Span;
@@ -21,6 +23,8 @@ use creel_common::usage::{Level, LogBytes, Usage};
 use creel_scheduler::Definition;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+
+use super::tallies::{StoredAttempt, StoredHeld, StoredTally};
 
 pub fn to_json(document: &impl Serialize) -> String {
     serde_json::to_string(document).expect("stored types have only string keys")
@@ -61,11 +65,18 @@ pub struct AppDetails {
     pub diagnostics: String,
     pub tracking_url: Option<String>,
     pub blacklist: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub notes: BTreeMap<String, String>,
     pub submitted_at: u64,
     pub started_at: Option<u64>,
     pub finished_at: Option<u64>,
     pub submission_warnings: Vec<Warning>,
     pub submission_fingerprint: Option<String>,
+    pub master_partition: Partition,
+    pub attempts: Vec<StoredAttempt>,
+    pub unknown_queue: bool,
+    pub earlier_queues: BTreeMap<String, StoredHeld>,
+    pub tally: StoredTally,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -73,13 +84,27 @@ pub struct AppDetails {
 pub struct LiveSet {
     /// Each container's number less the one before, which keeps most to one digit.
     pub container_steps: Vec<u64>,
-    /// For each request: the revision of its definition, its latest revision, and its grants.
-    pub requests: Vec<[u64; 3]>,
+    pub requests: Vec<StoredCounters>,
+    /// By request.
+    #[serde(skip_serializing_if = "is_default")]
+    pub spent: BTreeMap<u32, PlaceCounts>,
     /// The first container of each gang that has a live member.
     pub gangs: Vec<u64>,
     /// The events of the notices that stand.
     pub notices: Vec<u64>,
+    pub tally: StoredTally,
 }
+
+/// A request's: the revision of its definition, its latest revision, its grants, and those of
+/// them that were on a named node and on a rack.
+#[derive(Serialize, Deserialize)]
+pub struct StoredCounters(
+    pub u64,
+    pub u64,
+    pub u64,
+    #[serde(default)] pub u64,
+    #[serde(default)] pub u64,
+);
 
 /// Defaults are left out, since a job may store one of these for every container.
 #[derive(Default, Serialize, Deserialize)]
@@ -106,6 +131,8 @@ pub struct StoredDefinition {
     max_per_node: Option<u32>,
     #[serde(skip_serializing_if = "is_default")]
     max_per_rack: Option<u32>,
+    #[serde(skip_serializing_if = "is_default")]
+    caps: Option<Arc<PlaceCounts>>,
     #[serde(skip_serializing_if = "is_default")]
     partition: Partition,
     #[serde(skip_serializing_if = "is_default")]
@@ -138,6 +165,7 @@ impl From<&Definition> for StoredDefinition {
             needs_labels,
             max_per_node,
             max_per_rack,
+            caps,
             wishes: Wishes { constraint, prefer, exclusive_cpus, numa, gpu_link },
             partition,
             gang,
@@ -155,6 +183,7 @@ impl From<&Definition> for StoredDefinition {
             needs_labels,
             max_per_node,
             max_per_rack,
+            caps,
             constraint,
             prefer,
             exclusive_cpus,
@@ -180,6 +209,7 @@ impl From<StoredDefinition> for Definition {
             needs_labels: stored.needs_labels,
             max_per_node: stored.max_per_node,
             max_per_rack: stored.max_per_rack,
+            caps: stored.caps,
             wishes: Wishes {
                 constraint: stored.constraint,
                 prefer: stored.prefer,

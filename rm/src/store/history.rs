@@ -8,25 +8,43 @@ use creel_common::lifecycle::AppState;
 use creel_common::names::UserName;
 use creel_scheduler::{
     AppRecord, ContainerHistory, Cursor, GrantRecord, NodeKey, NodeRecord, RequestKey,
-    RequestRecord, RequestView,
+    RequestRecord, RequestView, is_within,
 };
-use sqlx::{QueryBuilder, Sqlite, SqliteConnection};
 
 use super::Store;
 use super::bundles::{Search, read_at, search};
+use super::database::{Db, Statement, sql};
 use super::lines::{completed_container, completion_clue, node_clue, request_clue};
 use super::recovery::{ascending, read_checkpoint, read_progress, records};
 use super::rows::{AppRow, CursorRow, LaunchRow, NodeRow};
-use super::sql::{read, read_appended, read_keyed, select};
+use super::tables::{read_appended, read_keyed, select};
 
 /// The applications that one user owns, submitted for another, or administers.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Scope {
     pub user: UserName,
     pub queues: Vec<String>,
 }
 
-#[derive(Debug, Default)]
+impl Scope {
+    pub fn administers(&self, queue: &str) -> bool {
+        self.queues.iter().any(|administered| is_within(queue, administered))
+    }
+
+    pub fn covers(&self, owner: &UserName, gateway: Option<&UserName>, queue: &str) -> bool {
+        self.user == *owner || gateway == Some(&self.user) || self.administers(queue)
+    }
+}
+
+/// How many stored applications are alike in these ways.
+pub struct AppCount {
+    pub state: AppState,
+    pub kind: Option<String>,
+    pub has_final_status: bool,
+    pub count: u64,
+}
+
+#[derive(Debug, Clone, Default)]
 pub struct AppFilter {
     pub scope: Option<Scope>,
     pub state: Option<AppState>,
@@ -36,6 +54,9 @@ pub struct AppFilter {
     pub name: Option<String>,
     pub kind: Option<String>,
     pub tag: Option<String>,
+    pub search: Option<String>,
+    pub is_active: Option<bool>,
+    pub is_newest_first: bool,
 }
 
 impl Store {
@@ -43,6 +64,27 @@ impl Store {
         let mut query = select::<AppRow>();
         query.push("WHERE app = ").push_bind(id.number);
         Ok(self.read_apps(query).await?.pop().filter(|(record, _)| record.id == id))
+    }
+
+    /// The application that has this number, and whether retention may have removed one that did.
+    pub async fn app_numbered(&self, number: u32) -> Result<(Option<AppRecord>, bool)> {
+        let mut query = select::<AppRow>();
+        query.push("WHERE app = ").push_bind(number);
+        let found = self.read_apps(query).await?.pop().map(|(record, _)| record);
+        let removed = sql("SELECT json_array(last_removed_app) FROM cluster");
+        let [removed]: [u32; 1] = self.reader().await?.one(removed).await?;
+        Ok((found, number <= removed))
+    }
+
+    pub async fn app_counts(&self) -> Result<Vec<AppCount>> {
+        const COUNTS: &str = "SELECT json_array(state, kind, status, count(*)) FROM (SELECT state, kind, \
+            CASE WHEN state = 'failed' THEN details ->> 'final_status' END AS status FROM apps) AS each_app \
+            GROUP BY state, kind, status";
+        let rows = self.reader().await?.all(sql(COUNTS)).await?;
+        let counted = |(state, kind, status, count): (String, _, Option<String>, _)| {
+            Ok(AppCount { state: state.parse()?, kind, has_final_status: status.is_some(), count })
+        };
+        rows.into_iter().map(counted).collect()
     }
 
     pub async fn app_submitted_under(
@@ -59,6 +101,7 @@ impl Store {
         Ok(self.read_apps(query).await?.pop().map(|(record, _)| record))
     }
 
+    /// `after` is 0 for the first of them, in either order.
     pub async fn apps(
         &self,
         filter: &AppFilter,
@@ -66,7 +109,19 @@ impl Store {
         limit: usize,
     ) -> Result<Vec<(AppRecord, Cursor)>> {
         let mut query = select::<AppRow>();
-        query.push("WHERE app > ").push_bind(after);
+        let is_before = filter.is_newest_first && after > 0;
+        query.push(if is_before { "WHERE app < " } else { "WHERE app > " }).push_bind(after);
+        query.push(match filter.is_active {
+            Some(true) => " AND settled = 0 AND state IN ('accepted', 'running')",
+            Some(false) => " AND state NOT IN ('accepted', 'running')",
+            None => "",
+        });
+        if let Some(text) = &filter.search {
+            let number = text.rsplit('_').next().and_then(|digits| digits.parse::<u32>().ok());
+            query.push(" AND (app = ").push_bind(number.unwrap_or(0));
+            query.push(" OR instr(lower(name || ' ' || user_name || ' ' || queue), lower(");
+            query.push_bind(&**text).push(")) > 0)");
+        }
         for (column, value) in [
             ("state", filter.state.map(AppState::as_str)),
             ("user_name", filter.user.as_ref().map(UserName::as_str)),
@@ -77,7 +132,7 @@ impl Store {
                 query.push(format_args!(" AND {column} = ")).push_bind(value);
             }
         }
-        let push_within = |query: &mut QueryBuilder<Sqlite>, joint: &str, queue: &str| {
+        let push_within = |query: &mut Statement, joint: &str, queue: &str| {
             query
                 .push(joint)
                 .push("instr(queue || '.', ")
@@ -89,23 +144,24 @@ impl Store {
             query
                 .push(" AND (")
                 .push_bind(user.as_str())
-                .push(" IN (user_name, json_extract(details, '$.submitted_by'))");
+                .push(" IN (user_name, details ->> 'submitted_by')");
             queues.iter().for_each(|queue| push_within(&mut query, " OR ", queue));
             query.push(")");
         }
         if let Some(tag) = &filter.tag {
             query
                 .push(" AND ")
-                .push_bind(tag)
-                .push(" IN (SELECT value FROM json_each(details, '$.tags'))");
+                .push_bind(&**tag)
+                .push(" IN (SELECT value FROM json_each(details -> 'tags'))");
         }
-        query.push(" ORDER BY app LIMIT ").push_bind(limit as i64);
+        query.push(if filter.is_newest_first { " ORDER BY app DESC" } else { " ORDER BY app" });
+        query.push(" LIMIT ").push_bind(limit as i64);
         self.read_apps(query).await
     }
 
-    async fn read_apps(&self, query: QueryBuilder<Sqlite>) -> Result<Vec<(AppRecord, Cursor)>> {
-        let db = &mut *self.readers.acquire().await?;
-        let apps: Vec<AppRow> = read(db, query).await?;
+    async fn read_apps(&self, query: Statement) -> Result<Vec<(AppRecord, Cursor)>> {
+        let db = &mut self.reader().await?;
+        let apps: Vec<AppRow> = db.all(query).await?;
         let numbers: Vec<u32> = apps.iter().map(|row| row.app).collect();
         let cursors: BTreeMap<u32, Cursor> = read_keyed::<CursorRow>(db, numbers)
             .await?
@@ -120,7 +176,7 @@ impl Store {
     }
 
     pub async fn request_key(&self, app: AppId, id: &RequestId) -> Result<Option<RequestKey>> {
-        let db = &mut *self.readers.acquire().await?;
+        let db = &mut self.reader().await?;
         Ok(revisions_of(db, app, id).await?.last().map(|request| request.key))
     }
 
@@ -131,7 +187,7 @@ impl Store {
         first: RequestKey,
         limit: usize,
     ) -> Result<Vec<RequestView>> {
-        let db = &mut *self.readers.acquire().await?;
+        let db = &mut self.reader().await?;
         let checkpoint = read_checkpoint(db, app).await?;
         let page = checkpoint.requests.iter().skip(first.0 as usize).take(limit);
         let revisions = ascending(page.flat_map(|request| [request.defined_in, request.revision]));
@@ -147,8 +203,8 @@ impl Store {
         after: u64,
         limit: usize,
     ) -> Result<Vec<u64>> {
-        let mut snapshot = self.readers.begin().await?;
-        let db = &mut *snapshot;
+        let mut snapshot = self.database.snapshot().await?;
+        let db = &mut snapshot;
         let revisions: Option<BTreeSet<u64>> = match request {
             Some(id) => {
                 Some(revisions_of(db, app, id).await?.iter().map(|it| it.revision).collect())
@@ -175,8 +231,8 @@ impl Store {
         app: AppId,
         numbers: &[u64],
     ) -> Result<Vec<(ContainerHistory, NodeRecord)>> {
-        let mut snapshot = self.readers.begin().await?;
-        let db = &mut *snapshot;
+        let mut snapshot = self.database.snapshot().await?;
+        let db = &mut snapshot;
         let grants: Vec<GrantRecord> = read_at(db, app, numbers).await?;
         let Some(after) = grants.iter().map(|grant| grant.event).min() else {
             return Ok(Vec::new());
@@ -209,11 +265,7 @@ impl Store {
     }
 }
 
-async fn revisions_of(
-    db: &mut SqliteConnection,
-    app: AppId,
-    id: &RequestId,
-) -> Result<Vec<RequestRecord>> {
+async fn revisions_of(db: &mut Db<'_>, app: AppId, id: &RequestId) -> Result<Vec<RequestRecord>> {
     let clue = request_clue(id);
     let is_wanted = |request: &RequestRecord| request.id == *id;
     search(db, app, Search { clue: Some(&clue), ..Search::ALL }, is_wanted).await

@@ -8,13 +8,13 @@ use creel_common::credentials::fingerprint;
 use creel_common::ids::AppId;
 use creel_common::launch::FileSpec;
 use creel_scheduler::LaunchRecord;
-use sqlx::SqliteConnection;
 
-use super::documents::{from_json, to_json};
+use super::database::{Db, sql};
+use super::documents::to_json;
 use super::rows::LaunchRow;
-use super::sql::write;
+use super::tables::write;
 
-pub async fn write_launches(db: &mut SqliteConnection, launches: &[LaunchRecord]) -> Result<()> {
+pub async fn write_launches(db: &mut Db<'_>, launches: &[LaunchRecord]) -> Result<()> {
     // By address, since the scheduler has an application's equal lists share their memory.
     let mut digests: HashMap<(AppId, usize), String> = HashMap::new();
     let mut rows = Vec::with_capacity(launches.len());
@@ -26,9 +26,8 @@ pub async fn write_launches(db: &mut SqliteConnection, launches: &[LaunchRecord]
             Entry::Vacant(new) => {
                 let json = to_json(files);
                 let digest = new.insert(fingerprint(json.as_bytes())).clone();
-                let insert =
-                    sqlx::query("INSERT INTO file_lists VALUES (?, ?, ?) ON CONFLICT DO NOTHING");
-                insert.bind(app.number).bind(&digest).bind(json).execute(&mut *db).await?;
+                let insert = sql("INSERT INTO file_lists VALUES (?, ?, ?) ON CONFLICT DO NOTHING");
+                db.execute(insert.bind(app.number).bind(&*digest).bind(json)).await?;
                 Some(digest)
             }
         };
@@ -39,7 +38,7 @@ pub async fn write_launches(db: &mut SqliteConnection, launches: &[LaunchRecord]
 
 /// The records with their files' inline content, which only launching needs.
 pub async fn with_content(
-    db: &mut SqliteConnection,
+    db: &mut Db<'_>,
     app: AppId,
     rows: Vec<LaunchRow>,
 ) -> Result<Vec<LaunchRecord>> {
@@ -50,10 +49,8 @@ pub async fn with_content(
         let mut record = row.record(app)?;
         if let Some(digest) = digest {
             if !lists.contains_key(&digest) {
-                let query =
-                    sqlx::query_scalar("SELECT files FROM file_lists WHERE app = ? AND digest = ?");
-                let json: String = query.bind(app.number).bind(&digest).fetch_one(&mut *db).await?;
-                lists.insert(digest.clone(), from_json(&json)?);
+                let query = sql("SELECT files FROM file_lists WHERE app = ? AND digest = ?");
+                lists.insert(digest.clone(), db.one(query.bind(app.number).bind(&*digest)).await?);
             }
             Arc::make_mut(&mut record.spec).files = lists[&digest].clone();
         }

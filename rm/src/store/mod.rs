@@ -1,115 +1,145 @@
-//! The SQLite database. `migrations/` has the schema, and says why it is shaped as it is.
+//! The stored state, in SQLite or PostgreSQL. `migrations/` has the schema, and says why it is shaped as it is.
 
+mod audit;
 mod backup;
 mod bundles;
+mod copy;
+mod database;
 mod documents;
+mod events;
 mod history;
 mod launches;
 mod lines;
+mod partitions;
 mod recovery;
 mod retention;
 mod rows;
-mod sql;
+mod tables;
+mod tallies;
 #[cfg(test)]
 mod tests;
 mod tokens;
 
-use std::fs::{File, TryLockError};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use creel_common::credentials::Secret;
 use creel_common::time::Timestamp;
 use creel_scheduler::{Epoch, Journal};
-use sqlx::migrate::MigrateError;
-use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
-use sqlx::{ConnectOptions, Connection, SqliteConnection, SqlitePool};
-use tokio::sync::Mutex;
+use tokio::sync::watch;
 
 pub use backup::restore;
-pub use history::{AppFilter, Scope};
+pub use database::NewerSchema;
+pub use database::lease::{Claim, Lease};
+pub use database::postgres::DatabaseUrl;
+pub use events::{Batch, Entry, Position, Unnamed};
+pub use history::{AppCount, AppFilter, Scope};
+pub use partitions::Declared;
 
+use database::postgres::Postgres;
+use database::sqlite::Sqlite;
+use database::{Database, Db, Statement, Writer, sql};
 use rows::{
-    AppRow, CheckpointRow, CursorRow, GangRow, NodeRow, NodeUpdateRow, NoticeRow, StartRow, StopRow,
+    AppRow, CheckpointRow, CursorRow, GangRow, NodeRow, NodeUpdateRow, NoticeRow, StartRow,
+    StopRow, TotalsRow,
 };
-use sql::write;
-
-const READERS: u32 = 4;
-/// Each table has a statement for each power of two of rows.
-const CACHED_STATEMENTS: usize = 256;
+use tables::write;
 
 #[derive(Clone)]
 pub struct Store {
-    writer: Arc<Mutex<SqliteConnection>>,
-    /// In WAL mode these never hold up the writer.
-    readers: SqlitePool,
+    database: Arc<Database>,
+    /// SQLite's file, or where that would be. Backups are made beside it.
     path: Arc<Path>,
-    /// Last, since closing it would drop the locks of connections that were still open.
-    _lock: Arc<File>,
+    /// The one that it last began, which fences its writes.
+    epoch: Arc<AtomicU32>,
+    last_event: watch::Sender<Position>,
 }
 
 impl Store {
-    /// Opens the database, creating or migrating it as needed.
-    pub async fn open(path: &Path) -> Result<Self> {
+    /// Opens the database at `url`, or else the file at `path`. One that is new is set up.
+    pub async fn open(path: &Path, url: Option<&DatabaseUrl>) -> Result<Self> {
         let open = async {
-            let lock = lock(path)?;
-            let options = SqliteConnectOptions::new()
-                .filename(path)
-                .busy_timeout(Duration::from_secs(5))
-                .statement_cache_capacity(CACHED_STATEMENTS)
-                .disable_statement_logging();
-            let durable = options
-                .clone()
-                .journal_mode(SqliteJournalMode::Wal)
-                .synchronous(SqliteSynchronous::Full);
-            let mut writer = durable.connect().await?;
-            migrate(&mut writer).await?;
-            sqlx::query("INSERT INTO cluster (id, epoch, epoch_started_at, signing_key) VALUES (1, 0, 0, ?) \
-                 ON CONFLICT DO NOTHING")
-                .bind(Secret::generate()?.expose())
-                .execute(&mut writer)
-                .await?;
-            let readers =
-                SqlitePoolOptions::new().max_connections(READERS).test_before_acquire(false);
-            anyhow::Ok(Self {
-                writer: Arc::new(Mutex::new(writer)),
-                readers: readers.connect_lazy_with(options.read_only(true)),
-                path: path.into(),
-                _lock: Arc::new(lock),
-            })
+            let database = match url {
+                Some(url) => Database::Postgres(Postgres::open(url).await?),
+                None => Database::Sqlite(Sqlite::open(path).await?),
+            };
+            let found = sql("INSERT INTO cluster (id, epoch, epoch_started_at, signing_key) \
+                SELECT 1, 0, 0, ? WHERE NOT EXISTS (SELECT 1 FROM cluster) ON CONFLICT DO NOTHING");
+            let mut writer = database.writer(0).await;
+            let mut db = match &database {
+                Database::Postgres(it) => it.begin().await?,
+                Database::Sqlite(_) => writer.begin().await?,
+            };
+            db.execute(found.bind(Secret::generate()?.expose())).await?;
+            db.commit().await?;
+            drop(writer);
+            anyhow::Ok(Arc::new(database))
         };
-        open.await.with_context(|| format!("cannot open the database {}", path.display()))
+        let name = || url.map_or(path.display().to_string(), ToString::to_string);
+        Ok(Self {
+            database: open.await.with_context(|| format!("cannot open the database {}", name()))?,
+            path: path.into(),
+            epoch: Arc::default(),
+            last_event: watch::Sender::default(),
+        })
+    }
+
+    /// `None` on SQLite, which has one resource manager.
+    pub fn lease(&self, url: String) -> Option<Lease> {
+        let Database::Postgres(database) = &*self.database else { return None };
+        Some(Lease::new(database, url))
+    }
+
+    /// A handle that stays in this epoch, so that a term that has ended cannot write in the next.
+    pub fn for_this_epoch(&self) -> Self {
+        Self { epoch: Arc::new(self.epoch.load(Relaxed).into()), ..self.clone() }
+    }
+
+    async fn reader(&self) -> Result<Db<'static>> {
+        self.database.reader().await
+    }
+
+    async fn writer(&self) -> Writer<'_> {
+        self.database.writer(self.epoch.load(Relaxed)).await
+    }
+
+    /// One statement, in a transaction of its own.
+    async fn execute(&self, statement: Statement) -> Result<()> {
+        let mut writer = self.writer().await;
+        let mut db = writer.begin().await?;
+        db.execute(statement).await?;
+        db.commit().await
     }
 
     pub async fn signing_key(&self) -> Result<Secret> {
-        let key: String =
-            sqlx::query_scalar("SELECT signing_key FROM cluster").fetch_one(&self.readers).await?;
+        let query = sql("SELECT json_array(signing_key) FROM cluster");
+        let [key]: [String; 1] = self.reader().await?.one(query).await?;
         Ok(key.parse()?)
     }
 
     /// The next epoch. Its timestamp is above the last one's even if the clock has gone back.
     pub async fn begin_epoch(&self, now: Timestamp) -> Result<Epoch> {
-        let mut writer = self.writer.lock().await;
-        let mut transaction = writer.begin_with("BEGIN IMMEDIATE").await?;
-        let (number, started_at): (i64, i64) = sqlx::query_as(
-            "UPDATE cluster SET epoch = epoch + 1, epoch_started_at = max(epoch_started_at + 1, ?) \
-             RETURNING epoch, epoch_started_at",
-        )
-        .bind(now.0.cast_signed())
-        .fetch_one(&mut *transaction)
-        .await?;
-        transaction.commit().await?;
-        Ok(Epoch { number: number.try_into()?, started_at: Timestamp(started_at.try_into()?) })
+        let mut writer = self.writer().await;
+        let mut db = writer.take_over().await?;
+        let last = sql("SELECT json_array(epoch, epoch_started_at) FROM cluster");
+        let (number, started_at): (u32, u64) = db.one(last).await?;
+        let epoch = Epoch { number: number + 1, started_at: now.max(Timestamp(started_at + 1)) };
+        let next = sql("UPDATE cluster SET epoch = ?, epoch_started_at = ?").bind(epoch.number);
+        db.execute(next.bind(epoch.started_at.0.cast_signed())).await?;
+        self.last_event.send_replace(events::last_position(&mut db).await?);
+        db.commit().await?;
+        self.epoch.store(epoch.number, Relaxed);
+        Ok(epoch)
     }
 
     /// Stores all of `journal` or none of it, and returns once it is on disk.
-    pub async fn commit(&self, journal: &Journal) -> Result<()> {
-        let mut writer = self.writer.lock().await;
-        let mut transaction = writer.begin_with("BEGIN IMMEDIATE").await?;
-        let db = &mut *transaction;
+    pub async fn commit(&self, journal: &Journal, now: Timestamp) -> Result<()> {
+        let mut writer = self.writer().await;
+        let mut transaction = writer.begin().await?;
+        let db = &mut transaction;
         write(db, journal.nodes.iter().map(NodeRow::from)).await?;
         write(db, journal.apps.values().map(AppRow::from)).await?;
         write(db, journal.cursors.iter().map(CursorRow::from)).await?;
@@ -123,27 +153,22 @@ impl Store {
         write(db, journal.starts.iter().map(StartRow::from)).await?;
         write(db, journal.stops.iter().map(StopRow::from)).await?;
         bundles::append(db, &journal.completions).await?;
-        Ok(transaction.commit().await?)
-    }
-}
-
-/// Creates the file if need be. The lock is on the file itself, by whatever path or link it is reached.
-fn lock(path: &Path) -> Result<File> {
-    // It holds the signing key. SQLite gives its other files the mode of this one.
-    let file = File::options().create(true).append(true).mode(0o600).open(path)?;
-    match file.try_lock() {
-        Err(TryLockError::WouldBlock) => bail!("another resource manager is using it"),
-        result => Ok(result.map(|()| file)?),
-    }
-}
-
-async fn migrate(db: &mut SqliteConnection) -> Result<()> {
-    match sqlx::migrate!("../migrations").run(db).await {
-        Err(MigrateError::VersionMissing(version)) => {
-            bail!(
-                "it has schema version {version}, from a newer release of Creel; run that release"
-            )
+        write(db, journal.totals.iter().map(TotalsRow::from)).await?;
+        audit::append(db, &journal.deeds, now).await?;
+        if let Some(number) = journal.reserved_app_number {
+            db.execute(sql("UPDATE cluster SET last_reserved_app = ?").bind(number)).await?;
         }
-        result => Ok(result?),
+        let before = Position { epoch: self.epoch.load(Relaxed), ..*self.last_event.borrow() };
+        let number = events::append(db, journal, before, now).await?;
+        transaction.commit().await?;
+        // A later term may have gone further meanwhile.
+        self.last_event.send_if_modified(|last| {
+            let is_further = number > last.number;
+            if is_further {
+                *last = Position { number, ..before };
+            }
+            is_further
+        });
+        Ok(())
     }
 }

@@ -5,36 +5,39 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use creel_common::ids::AppId;
 use creel_scheduler::{
-    AppRecord, Checkpoint, CompletionRecord, Epoch, GrantRecord, Journal, NodeKey, NodeRecord,
-    Recovery, Scheduler, Settings,
+    Account, AppRecord, Checkpoint, CompletionRecord, Epoch, GrantRecord, Journal, NodeKey,
+    NodeRecord, Recovery, Scheduler, Settings, Totals,
 };
 use futures_util::{StreamExt, stream};
-use sqlx::SqliteConnection;
 use tokio::sync::mpsc;
 
+use super::Store;
 use super::bundles::{Bundled, read_after, read_at};
+use super::database::{Db, READERS, sql};
 use super::launches::with_content;
 use super::rows::{
-    AppRow, CheckpointRow, CursorRow, GangRow, NodeRow, NodeUpdateRow, NoticeRow, StartRow, StopRow,
+    AppRow, CheckpointRow, CursorRow, GangRow, NodeRow, NodeUpdateRow, NoticeRow, StartRow,
+    StopRow, TotalsRow,
 };
-use super::sql::{Row, key_range, read, read_appended, read_keyed, select};
-use super::{READERS, Store};
+use super::tables::{Row, key_range, read_appended, read_keyed, select};
 
 /// All but the applications' own records.
 pub(super) struct Outline {
-    /// The number of the last application ever accepted.
+    /// The number of the last application ever accepted, or reserved.
     pub last_app: u32,
     pub nodes: BTreeMap<NodeKey, NodeRecord>,
     pub unsettled: Vec<AppRecord>,
+    pub totals: BTreeMap<Account, Totals>,
 }
 
 impl Store {
     /// No commit may be made meanwhile. Applications are read ahead of the one that is being rebuilt.
     pub async fn recover(&self, settings: Settings, epoch: Epoch) -> Result<Scheduler> {
-        let Outline { last_app, nodes, unsettled } = self.read_outline().await?;
+        let Outline { last_app, nodes, unsettled, totals } = self.read_outline().await?;
         let (read, mut journals) = mpsc::channel(READERS as usize);
         let rebuilt = tokio::task::spawn_blocking(move || {
             let mut recovery = Recovery::begin(settings, epoch, last_app, nodes)?;
+            recovery.add_apps(Journal { totals, ..Journal::default() })?;
             while let Some(journal) = journals.blocking_recv() {
                 recovery.add_apps(journal?)?;
             }
@@ -50,18 +53,19 @@ impl Store {
     }
 
     pub(super) async fn read_outline(&self) -> Result<Outline> {
-        let mut snapshot = self.readers.begin().await?;
-        let db = &mut *snapshot;
-        let last_app = sqlx::query_scalar(
-            "SELECT max(last_removed_app, (SELECT coalesce(max(app), 0) FROM apps)) FROM cluster",
-        )
-        .fetch_one(&mut *db)
-        .await?;
-        let nodes = read(db, select::<NodeRow>()).await?.into_iter().map(NodeRow::record);
+        let mut snapshot = self.database.snapshot().await?;
+        let db = &mut snapshot;
+        let highest = sql(
+            "SELECT json_array(last_removed_app, last_reserved_app, (SELECT coalesce(max(app), 0) FROM apps)) FROM cluster",
+        );
+        let last_app = db.one::<[u32; 3]>(highest).await?.into_iter().fold(0, u32::max);
+        let nodes = db.all(select::<NodeRow>()).await?.into_iter().map(NodeRow::record);
         let mut unsettled = select::<AppRow>();
         unsettled.push("WHERE settled = 0 ORDER BY app");
-        let unsettled = read(db, unsettled).await?.into_iter().map(AppRow::record);
+        let unsettled = db.all(unsettled).await?.into_iter().map(AppRow::record);
+        let totals = db.all(select::<TotalsRow>()).await?.into_iter().map(TotalsRow::record);
         Ok(Outline {
+            totals: totals.collect::<Result<_>>()?,
             last_app,
             nodes: nodes.collect::<Result<_>>()?,
             unsettled: unsettled.collect::<Result<_>>()?,
@@ -69,12 +73,12 @@ impl Store {
     }
 
     pub(super) async fn read_live_app(&self, app: AppRecord) -> Result<Journal> {
-        let journal = read_live_set(&mut *self.readers.begin().await?, app.id).await?;
+        let journal = read_live_set(&mut self.database.snapshot().await?, app.id).await?;
         Ok(Journal { apps: [(app.id, app)].into(), ..journal })
     }
 }
 
-async fn read_live_set(db: &mut SqliteConnection, app: AppId) -> Result<Journal> {
+async fn read_live_set(db: &mut Db<'_>, app: AppId) -> Result<Journal> {
     let checkpoint = read_checkpoint(db, app).await?;
     let cursor = read_keyed::<CursorRow>(db, [app.number])
         .await?
@@ -112,14 +116,14 @@ async fn read_live_set(db: &mut SqliteConnection, app: AppId) -> Result<Journal>
     Ok(journal)
 }
 
-pub(super) async fn read_checkpoint(db: &mut SqliteConnection, app: AppId) -> Result<Checkpoint> {
+pub(super) async fn read_checkpoint(db: &mut Db<'_>, app: AppId) -> Result<Checkpoint> {
     let rows = read_keyed::<CheckpointRow>(db, [app.number]).await?;
     rows.first().map_or_else(|| Ok(Checkpoint::default()), CheckpointRow::record)
 }
 
 /// The records with `keys`, and all those after `last`.
 async fn read_some<R: Bundled>(
-    db: &mut SqliteConnection,
+    db: &mut Db<'_>,
     app: AppId,
     keys: impl Iterator<Item = u64>,
     last: u64,
@@ -139,11 +143,7 @@ pub(super) fn ascending(keys: impl Iterator<Item = u64>) -> Vec<u64> {
 }
 
 /// The starts and stops of the containers with these ascending numbers.
-pub(super) async fn read_progress(
-    db: &mut SqliteConnection,
-    app: AppId,
-    numbers: &[u64],
-) -> Result<Journal> {
+pub(super) async fn read_progress(db: &mut Db<'_>, app: AppId, numbers: &[u64]) -> Result<Journal> {
     Ok(Journal {
         starts: records(read_appended(db, app, numbers).await?, app, StartRow::record)?,
         stops: records(read_appended(db, app, numbers).await?, app, StopRow::record)?,
@@ -160,7 +160,7 @@ pub(super) fn records<R, T>(
 }
 
 async fn keys_after<R: Row>(
-    db: &mut SqliteConnection,
+    db: &mut Db<'_>,
     app: AppId,
     after: u64,
 ) -> Result<impl Iterator<Item = u64> + use<R>> {

@@ -1,14 +1,15 @@
-//! Removes finished applications: each vanishes at once, and its rows then go a few at a time.
+//! Removes what is old. A finished application vanishes at once, and its rows then go a few at a time.
 
 use anyhow::Result;
 use creel_common::time::Timestamp;
-use sqlx::{AssertSqlSafe, Connection};
 
 use super::Store;
+use super::database::sql;
 
 /// These keep each commit short, since scheduling waits for it.
 const APPS_AT_ONCE: i64 = 100;
 const ROWS_AT_ONCE: u64 = 2000;
+const LOG_ROWS_AT_ONCE: i64 = 1000;
 /// A bundle takes as long to delete as about this many rows.
 const BUNDLE_WEIGHT: u64 = 16;
 
@@ -31,27 +32,29 @@ pub(super) const TABLES: [(&str, &str); 12] = [
 impl Store {
     /// Removes the settled applications that ended before `cutoff`, or are not among the last `most` to end. Returns how many.
     pub async fn remove_old_apps(&self, cutoff: Timestamp, most: u32) -> Result<usize> {
+        let surplus = sql("SELECT json_array(finished_at, app) FROM apps WHERE settled = 1 \
+             ORDER BY finished_at DESC, app DESC LIMIT 1 OFFSET ?");
         let last_surplus: Option<(i64, i64)> =
-            sqlx::query_as("SELECT finished_at, app FROM apps WHERE settled = 1 ORDER BY finished_at DESC, app DESC LIMIT 1 OFFSET ?")
-                .bind(most)
-                .fetch_optional(&self.readers)
-                .await?;
+            self.reader().await?.all(surplus.bind(most)).await?.pop();
         let (time, app) = last_surplus.unwrap_or_default().max((cutoff.0.cast_signed(), 0));
+        if let Some((time, _)) = last_surplus {
+            // A reader that is further behind is then told so, where it would have met gaps.
+            self.remove_old_events(Timestamp(time.cast_unsigned() + 1)).await?;
+        }
         let mut removed = 0;
         loop {
-            let old: Vec<u32> = sqlx::query_scalar(
-                "SELECT app FROM apps WHERE settled = 1 AND (finished_at, app) <= (?, ?) LIMIT ?",
-            )
-            .bind(time)
-            .bind(app)
-            .bind(APPS_AT_ONCE)
-            .fetch_all(&self.readers)
-            .await?;
-            self.begin_removal(&old).await?;
+            let old = sql(
+                "SELECT json_array(app) FROM apps WHERE settled = 1 AND (finished_at, app) <= (?, ?) LIMIT ?",
+            );
+            let old = old.bind(time).bind(app).bind(APPS_AT_ONCE);
+            let old: Vec<[u32; 1]> = self.reader().await?.all(old).await?;
+            if !old.is_empty() {
+                self.begin_removal(old.as_flattened()).await?;
+            }
             // Also those that a crash left half done.
-            for app in
-                sqlx::query_scalar("SELECT app FROM removals").fetch_all(&self.readers).await?
-            {
+            let begun = sql("SELECT json_array(app) FROM removals");
+            let begun: Vec<[u32; 1]> = self.reader().await?.all(begun).await?;
+            for [app] in begun {
                 while !self.delete_some_rows(app).await? {}
             }
             if old.is_empty() {
@@ -62,36 +65,56 @@ impl Store {
     }
 
     async fn begin_removal(&self, apps: &[u32]) -> Result<()> {
-        let mut writer = self.writer.lock().await;
-        let mut transaction = writer.begin_with("BEGIN IMMEDIATE").await?;
-        for app in apps {
-            for statement in [
-                "DELETE FROM apps WHERE app = ?",
-                "INSERT INTO removals VALUES (?)",
-                "UPDATE cluster SET last_removed_app = max(last_removed_app, ?)",
-            ] {
-                sqlx::query(statement).bind(app).execute(&mut *transaction).await?;
-            }
+        let mut writer = self.writer().await;
+        let mut db = writer.begin().await?;
+        for app in apps.iter().copied() {
+            db.execute(sql("DELETE FROM apps WHERE app = ?").bind(app)).await?;
+            db.execute(sql("INSERT INTO removals VALUES (?)").bind(app)).await?;
+            let highest = sql("UPDATE cluster SET last_removed_app = ? WHERE last_removed_app < ?");
+            db.execute(highest.bind(app).bind(app)).await?;
         }
-        Ok(transaction.commit().await?)
+        db.commit().await
     }
 
     /// True once none is left.
     async fn delete_some_rows(&self, app: u32) -> Result<bool> {
-        let mut writer = self.writer.lock().await;
-        let mut transaction = writer.begin_with("BEGIN IMMEDIATE").await?;
+        let mut writer = self.writer().await;
+        let mut db = writer.begin().await?;
         let mut budget = ROWS_AT_ONCE;
         for (table, key) in TABLES.into_iter().chain([("removals", "app")]) {
-            let statement = format!(
-                "DELETE FROM {table} WHERE app = ?1 AND {key} IN (SELECT {key} FROM {table} WHERE app = ?1 LIMIT ?2)"
-            );
+            let deletion = sql(format!(
+                "DELETE FROM {table} WHERE app = ? AND {key} IN (SELECT {key} FROM {table} WHERE app = ? LIMIT ?)"
+            ));
             let weight = if key == "last" { BUNDLE_WEIGHT } else { 1 };
             let most = budget.div_ceil(weight).cast_signed();
-            let deleted = sqlx::query(AssertSqlSafe(statement)).bind(app).bind(most);
-            let deleted = deleted.execute(&mut *transaction).await?.rows_affected();
+            let deleted = db.execute(deletion.bind(app).bind(app).bind(most)).await?;
             budget = budget.saturating_sub(deleted * weight);
         }
-        transaction.commit().await?;
+        db.commit().await?;
         Ok(budget > 0)
+    }
+
+    pub async fn remove_old_events(&self, cutoff: Timestamp) -> Result<()> {
+        self.trim_log("events", "last", cutoff).await
+    }
+
+    pub async fn remove_old_audit_entries(&self, cutoff: Timestamp) -> Result<()> {
+        self.trim_log("audit", "entry", cutoff).await
+    }
+
+    /// Removes the rows from before `cutoff`, but never the last, from which numbering goes on.
+    async fn trim_log(&self, table: &str, key: &str, cutoff: Timestamp) -> Result<()> {
+        let mut looked_at = 1;
+        loop {
+            let oldest = sql(format!(
+                "SELECT json_array(max({key})) FROM (SELECT {key}, at FROM {table} ORDER BY {key} LIMIT ?) \
+                 AS oldest WHERE at < ? AND {key} < (SELECT max({key}) FROM {table})"
+            ));
+            let oldest = oldest.bind(looked_at).bind(cutoff.0.cast_signed());
+            let [last]: [Option<i64>; 1] = self.reader().await?.one(oldest).await?;
+            let Some(last) = last else { return Ok(()) };
+            self.execute(sql(format!("DELETE FROM {table} WHERE {key} <= ?")).bind(last)).await?;
+            looked_at = LOG_ROWS_AT_ONCE;
+        }
     }
 }

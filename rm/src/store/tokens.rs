@@ -3,10 +3,11 @@
 use anyhow::Result;
 use creel_common::time::Timestamp;
 use creel_common::wire::TokenInfo;
+use creel_scheduler::Deed;
 
 use super::Store;
 use super::documents::{from_json, to_json};
-use super::sql::{Kind, read, row, select, write};
+use super::tables::{Kind, row, select, write};
 
 row!(TokenRow in "tokens", Kind::Replaced, {
     id: String,
@@ -19,7 +20,7 @@ row!(TokenRow in "tokens", Kind::Replaced, {
 });
 
 impl Store {
-    pub async fn save_token(&self, token: &TokenInfo) -> Result<()> {
+    pub async fn save_token(&self, token: &TokenInfo, deed: Deed, now: Timestamp) -> Result<()> {
         let stored = |time: Timestamp| time.0.cast_signed();
         let row = TokenRow {
             id: token.id.clone(),
@@ -30,7 +31,11 @@ impl Store {
             revoked_at: token.revoked_at.map(stored),
             may_act_for: (!token.may_act_for.is_empty()).then(|| to_json(&token.may_act_for)),
         };
-        write(&mut *self.writer.lock().await, std::iter::once(row)).await
+        let mut writer = self.writer().await;
+        let mut db = writer.begin().await?;
+        write(&mut db, std::iter::once(row)).await?;
+        super::audit::append(&mut db, &[deed], now).await?;
+        db.commit().await
     }
 
     pub async fn tokens(&self) -> Result<Vec<TokenInfo>> {
@@ -51,10 +56,6 @@ impl Store {
                     .unwrap_or_default(),
             })
         };
-        read(&mut *self.readers.acquire().await?, select::<TokenRow>())
-            .await?
-            .into_iter()
-            .map(token)
-            .collect()
+        self.reader().await?.all(select::<TokenRow>()).await?.into_iter().map(token).collect()
     }
 }

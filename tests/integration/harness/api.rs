@@ -100,6 +100,31 @@ impl Api {
         self.send("POST", path, body).json()
     }
 
+    /// Reads a reply that does not end until it has `wanted`, or to its end if it does.
+    pub fn stream_until(
+        &self,
+        path: &str,
+        headers: &[(&str, &str)],
+        meanwhile: impl FnOnce(),
+        wanted: &str,
+    ) -> String {
+        let mut request =
+            self.http.get(format!("{}{path}", self.url)).bearer_auth(self.token.as_ref().unwrap());
+        for (name, value) in headers {
+            request = request.header(*name, *value);
+        }
+        let mut response =
+            RUNTIME.block_on(async { request.send().await }).unwrap().error_for_status().unwrap();
+        meanwhile();
+        let mut text = String::new();
+        while !text.contains(wanted)
+            && let Some(piece) = RUNTIME.block_on(response.chunk()).unwrap()
+        {
+            text.push_str(std::str::from_utf8(&piece).unwrap());
+        }
+        text
+    }
+
     #[track_caller]
     pub fn logs(&self, container: &Value, query: &str) -> String {
         let reply = self.send(

@@ -17,16 +17,18 @@ pub struct Cluster {
     pub nodes: BTreeMap<String, Daemon>,
     pub rm: Daemon,
     pub admin: Api,
-    rm_flags: &'static [&'static str],
+    /// The resource managers, as nodes and commands are given them.
+    pub urls: String,
+    pub rm_flags: Vec<String>,
     directory: TempDir,
 }
 
-fn start_rm(directory: &TempDir, listen: &str, flags: &[&str]) -> Daemon {
+fn start_rm(directory: &TempDir, name: &str, listen: &str, flags: &[String]) -> Daemon {
     let mut command = creel(directory.path());
     command
-        .args(["rm", "--data-dir", "rm", "--config", "creel.toml", "--listen", listen])
+        .args(["rm", "--data-dir", name, "--config", "creel.toml", "--listen", listen])
         .args(flags);
-    Daemon::try_start(&mut command, directory.path().join("rm.log")).unwrap()
+    Daemon::try_start(&mut command, directory.path().join(format!("{name}.log"))).unwrap()
 }
 
 /// A `creel dev`, and its admin.
@@ -48,14 +50,19 @@ impl Cluster {
         Self::start_with(config, &[])
     }
 
-    pub fn start_with(config: &str, rm_flags: &'static [&'static str]) -> Self {
-        let directory = tempfile::tempdir().unwrap();
+    pub fn start_with(config: &str, rm_flags: &[&str]) -> Self {
+        Self::start_in(tempfile::tempdir().unwrap(), config, rm_flags)
+    }
+
+    pub fn start_in(directory: TempDir, config: &str, rm_flags: &[&str]) -> Self {
+        let rm_flags = Vec::from_iter(rm_flags.iter().map(ToString::to_string));
         fs::write(directory.path().join("creel.toml"), config).unwrap();
-        let rm = start_rm(&directory, "127.0.0.1:0", rm_flags);
+        let rm = start_rm(&directory, "rm", "127.0.0.1:0", &rm_flags);
         let token = fs::read_to_string(directory.path().join("rm/admin.token")).unwrap();
         Self {
             nodes: BTreeMap::new(),
             admin: Api::new(&rm.url, Some(token.trim())),
+            urls: rm.url.clone(),
             rm,
             rm_flags,
             directory,
@@ -87,7 +94,7 @@ impl Cluster {
         command.args([
             "node",
             "--rm",
-            &self.rm.url,
+            &self.urls,
             "--token-file",
             "rm/node.token",
             "--listen",
@@ -127,8 +134,15 @@ impl Cluster {
 
     pub fn restart_rm(&mut self) {
         self.kill_rm();
-        self.rm =
-            start_rm(&self.directory, self.admin.url.trim_start_matches("http://"), self.rm_flags);
+        let address = self.admin.url.rsplit('/').next().unwrap();
+        self.rm = start_rm(&self.directory, "rm", address, &self.rm_flags);
+    }
+
+    /// Another resource manager on the same database, which later nodes and commands are told of.
+    pub fn add_standby(&mut self) -> Daemon {
+        let standby = start_rm(&self.directory, "standby", "127.0.0.1:0", &self.rm_flags);
+        self.urls = format!("{},{}", self.rm.url, standby.url);
+        standby
     }
 
     pub fn write(&self, name: &str, text: &str) {
@@ -166,7 +180,7 @@ impl Cluster {
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = creel(self.directory.path());
         command
-            .env("CREEL_URL", &self.rm.url)
+            .env("CREEL_URL", &self.urls)
             .env("CREEL_TOKEN", self.admin.token.as_ref().unwrap())
             .args(arguments);
         command

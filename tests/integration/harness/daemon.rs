@@ -16,6 +16,8 @@ pub fn creel(home: &Path) -> Command {
         .env("XDG_STATE_HOME", home)
         .env_remove("CREEL_URL")
         .env_remove("CREEL_TOKEN")
+        .env_remove("CREEL_CA_FILE")
+        .env_remove("CREEL_DATABASE_URL")
         .stdin(Stdio::null());
     command
 }

@@ -5,16 +5,20 @@ mod cluster;
 mod command;
 mod daemon;
 mod master;
+mod postgres;
+pub mod rpc;
+pub mod yarn_master;
 
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-pub use api::Api;
+pub use api::{Api, Reply};
 pub use cluster::{Cluster, start_dev};
 pub use command::{Running, assert_fails, json, lines, stdout};
 pub use daemon::{Daemon, creel, is_alive, peak_kib, signal};
 pub use master::Master;
+pub use postgres::Postgres;
 
 /// Long, because it is reached only by a test that is failing.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -55,4 +59,13 @@ pub fn each<'a>(values: &'a [Value], field: &str) -> Vec<&'a str> {
 /// Milliseconds since 1970, of an RFC 3339 time.
 pub fn millis(time: &Value) -> u64 {
     text(time).parse::<creel_common::time::Timestamp>().unwrap().0
+}
+
+/// A list without the fields that change as time passes.
+pub fn timeless(mut list: Value) -> Value {
+    for item in list["items"].as_array_mut().unwrap() {
+        let fields = item.as_object_mut().unwrap();
+        fields.retain(|name, _| !["resource_seconds", "last_heartbeat_at"].contains(&&**name));
+    }
+    list
 }

@@ -180,6 +180,8 @@ impl Node {
                     labels: Default::default(),
                     offer: Offer::machine(THREADS, 1 << 20),
                     topology: Default::default(),
+                    version: None,
+                    tls: false,
                     isolation: Default::default(),
                     health_problem: (!self.is_healthy).then(|| "its disk is full".to_owned()),
                 };

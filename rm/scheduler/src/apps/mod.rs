@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use creel_common::ids::ContainerId;
 use creel_common::launch::{FileSpec, GangMember};
-use creel_common::resources::Resources;
+use creel_common::resources::{ResourceSeconds, Resources};
 use creel_common::sharing::Partition;
 
 pub use container::Container;
@@ -18,7 +18,7 @@ use crate::queues::{Claimant, QueueKey};
 use crate::recent::Recent;
 use crate::requests::{Exclusions, count_down};
 use crate::shares::SeatKey;
-use crate::{AppRecord, Cursor, NodeKey, RequestKey};
+use crate::{AppRecord, Cursor, NodeKey, RequestKey, Tally};
 use live::LiveContainers;
 
 /// Where the resource manager starts the master, its request is the first.
@@ -42,6 +42,10 @@ pub struct App {
     pub queue: QueueKey,
     pub containers: LiveContainers,
     pub allocated: Resources,
+    /// Without the charges of its live containers.
+    pub tally: Tally,
+    /// Each live container's size times the time of its grant, from which their charges follow.
+    pub grant_times: ResourceSeconds,
     pub last_container: u64,
     pub last_event: u64,
     /// After a restore, and until its master calls: the last event that the backup had.
@@ -74,6 +78,8 @@ impl App {
             queue,
             containers: LiveContainers::default(),
             allocated: Resources::default(),
+            tally: Tally::default(),
+            grant_times: ResourceSeconds::default(),
             last_container: 0,
             last_event: 0,
             restored_at_event: None,
@@ -142,6 +148,7 @@ impl App {
         stake.stopping.add_times(size, container.stop.is_some().into());
         *stake.sizes.entry(size.clone()).or_default() += 1;
         self.allocated.add(size);
+        self.grant_times.add_held(size, container.grant.at.0);
         self.live_masters += u64::from(self.is_master_request(container.request));
     }
 
@@ -152,6 +159,7 @@ impl App {
         stake.stopping.subtract(&size.times(container.stop.is_some().into()));
         count_down(&mut stake.sizes, size, 1);
         self.allocated.subtract(size);
+        self.grant_times.subtract_held(size, container.grant.at.0);
         self.live_masters -= u64::from(self.is_master_request(container.request));
         if let Some((numbers, _)) = self.gang_of(container.grant.id.number)
             && self.containers.within(numbers.clone()).next().is_none()

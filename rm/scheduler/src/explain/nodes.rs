@@ -111,6 +111,9 @@ impl Placer<'_> {
                     shape.partition
                 ),
             )
+        } else if self.has_used_its_caps() {
+            let cause = "each host and rack that its master names has had the count given for it";
+            (WaitReason::UnknownNode, self.locality_setting(), cause.to_owned())
         } else if !self.any_node_passes(&anything, Stage::Shape) {
             (WaitReason::UnknownNode, self.locality_setting(), format!("{among} is running"))
         } else if !self.any_node_passes(&labels_alone, Stage::Shape) {

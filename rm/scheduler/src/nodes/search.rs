@@ -109,7 +109,15 @@ impl Nodes {
         };
         let nodes = in_order(trees, Room::new(least.built_in())).map(|key| &self[key]);
         // Which pools are built must bear on no decision.
-        nodes.filter(|node| is_in_every_pool(node, shape))
+        nodes.filter(|node| self.is_in_every_pool(node, shape))
+    }
+
+    fn is_in_every_pool(&self, node: &Node, shape: &Shape) -> bool {
+        let offers = |name| node.ledger.capacity().custom_names().any(|offered| offered == name);
+        node.serves(&shape.partition)
+            && node.has_labels(shape)
+            && shape.resources.custom_names().all(offers)
+            && shape.wishes.constraint.iter().all(|it| self.meets(node, it))
     }
 
     /// Whether any node of `place` that is not in `blacklist` has room for `shape` now.
@@ -154,12 +162,4 @@ impl Nodes {
         }
         largest
     }
-}
-
-fn is_in_every_pool(node: &Node, shape: &Shape) -> bool {
-    let offers = |name| node.ledger.capacity().custom_names().any(|offered| offered == name);
-    node.serves(&shape.partition)
-        && node.has_labels(shape)
-        && shape.resources.custom_names().all(offers)
-        && shape.wishes.constraint.iter().all(|it| node.ledger.machine().meets(it))
 }

@@ -20,8 +20,22 @@ pub struct Reach {
 
 impl<'a> Placer<'a> {
     pub fn named_nodes(&self) -> impl Iterator<Item = &'a Node> + use<'a> {
-        let nodes = self.nodes;
-        self.request.nodes.iter().filter_map(move |name| nodes.resolve(name))
+        let Self { nodes, request, spent, .. } = *self;
+        request.nodes.iter().filter_map(move |name| {
+            let cap = request.terms.caps.as_ref().and_then(|caps| caps.nodes.get(name));
+            nodes
+                .resolve(name)
+                .filter(|node| cap.is_none_or(|cap| spent.on_node(node.name()) < *cap))
+        })
+    }
+
+    /// Whether it keeps to places that are all there, and have all had their caps.
+    pub fn has_used_its_caps(&self) -> bool {
+        self.request.terms.caps.is_some()
+            && self.final_level() != LocalityLevel::Any
+            && self.named_nodes().next().is_none()
+            && self.racks().is_empty()
+            && self.request.nodes.iter().all(|name| self.nodes.resolve(name).is_some())
     }
 
     /// How close each node is to the places named. It is worth keeping for many nodes.
@@ -41,9 +55,16 @@ impl<'a> Placer<'a> {
 
     /// The named racks and, for a relaxed request, the racks of the named nodes.
     pub fn racks(&self) -> BTreeSet<&'a Rack> {
-        let mut racks: BTreeSet<&Rack> = self.request.terms.racks.iter().collect();
-        if self.request.terms.relax_locality {
+        let terms = &self.request.terms;
+        let mut racks: BTreeSet<&Rack> = terms.racks.iter().collect();
+        // With caps, no rack that it has not named is within its bounds.
+        if terms.relax_locality && (terms.caps.is_none() || terms.relax_to == LocalityLevel::Any) {
             racks.extend(self.named_nodes().map(Node::rack));
+        }
+        if let Some(caps) = &terms.caps {
+            racks.retain(|rack| {
+                caps.racks.get(rack).is_none_or(|cap| self.spent.on_rack(rack) < *cap)
+            });
         }
         racks
     }
@@ -104,6 +125,10 @@ impl<'a> Placer<'a> {
             }
             LocalityLevel::Any if reach.is_servable => places = vec![Place::Anywhere],
             LocalityLevel::Any => places = vec![Place::NewNode],
+        }
+        // Its caps have left it no place.
+        if places.is_empty() {
+            places.push(Place::NewNode);
         }
         Parking { places, widens_at: reach.widens_at, speaks_for_shape: false }
     }

@@ -8,7 +8,7 @@ mod together;
 
 use std::sync::Arc;
 
-use creel_common::resource_request::{LocalityLevel, ResourceRequest};
+use creel_common::resource_request::{LocalityLevel, PlaceCounts, ResourceRequest};
 use creel_common::resources::Assignment;
 use creel_common::time::{Span, Timestamp};
 
@@ -52,6 +52,7 @@ pub struct Placer<'a> {
     pub waiting: &'a Waiting,
     pub blacklist: &'a Exclusions,
     pub occupancy: Option<&'a Occupancy>,
+    spent: &'a PlaceCounts,
     locality_wait: Span,
     /// Present under the policy `pack`.
     workload: Option<&'a Workload>,
@@ -67,7 +68,10 @@ impl Scheduler {
         let mut placer = self.placer_with(entry, &self.requests[app.record.id].blacklist)?;
         if app.is_master_request(entry.key) {
             placer.blacklist = &app.shunned;
-            if !placer.any_node_passes(&placer.waiting.shape, Stage::Exclusions) {
+            // The containers that it keeps may be what fills the other nodes.
+            let keeps = app.record.master.is_some_and(|policy| policy.keep_containers);
+            let stage = if keeps { Stage::Room } else { Stage::Exclusions };
+            if !placer.any_node_passes(&placer.waiting.shape, stage) {
                 placer.blacklist = &NO_EXCLUSIONS;
             }
         }
@@ -85,6 +89,7 @@ impl Scheduler {
             waiting: entry.waiting.as_deref()?,
             blacklist,
             occupancy: entry.occupancy.as_deref(),
+            spent: entry.spent(),
             workload: self.workload.as_ref(),
             locality_wait: entry.request.terms.locality_wait.unwrap_or(self.settings.locality_wait),
         })
@@ -124,6 +129,8 @@ impl Placer<'_> {
         let is_ripe = |node: &&Node| {
             node.ledger.has_room_beside(&node.reserved_before(Some(holder)), shape)
                 && self.allows(node, Stage::Room)
+                // Its cap may have been reached since the room was reserved.
+                && self.locality_of(node) <= self.final_level()
         };
         let own = reservation.nodes().map(|key| &self.nodes[key]).find(is_ripe).map(|node| {
             let mut ledger = node.ledger.clone();

@@ -11,6 +11,7 @@ use creel_common::resources::{Limit, Quota, Resource, Resources};
 use creel_common::sharing::{Partition, Weight};
 
 use super::{Queue, QueueKey, QueueTree};
+use crate::GuaranteeBase;
 use crate::nodes::Nodes;
 
 #[derive(Debug, Clone, Default)]
@@ -118,6 +119,11 @@ impl QueueTree {
         let children: Vec<QueueKey> =
             self[parent].children.iter().copied().filter(|key| reaches.contains(key)).collect();
         let (mut asked, mut in_amounts) = (Resources::default(), Resources::default());
+        for key in &children {
+            in_amounts.add(&self.promised_amounts(*key, partition, reaches).amounts());
+        }
+        let promised = &whole.guaranteed.promised;
+        let remainder = promised.map(|resource, all| all.saturating_sub(in_amounts.get(resource)));
         let mut parts = Vec::new();
         for key in children {
             let share = self[key].settings.share_in(partition);
@@ -125,16 +131,20 @@ impl QueueTree {
             let ceiling =
                 max.as_ref().map_or(whole.ceiling.clone(), |max| whole.ceiling.at_most(max));
             let amounts = self.promised_amounts(key, partition, reaches);
-            let part = share
-                .guaranteed
-                .filter(|quota| quota.fraction().is_some())
-                .map(|quota| quota.of(&whole.guaranteed.promised));
+            let part =
+                share.guaranteed.filter(|quota| quota.fraction().is_some()).map(|quota| match self
+                    [key]
+                    .settings
+                    .guaranteed_of
+                {
+                    GuaranteeBase::Parent => quota.of(promised),
+                    GuaranteeBase::Remainder => quota.of(&remainder),
+                });
             let promised = part
                 .unwrap_or_default()
                 .or(&amounts)
                 .at_most(max.as_ref().unwrap_or(const { &Limit::NONE }));
             asked.add(&promised.amounts());
-            in_amounts.add(&amounts.amounts());
             parts.push((
                 key,
                 Entitlement {
@@ -165,9 +175,15 @@ impl QueueTree {
                 ))
             })
             .collect();
-        // Percentages alone pass the whole only by rounding.
+        // Percentages pass what they are of only by rounding, which is a step each at most.
+        let of_remainder = |(key, _): &&(QueueKey, _)| {
+            self[*key].settings.guaranteed_of == GuaranteeBase::Remainder
+        };
+        let rounding = parts.iter().filter(of_remainder).count() as u64;
         let is_short = |resource: &Resource| {
-            in_amounts.get(resource) > 0 && asked.get(resource) > available.get(resource)
+            let (in_amounts, available) = (in_amounts.get(resource), available.get(resource));
+            let slack = if in_amounts > available { 0 } else { rounding };
+            in_amounts > 0 && asked.get(resource) > available + slack
         };
         for (key, mut part) in parts {
             let scaled = |resource: &Resource, amount: u64| {

@@ -1,13 +1,13 @@
 //! A master's allocate call: checked whole, then applied.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use creel_common::ids::{AppId, ContainerId, RequestId};
 use creel_common::launch::LaunchSpec;
 use creel_common::lifecycle::{CompletionReason, Warning};
 use creel_common::problem::{Code, Problem};
-use creel_common::resource_request::{Ask, ResourceRequest};
+use creel_common::resource_request::{Ask, PlaceCounts, ResourceRequest};
 use creel_common::time::Timestamp;
 use foldhash::HashSet;
 
@@ -32,6 +32,8 @@ pub struct Allocation {
     pub blacklist_add: Vec<Exclusion>,
     pub blacklist_remove: Vec<Exclusion>,
     pub ask: Vec<Ask>,
+    /// New caps, or none, for some of those asks.
+    pub caps: BTreeMap<RequestId, Option<PlaceCounts>>,
     pub launch: Vec<(ContainerId, Arc<LaunchSpec>)>,
 }
 
@@ -63,6 +65,11 @@ impl Scheduler {
         self.check_containers(app, &call)?;
         let blacklist = next_blacklist(&self.requests[id].blacklist, &call)?;
         let mut asks = self.resolve_asks(app, std::mem::take(&mut call.ask))?;
+        for request in &mut asks {
+            if let Some(caps) = call.caps.remove(&request.id) {
+                Arc::make_mut(&mut request.terms).caps = caps.map(Arc::new);
+            }
+        }
         self.form_gangs(id, &mut asks)?;
 
         let mut warnings = Warnings::default();
@@ -106,7 +113,7 @@ impl Scheduler {
         Ok(warnings.0)
     }
 
-    fn check_containers(&self, app: &App, call: &Allocation) -> Result<(), Problem> {
+    pub(super) fn check_containers(&self, app: &App, call: &Allocation) -> Result<(), Problem> {
         for (at, id) in call.release.iter().enumerate() {
             check_ownership(app, *id).map_err(|problem| problem.at(format!("release[{at}]")))?;
         }
@@ -272,7 +279,7 @@ impl Scheduler {
         None
     }
 
-    fn launch(&mut self, id: ContainerId, spec: Arc<LaunchSpec>) -> Option<Warning> {
+    pub(super) fn launch(&mut self, id: ContainerId, spec: Arc<LaunchSpec>) -> Option<Warning> {
         match self.apps[&id.app].container(id) {
             None => Some(already_ended(id)),
             Some(container) if container.launch.is_some() => Some(Warning::new(
@@ -314,7 +321,7 @@ fn check_fixed_terms(
 }
 
 fn next_cursor(app: &App, call: &Allocation) -> Result<Cursor, Problem> {
-    let Cursor { acknowledged, seq, progress } = app.cursor;
+    let Cursor { acknowledged, seq, delivered, progress } = app.cursor;
     if let Some(stale) = call.seq.filter(|sent| *sent < seq) {
         let detail = format!(
             "seq {stale} is below {seq}, which has been seen; resend what was not confirmed with a higher seq"
@@ -336,6 +343,7 @@ fn next_cursor(app: &App, call: &Allocation) -> Result<Cursor, Problem> {
     Ok(Cursor {
         acknowledged: acknowledged.max(call.ack.unwrap_or(0)),
         seq: call.seq.unwrap_or(seq),
+        delivered,
         progress: call.progress.unwrap_or(progress),
     })
 }

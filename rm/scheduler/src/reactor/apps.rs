@@ -1,8 +1,11 @@
 //! Applications arrive, start and end.
 
+use std::cmp::Ordering;
+use std::collections::BTreeMap;
+
 use creel_common::access::Identity;
 use creel_common::ids::AppId;
-use creel_common::lifecycle::{AppState, CompletionReason, FinalStatus, Warning};
+use creel_common::lifecycle::{AppState, CompletionReason, EventType, FinalStatus, Warning};
 use creel_common::names::UserName;
 use creel_common::problem::{Code, Problem};
 use creel_common::resource_request::Ask;
@@ -11,10 +14,15 @@ use creel_common::time::{Span, Timestamp};
 
 use super::attempts::master_request;
 use crate::apps::{App, MASTER_REQUEST};
-use crate::{Actor, AppRecord, ContainerKey, Idempotency, MasterPolicy, RequestKey, Scheduler};
+use crate::{
+    Actor, AppRecord, AttemptRecord, ContainerKey, Happening, Idempotency, MasterPolicy,
+    RequestKey, Scheduler,
+};
 
 #[derive(Debug, Clone)]
 pub struct NewApp {
+    /// From [`Scheduler::reserve_app_id`], and never yet used. By default, the next.
+    pub id: Option<AppId>,
     pub name: String,
     /// Whose it is.
     pub owner: Actor,
@@ -26,6 +34,7 @@ pub struct NewApp {
     pub priority: i32,
     pub tags: Vec<String>,
     pub idempotency: Option<Idempotency>,
+    pub notes: BTreeMap<String, String>,
     /// The ask for a master that the resource manager is to start.
     pub master: Option<(Ask, MasterPolicy)>,
     pub start_deadline: Option<Span>,
@@ -36,6 +45,7 @@ impl NewApp {
     /// One in the default queue, whose master is its submitter.
     pub fn new(name: String, user: UserName) -> Self {
         Self {
+            id: None,
             name,
             owner: Actor { identity: Identity { user, groups: Vec::new() }, is_admin: false },
             submitted_by: None,
@@ -45,67 +55,143 @@ impl NewApp {
             priority: 0,
             tags: Vec::new(),
             idempotency: None,
+            notes: BTreeMap::new(),
             master: None,
             start_deadline: None,
             max_lifetime: None,
         }
     }
-}
 
-impl Scheduler {
-    pub fn on_submit(&mut self, new: NewApp, now: Timestamp) -> Result<AppRecord, Problem> {
-        let queue =
-            self.queues.choose(new.queue.as_deref(), &new.owner, &self.settings.queue_rules)?;
-        self.queues.check_standing(queue, Some(new.weight), Some(new.priority), false)?;
-        let (ask, master) = new.master.unzip();
-        let request = ask.map(master_request).transpose()?;
-        request
-            .iter()
-            .try_for_each(|request| self.queues.check_terms(queue, &request.terms))
-            .map_err(|problem| problem.within("am"))?;
-        let longest = self.queues.max_lifetime(queue);
-        let Some(number) = self.last_app_number.checked_add(1) else {
-            return Err(Problem::new(
-                Code::LimitExceeded,
-                "this cluster has used all its application numbers",
-            ));
-        };
-        self.last_app_number = number;
-        let id = AppId { number, cluster_timestamp: self.epoch.started_at.0 };
-        let record = AppRecord {
+    fn into_record(self, id: AppId, queue: String, now: Timestamp) -> AppRecord {
+        let (ask, master) = self.master.unzip();
+        AppRecord {
             id,
             attempt: 1,
             master,
+            master_partition: ask.and_then(|ask| ask.partition).unwrap_or_default(),
+            attempts: vec![AttemptRecord::new(1, now)],
             failures: Vec::new(),
             first_request: RequestKey(master.is_some().into()),
-            start_deadline: new.start_deadline,
-            max_lifetime: new
-                .max_lifetime
-                .into_iter()
-                .chain(longest.as_ref().map(|(most, _)| *most))
-                .min(),
-            own_lifetime: new.max_lifetime,
-            name: new.name,
-            user: new.owner.identity.user,
-            submitted_by: new.submitted_by,
+            start_deadline: self.start_deadline,
+            max_lifetime: self.max_lifetime,
+            own_lifetime: self.max_lifetime,
+            name: self.name,
+            user: self.owner.identity.user,
+            submitted_by: self.submitted_by,
             is_queued: true,
-            weight: new.weight,
+            weight: self.weight,
             is_weight_pinned: false,
-            queue: self.queues[queue].path.clone(),
-            kind: new.kind,
-            priority: new.priority,
-            tags: new.tags,
+            queue,
+            has_unknown_queue: false,
+            earlier_queues: Default::default(),
+            kind: self.kind,
+            priority: self.priority,
+            tags: self.tags,
             state: AppState::Accepted,
             final_status: None,
             diagnostics: String::new(),
             tracking_url: None,
             blacklist: Vec::new(),
+            notes: self.notes,
             submitted_at: now,
             started_at: None,
             finished_at: None,
             submission_warnings: Vec::new(),
-            idempotency: new.idempotency,
+            idempotency: self.idempotency,
             settled: false,
+            tally: Default::default(),
+        }
+    }
+}
+
+impl Scheduler {
+    fn next_app_id(&mut self) -> Result<AppId, Problem> {
+        self.last_app_number = self.last_app_number.checked_add(1).ok_or_else(|| {
+            Problem::new(Code::LimitExceeded, "this cluster has used all its application numbers")
+        })?;
+        Ok(AppId { number: self.last_app_number, cluster_timestamp: self.epoch.started_at.0 })
+    }
+
+    /// An ID for a submission that is still to come.
+    pub fn reserve_app_id(&mut self) -> Result<AppId, Problem> {
+        let id = self.next_app_id()?;
+        self.output.journal.reserved_app_number = Some(id.number);
+        Ok(id)
+    }
+
+    /// Sees to it that `id` is handed out to nobody from now on. It may have been already.
+    pub fn claim_app_id(&mut self, id: AppId) -> Result<(), Problem> {
+        /// YARN takes an ID that it never issued. Without a limit for the whole epoch, callers
+        /// could use up all the numbers.
+        const MOST_SKIPPED: u32 = 10_000;
+        let room = MOST_SKIPPED - self.skipped_app_numbers;
+        let last = match id.cluster_timestamp.cmp(&self.epoch.started_at.0) {
+            Ordering::Less => self.last_app_number,
+            Ordering::Equal => self.last_app_number.saturating_add(room),
+            Ordering::Greater => 0,
+        };
+        if !(1..=last).contains(&id.number) {
+            let detail = format!("{id} was not issued by this cluster; ask for a new ID");
+            return Err(Problem::invalid("id", detail));
+        }
+        if id.number > self.last_app_number {
+            self.skipped_app_numbers += id.number - self.last_app_number;
+            self.last_app_number = id.number;
+            self.output.journal.reserved_app_number = Some(id.number);
+        }
+        Ok(())
+    }
+
+    /// The highest priority that an owner may give in the queue that `new` would go to.
+    pub fn max_priority_for(&self, new: &NewApp) -> Option<i32> {
+        let queue =
+            self.queues.choose(new.queue.as_deref(), &new.owner, &self.settings.queue_rules);
+        self.queues[queue.ok()?].settings.max_app_priority
+    }
+
+    /// Likewise in the queue that the application is in.
+    pub fn max_priority_of(&self, id: AppId) -> Option<i32> {
+        self.queues[self.apps.get(&id)?.queue].settings.max_app_priority
+    }
+
+    /// Keeps a submission that was refused as an application that failed at once.
+    pub fn on_stillborn(
+        &mut self,
+        new: NewApp,
+        cause: String,
+        now: Timestamp,
+    ) -> Result<(), Problem> {
+        let id = new.id.map_or_else(|| self.next_app_id(), Ok)?;
+        let typed = new.queue.clone().unwrap_or_else(|| "default".to_owned());
+        let path = self.queue_path(&typed).ok();
+        let record = AppRecord {
+            has_unknown_queue: path.is_none(),
+            attempts: Vec::new(),
+            state: AppState::Failed,
+            diagnostics: cause,
+            finished_at: Some(now),
+            ..new.into_record(id, path.unwrap_or(typed), now)
+        };
+        self.output.journal.happenings.push(Happening::of_app(EventType::AppEnded, &record));
+        self.close_books(record);
+        Ok(())
+    }
+
+    pub fn on_submit(&mut self, new: NewApp, now: Timestamp) -> Result<AppRecord, Problem> {
+        let queue =
+            self.queues.choose(new.queue.as_deref(), &new.owner, &self.settings.queue_rules)?;
+        self.queues.check_standing(queue, Some(new.weight), Some(new.priority), false)?;
+        let request =
+            new.master.as_ref().map(|(ask, _)| master_request(ask.clone())).transpose()?;
+        request
+            .iter()
+            .try_for_each(|request| self.queues.check_terms(queue, &request.terms))
+            .map_err(|problem| problem.within("am"))?;
+        let (longest, own_lifetime) = (self.queues.max_lifetime(queue), new.max_lifetime);
+        let id = new.id.map_or_else(|| self.next_app_id(), Ok)?;
+        let record = AppRecord {
+            max_lifetime: own_lifetime.into_iter().chain(longest.as_ref().map(|it| it.0)).min(),
+            ..new.into_record(id, self.queues[queue].path.clone(), now)
         };
         self.deadlines.extend(record.deadlines());
         self.queues.count_app(queue, &record.user, true);
@@ -120,13 +206,14 @@ impl Scheduler {
             warnings = self.ask_warnings(&self.apps[&id], MASTER_REQUEST, now);
         }
         warnings.extend(self.pause_cause(&self.apps[&id]).map(|cause| cause.warning()));
-        if let Some((most, setting)) = longest.filter(|(most, _)| new.max_lifetime > Some(*most)) {
+        if let Some((most, setting)) = longest.filter(|(most, _)| own_lifetime > Some(*most)) {
             warnings.push(Warning::new(
                 "lifetime_shortened",
                 format!("max_lifetime is cut to the {most} that its queue allows ({setting})"),
             ));
         }
         self.change_record(id, |record| record.submission_warnings = warnings);
+        self.publish_app(EventType::AppSubmitted, id);
         Ok(self.apps[&id].record.clone())
     }
 
@@ -142,12 +229,16 @@ impl Scheduler {
         }
         let record = &self.active_app(id)?.record;
         let is_new_url = tracking_url.is_some() && tracking_url != record.tracking_url;
-        if record.state.may_become(AppState::Running) || is_new_url {
+        let is_starting = record.state.may_become(AppState::Running);
+        if is_starting || is_new_url {
             self.change_record(id, |record| {
                 record.state = AppState::Running;
                 record.started_at.get_or_insert(now);
                 record.tracking_url = tracking_url.or(record.tracking_url.take());
             });
+        }
+        if is_starting {
+            self.publish_app(EventType::AppStarted, id);
         }
         Ok(())
     }
@@ -194,6 +285,7 @@ impl Scheduler {
             record.diagnostics = diagnostics;
             record.finished_at = Some(now);
         });
+        self.publish_app(EventType::AppEnded, id);
         self.deadlines.extend(self.apps[&id].record.deadlines());
         self.requests.close_all(id, &self.nodes);
         for number in containers {

@@ -2,8 +2,8 @@
 //!
 //! A master's container comes from a request like any other, which the master does not see.
 
-use creel_common::ids::{AppId, RequestId};
-use creel_common::lifecycle::{AppState, CompletionReason};
+use creel_common::ids::{AppId, ContainerId, RequestId};
+use creel_common::lifecycle::{AppState, CompletionReason, EventType};
 use creel_common::node::Exit;
 use creel_common::problem::{Code, Problem};
 use creel_common::resource_request::{Ask, ResourceRequest};
@@ -12,7 +12,9 @@ use creel_common::time::{Span, Timestamp};
 use super::restore::RESTORED;
 use crate::apps::{App, MASTER_REQUEST};
 use crate::requests::{Exclusion, Exclusions};
-use crate::{AppRecord, ContainerKey, Cursor, NodeKey, RequestKey, Scheduler};
+use crate::{
+    AppRecord, AttemptRecord, ContainerKey, Cursor, MasterPlace, NodeKey, RequestKey, Scheduler,
+};
 
 /// How long a master that has called `finish` is given to exit by itself.
 const TIME_TO_EXIT: Span = Span::from_secs(10);
@@ -69,6 +71,15 @@ impl Scheduler {
             let cause = format!("its master expired: it made no call for {timeout} (timeouts.am)");
             self.fail_attempt(id, cause, true, now);
         }
+    }
+
+    pub(super) fn master_placed(&mut self, container: ContainerId, node: NodeKey, at: Timestamp) {
+        let node = self.nodes[node].description();
+        let (address, port) = (node.address.clone(), node.port);
+        let place = MasterPlace { container, at, node: node.name.clone(), address, port };
+        self.change_record(container.app, |record| {
+            record.attempts.last_mut().into_iter().for_each(|it| it.master = Some(place.clone()));
+        });
     }
 
     /// The container of the current attempt's master has ended.
@@ -129,11 +140,18 @@ impl Scheduler {
         }
         self.change_record(id, |record| {
             record.attempt += 1;
+            if let Some(last) = record.attempts.last_mut() {
+                let kept = cause.floor_char_boundary(AttemptRecord::MAX_CAUSE_BYTES);
+                last.failure = Some((now, cause[..kept].to_owned()));
+            }
+            record.attempts.push(AttemptRecord::new(record.attempt, now));
+            record.attempts.drain(..record.attempts.len().saturating_sub(AttemptRecord::KEPT));
             record.state = AppState::Accepted;
             record.failures = failures;
             record.diagnostics = cause;
             record.tracking_url = None;
         });
+        self.publish_app(EventType::AppRestarted, id);
         self.begin_attempt(id, policy.keep_containers, now);
     }
 

@@ -1,14 +1,14 @@
-//! A running application's weight, priority and queue change.
+//! A running application's weight, priority, lifetime and queue change.
 
 use std::cmp::Reverse;
 
 use creel_common::access::Identity;
 use creel_common::ids::AppId;
-use creel_common::lifecycle::Warning;
+use creel_common::lifecycle::{EventType, Warning};
 use creel_common::problem::{Code, Problem};
 
 use creel_common::sharing::Weight;
-use creel_common::time::Timestamp;
+use creel_common::time::{Span, Timestamp};
 
 use super::queues::enter;
 use crate::apps::{App, MASTER_REQUEST};
@@ -20,6 +20,7 @@ pub struct Change {
     pub weight: Option<Weight>,
     pub priority: Option<i32>,
     pub queue: Option<String>,
+    pub max_lifetime: Option<Span>,
 }
 
 impl Scheduler {
@@ -74,6 +75,10 @@ impl Scheduler {
             change.priority.or(is_move.then_some(app.record.priority)),
             is_admin,
         )?;
+        if change.max_lifetime.is_some_and(|span| app.record.submitted_at + span <= now) {
+            let detail = "the application is already older than that; to end it now, kill it";
+            return Err(Problem::invalid("max_lifetime", detail));
+        }
         if is_move {
             self.check_move(app, target, now).map_err(|problem| problem.at("queue"))?;
         }
@@ -87,8 +92,12 @@ impl Scheduler {
             record.priority = change.priority.unwrap_or(record.priority);
         });
         if is_move {
-            self.move_app(id, target);
+            self.move_app(id, target, now);
         }
+        if is_move || change.max_lifetime.is_some() {
+            self.renew_lifetime(id, change.max_lifetime);
+        }
+        self.publish_app(EventType::AppChanged, id);
         if was_queued || self.apps[&id].record.is_queued {
             self.queued_apps.insert((Reverse(self.apps[&id].record.priority), id));
             self.running_changed = true;
@@ -154,27 +163,32 @@ impl Scheduler {
         Ok(())
     }
 
-    fn move_app(&mut self, id: AppId, target: QueueKey) {
+    fn move_app(&mut self, id: AppId, target: QueueKey, now: Timestamp) {
         self.drop_reservations_of(id);
         let Some(app) = self.apps.get_mut(&id) else { return };
         enter(&mut self.queues, app, &self.requests[id], false);
-        for deadline in app.record.deadlines() {
-            self.deadlines.remove(&deadline);
-        }
+        app.settle_with_queue(now);
         app.queue = target;
         app.record.queue = self.queues[target].path.clone();
         app.record.is_queued = app.last_container == 0;
-        app.record.max_lifetime = app
-            .record
-            .own_lifetime
-            .into_iter()
-            .chain(self.queues.max_lifetime(target).map(|(most, _)| most))
-            .min();
-        self.deadlines.extend(app.record.deadlines());
         enter(&mut self.queues, app, &self.requests[id], true);
         self.change_record(id, |_| ());
         self.requests.wake_all(id);
         self.running_changed = true;
         self.reshare();
+    }
+
+    /// Takes its queue's lifetime afresh, and a new one of its own if given.
+    fn renew_lifetime(&mut self, id: AppId, own: Option<Span>) {
+        let app = &self.apps[&id];
+        for deadline in app.record.deadlines() {
+            self.deadlines.remove(&deadline);
+        }
+        let of_queue = self.queues.max_lifetime(app.queue).map(|(most, _)| most);
+        self.change_record(id, |record| {
+            record.own_lifetime = own.or(record.own_lifetime);
+            record.max_lifetime = record.own_lifetime.into_iter().chain(of_queue).min();
+        });
+        self.deadlines.extend(self.apps[&id].record.deadlines());
     }
 }

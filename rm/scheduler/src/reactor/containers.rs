@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use creel_common::ids::{AppId, ContainerId};
 use creel_common::launch::LaunchSpec;
-use creel_common::lifecycle::CompletionReason;
+use creel_common::lifecycle::{CompletionReason, EventType, NodeState};
 use creel_common::node::{Discovery, Exit};
 use creel_common::resource_request::Terms;
 use creel_common::time::Timestamp;
@@ -25,7 +25,10 @@ impl Scheduler {
     pub(super) fn grant(&mut self, app_id: AppId, request: RequestKey, plan: Plan, now: Timestamp) {
         let Some(app) = self.apps.get_mut(&app_id) else { return };
         let node = &self.nodes[plan.node];
-        let index = self.requests.count_grant(app_id, request, node, &self.nodes);
+        let since = self.requests[app_id][request].waiting.as_ref().map_or(now, |it| it.since);
+        self.counters.count_grant(plan.locality, now.since(since));
+        app.tally.grants.count(plan.locality);
+        let index = self.requests.count_grant(app_id, request, node, plan.locality, &self.nodes);
         let entry = &self.requests[app_id][request];
         app.last_container += 1;
         let id = ContainerId {
@@ -53,6 +56,9 @@ impl Scheduler {
             &entry.request,
             node.description(),
         ));
+        if app.is_master_request(request) {
+            self.master_placed(id, plan.node, now);
+        }
         self.hold(container);
         if is_launched {
             self.send_launch(id.into());
@@ -217,6 +223,8 @@ impl Scheduler {
                 balance.allocated.subtract(size)
             });
         app.count_out(&container, &request.terms.partition, size);
+        app.charge(&container, size, exit.reason, now);
+        *self.counters.completions.entry(exit.reason).or_default() += 1;
 
         let (event, node) = (app.next_event(), &self.nodes[*node]);
         self.output.messages.events.push(container.event(
@@ -227,15 +235,18 @@ impl Scheduler {
             EventKind::Completed(exit.clone()),
         ));
         self.requests.count_completion(key.app, container.request, node);
-        if app.master_container.take_if(|number| *number == key.number).is_some() {
+        let is_drained = !node.is_running() && node.state() == NodeState::Drained;
+        let was_master = app.master_container.take_if(|number| *number == key.number).is_some();
+        let masters_exit = was_master.then(|| exit.clone());
+        // Before the completions that a master's end brings, since records are stored in order.
+        let record = CompletionRecord { container: key, event, exit, at: now };
+        self.output.journal.completions.push(record);
+        if let Some(exit) = masters_exit {
             self.master_ended(key.app, container.grant.node, &exit, now);
         }
-        self.output.journal.completions.push(CompletionRecord {
-            container: key,
-            event,
-            exit,
-            at: now,
-        });
+        if is_drained {
+            self.publish_node(EventType::NodeChanged, container.grant.node);
+        }
         self.changed_apps.insert(key.app);
         self.requests.touch(key.app);
     }

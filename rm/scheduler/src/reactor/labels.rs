@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use creel_common::labels::LabelChanges;
+use creel_common::labels::{LabelChanges, Labels};
 use creel_common::lifecycle::AppState;
 use creel_common::names::HostName;
 use creel_common::node::NodeDescription;
 use creel_common::problem::Problem;
+use creel_common::sharing::Partition;
 
 use crate::reservations::Holder;
 use crate::{NodeEvent, NodeKey, NodeRecord, NodeUpdateRecord, Scheduler};
@@ -34,6 +35,27 @@ impl Scheduler {
         let node = self.find_node(name)?;
         let (key, record) = (node.key, node.record.clone().labelled(labels)?);
         self.set_node(Some(key), record);
+        Ok(())
+    }
+
+    /// Moves nodes between partitions, all or none. Their other labels stay.
+    pub fn on_partitions(&mut self, moves: &[(HostName, Partition)]) -> Result<(), Problem> {
+        let moved = |(name, partition): &(HostName, Partition)| {
+            let node = self.find_node(name)?;
+            let label = Labels::new([("partition", partition.as_str())])
+                .map_err(|error| Problem::invalid("partition", error))?;
+            let LabelChanges { set, mut hidden } = node.record.operator_labels.clone();
+            hidden.retain(|key| label.get(key).is_none());
+            let set = if Partition::of(&node.record.own_labels) == *partition {
+                set.filtered(|key, _| label.get(key).is_none())
+            } else {
+                set.overlaid(&label)
+            };
+            Ok((node.key, node.record.clone().labelled(LabelChanges { set, hidden })?))
+        };
+        for (key, record) in moves.iter().map(moved).collect::<Result<Vec<_>, Problem>>()? {
+            self.set_node(Some(key), record);
+        }
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use creel_common::ids::{AppId, ContainerId};
-use creel_common::lifecycle::{CompletionReason, ContainerState, NodeState};
+use creel_common::lifecycle::{CompletionReason, ContainerState, EventType, NodeState};
 use creel_common::names::HostName;
 use creel_common::node::{ContainerReport, Exit, NodeDescription};
 use creel_common::problem::{Code, Problem};
@@ -228,6 +228,11 @@ impl Scheduler {
                 }
                 self.requests.wake_for_node(&self.nodes[key]);
                 self.nodes.update(key, record.clone());
+                if record.removed {
+                    self.publish_node(EventType::NodeRemoved, key);
+                } else if has_moved || is_relabelled || !is_same_size {
+                    self.publish_node(EventType::NodeChanged, key);
+                }
                 if is_relabelled {
                     self.drop_unsuited_reservations(key);
                 }
@@ -240,7 +245,11 @@ impl Scheduler {
                 }
                 key
             }
-            None => self.nodes.add(record.clone()),
+            None => {
+                let key = self.nodes.add(record.clone());
+                self.publish_node(EventType::NodeJoined, key);
+                key
+            }
         };
         self.requests.wake_for_node(&self.nodes[key]);
         self.output.journal.nodes.insert(key, record);

@@ -3,7 +3,7 @@
 use creel_common::ids::AppId;
 
 use crate::requests::PendingRequest;
-use crate::{AppStatus, Checkpoint, ContainerKey, Order, Output, Scheduler};
+use crate::{AppRecord, AppStatus, Checkpoint, ContainerKey, Order, Output, Scheduler};
 
 /// Less history than this is quicker to read back than to checkpoint.
 const LEAST_HISTORY_TO_CHECKPOINT: u64 = 1024;
@@ -38,6 +38,7 @@ impl Scheduler {
         if std::mem::take(&mut self.headroom_changed) || !self.output.journal.is_empty() {
             self.output.messages.headroom = Some(self.headroom());
         }
+        debug_assert!(self.output.journal.is_in_order(), "the store would refuse these records");
         std::mem::take(&mut self.output)
     }
 
@@ -63,6 +64,9 @@ impl Scheduler {
             last_revision: requests.last_revision(),
             containers: app.containers.numbers().collect(),
             requests: requests.all().iter().map(PendingRequest::checkpoint).collect(),
+            spent: (requests.all().iter())
+                .filter_map(|entry| Some((entry.key, *entry.spent.clone()?)))
+                .collect(),
             gangs: app.gangs.keys().copied().collect(),
             notices: self
                 .preemption
@@ -70,6 +74,7 @@ impl Scheduler {
                 .range(first..=ContainerKey { number: u64::MAX, ..first })
                 .map(|(_, notice)| notice.event)
                 .collect(),
+            tally: app.tally.clone(),
         };
         self.output.journal.checkpoints.insert(id, checkpoint);
     }
@@ -79,13 +84,12 @@ impl Scheduler {
         self.checkpoint(id);
         self.refresh_turn(id);
         self.requests.remove_app(id);
-        let Some(mut app) = self.apps.remove(&id) else { return };
+        let Some(app) = self.apps.remove(&id) else { return };
         self.queues.count_app(app.queue, &app.record.user, false);
-        app.record.settled = true;
         for deadline in app.record.deadlines() {
             self.deadlines.remove(&deadline);
         }
-        self.output.journal.apps.insert(id, app.record);
+        self.close_books(AppRecord { tally: app.tally, ..app.record });
         for node in app.launched_on {
             self.order(node, Order::Clean(id));
         }

@@ -6,15 +6,15 @@ use std::sync::Arc;
 
 use creel_common::ids::RequestId;
 use creel_common::names::GangName;
-use creel_common::resource_request::{ResourceRequest, Terms};
+use creel_common::resource_request::{PlaceCounts, ResourceRequest, Terms};
 use creel_common::resources::Resources;
 use creel_common::sharing::Partition;
 use creel_common::time::Timestamp;
 use foldhash::HashMap;
 
 use super::{Exclusion, Exclusions, Occupancy, Place, Shape};
-use crate::RequestCheckpoint;
 use crate::recent::Recent;
+use crate::{Nearby, RequestCheckpoint};
 
 /// Numbers an application's requests from 0, in the order first asked. It is the request's turn.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,6 +37,7 @@ pub struct PendingRequest {
     pub key: RequestKey,
     pub request: ResourceRequest,
     pub granted: u64,
+    pub nearby: Nearby,
     pub cancelled: bool,
     pub revision: u64,
     pub defined_in: u64,
@@ -44,6 +45,8 @@ pub struct PendingRequest {
     pub waiting: Option<Box<Waiting>>,
     /// Present where the request has a maximum per node or rack.
     pub occupancy: Option<Box<Occupancy>>,
+    /// Where its grants have landed while it had caps.
+    pub spent: Option<Box<PlaceCounts>>,
 }
 
 impl PendingRequest {
@@ -52,16 +55,22 @@ impl PendingRequest {
             key,
             request,
             granted: 0,
+            nearby: Default::default(),
             cancelled: false,
             revision: 0,
             defined_in: 0,
             waiting: None,
             occupancy: None,
+            spent: None,
         }
     }
 
     pub fn outstanding(&self) -> u64 {
         if self.waiting.is_some() { self.request.count - self.granted } else { 0 }
+    }
+
+    pub fn spent(&self) -> &PlaceCounts {
+        self.spent.as_deref().unwrap_or(PlaceCounts::NONE)
     }
 
     pub fn is_in_gang(&self) -> bool {
@@ -90,6 +99,7 @@ impl PendingRequest {
             defined_in: self.defined_in,
             revision: self.revision,
             granted: self.granted,
+            nearby: self.nearby,
         }
     }
 }

@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use std::ops::Index;
 
 use creel_common::ids::AppId;
-use creel_common::resource_request::ResourceRequest;
+use creel_common::resource_request::{LocalityLevel, ResourceRequest};
 use creel_common::time::Timestamp;
 use foldhash::HashMap;
 
@@ -194,7 +194,14 @@ impl PendingRequests {
     }
 
     /// Lowers the one counter behind all of a request's alternatives. Returns the grant's index.
-    pub fn count_grant(&mut self, app: AppId, key: RequestKey, node: &Node, nodes: &Nodes) -> u64 {
+    pub fn count_grant(
+        &mut self,
+        app: AppId,
+        key: RequestKey,
+        node: &Node,
+        locality: LocalityLevel,
+        nodes: &Nodes,
+    ) -> u64 {
         if self[app][key].outstanding() == 1 {
             self.close(app, key, nodes);
         } else {
@@ -207,6 +214,10 @@ impl PendingRequests {
         if let Some(occupancy) = &mut entry.occupancy {
             occupancy.add(node);
         }
+        if entry.request.terms.caps.is_some() {
+            entry.spent.get_or_insert_default().count(node.description());
+        }
+        entry.nearby.count(locality);
         entry.granted += 1;
         entry.granted - 1
     }

@@ -9,7 +9,7 @@ use creel_common::sharing::{Partition, Weight};
 use creel_common::text::nearest;
 use creel_common::time::Span;
 
-use super::{QueueSettings, Settings};
+use super::{GuaranteeBase, QueueSettings, Settings};
 use crate::queues::{QueueKey, QueueTree};
 
 const MAX_QUEUES: usize = 10_000;
@@ -161,7 +161,7 @@ impl SharesCheck<'_> {
         warnings: &mut Vec<Warning>,
     ) -> Result<(), Problem> {
         let promised = self.tree[parent].settings.share_in(self.partition).guaranteed;
-        let (mut percentages, mut amounts) = (0, Resources::default());
+        let (mut percentages, mut of_parent, mut amounts) = (0, 0, Resources::default());
         for key in self.tree[parent].children.iter().copied() {
             let queue = &self.tree[key];
             if !self.reaches.contains(&key) {
@@ -180,6 +180,8 @@ impl SharesCheck<'_> {
                 queue.share_field(self.partition, "guaranteed", |share| share.guaranteed.is_some());
             let part = share.guaranteed.as_ref().and_then(Quota::fraction);
             percentages += part.unwrap_or(0);
+            let is_of_parent = queue.settings.guaranteed_of == GuaranteeBase::Parent;
+            of_parent += part.filter(|_| is_of_parent).unwrap_or(0);
             // Three thirds may each be rounded up.
             if percentages > Quota::WHOLE + Quota::WHOLE / 5000 {
                 let total = Quota::Fraction(percentages);
@@ -200,7 +202,10 @@ impl SharesCheck<'_> {
             let of = |whole: Option<f64>, quota: &Quota| {
                 Some(whole? * quota.fraction()? as f64 / Quota::WHOLE as f64)
             };
-            let own_guarantee = share.guaranteed.as_ref().and_then(|quota| of(guaranteed, quota));
+            let own_guarantee = share
+                .guaranteed
+                .as_ref()
+                .and_then(|quota| of(guaranteed.filter(|_| is_of_parent), quota));
             let own_max = share.max.as_ref().map_or(max, |quota| of(max, quota));
             if let Some(excess) =
                 excess(share.guaranteed.as_ref(), own_guarantee, share.max.as_ref(), own_max)
@@ -220,7 +225,7 @@ impl SharesCheck<'_> {
         let bounds = promised.as_ref().and_then(Quota::amounts).unwrap_or(const { &Limit::NONE });
         for (resource, most) in bounds.iter() {
             let total = amounts.get(resource)
-                + Quota::Fraction(percentages.min(Quota::WHOLE))
+                + Quota::Fraction(of_parent.min(Quota::WHOLE))
                     .of(bounds)
                     .get(resource)
                     .unwrap_or(0);

@@ -11,7 +11,7 @@ use creel_common::time::Span;
 use serde::Deserialize;
 
 pub use check::queue_field;
-pub use queue::{QueueSettings, ShareSettings};
+pub use queue::{GuaranteeBase, QueueSettings, ShareSettings};
 
 pub const DEFAULT_QUEUE: &str = "default";
 

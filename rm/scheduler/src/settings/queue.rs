@@ -18,6 +18,7 @@ pub struct QueueSettings {
     pub max: Option<Quota>,
     /// Where those three differ in one partition.
     pub in_partition: BTreeMap<Partition, ShareSettings>,
+    pub guaranteed_of: GuaranteeBase,
 
     // These bind the queue and all below it, taken together.
     #[serde(deserialize_with = "known_state")]
@@ -40,6 +41,16 @@ pub struct QueueSettings {
     pub preemptible: Option<bool>,
     pub submit: Option<Vec<Principal>>,
     pub partitions: Option<Vec<Partition>>,
+}
+
+/// What a guarantee that is a percentage is a percentage of.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum GuaranteeBase {
+    #[default]
+    Parent,
+    /// The parent's guarantee, less the amounts that are guaranteed to its siblings.
+    Remainder,
 }
 
 /// A queue's part in sharing one partition.
@@ -79,7 +90,7 @@ impl QueueSettings {
         }
     }
 
-    pub(crate) fn share_in(&self, partition: &Partition) -> ShareSettings {
+    pub fn share_in(&self, partition: &Partition) -> ShareSettings {
         let (own, plain) =
             (self.in_partition.get(partition).cloned().unwrap_or_default(), self.plain_share());
         ShareSettings {
@@ -101,7 +112,7 @@ impl QueueSettings {
     }
 
     /// Half, which leaves room for the tasks without which no master would end.
-    pub(crate) fn am_share(&self) -> Quota {
+    pub fn am_share(&self) -> Quota {
         self.max_am_share.clone().unwrap_or(Quota::Fraction(Quota::WHOLE / 2))
     }
 }

@@ -26,7 +26,7 @@ pub struct Cluster {
     pub settings: Settings,
     epoch: u32,
     /// All that was ever stored.
-    journal: Journal,
+    pub journal: Journal,
     pub events: BTreeMap<(AppId, u64), Event>,
     pub orders: Vec<(String, Order)>,
     sessions: BTreeMap<String, u64>,
@@ -90,6 +90,8 @@ pub fn joining(name: &str, rack: &str, resources: &str, labels: &[&str]) -> Join
             topology: Default::default(),
             isolation: Default::default(),
             health_problem: None,
+            version: None,
+            tls: false,
         },
         identity: name.to_owned(),
         may_claim: true,

@@ -1,7 +1,9 @@
 //! The scheduler through its public interface, with time under the tests' control.
 #![allow(clippy::unwrap_used)]
 
+mod accounting;
 mod attempts;
+mod caps;
 mod cluster;
 mod counts;
 mod draining;

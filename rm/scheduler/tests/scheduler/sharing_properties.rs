@@ -173,6 +173,7 @@ impl World {
                     weight: Some(weight(self.random.u8(1..5).into())),
                     priority: Some(self.random.i32(0..2)),
                     queue: None,
+                    max_lifetime: None,
                 };
                 drop(self.cluster.change(app, change, &admin()));
             }

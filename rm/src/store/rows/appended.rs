@@ -10,7 +10,7 @@ use creel_scheduler::{
 
 use super::Name;
 use crate::store::documents::{from_json, to_json};
-use crate::store::sql::{Kind, row};
+use crate::store::tables::{Kind, row};
 
 /// For rows that can hold megabytes of a caller's text.
 const WIDE: Kind = Kind::Appended { chunk_rows: 24 };

@@ -1,19 +1,22 @@
-//! The tables that keep only the latest row for each node or application.
+//! The tables that keep only the latest row for each node, application or account.
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use creel_common::ids::AppId;
 use creel_common::node::NodeDescription;
 use creel_common::time::{Span, Timestamp};
 use creel_scheduler::{
-    AppRecord, Checkpoint, Cursor, Idempotency, MasterPolicy, NodeKey, NodeRecord,
-    RequestCheckpoint, RequestKey,
+    Account, AppRecord, Checkpoint, Cursor, Idempotency, MasterPolicy, Nearby, NodeKey, NodeRecord,
+    RequestCheckpoint, RequestKey, Totals,
 };
 
 use super::Name;
-use crate::store::documents::{AppDetails, LiveSet, NodeLabels, from_json, to_json};
-use crate::store::sql::{Kind, row};
+use crate::store::documents::{
+    AppDetails, LiveSet, NodeLabels, StoredCounters, from_json, to_json,
+};
+use crate::store::tables::{Kind, row};
+use crate::store::tallies::StoredTotals;
 
 row!(NodeRow in "nodes", Kind::Replaced, {
     node: u32,
@@ -126,11 +129,19 @@ impl From<&AppRecord> for AppRow {
             diagnostics: record.diagnostics,
             tracking_url: record.tracking_url,
             blacklist: record.blacklist,
+            notes: record.notes,
             submitted_at: record.submitted_at.0,
             started_at: record.started_at.map(|time| time.0),
             finished_at: record.finished_at.map(|time| time.0),
             submission_warnings: record.submission_warnings,
             submission_fingerprint,
+            master_partition: record.master_partition,
+            attempts: record.attempts.into_iter().map(Into::into).collect(),
+            unknown_queue: record.has_unknown_queue,
+            earlier_queues: (record.earlier_queues.iter())
+                .map(|(queue, held)| (queue.clone(), held.into()))
+                .collect(),
+            tally: (&record.tally).into(),
         };
         Self {
             app: record.id.number,
@@ -186,12 +197,20 @@ impl AppRow {
             diagnostics: details.diagnostics,
             tracking_url: details.tracking_url,
             blacklist: details.blacklist,
+            notes: details.notes,
             submitted_at: Timestamp(details.submitted_at),
             started_at: details.started_at.map(Timestamp),
             finished_at: details.finished_at.map(Timestamp),
             submission_warnings: details.submission_warnings,
             idempotency: idempotency.map(|(key, fingerprint)| Idempotency { key, fingerprint }),
             settled: self.settled != 0,
+            master_partition: details.master_partition,
+            attempts: details.attempts.into_iter().map(Into::into).collect(),
+            has_unknown_queue: details.unknown_queue,
+            earlier_queues: (details.earlier_queues.into_iter())
+                .map(|(queue, held)| (queue, held.into()))
+                .collect(),
+            tally: details.tally.into(),
         })
     }
 }
@@ -200,6 +219,7 @@ row!(CursorRow in "cursors", Kind::Replaced, {
     app: u32,
     acknowledged: i64,
     seq: i64,
+    delivered: i64,
     progress: f64,
 });
 
@@ -209,6 +229,7 @@ impl From<(&AppId, &Cursor)> for CursorRow {
             app: app.number,
             acknowledged: cursor.acknowledged.cast_signed(),
             seq: cursor.seq.cast_signed(),
+            delivered: cursor.delivered.cast_signed(),
             progress: cursor.progress,
         }
     }
@@ -219,6 +240,7 @@ impl CursorRow {
         Cursor {
             acknowledged: self.acknowledged.cast_unsigned(),
             seq: self.seq.cast_unsigned(),
+            delivered: self.delivered.cast_unsigned(),
             progress: self.progress,
         }
     }
@@ -238,10 +260,9 @@ impl From<(&AppId, &Checkpoint)> for CheckpointRow {
             .containers
             .iter()
             .scan(0, |last, number| Some(number - std::mem::replace(last, *number)));
-        let requests = checkpoint
-            .requests
-            .iter()
-            .map(|request| [request.defined_in, request.revision, request.granted]);
+        let requests = checkpoint.requests.iter().map(|it| {
+            StoredCounters(it.defined_in, it.revision, it.granted, it.nearby.node, it.nearby.rack)
+        });
         Self {
             app: app.number,
             last_event: checkpoint.last_event.cast_signed(),
@@ -250,8 +271,10 @@ impl From<(&AppId, &Checkpoint)> for CheckpointRow {
             live_set: to_json(&LiveSet {
                 container_steps: steps.collect(),
                 requests: requests.collect(),
+                spent: checkpoint.spent.iter().map(|(key, it)| (key.0, it.clone())).collect(),
                 gangs: checkpoint.gangs.clone(),
                 notices: checkpoint.notices.clone(),
+                tally: (&checkpoint.tally).into(),
             }),
         }
     }
@@ -259,22 +282,48 @@ impl From<(&AppId, &Checkpoint)> for CheckpointRow {
 
 impl CheckpointRow {
     pub fn record(&self) -> Result<Checkpoint> {
-        let LiveSet { container_steps, requests, gangs, notices } = from_json(&self.live_set)?;
+        let LiveSet { container_steps, requests, spent, gangs, notices, tally } =
+            from_json(&self.live_set)?;
         let containers = container_steps.into_iter().scan(0, |number, step| {
             *number += step;
             Some(*number)
         });
-        let requests = requests.into_iter().map(|[defined_in, revision, granted]| {
-            RequestCheckpoint { defined_in, revision, granted }
-        });
+        let requests = requests.into_iter().map(
+            |StoredCounters(defined_in, revision, granted, node, rack)| RequestCheckpoint {
+                defined_in,
+                revision,
+                granted,
+                nearby: Nearby { node, rack },
+            },
+        );
         Ok(Checkpoint {
             last_event: self.last_event.cast_unsigned(),
             last_container: self.last_container.cast_unsigned(),
             last_revision: self.last_revision.cast_unsigned(),
             containers: containers.collect(),
             requests: requests.collect(),
+            spent: spent.into_iter().map(|(key, it)| (RequestKey(key), it)).collect(),
             gangs,
             notices,
+            tally: tally.into(),
         })
+    }
+}
+
+row!(TotalsRow in "totals", Kind::Replaced, {
+    account: String,
+    figures: String,
+});
+
+impl From<(&Account, &Totals)> for TotalsRow {
+    fn from(((user, queue), totals): (&Account, &Totals)) -> Self {
+        Self { account: format!("{user} {queue}"), figures: to_json(&StoredTotals::from(totals)) }
+    }
+}
+
+impl TotalsRow {
+    pub fn record(self) -> Result<(Account, Totals)> {
+        let (user, queue) = self.account.split_once(' ').context("a stored account is damaged")?;
+        Ok(((user.parse()?, queue.to_owned()), from_json::<StoredTotals>(&self.figures)?.into()))
     }
 }

@@ -1,11 +1,18 @@
 //! The store under a real scheduler: what is read back must rebuild it exactly.
+//!
+//! These run on SQLite, or on PostgreSQL where `CREEL_TEST_DATABASE_URL` is set.
+
+mod postgres;
+mod sqlite;
 
 use std::collections::VecDeque;
 
 use creel_common::ids::AppId;
-use creel_common::lifecycle::CompletionReason;
+use creel_common::lifecycle::{Action, CompletionReason, FinalStatus};
 use creel_common::node::{ContainerReport, Exit};
-use creel_scheduler::{Allocation, Event, EventKind, Joining, NewApp, Scheduler, Settings};
+use creel_common::time::Span;
+use creel_common::wire::AuditQuery;
+use creel_scheduler::{Allocation, Deed, Event, EventKind, Joining, NewApp, Scheduler, Settings};
 use serde_json::json;
 
 use super::*;
@@ -18,6 +25,18 @@ struct Run {
     app: AppId,
     session: u64,
     unacknowledged: VecDeque<Event>,
+}
+
+async fn open(directory: &Path) -> Store {
+    match std::env::var_os(postgres::SERVER) {
+        Some(_) => postgres::leader(directory, &postgres::new_database().await).await,
+        None => Store::open(&directory.join("test.db"), None).await.unwrap(),
+    }
+}
+
+async fn count(store: &Store, table: &str) -> u64 {
+    let query = sql(format!("SELECT json_array(count(*)) FROM {table}"));
+    store.reader().await.unwrap().one::<[u64; 1]>(query).await.unwrap()[0]
 }
 
 /// What a recovery reads of the applications.
@@ -37,7 +56,10 @@ async fn recover(store: &Store) -> (Scheduler, usize) {
 
 impl Run {
     async fn start(directory: &Path) -> Self {
-        let store = Store::open(&directory.join("test.db")).await.unwrap();
+        Self::on(open(directory).await).await
+    }
+
+    async fn on(store: Store) -> Self {
         let (mut scheduler, _) = recover(&store).await;
         let description = json!({
             "name": "a", "address": "a", "port": 1, "labels": {"Zone": "it's \"é\""},
@@ -78,7 +100,7 @@ impl Run {
         self.scheduler.on_allocate(self.app, call, NOW).unwrap();
         self.scheduler.schedule(NOW, usize::MAX);
         let output = self.scheduler.take_output();
-        self.store.commit(&output.journal).await.unwrap();
+        self.store.commit(&output.journal, NOW).await.unwrap();
         self.unacknowledged.extend(output.messages.events);
     }
 
@@ -99,6 +121,7 @@ impl Run {
                 inventory.requests,
                 containers,
                 scheduler.survey_queues().views(),
+                scheduler.app(self.app, NOW + Span::from_secs(1)).unwrap().tally,
             )
         };
         assert_eq!(state(&recovered), state(&self.scheduler));
@@ -189,11 +212,7 @@ async fn recovery_is_exact_at_every_point_and_reads_only_the_live_set() {
         run.scheduler.request(run.app, &"bulk".parse().unwrap(), NOW).unwrap().unwrap().granted,
         6000
     );
-    let lists: i64 = sqlx::query_scalar("SELECT count(*) FROM file_lists")
-        .fetch_one(&run.store.readers)
-        .await
-        .unwrap();
-    assert_eq!(lists, 3);
+    assert_eq!(count(&run.store, "file_lists").await, 3);
     // About 200 are live, and a checkpoint is at most about 1,024 events old.
     assert!(run.assert_recovers().await < 1000);
 }
@@ -212,16 +231,16 @@ async fn a_failed_commit_stores_nothing() {
     run.scheduler.schedule(NOW, 10);
     let mut journal = run.scheduler.take_output().journal;
     journal.grants.push(journal.grants[0].clone());
-    assert!(run.store.commit(&journal).await.is_err());
+    assert!(run.store.commit(&journal, NOW).await.is_err());
     assert!(live_records(&run.store).await.is_empty());
     journal.grants.pop();
-    run.store.commit(&journal).await.unwrap();
+    run.store.commit(&journal, NOW).await.unwrap();
 }
 
 #[tokio::test]
 async fn epochs_and_their_timestamps_rise_even_if_the_clock_goes_back() {
     let directory = tempfile::tempdir().unwrap();
-    let store = Store::open(&directory.path().join("test.db")).await.unwrap();
+    let store = open(directory.path()).await;
     assert_eq!(
         store.begin_epoch(Timestamp(500)).await.unwrap(),
         Epoch { number: 1, started_at: Timestamp(500) }
@@ -230,18 +249,6 @@ async fn epochs_and_their_timestamps_rise_even_if_the_clock_goes_back() {
         store.begin_epoch(Timestamp(100)).await.unwrap(),
         Epoch { number: 2, started_at: Timestamp(501) }
     );
-}
-
-#[tokio::test]
-async fn commits_are_synced_to_disk() {
-    let directory = tempfile::tempdir().unwrap();
-    let store = Store::open(&directory.path().join("test.db")).await.unwrap();
-    let settings = sqlx::query_as(
-        "SELECT journal_mode, synchronous FROM pragma_journal_mode, pragma_synchronous",
-    );
-    let (journal_mode, synchronous): (String, i64) =
-        settings.fetch_one(&mut *store.writer.lock().await).await.unwrap();
-    assert_eq!((journal_mode.as_str(), synchronous), ("wal", 2), "2 is FULL");
 }
 
 #[tokio::test]
@@ -310,106 +317,6 @@ async fn gangs_and_notices_are_read_back_from_before_a_checkpoint() {
     assert_eq!((output.notices.len(), output.completions[0].container), (0, members[1].into()));
 }
 
-/// Opens a database that was written with `rows` at an earlier `schema`.
-async fn upgraded(directory: &Path, schema: i64, rows: &'static str) -> Store {
-    let path = directory.join("test.db");
-    let mut old = SqliteConnectOptions::new()
-        .filename(&path)
-        .create_if_missing(true)
-        .connect()
-        .await
-        .unwrap();
-    sqlx::migrate!("../migrations").run_to(schema, &mut old).await.unwrap();
-    sqlx::raw_sql(rows).execute(&mut old).await.unwrap();
-    old.close().await.unwrap();
-    Store::open(&path).await.unwrap()
-}
-
-#[tokio::test]
-async fn a_database_of_the_second_schema_opens_whole_and_its_old_applications_can_be_removed() {
-    let directory = tempfile::tempdir().unwrap();
-    let rows = r#"
-        INSERT INTO nodes VALUES (0, 'running', 0, 'i', 'b', '{"name":"a","address":"a","port":1,"offer":{"scalars":{"cpu":2,"memory":4096}}}');
-        INSERT INTO apps VALUES (1, 5, 'live', 'alice', 'default', NULL, 'running', 0, NULL, '{"attempt":1}');
-        INSERT INTO apps VALUES (2, 5, 'over', 'alice', 'default', NULL, 'finished', 1, NULL, '{"attempt":1,"finished_at":100}');
-        INSERT INTO cursors VALUES (2, 0, 0, 0);
-        INSERT INTO requests VALUES (1, 1, 0, 'x', 2, 0, 7, '{"resources":{"cpu":1,"memory":512}}');
-        INSERT INTO grants VALUES (1, 1, 1, 1, 1, 1, 0, 0, 'any', NULL, 8), (1, 2, 1, 1, 2, 1, 1, 0, 'any', NULL, 8);
-        INSERT INTO notices VALUES (1, 3, 1, 9, 'owed');
-        INSERT INTO completions VALUES (1, 4, 2, 'released', NULL, NULL, 9);
-    "#;
-    let store = upgraded(directory.path(), 2, rows).await;
-    let mut scheduler = recover(&store).await.0;
-    let events = scheduler.take_output().messages.events;
-    assert!(matches!(
-        events[2].kind,
-        EventKind::Preempting { reason: CompletionReason::Preempted, .. }
-    ));
-    assert_eq!(events[3].kind, EventKind::Completed(Exit::new(CompletionReason::Released, "")));
-    assert_eq!(scheduler.node(&"a".parse().unwrap()).unwrap().live_containers, 1);
-
-    for (cutoff, removed) in [(100, 0), (101, 1)] {
-        assert_eq!(store.remove_old_apps(Timestamp(cutoff), 9).await.unwrap(), removed);
-    }
-    let left =
-        sqlx::query_as("SELECT (SELECT count(*) FROM cursors), (SELECT count(*) FROM removals)");
-    assert_eq!(left.fetch_one(&store.readers).await.ok(), Some((0, 0)));
-    assert_eq!(store.read_outline().await.unwrap().last_app, 2);
-}
-
-#[tokio::test]
-async fn a_database_of_the_first_schema_opens_whole() {
-    let directory = tempfile::tempdir().unwrap();
-    let rows = r#"
-        INSERT INTO tokens VALUES ('t', 'user', 'alice', 1, NULL, NULL);
-        INSERT INTO apps VALUES (1, 5, 'old', 'alice', 'default', NULL, 'running', 0, NULL, '{"attempt":1,"priority":2}');
-        INSERT INTO requests VALUES (1, 1, 0, 'x', 3, 0, 7, '{"resources":{"cpu":1,"memory":512}}');
-        INSERT INTO checkpoints VALUES (1, 0, 0, 1, '{"container_steps":[],"requests":[[1,1,0]]}');
-    "#;
-    let store = upgraded(directory.path(), 1, rows).await;
-    assert!(store.tokens().await.unwrap()[0].may_act_for.is_empty());
-    let app = recover(&store).await.0.app("application_5_0001".parse().unwrap(), NOW).unwrap();
-    assert_eq!(
-        (app.weight.get(), app.record.priority, app.record.is_queued, app.usage.outstanding),
-        (1.0, 2, false, 3)
-    );
-}
-
-#[tokio::test]
-async fn a_database_of_the_fourth_schema_keeps_every_field_in_its_bundles() {
-    let directory = tempfile::tempdir().unwrap();
-    let rows = r#"
-        INSERT INTO nodes VALUES (0, 'running', 0, 'i', 'b', '{"name":"a","address":"a","port":1,"offer":{"scalars":{"cpu":999,"memory":4096},"ranges":{"ports":[[1,999]]}}}', NULL, NULL, 0);
-        INSERT INTO apps VALUES (1, 5, 'live', 'alice', 'default', NULL, 'running', 0, NULL, '{"attempt":2}', NULL);
-        INSERT INTO requests VALUES
-            (1, 1, 0, 'x', 100, 0, NULL, '{"resources":{"cpu":1,"memory":1,"ports":1},"launch":{"command":["a\nb"]}}'),
-            (1, 2, 0, 'x', 300, 0, 7, NULL);
-        WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 200)
-        INSERT INTO grants SELECT 1, i, 2, 3, i, 1, i - 1, 0, 'rack', json_object('numbers', json_object('ports', json_array(i))), 8 FROM n;
-        INSERT INTO completions VALUES (1, 201, 130, 'exited', -3, 'one' || char(10) || '"é"', 9, '[1,2,3]');
-    "#;
-    let store = upgraded(directory.path(), 4, rows).await;
-    let app = "application_5_0001".parse().unwrap();
-    let scheduler = recover(&store).await.0;
-    let request = scheduler.request(app, &"x".parse().unwrap(), NOW).unwrap().unwrap();
-    assert_eq!((request.granted, scheduler.app(app, NOW).unwrap().usage.outstanding), (200, 100));
-    assert_eq!(scheduler.node(&"a".parse().unwrap()).unwrap().live_containers, 199);
-
-    let journal = live_records(&store).await;
-    let (grant, ended) = (&journal.grants[129], &journal.completions[0]);
-    assert_eq!((grant.id.number, grant.id.attempt, grant.id.epoch), (130, 2, 3));
-    assert_eq!(
-        (grant.event, grant.index, grant.locality.as_str(), grant.at.0),
-        (130, 129, "rack", 8)
-    );
-    assert_eq!(Vec::from_iter(grant.assignment.as_ref().unwrap().numbers.values()), [&[130]]);
-    assert_eq!((ended.container.number, ended.event, ended.at.0), (130, 201, 9));
-    assert_eq!((ended.exit.exit_code, ended.exit.diagnostics.as_str()), (Some(-3), "one\n\"é\""));
-    assert_eq!(ended.exit.usage.as_ref().unwrap().cpu_millis, 3);
-    let terms = &journal.requests[0].definition.as_ref().unwrap().terms;
-    assert_eq!(terms.launch.as_ref().unwrap().command, ["a\nb"]);
-}
-
 #[tokio::test]
 async fn history_is_found_within_and_across_bundles() {
     let directory = tempfile::tempdir().unwrap();
@@ -423,8 +330,7 @@ async fn history_is_found_within_and_across_bundles() {
     let release = run.unacknowledged.iter().rev().step_by(2).map(|it| it.container).collect();
     run.call(Allocation { release, ..Allocation::default() }).await;
     let (store, app, x) = (&run.store, run.app, "x".parse().unwrap());
-    let bundles = sqlx::query_scalar::<_, i64>("SELECT count(*) FROM grants");
-    assert!(bundles.fetch_one(&store.readers).await.unwrap() > 5);
+    assert!(count(store, "grants").await > 5);
 
     let node = |key| Some(creel_scheduler::NodeKey(key));
     let numbers = async |request, node, after, limit| {
@@ -447,14 +353,104 @@ async fn history_is_found_within_and_across_bundles() {
 }
 
 #[tokio::test]
-async fn retention_knows_every_table_that_has_an_applications_rows() {
+async fn applications_are_found_by_each_filter_whatever_their_text_and_are_then_removed() {
     let directory = tempfile::tempdir().unwrap();
-    let store = Store::open(&directory.path().join("test.db")).await.unwrap();
-    let query = "SELECT t.name FROM sqlite_schema t, pragma_table_info(t.name) c WHERE t.type = 'table' AND c.name = 'app' ORDER BY 1";
-    let tables: Vec<String> = sqlx::query_scalar(query).fetch_all(&store.readers).await.unwrap();
-    let mut known = Vec::from_iter(
-        retention::TABLES.map(|(table, _)| table).into_iter().chain(["apps", "removals"]),
+    let mut run = Run::start(directory.path()).await;
+    run.call(Allocation { ask: asks(json!([{"id": "bare"}])), ..Allocation::default() }).await;
+    let diagnostics = "a NUL \0, its escape \\u0000, ? and $1".to_owned();
+    run.scheduler.on_finish(run.app, FinalStatus::Failed, diagnostics.clone(), NOW);
+    let other = NewApp::new("Other?".to_owned(), "bob".parse().unwrap());
+    run.scheduler.on_submit(other, NOW).unwrap();
+    let store = &run.store;
+    store.commit(&run.scheduler.take_output().journal, NOW).await.unwrap();
+    assert_eq!(store.app(run.app).await.unwrap().unwrap().0.diagnostics, diagnostics);
+
+    let (text, all) = (|it: &str| Some(it.to_owned()), AppFilter::default);
+    let scope = |user: &str, queues| Some(Scope { user: user.parse().unwrap(), queues });
+    for (filter, expected) in [
+        (AppFilter { is_newest_first: true, ..all() }, &[2, 1][..]),
+        (AppFilter { is_active: Some(true), ..all() }, &[2]),
+        (AppFilter { tag: text("t"), ..all() }, &[1]),
+        (AppFilter { search: text("oTHER?"), ..all() }, &[2]),
+        (AppFilter { search: text("\0"), ..all() }, &[]),
+        (AppFilter { name: text("'; DROP TABLE apps; --"), ..all() }, &[1]),
+        (AppFilter { queue: text("default"), ..all() }, &[1, 2]),
+        (AppFilter { queue: text("def"), ..all() }, &[]),
+        (AppFilter { scope: scope("gateway", vec![]), ..all() }, &[1]),
+        (AppFilter { scope: scope("carol", vec!["default".to_owned()]), ..all() }, &[1, 2]),
+    ] {
+        let found = store.apps(&filter, 0, 9).await.unwrap();
+        assert_eq!(Vec::from_iter(found.iter().map(|it| it.0.id.number)), expected, "{filter:?}");
+    }
+    let counts = store.app_counts().await.unwrap();
+    let mut counts =
+        Vec::from_iter(counts.iter().map(|it| (it.state.as_str(), it.has_final_status, it.count)));
+    counts.sort_unstable();
+    assert_eq!(counts, [("accepted", false, 1), ("failed", true, 1)]);
+
+    let mut events = 0;
+    for entry in store.event_batches(0).await.unwrap().into_iter().flat_map(|it| it.entries) {
+        events += store.expand(entry).await.unwrap().len() as u64;
+    }
+    assert_eq!(events, store.watch_events().borrow().number);
+
+    assert_eq!(store.remove_old_apps(Timestamp(0), 0).await.unwrap(), 1);
+    assert_eq!(store.app_numbered(1).await.unwrap(), (None, true));
+    assert_eq!(
+        [
+            count(store, "grants").await,
+            count(store, "removals").await,
+            count(store, "events").await
+        ],
+        [0, 0, 1]
     );
-    known.sort_unstable();
-    assert_eq!(tables, known);
+}
+
+#[tokio::test]
+async fn the_audit_log_is_numbered_on_after_its_old_entries_have_gone() {
+    let directory = tempfile::tempdir().unwrap();
+    let store = open(directory.path()).await;
+    store.begin_epoch(NOW).await.unwrap();
+    let deed = |user: &str| Deed::new(user, Action::NodeDrained, "a");
+    let commit =
+        async |deeds| store.commit(&Journal { deeds, ..Journal::default() }, NOW).await.unwrap();
+    let numbers = async |query: AuditQuery, after| {
+        Vec::from_iter(store.audit(&query, after, 9).await.unwrap().iter().map(|it| it.number))
+    };
+    commit(vec![deed("alice"), deed("bob")]).await;
+    let declared = Declared::from([("ssd".parse().unwrap(), Default::default())]);
+    store.declare_partitions(&declared, deed("alice"), NOW).await.unwrap();
+    assert_eq!(store.declared_partitions().await.unwrap(), declared);
+    assert_eq!(
+        numbers(AuditQuery { user: Some("alice".into()), ..Default::default() }, 0).await,
+        [1, 3]
+    );
+    assert_eq!(
+        numbers(AuditQuery { newest_first: Some(true), ..Default::default() }, 3).await,
+        [2, 1]
+    );
+    store.remove_old_audit_entries(NOW + Span::from_secs(1)).await.unwrap();
+    commit(vec![deed("carol")]).await;
+    assert_eq!(numbers(AuditQuery::default(), 0).await, [3, 4]);
+}
+
+#[tokio::test]
+async fn a_backup_is_an_sqlite_file_that_rebuilds_the_scheduler() {
+    let directory = tempfile::tempdir().unwrap();
+    let mut run = Run::start(directory.path()).await;
+    run.call(busy_call()).await;
+    let [saved, restored] = ["saved.db", "restored.db"].map(|name| directory.path().join(name));
+    let mut backup = run.store.backup(NOW).await.unwrap();
+    std::io::copy(&mut backup, &mut std::fs::File::create(&saved).unwrap()).unwrap();
+    restore(&saved, &restored, NOW).await.unwrap();
+    let key = run.store.signing_key().await.unwrap();
+    run.store = Store::open(&restored, None).await.unwrap();
+    assert!(run.store.signing_key().await.unwrap().matches(key.expose()));
+    assert_eq!(run.assert_recovers().await, 600);
+}
+
+fn busy_call() -> Allocation {
+    let ask =
+        json!([{"id": "x", "count": 600, "resources": {"cpu": 0.001, "memory": 1, "ports": 1}}]);
+    Allocation { ask: asks(ask), progress: Some(1.0 / 3.0), ..Allocation::default() }
 }

@@ -1,0 +1,50 @@
+//! Reads a launch context from its message.
+
+use creel_common::launch::archive_stem;
+use creel_common::problem::Problem;
+use creel_common::text::quoted;
+use creel_common::time::Timestamp;
+use creel_common::yarn::{LaunchContext, LocalResource};
+use url::Url;
+
+use crate::credentials::{MASTER_KIND, USER_KIND};
+use crate::messages::{ContainerLaunchContext, Credentials, ResourceEntry, YarnUrl};
+
+const FILE: i32 = 2;
+
+impl ContainerLaunchContext {
+    /// Clients pass on every token that they hold. With a user's or a master's, any container could act as them.
+    pub fn read(self) -> Result<LaunchContext, Problem> {
+        let resource = |ResourceEntry { name, resource }| {
+            let url = url_of(&resource.url).ok_or_else(|| {
+                Problem::invalid("resources", format!("the URL of {} is not valid", quoted(&name)))
+            })?;
+            // YARN goes by the suffix, and only copies what has none that it knows.
+            let file = resource.url.file.to_ascii_lowercase();
+            let is_archive =
+                resource.kind != FILE && (file.ends_with(".jar") || archive_stem(&file).is_some());
+            let modified = u64::try_from(resource.timestamp).ok().filter(|time| *time > 0);
+            Ok((name, LocalResource { url, is_archive, modified: modified.map(Timestamp) }))
+        };
+        Ok(LaunchContext {
+            commands: self.commands,
+            environment: self.environment.into_iter().map(|it| (it.key, it.value)).collect(),
+            resources: self.resources.into_iter().map(resource).collect::<Result<_, Problem>>()?,
+            credentials: Some(
+                Credentials::read(&self.tokens)?.without(USER_KIND).without(MASTER_KIND).to_bytes(),
+            ),
+        })
+    }
+}
+
+/// Its path is not escaped.
+fn url_of(YarnUrl { scheme, host, port, file }: &YarnUrl) -> Option<String> {
+    let port = if *port > 0 { format!(":{port}") } else { String::new() };
+    let scheme = if scheme.is_empty() { "file" } else { scheme };
+    let mut url = Url::parse(&format!("{scheme}://{host}{port}/")).ok()?;
+    url.path_segments_mut()
+        .ok()?
+        .pop_if_empty()
+        .extend(file.split('/').filter(|it| !it.is_empty()));
+    Some(url.into())
+}

@@ -1,0 +1,169 @@
+//! Turns YARN's launch context into a launch spec that runs a script, as YARN's own node does.
+
+use std::collections::BTreeMap;
+
+use crate::ids::AppId;
+use crate::launch::{FileSpec, LaunchSpec};
+use crate::problem::Problem;
+use crate::text::quoted;
+use crate::time::Timestamp;
+
+const SCRIPT: &str = "launch_container.sh";
+pub const TOKENS_FILE: &str = "container_tokens";
+const NO_CREDENTIALS: &[u8] = b"HDTS\0\0\0";
+/// YARN's nodes always have a JAVA_HOME, and commands begin with it.
+const PREAMBLE: &str = r#"mkdir -p tmp
+export JVM_PID=$$ NM_HOST=${CREEL_LABEL_YARN_HOST:-$NM_HOST}
+if [ -z "$JAVA_HOME" ] && java=$(command -v java); then
+    java=$(readlink -f "$java")
+    export JAVA_HOME=${java%/bin/java}
+fi
+"#;
+/// Java 8 has no such option, and passes over it.
+const ADD_OPENS: &str =
+    "-XX:+IgnoreUnrecognizedVMOptions --add-opens=java.base/java.lang=ALL-UNNAMED";
+
+#[derive(Debug, Clone, Default)]
+pub struct LaunchContext {
+    /// Pieces of one line of shell.
+    pub commands: Vec<String>,
+    pub environment: BTreeMap<String, String>,
+    /// By the name that each gets in the working directory.
+    pub resources: BTreeMap<String, LocalResource>,
+    /// A Hadoop file of tokens.
+    pub credentials: Option<Vec<u8>>,
+}
+
+#[derive(Debug, Clone)]
+pub struct LocalResource {
+    pub url: String,
+    pub is_archive: bool,
+    pub modified: Option<Timestamp>,
+}
+
+impl LaunchContext {
+    /// With the variables that YARN gives only to a master.
+    pub fn for_master(mut self, app: AppId, submitted_at: Timestamp) -> Self {
+        self.environment.extend([
+            ("APPLICATION_WEB_PROXY_BASE".to_owned(), format!("/proxy/{app}")),
+            ("APP_SUBMIT_TIME_ENV".to_owned(), submitted_at.0.to_string()),
+        ]);
+        self
+    }
+
+    /// The script is a file, so that its variables are not in the list of processes.
+    pub fn into_spec(self) -> Result<LaunchSpec, Problem> {
+        let command = self.commands.join(" ");
+        if command.trim().is_empty() {
+            return Err(Problem::invalid("commands", "there is no command to run"));
+        }
+        if let Some(name) = self.environment.keys().find(|name| !is_shell_name(name)) {
+            let detail = format!("{} cannot name a variable of a shell", quoted(name));
+            return Err(Problem::invalid("environment", detail));
+        }
+        // Nothing is escaped: YARN's clients quote for exactly these two passes of a shell.
+        let exports = in_order_of_use(&self.environment).into_iter();
+        let exports = exports.map(|(name, value)| format!("export {name}=\"{value}\"\n"));
+        let script = format!(
+            "{PREAMBLE}{}exec /bin/bash -c \"{}\"\n",
+            String::from_iter(exports),
+            expand(&command)
+        );
+        let own = FileSpec {
+            path: Some(SCRIPT.to_owned()),
+            content: Some(script),
+            ..FileSpec::default()
+        };
+        let files = self.resources.into_iter().map(
+            |(name, LocalResource { url, is_archive, modified })| FileSpec {
+                path: Some(name),
+                url: Some(url),
+                modified,
+                unpack: Some(is_archive),
+                executable: !is_archive,
+                ..FileSpec::default()
+            },
+        );
+        let tokens = self.credentials.as_deref().unwrap_or(NO_CREDENTIALS);
+        let env = [
+            ("CONTAINER_ID", "@container.id@"),
+            ("HADOOP_TOKEN_FILE_LOCATION", "@container.work_dir@/container_tokens"),
+            ("LOCAL_DIRS", "@app.dir@"),
+            ("LOCAL_USER_DIRS", "@app.dir@"),
+            ("LOG_DIRS", "@container.log_dir@"),
+            ("NM_HOST", "@node.address@"),
+            ("NM_HTTP_PORT", "@node.yarn.http_port:-0@"),
+            ("NM_PORT", "@node.yarn.port:-0@"),
+        ];
+        Ok(LaunchSpec {
+            env: env.map(|(name, value)| (name.to_owned(), value.to_owned())).into(),
+            files: files.chain([own, FileSpec::inline(TOKENS_FILE, tokens)]).collect(),
+            ..LaunchSpec::command(["/bin/bash", SCRIPT])
+        })
+    }
+}
+
+fn is_in_name(c: char) -> bool {
+    c.is_ascii_alphanumeric() || c == '_'
+}
+
+fn is_shell_name(text: &str) -> bool {
+    text.starts_with(|c: char| !c.is_ascii_digit()) && text.chars().all(is_in_name)
+}
+
+/// YARN deletes every `}}`, which cuts nested JSON short. Here only a whole `{{NAME}}` is replaced.
+fn expand(text: &str) -> String {
+    let text = text
+        .replace("<LOG_DIR>", "${LOG_DIRS}")
+        .replace("<CPS>", ":")
+        .replace("<ADD_OPENS>", ADD_OPENS);
+    let mut pieces = text.split("{{");
+    let mut expanded = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        match piece.split_once("}}").filter(|(name, _)| is_shell_name(name)) {
+            Some((name, rest)) => expanded.extend(["${", name, "}", rest]),
+            None => expanded.extend(["{{", piece]),
+        }
+    }
+    expanded
+}
+
+/// The variables, expanded, with each after the others that it uses.
+fn in_order_of_use(environment: &BTreeMap<String, String>) -> Vec<(&str, String)> {
+    let mut unplaced =
+        BTreeMap::from_iter(environment.iter().map(|(name, value)| (&**name, expand(value))));
+    let (mut ordered, mut open) = (Vec::new(), Vec::new());
+    while let Some(first) = unplaced.pop_first() {
+        open.push((first, 0));
+        while let Some(((_, value), read)) = open.last_mut() {
+            let Some(at) = value[*read..].find('$') else {
+                ordered.extend(open.pop().map(|(variable, _)| variable));
+                continue;
+            };
+            *read += at + 1;
+            let used = value[*read..].trim_start_matches('{').split(|c| !is_in_name(c)).next();
+            let used = unplaced.remove_entry(used.unwrap_or_default());
+            open.extend(used.map(|variable| (variable, 0)));
+        }
+    }
+    ordered
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_whole_placeholders_are_replaced() {
+        let text = r#"{{PWD}}<CPS>a {"a":{"b":1}} {{not one}} 1><LOG_DIR>/out"#;
+        assert_eq!(expand(text), r#"${PWD}:a {"a":{"b":1}} {{not one}} 1>${LOG_DIRS}/out"#);
+    }
+
+    #[test]
+    fn a_variable_comes_after_those_that_it_uses_even_in_a_circle() {
+        let pairs = [("A", "$C:{{B}}:$A"), ("B", "${C}"), ("C", "c"), ("X", "$Y"), ("Y", "$X")];
+        let environment = pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).into();
+        let names = Vec::from_iter(in_order_of_use(&environment).into_iter().map(|(name, _)| name));
+        assert_eq!(names, ["C", "B", "A", "Y", "X"]);
+    }
+}

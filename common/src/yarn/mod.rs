@@ -1,0 +1,47 @@
+//! YARN's notions in Creel's terms, where more than one protocol or daemon needs them.
+
+mod launch;
+
+pub use launch::{LaunchContext, LocalResource, TOKENS_FILE};
+
+use crate::lifecycle::CompletionReason;
+use crate::node::Exit;
+use crate::resources::Resource;
+use crate::text::ParseError;
+
+/// A node that listens for Hadoop's RPC says where with these labels.
+pub const HOST_LABEL: &str = "yarn.host";
+pub const PORT_LABEL: &str = "yarn.port";
+pub const HTTP_PORT_LABEL: &str = "yarn.http_port";
+
+/// YARN's name for a resource.
+pub fn resource_name(resource: &Resource) -> &str {
+    match resource {
+        Resource::Cpu => "vcores",
+        Resource::Memory => "memory-mb",
+        Resource::Gpu => "yarn.io/gpu",
+        other => other.name(),
+    }
+}
+
+pub fn resource_named(name: &str) -> Result<Resource, ParseError> {
+    match &*name.to_ascii_lowercase() {
+        "vcores" => Ok(Resource::Cpu),
+        "memory-mb" => Ok(Resource::Memory),
+        "yarn.io/gpu" => Ok(Resource::Gpu),
+        other => other.parse(),
+    }
+}
+
+/// YARN's exit status: the process's own code, or a negative one that says why it was ended.
+pub fn exit_status(exit: &Exit) -> i32 {
+    match exit.reason {
+        CompletionReason::Exited => exit.exit_code.unwrap_or(0),
+        CompletionReason::Preempted => -102,
+        CompletionReason::OutOfMemory => -104,
+        CompletionReason::Stopped => -105,
+        CompletionReason::Killed | CompletionReason::TimedOut => -106,
+        CompletionReason::LaunchFailed => -1000,
+        _ => -100,
+    }
+}

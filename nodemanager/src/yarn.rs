@@ -1,0 +1,187 @@
+//! YARN's container-management protocol. Each call goes on to the resource manager, which stores it
+//! and orders this node as for any container.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+
+use creel_client::Error;
+use creel_common::credentials::{Secret, Signer};
+use creel_common::ids::{AttemptId, ContainerId};
+use creel_common::labels::Labels;
+use creel_common::lifecycle::ContainerState;
+use creel_common::node::{Exit, NodeDescription};
+use creel_common::text::{ParseError, quoted};
+use creel_common::wire::{Container, RelayCall};
+use creel_common::yarn::{HOST_LABEL, HTTP_PORT_LABEL, PORT_LABEL};
+use creel_hadoop::credentials::{CONTAINER_SCOPE, NODE_SCOPE};
+use creel_hadoop::messages::{
+    ContainerIds, ContainerLaunchContext, ContainerStatus, Failure, SerializedException,
+    StartRequest, StartRequests, StartResponse, StatusesResponse, StopResponse, Token,
+};
+use creel_hadoop::{
+    CONTAINER_PROTOCOL, Call, Class, Exception, Identity, Message, Peer, Protocols, status_of,
+};
+
+use crate::heartbeat::Link;
+
+/// Say where it listens. Masters both connect to the host and match it with the names in their asks.
+pub fn labels(
+    node: &NodeDescription,
+    listening: SocketAddr,
+    is_advertised: bool,
+) -> Result<Labels, ParseError> {
+    let has_address =
+        |mut all: std::vec::IntoIter<SocketAddr>| all.any(|it| it.ip() == listening.ip());
+    let host = if is_advertised || listening.ip().is_unspecified() {
+        node.address.to_string()
+    } else if (node.name.as_str(), 0).to_socket_addrs().is_ok_and(has_address) {
+        node.name.to_string()
+    } else {
+        listening.ip().to_string()
+    };
+    let ports = [(PORT_LABEL, listening.port()), (HTTP_PORT_LABEL, node.port)];
+    Labels::new(
+        ports.map(|(key, port)| (key, port.to_string())).into_iter().chain([(HOST_LABEL, host)]),
+    )
+}
+
+pub struct Rpc(pub Arc<Link>);
+
+fn attempt_of(identity: &Identity) -> Result<AttemptId, Exception> {
+    let attempt = match identity {
+        Identity::Token(identifier) => {
+            identifier.strip_prefix(NODE_SCOPE).and_then(|it| it.parse().ok())
+        }
+        Identity::Claimed(_) => None,
+    };
+    attempt.ok_or_else(|| Class::AccessControl.saying("a master needs its NMToken for this node"))
+}
+
+impl Protocols for Rpc {
+    fn password(&self, identifier: &str) -> Result<Secret, Exception> {
+        Ok(self.key()?.sign(identifier))
+    }
+
+    fn admit(&self, peer: &Peer, protocol: &str) -> Result<(), Exception> {
+        if protocol != CONTAINER_PROTOCOL {
+            let detail = format!("this is a Creel node, which does not serve {}", quoted(protocol));
+            return Err(Class::NoSuchProtocol.saying(detail));
+        }
+        attempt_of(&peer.identity).map(drop)
+    }
+
+    async fn answer(&self, peer: &Peer, call: Call<'_>) -> Result<Vec<u8>, Exception> {
+        let master = attempt_of(&peer.identity)?;
+        let (mut succeeded, mut statuses, mut failed) = (Vec::new(), Vec::new(), Vec::new());
+        let mut note = |id: ContainerId, outcome| match outcome {
+            Err(again @ Exception { class: Class::Retriable, .. }) => Err(again),
+            Err(Exception { class, message }) => {
+                failed.push(Failure {
+                    id: id.into(),
+                    exception: SerializedException { message, class: class.name() },
+                });
+                Ok(None)
+            }
+            Ok(container) => Ok(Some(container)),
+        };
+        match &*call.method {
+            "startContainers" => {
+                let items = call.request::<StartRequests>()?.items;
+                let ids = items
+                    .iter()
+                    .map(|it| self.container_in(&it.token))
+                    .collect::<Result<Vec<_>, _>>()?;
+                for (id, StartRequest { launch, .. }) in ids.into_iter().zip(items) {
+                    succeeded
+                        .extend(note(id, self.start(master, id, launch).await)?.map(|_| id.into()));
+                }
+                Ok(StartResponse { succeeded, failed }.encode_to_vec())
+            }
+            "stopContainers" => {
+                let stop = RelayCall { attempt: master.attempt, launch: None, stop: true };
+                for id in call.request::<ContainerIds>()?.items.iter().map(Into::into) {
+                    succeeded
+                        .extend(note(id, self.relay(master, id, &stop).await)?.map(|_| id.into()));
+                }
+                Ok(StopResponse { succeeded, failed }.encode_to_vec())
+            }
+            "getContainerStatuses" => {
+                let read = RelayCall { attempt: master.attempt, launch: None, stop: false };
+                for id in call.request::<ContainerIds>()?.items.iter().map(Into::into) {
+                    statuses.extend(
+                        note(id, self.relay(master, id, &read).await.and_then(launched))?
+                            .map(status),
+                    );
+                }
+                Ok(StatusesResponse { statuses, failed }.encode_to_vec())
+            }
+            _ => Err(call.unsupported()),
+        }
+    }
+}
+
+impl Rpc {
+    fn key(&self) -> Result<Signer, Exception> {
+        self.0.key().ok_or_else(|| {
+            Class::Retriable.saying("this node has not yet joined a resource manager")
+        })
+    }
+
+    fn container_in(&self, token: &Token) -> Result<ContainerId, Exception> {
+        let key = self.key()?;
+        let signed = str::from_utf8(&token.password).ok().and_then(|it| key.verify(it));
+        let signed = signed.filter(|it| it.as_bytes() == token.identifier);
+        let id = signed.and_then(|it| it.strip_prefix(CONTAINER_SCOPE)?.parse().ok());
+        id.ok_or_else(|| {
+            Class::InvalidToken.saying("the container's token was not issued for this node")
+        })
+    }
+
+    async fn start(
+        &self,
+        master: AttemptId,
+        id: ContainerId,
+        launch: ContainerLaunchContext,
+    ) -> Result<Container, Exception> {
+        if let Some(service) = launch.service_data.first() {
+            return Err(Class::InvalidAuxService.saying(format_args!(
+                "Creel has no auxiliary service {}; for Spark, set spark.shuffle.service.enabled=false",
+                quoted(&service.name)
+            )));
+        }
+        let launch = Some(launch.read()?.into_spec()?);
+        self.relay(master, id, &RelayCall { attempt: master.attempt, launch, stop: false }).await
+    }
+
+    async fn relay(
+        &self,
+        master: AttemptId,
+        id: ContainerId,
+        call: &RelayCall,
+    ) -> Result<Container, Exception> {
+        if id.app != master.app {
+            return Err(Class::AccessControl
+                .saying(format_args!("{id} is not a container of {}", master.app)));
+        }
+        self.0.relay(id, call).await.map_err(|error| match error {
+            Error::Refused { problem, .. } => Exception::of(problem, Class::Yarn),
+            error => Class::Retriable.saying(error),
+        })
+    }
+}
+
+/// YARN's nodes know nothing of a container until it is started, and its clients look for these words.
+fn launched(container: Container) -> Result<Container, Exception> {
+    let unknown = || {
+        Class::Yarn
+            .saying(format_args!("Container {} is not handled by this NodeManager", container.id))
+    };
+    if container.state == ContainerState::Granted { Err(unknown()) } else { Ok(container) }
+}
+
+fn status(
+    Container { id, resources, reason, exit_code, diagnostics, .. }: Container,
+) -> ContainerStatus {
+    let exit = reason.map(|reason| Exit { reason, exit_code, diagnostics, usage: None });
+    ContainerStatus { size: Some((&resources).into()), ..status_of(id, exit.as_ref()) }
+}

@@ -1,0 +1,120 @@
+// One application: its requests, why they wait, its containers and their logs.
+
+import { get, path, send } from "./api.js";
+import { age, progress } from "./apps.js";
+import { h } from "./dom.js";
+import { amounts, count, counted, duration, held, moment, percent, since, words } from "./format.js";
+import { logPane } from "./logs.js";
+import { timeline } from "./timeline.js";
+import { after, badge, bar, card, chooser, confirm, facts, pager, queueLink, table, warnings } from "./widgets.js";
+
+/** @typedef {import("./widgets.js").Route} Route */
+/** @typedef {import("./dom.js").Description} Description */
+
+const PAGE = 25;
+const LEVELS = ["node", "rack", "any"];
+const CONTAINER_STATES = ["granted", "launching", "running", "stopping", "completed"];
+const PLACES_SHOWN = 3;
+
+/** @param {Route} route @returns {Promise<any>} */
+export async function load(route) {
+  const base = path`apps/${route.id}`;
+  const [app, requests, explanation, containers] = await Promise.all([
+    get(base),
+    get(`${base}/requests`, { limit: PAGE, after: after(route, "requests") }),
+    get(`${base}/explain`, { limit: 5, after: after(route, "waits") }),
+    get(`${base}/containers`, { limit: PAGE, after: after(route), state: route.params.state, request_id: route.params.request }),
+  ]);
+  return { app, requests, explanation, containers };
+}
+
+/** @param {any} data @param {Route} route @returns {any} */
+export function view({ app, requests, explanation, containers }, route) {
+  const mayManage = route.caller.role !== "viewer";
+  const { request } = route.params;
+  const filters = [
+    h("span", request && h("a", { href: route.with({ request: null, pages: null }) }, `Only ${request}: show all`)),
+    chooser(route, "state", "State of containers", [["", "Any state"], ...CONTAINER_STATES.map((it) => [it, it])]),
+  ];
+  return [
+    h("div.heading", h("h1", app.name), badge(app.state), mayManage && !app.finished_at && h("button.danger", { onclick: () => kill(app, route) }, "Kill…")),
+    warnings(app.warnings),
+    h("div.card", summary(app), app.diagnostics && h("pre.diagnostics", app.diagnostics)),
+    h("div", explanation.requests.length > 0 && card("Why it waits", null, explanation.requests.map(wait), pager(route, explanation.next, "waits"))),
+    card("Requests", localityLegend(), requestTable(requests.items, route), pager(route, requests.next, "requests")),
+    card("Containers", filters, timeline(containers.items, route, mayManage), pager(route, containers.next)),
+    mayManage && logPane(route, containers.items),
+  ];
+}
+
+/** @param {any} app @param {Route} route */
+function kill(app, route) {
+  const detail = h("p", `${app.id}, of ${app.user}, ends at once. Its ${counted(app.live_containers, "container")} will be stopped.`);
+  confirm({ question: `Kill ${app.name}?`, detail, verb: "Kill", act: () => send(path`apps/${app.id}`, { method: "DELETE" }) }, route);
+}
+
+/** @param {any} app @returns {Description} */
+function summary(app) {
+  const attempt = Number(app.attempt.split("_").at(-1));
+  const url = /^https?:/i.test(app.tracking_url ?? "") && app.tracking_url;
+  return facts([
+    ["ID", h("span.id", app.id)],
+    ["User", app.submitted_by ? `${app.user}, through ${app.submitted_by}` : app.user],
+    ["Queue", queueLink(app.queue)],
+    ["Type", app.type],
+    ["Priority", app.priority !== 0 && app.priority],
+    ["Attempt", attempt > 1 && attempt],
+    ["Submitted", moment(app.submitted_at)],
+    ["Time", age(app)],
+    ["Progress", progress(app)],
+    ["Holds", app.live_containers > 0 && `${amounts(app.allocated)}, in ${counted(app.live_containers, "container")}`],
+    ["Has held", held(app.resource_seconds)],
+    ["Tags", app.tags.join(", ")],
+    ["Its own page", url && h("a", { href: url, rel: "noreferrer noopener" }, url)],
+  ]);
+}
+
+/** @param {any} it An explained request. @returns {Description} */
+function wait(it) {
+  const removed = Object.entries(it.nodes.removed).map(([cause, nodes]) => `${count(nodes)} ${words(cause)}`);
+  const notes = [
+    `${counted(it.outstanding, "container")} of ${amounts(it.resources)}, for ${since(it.waiting_since)}`,
+    `Of ${counted(it.nodes.total, "node")}: ${[...removed, `${count(it.nodes.available)} with room`].join(", ")}`,
+    it.widens_at && `Widens in ${duration(Date.parse(it.widens_at) - Date.now())}`,
+  ];
+  const setting = it.setting && [" · ", h("code", it.setting)];
+  return h("div.wait", h("p", h("b", it.request_id), " ", badge(it.reason), " ", it.detail), h("p.quiet", notes.filter(Boolean).join(" · "), setting));
+}
+
+/** @returns {Description} */
+const localityLegend = () => h("div.legend", LEVELS.map((level) => h("span", h("i", { class: `at-${level}` }), level)));
+
+/** @param {any} request @returns {string} */
+function where(request) {
+  const places = [...request.nodes, ...request.racks];
+  const more = places.length > PLACES_SHOWN ? ` and ${count(places.length - PLACES_SHOWN)} more` : "";
+  const named = places.length && `${request.relax_locality ? "near" : "only"} ${places.slice(0, PLACES_SHOWN).join(", ")}${more}`;
+  const parts = [named, request.partition !== "default" && `partition ${request.partition}`, request.constraint, request.gang && `gang ${request.gang}`];
+  return parts.filter(Boolean).join("; ") || "anywhere";
+}
+
+/** @param {any[]} requests @param {Route} route @returns {Description} */
+function requestTable(requests, route) {
+  const granted = (it) => {
+    const text = `${count(it.granted)} of ${count(it.count)}`;
+    return h("span.meter", bar([[percent(it.granted, it.count), "cpu"]], `${text} granted`), h("span.quiet", text));
+  };
+  const locality = (it) => {
+    const text = LEVELS.filter((level) => it.locality[level]).map((level) => `${count(it.locality[level])} ${level}`).join(", ");
+    return text ? h("span.meter", bar(LEVELS.map((level) => [percent(it.locality[level], it.granted), `at-${level}`]), text), h("span.quiet", text)) : "–";
+  };
+  const columns = [
+    ["Request ID", (it) => h("a", { href: route.with({ request: it.id, pages: null }) }, it.id), "text"],
+    ["Granted", granted],
+    ["Locality achieved", locality],
+    ["Each", (it) => amounts(it.resources)],
+    ["Where", where, "text"],
+    ["Waits", (it) => (it.cancelled ? "cancelled" : it.reason ? h("span", { title: it.detail }, badge(it.reason)) : "–")],
+  ];
+  return table(columns, requests, "It has asked for nothing yet.");
+}

@@ -1,0 +1,50 @@
+// Containers, each with a bar from its grant to its end.
+
+import { h } from "./dom.js";
+import { duration, moment, percent, shortId, words } from "./format.js";
+import { badge, nodeLink, table } from "./widgets.js";
+
+/** @param {any} container @returns {string} */
+function outcome({ state, reason, exit_code: code }) {
+  if (state !== "completed") return state;
+  if (reason === "exited") return code === 0 ? "succeeded" : "failed";
+  return reason;
+}
+
+/**
+ * @param {any[]} containers @param {import("./widgets.js").Route} route @param {boolean} hasLogs
+ * @returns {import("./dom.js").Description}
+ */
+export function timeline(containers, route, hasLogs) {
+  const now = Date.now();
+  const times = (it) => {
+    const end = Math.max(it.completed_at ? Date.parse(it.completed_at) : now, Date.parse(it.granted_at));
+    return [Date.parse(it.granted_at), it.started_at ? Date.parse(it.started_at) : end, end];
+  };
+  const all = containers.flatMap(times);
+  const [first, last] = [Math.min(...all), Math.max(...all)];
+  const track = (it) => {
+    const [granted, started, ended] = times(it).map((time) => percent(time - first, last - first));
+    const label = `Granted ${moment(it.granted_at)}, ${words(outcome(it))}`;
+    return h(
+      "span.gauge.track",
+      { role: "img", "aria-label": label, title: label },
+      h("span.unstarted", { style: `left:${granted}%;width:${started - granted}%` }),
+      it.started_at && h("span.run", { "data-state": outcome(it), style: `left:${started}%;width:${ended - started}%` }),
+    );
+  };
+  const name = (it) => {
+    const props = { href: route.with({ logs: it.id }), title: `The logs of ${it.id}` };
+    return h("span.id", hasLogs ? h("a", props, shortId(it.id)) : shortId(it.id));
+  };
+  const columns = [
+    ["Container", name],
+    ["Request", (it) => `${it.request_id} #${it.index}`, "text"],
+    ["Node", (it) => nodeLink(it.node)],
+    ["Locality", (it) => it.locality],
+    ["State", (it) => h("span", { title: it.diagnostics }, badge(outcome(it)), it.exit_code ? ` ${it.exit_code}` : ""), "nowrap"],
+    [`Timeline, over ${containers.length ? duration(last - first) : ""}`, track, "wide"],
+    ["Time", (it) => duration(times(it)[2] - times(it)[0]), "number"],
+  ];
+  return table(columns, containers, "There are no such containers.");
+}

@@ -1,0 +1,80 @@
+//! Serves the dashboard: static files that call `/v1` with the user's own token.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::Path;
+use axum::http::header::{
+    CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS,
+};
+use axum::response::{IntoResponse, Redirect, Response};
+use axum::routing::get;
+use creel_common::ids::AppId;
+use creel_common::problem::Problem;
+use creel_common::text::quoted;
+
+use crate::service::Service;
+
+/// It loads nothing from elsewhere, and no string can become markup.
+const POLICY: &str = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
+    require-trusted-types-for 'script'";
+
+macro_rules! files {
+    ($($name:literal),+ $(,)?) => { &[$(($name, include_str!(concat!("files/", $name)))),+] };
+}
+
+const FILES: &[(&str, &str)] = files![
+    "index.html",
+    "icon.svg",
+    "style.css",
+    "main.js",
+    "api.js",
+    "dom.js",
+    "format.js",
+    "widgets.js",
+    "chart.js",
+    "cluster.js",
+    "queues.js",
+    "apps.js",
+    "app.js",
+    "timeline.js",
+    "logs.js",
+    "nodes.js",
+    "node.js",
+    "topology.js",
+];
+
+pub fn router() -> Router<Arc<Service>> {
+    Router::new()
+        .route("/", get(async || file("index.html")))
+        .route("/dashboard/{name}", get(async |Path(name): Path<String>| file(&name)))
+        // Where YARN has its pages. Its clients look here for a resource manager that is active.
+        .route("/cluster", get(async || file("index.html")))
+        .route("/cluster/app/{id}", get(app_page))
+}
+
+async fn app_page(Path(id): Path<String>) -> Result<Redirect, Problem> {
+    let id: AppId =
+        id.parse().map_err(|_| Problem::not_found(format_args!("application {}", quoted(&id))))?;
+    Ok(Redirect::temporary(&format!("/#/apps/{id}")))
+}
+
+fn file(name: &str) -> Result<Response, Problem> {
+    let found = FILES.iter().find(|(known, _)| *known == name);
+    let (_, text) =
+        found.ok_or_else(|| Problem::not_found(format_args!("file {}", quoted(name))))?;
+    let kind = match name.rsplit('.').next() {
+        Some("html") => "text/html; charset=utf-8",
+        Some("css") => "text/css; charset=utf-8",
+        Some("svg") => "image/svg+xml",
+        _ => "text/javascript; charset=utf-8",
+    };
+    let headers = [
+        (CONTENT_TYPE, kind),
+        (CONTENT_SECURITY_POLICY, POLICY),
+        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (REFERRER_POLICY, "no-referrer"),
+        (CACHE_CONTROL, "no-cache"),
+    ];
+    Ok((headers, *text).into_response())
+}

@@ -1,0 +1,100 @@
+//! Masters whose calls come through another protocol: to this daemon, or to a node that relays them.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use creel_common::credentials::Signer;
+use creel_common::ids::{AttemptId, ContainerId};
+use creel_common::names::HostName;
+use creel_common::problem::Problem;
+use creel_common::resources::Resources;
+use creel_common::time::{Span, Timestamp};
+use creel_common::wire::{Container, RelayCall};
+use creel_scheduler::{Scheduler, attempt_is_over};
+
+use super::Service;
+use super::access::{AppMaster, JoinedNode};
+use crate::engine::recovering;
+use crate::mailboxes::{AppMailbox, Closed, Delivery};
+use crate::term::Term;
+
+/// One call of an application's current master, which may work on the scheduler in steps of its own.
+pub struct MasterSession {
+    pub attempt: AttemptId,
+    term: Arc<Term>,
+    mailbox: Arc<AppMailbox>,
+}
+
+impl MasterSession {
+    /// What `command` does is stored as one, and only while this attempt lasts.
+    pub async fn call<T: Send + 'static>(
+        &self,
+        command: impl FnOnce(&mut Scheduler, Timestamp) -> T + Send + 'static,
+    ) -> Result<T, Problem> {
+        let (AttemptId { app, attempt }, _presence) = (self.attempt, self.mailbox.pulse.presence());
+        let fenced = move |scheduler: &mut Scheduler, now| {
+            scheduler.check_attempt(app, Some(attempt))?;
+            Ok(command(scheduler, now))
+        };
+        self.term.engine.call(fenced).await?
+    }
+
+    /// Shows `read` the unacknowledged events.
+    pub async fn events<T>(&self, read: impl FnOnce(Delivery<'_>) -> T) -> Result<T, Problem> {
+        self.mailbox.poll(Span::ZERO, read).await.map_err(|closed| match closed {
+            Closed::Ended => attempt_is_over(self.attempt.attempt),
+            Closed::TermOver => recovering(),
+        })
+    }
+
+    pub fn headroom(&self) -> Resources {
+        self.term.mailboxes.headroom(&self.mailbox)
+    }
+
+    /// Whether a master has been answered in this term.
+    pub fn is_taken(&self) -> bool {
+        self.mailbox.is_taken.load(Relaxed)
+    }
+
+    pub fn take(&self) {
+        self.mailbox.is_taken.store(true, Relaxed);
+    }
+}
+
+impl Service {
+    pub async fn master_session(&self, master: AppMaster) -> Result<MasterSession, Problem> {
+        let (AppMaster { app, attempt }, term) = (master, self.term()?);
+        let mailbox = self.mailbox(&term, app, attempt).await?;
+        Ok(MasterSession { attempt: AttemptId { app, attempt: mailbox.attempt }, term, mailbox })
+    }
+
+    /// Signs what only that node takes. For one that is gone, nothing takes it.
+    pub fn key_of_node(&self, name: &HostName) -> Signer {
+        let mailbox = self.term().ok().and_then(|term| term.mailboxes.node(name));
+        Signer::new(&self.tokens.for_calling_node(mailbox.as_ref().map_or("", |it| &it.identity)))
+    }
+
+    /// A node may do this to the containers that were granted on it, as it could by itself.
+    pub async fn relay(
+        &self,
+        node: JoinedNode,
+        id: ContainerId,
+        RelayCall { attempt, launch, stop }: RelayCall,
+    ) -> Result<Container, Problem> {
+        let (history, record) = self.stored_container(id).await?;
+        if record.identity != node.identity {
+            return Err(Problem::not_found(format_args!("container {id} on node {}", node.name)));
+        }
+        // A launch that is repeated has succeeded, even if its container has since ended.
+        let launch = launch.filter(|_| history.container.launch.is_none());
+        self.call(move |scheduler, now| {
+            scheduler.check_attempt(id.app, Some(attempt))?;
+            if stop {
+                scheduler.on_stop(id, now);
+            }
+            launch.map_or(Ok(()), |spec| scheduler.on_launch(id, spec.into()))
+        })
+        .await??;
+        Ok(self.with_usage(history, &record, false))
+    }
+}

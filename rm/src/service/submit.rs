@@ -1,0 +1,265 @@
+//! Submitting applications.
+
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use creel_common::credentials::fingerprint;
+use creel_common::ids::{AppId, AttemptId};
+use creel_common::lifecycle::{Action, AppState};
+use creel_common::names::UserName;
+use creel_common::problem::{Code, Problem};
+use creel_common::resources::Resources;
+use creel_common::time::{Span, Timestamp};
+use creel_common::wire::{Submission, Submitted};
+use creel_scheduler::{Actor, AppRecord, Deed, Idempotency, MasterPolicy, NewApp, Scheduler};
+use tokio::sync::MutexGuard;
+
+use super::access::Submitter;
+use super::{Service, store_failed, to_completion};
+
+const MAX_NAME_CHARS: usize = 256;
+const DEFAULT_ATTEMPTS: u32 = 2;
+const MOST_ATTEMPTS: u32 = 10_000;
+const SHORTEST_ATTEMPT_WINDOW: Span = Span::from_millis(500);
+const MAX_TAGS: usize = 64;
+
+impl Service {
+    pub async fn submit(
+        self: &Arc<Self>,
+        submitter: Submitter,
+        submission: Submission,
+        key: Option<String>,
+    ) -> Result<Submitted, Problem> {
+        let idempotency = key.map(|key| {
+            let submitted = serde_json::to_vec(&submission).unwrap_or_default();
+            Idempotency { key, fingerprint: fingerprint(&submitted) }
+        });
+        let new = NewApp { idempotency, ..self.new_app(submitter, submission).await? };
+        let service = self.clone();
+        let record = to_completion(async move { service.submit_once(new).await }).await?;
+        Ok(Submitted {
+            token: self.tokens.for_app(AttemptId { app: record.id, attempt: 1 }),
+            id: record.id,
+            state: AppState::Accepted,
+            name: record.name,
+            user: record.user,
+            submitted_by: record.submitted_by,
+            queue: record.queue,
+            warnings: record.submission_warnings,
+        })
+    }
+
+    /// An ID for [`Self::submit_under`], and the most that any node offers.
+    pub async fn reserve_app_id(
+        &self,
+        _: Submitter,
+    ) -> Result<(AppId, Option<Resources>), Problem> {
+        self.call(|scheduler, _| Ok((scheduler.reserve_app_id()?, scheduler.largest_node())))
+            .await?
+    }
+
+    /// A submission on YARN's terms: a repeated one is ignored, a priority is lowered to the most
+    /// allowed, and one for a queue that takes none is kept as an application that has failed.
+    pub async fn submit_under(
+        self: &Arc<Self>,
+        submitter: Submitter,
+        id: AppId,
+        submission: Submission,
+        notes: BTreeMap<String, String>,
+    ) -> Result<(), Problem> {
+        let queue = submission.queue.as_deref().unwrap_or_default();
+        Problem::check_limit("queue", queue.chars().count(), MAX_NAME_CHARS, "characters")?;
+        if queue.contains('\0') {
+            return Err(Problem::invalid("queue", "queue must have no NUL"));
+        }
+        let new = NewApp { id: Some(id), notes, ..self.new_app(submitter, submission).await? };
+        let service = self.clone();
+        to_completion(async move {
+            let _alone = service.alone_with(id.number).await;
+            // First, so that no other submission takes the number after the store has been asked.
+            service.call(move |scheduler, _| scheduler.claim_app_id(id)).await??;
+            match service.store.app_numbered(id.number).await.map_err(store_failed)? {
+                (Some(it), _) if it.id == id && it.user == new.owner.identity.user => Ok(()),
+                (None, false) => service.call(|it, now| submit_as_yarn_would(it, new, now)).await?,
+                _ => Err(Problem::invalid(
+                    "id",
+                    format!("{id} is taken or too old; ask for a new ID"),
+                )),
+            }
+        })
+        .await
+    }
+
+    async fn alone_with(&self, key: impl Hash) -> MutexGuard<'_, ()> {
+        let mut hasher = DefaultHasher::new();
+        key.hash(&mut hasher);
+        self.submission_locks[hasher.finish() as usize % self.submission_locks.len()].lock().await
+    }
+
+    async fn new_app(
+        &self,
+        submitter: Submitter,
+        submission: Submission,
+    ) -> Result<NewApp, Problem> {
+        check_submission(&submission)?;
+        let (owner, submitted_by) =
+            self.owner_for(submitter, submission.on_behalf_of.clone()).await?;
+        let policy = MasterPolicy {
+            max_attempts: submission.max_attempts.unwrap_or(DEFAULT_ATTEMPTS),
+            attempt_window: submission.attempt_window,
+            keep_containers: submission.keep_containers.unwrap_or(false),
+        };
+        Ok(NewApp {
+            id: None,
+            name: submission.name,
+            owner,
+            submitted_by,
+            queue: submission.queue,
+            weight: submission.weight.unwrap_or_default(),
+            kind: submission.r#type,
+            priority: submission.priority.unwrap_or(0),
+            tags: submission.tags,
+            idempotency: None,
+            notes: BTreeMap::new(),
+            master: submission.am.map(|am| (am.into(), policy)),
+            start_deadline: submission.start_deadline,
+            max_lifetime: submission.max_lifetime,
+        })
+    }
+
+    /// Whose the application is, and the gateway, if it is submitted for someone else.
+    async fn owner_for(
+        &self,
+        submitter: Submitter,
+        on_behalf_of: Option<UserName>,
+    ) -> Result<(Actor, Option<UserName>), Problem> {
+        let Some(other) = on_behalf_of.filter(|other| *other != submitter.user) else {
+            return Ok((self.actor(submitter.user, submitter.is_admin).await, None));
+        };
+        let owner = self.actor(other, false).await;
+        if !owner.identity.is_in(&submitter.may_act_for) {
+            let detail = format!(
+                "this token may not act for {}; that takes one issued with `may_act_for`",
+                owner.identity.user
+            );
+            return Err(Problem::new(Code::Forbidden, detail).at("on_behalf_of"));
+        }
+        Ok((owner, Some(submitter.user)))
+    }
+
+    async fn submit_once(&self, new: NewApp) -> Result<AppRecord, Problem> {
+        let Some(idempotency) = &new.idempotency else {
+            return self.call(|scheduler, now| submit_audited(scheduler, new, now)).await?;
+        };
+        let user = &new.owner.identity.user;
+        let _alone = self.alone_with((user, &idempotency.key)).await;
+        match self.store.app_submitted_under(user, &idempotency.key).await.map_err(store_failed)? {
+            None => self.call(|scheduler, now| submit_audited(scheduler, new, now)).await?,
+            Some(earlier) if earlier.idempotency == new.idempotency => Ok(earlier),
+            Some(earlier) => {
+                let detail = format!(
+                    "this key was used for a different submission, {}; use a new key",
+                    earlier.id
+                );
+                Err(Problem::new(Code::IdempotencyKeyReused, detail).at("Idempotency-Key"))
+            }
+        }
+    }
+}
+
+fn submit_audited(
+    scheduler: &mut Scheduler,
+    new: NewApp,
+    now: Timestamp,
+) -> Result<AppRecord, Problem> {
+    let app = scheduler.on_submit(new, now)?;
+    let deed =
+        Deed::new(app.submitted_by.as_ref().unwrap_or(&app.user), Action::AppSubmitted, app.id);
+    scheduler.audit(deed.with(format_args!("for {}, in queue {}", app.user, app.queue)));
+    Ok(app)
+}
+
+fn submit_as_yarn_would(
+    scheduler: &mut Scheduler,
+    mut new: NewApp,
+    now: Timestamp,
+) -> Result<(), Problem> {
+    let size = new.master.as_ref().and_then(|(ask, _)| ask.resources.as_ref());
+    if let Some((size, most)) =
+        size.zip(scheduler.largest_node()).filter(|(it, most)| !most.holds(it))
+    {
+        let detail = format!("the master needs {size}, and no node offers more than {most}");
+        return Err(Problem::new(Code::LimitExceeded, detail).at("resource"));
+    }
+    new.priority = new.priority.min(scheduler.max_priority_for(&new).unwrap_or(i32::MAX));
+    match submit_audited(scheduler, new.clone(), now) {
+        Err(it) if it.field.as_deref() == Some("queue") && it.code != Code::Forbidden => {
+            let user = new.submitted_by.as_ref().unwrap_or(&new.owner.identity.user);
+            let deed = new.id.map(|id| Deed::new(user, Action::AppSubmitted, id).with(&it.detail));
+            scheduler.on_stillborn(new, it.detail, now)?;
+            deed.into_iter().for_each(|deed| scheduler.audit(deed));
+            Ok(())
+        }
+        result => result.map(drop),
+    }
+}
+
+fn check_submission(submission: &Submission) -> Result<(), Problem> {
+    let Submission {
+        am,
+        max_attempts,
+        attempt_window,
+        keep_containers,
+        start_deadline,
+        max_lifetime,
+        ..
+    } = submission;
+    if max_attempts.is_some_and(|most| !(1..=MOST_ATTEMPTS).contains(&most)) {
+        return Err(Problem::invalid(
+            "max_attempts",
+            format!("max_attempts must be from 1 to {MOST_ATTEMPTS}"),
+        ));
+    }
+    for (field, span) in [("start_deadline", start_deadline), ("max_lifetime", max_lifetime)] {
+        if *span == Some(Span::ZERO) {
+            return Err(Problem::invalid(
+                field,
+                format!("{field} must be above 0; leave it out for no limit"),
+            ));
+        }
+    }
+    if attempt_window.is_some_and(|window| window < SHORTEST_ATTEMPT_WINDOW) {
+        let detail = format!(
+            "attempt_window must be at least {SHORTEST_ATTEMPT_WINDOW}, or a broken master would be started for ever"
+        );
+        return Err(Problem::invalid("attempt_window", detail));
+    }
+    let about_attempts = [
+        ("max_attempts", *max_attempts > Some(1)),
+        ("attempt_window", attempt_window.is_some()),
+        ("keep_containers", *keep_containers == Some(true)),
+    ];
+    if let Some((field, _)) = about_attempts.into_iter().find(|(_, is_set)| *is_set && am.is_none())
+    {
+        return Err(Problem::invalid(
+            field,
+            format!("{field} needs `am`: only a master that Creel starts can be started again"),
+        ));
+    }
+    Problem::check_limit("tags", submission.tags.len(), MAX_TAGS, "tags")?;
+    let named = [("name".to_owned(), &submission.name)]
+        .into_iter()
+        .chain(submission.r#type.iter().map(|kind| ("type".to_owned(), kind)));
+    let tags = submission.tags.iter().enumerate().map(|(at, tag)| (format!("tags[{at}]"), tag));
+    for (field, text) in named.chain(tags) {
+        Problem::check_limit(&field, text.chars().count(), MAX_NAME_CHARS, "characters")?;
+        if text.trim().is_empty() || text.contains('\0') {
+            return Err(Problem::invalid(
+                &field,
+                format!("{field} must have some text, and no NUL"),
+            ));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,129 @@
+//! What has been held: in all by user, queue or application, and by the cluster over time.
+
+use std::collections::BTreeMap;
+
+use creel_common::problem::{Code, Problem};
+use creel_common::resources::Resources;
+use creel_common::time::Span;
+use creel_common::wire::{History, HistoryQuery, Page, Sample, UsageBy, UsageQuery, UsageTotal};
+use creel_scheduler::{Account, AppView, Totals, is_within};
+use tokio::time::MissedTickBehavior;
+
+use super::access::Reader;
+use super::apps::with_figures;
+use super::paging::Paging;
+use super::{Service, store_failed};
+use crate::history;
+use crate::store::AppFilter;
+
+/// The queue itself, and each one above it.
+pub(super) fn lineage(path: &str) -> impl Iterator<Item = &str> {
+    let own = Some(path).filter(|path| !path.is_empty());
+    std::iter::successors(own, |path| Some(path.rsplit_once('.')?.0))
+}
+
+impl Service {
+    /// A user is told only of their own usage, and of that in the queues which they administer.
+    pub async fn usage(
+        &self,
+        reader: Reader,
+        query: UsageQuery,
+    ) -> Result<Page<UsageTotal>, Problem> {
+        let queue = self.queue_in_history(query.queue.clone()).await?;
+        let by = query.by.unwrap_or(UsageBy::User);
+        if by == UsageBy::App {
+            return self.usage_by_app(reader, UsageQuery { queue, ..query }).await;
+        }
+        let (paging, scope) =
+            (Paging::<String>::new(query.limit, query.after)?, self.scope(&reader).await);
+        let mut accounts = self.accounts().await?;
+        accounts.retain(|(user, path), _| {
+            scope.as_ref().is_none_or(|scope| scope.covers(user, None, path))
+                && query.user.as_ref().is_none_or(|wanted| wanted == user)
+                && queue.as_ref().is_none_or(|wanted| is_within(path, wanted))
+        });
+        let mut sums: BTreeMap<&str, Totals> = BTreeMap::new();
+        for ((user, path), totals) in &accounts {
+            let is_wanted =
+                |path: &&str| queue.as_ref().is_none_or(|wanted| is_within(path, wanted));
+            let keys = match by {
+                UsageBy::Queue => lineage(path).filter(is_wanted).collect(),
+                _ => vec![user.as_str()],
+            };
+            keys.into_iter().for_each(|key| sums.entry(key).or_default().add(totals));
+        }
+        let found = sums.into_iter().filter(|(key, _)| **key > *paging.after).take(paging.wanted());
+        let total = |(key, totals): (&str, Totals)| UsageTotal {
+            app_id: None,
+            user: key.parse().ok().filter(|_| by == UsageBy::User),
+            queue: (by == UsageBy::Queue).then(|| key.to_owned()),
+            apps: totals.apps(),
+            resource_seconds: totals.held,
+        };
+        Ok(paging.page(found.collect(), |(key, _)| (*key).to_owned(), total))
+    }
+
+    async fn usage_by_app(
+        &self,
+        reader: Reader,
+        query: UsageQuery,
+    ) -> Result<Page<UsageTotal>, Problem> {
+        let paging = Paging::<u32>::new(query.limit, query.after)?;
+        let scope = self.scope(&reader).await;
+        let filter =
+            AppFilter { scope, user: query.user, queue: query.queue, ..AppFilter::default() };
+        let stored =
+            self.store.apps(&filter, paging.after, paging.wanted()).await.map_err(store_failed)?;
+        let views =
+            self.call(|it, now| stored.into_iter().map(|app| with_figures(it, app, now)).collect());
+        let total = |AppView { record, tally, .. }| UsageTotal {
+            app_id: Some(record.id),
+            user: Some(record.user),
+            queue: Some(record.queue),
+            apps: 1,
+            resource_seconds: tally.held,
+        };
+        Ok(paging.page(views.await?, |view: &AppView| view.record.id.number, total))
+    }
+
+    pub(super) async fn accounts(&self) -> Result<BTreeMap<Account, Totals>, Problem> {
+        self.call(|scheduler, now| scheduler.totals(now)).await
+    }
+
+    /// Of every application that the cluster has had.
+    pub async fn grand_total(&self, _: &Reader) -> Result<Totals, Problem> {
+        let mut sum = Totals::default();
+        self.accounts().await?.values().for_each(|totals| sum.add(totals));
+        Ok(sum)
+    }
+
+    pub fn history(&self, _: Reader, query: HistoryQuery) -> Result<History, Problem> {
+        self.history.lock().last(query.span.unwrap_or(Span::from_secs(600))).ok_or_else(|| {
+            let detail = format!("span must be at most {}", history::LONGEST);
+            Problem::new(Code::InvalidParameter, detail).at("span")
+        })
+    }
+
+    pub async fn record_history(&self) -> ! {
+        let mut ticks = tokio::time::interval(history::STEP.duration());
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            ticks.tick().await;
+            // While it recovers, or is overloaded, there is a gap.
+            if let Ok((at, view)) = self.call(|scheduler, now| (now, scheduler.cluster())).await {
+                // Any name may be asked for, so only those that nodes offer are kept.
+                let mut pending = Resources::task_default();
+                for (resource, _) in pending.plus(&view.capacity).iter() {
+                    pending.set(&resource, view.usage.pending.get(&resource));
+                }
+                self.history.lock().record(&Sample {
+                    at,
+                    capacity: view.capacity,
+                    allocated: view.usage.allocated,
+                    pending,
+                    live_containers: view.usage.live_containers,
+                });
+            }
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! SQLite: a file that one resource manager has to itself.
+
+use std::fs::{File, TryLockError};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use sqlx::query::Query;
+use sqlx::sqlite::{
+    SqliteArguments, SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous,
+};
+use sqlx::{AssertSqlSafe, ConnectOptions, Connection, SqliteConnection, SqlitePool};
+use tokio::sync::Mutex;
+
+use super::{CACHED_STATEMENTS, READERS, Statement, Value};
+
+pub struct Sqlite {
+    pub(super) writer: Mutex<SqliteConnection>,
+    pub(super) readers: SqlitePool,
+    /// Last, since closing it would drop the locks of connections that were still open.
+    _lock: File,
+}
+
+impl Sqlite {
+    /// Creates or migrates it as needed.
+    pub async fn open(path: &Path) -> Result<Self> {
+        let lock = lock(path)?;
+        let options = SqliteConnectOptions::new()
+            .filename(path)
+            .busy_timeout(Duration::from_secs(5))
+            .statement_cache_capacity(CACHED_STATEMENTS)
+            .disable_statement_logging();
+        let durable = options.clone().journal_mode(SqliteJournalMode::Wal);
+        let mut writer = durable.synchronous(SqliteSynchronous::Full).connect().await?;
+        migrate(&mut writer).await?;
+        let readers = SqlitePoolOptions::new().max_connections(READERS).test_before_acquire(false);
+        let readers = readers.connect_lazy_with(options.read_only(true));
+        Ok(Self { writer: Mutex::new(writer), readers, _lock: lock })
+    }
+
+    /// Leaves all of it in the one file.
+    pub async fn close(self) -> Result<()> {
+        self.readers.close().await;
+        Ok(self.writer.into_inner().close().await?)
+    }
+}
+
+/// Creates the file if need be. The lock is on the file itself, by whatever path or link it is reached.
+pub fn lock(path: &Path) -> Result<File> {
+    // It holds the signing key. SQLite gives its other files the mode of this one.
+    let file = File::options().create(true).append(true).mode(0o600).open(path)?;
+    match file.try_lock() {
+        Err(TryLockError::WouldBlock) => bail!("another resource manager is using it"),
+        result => Ok(result.map(|()| file)?),
+    }
+}
+
+pub async fn migrate(db: &mut SqliteConnection) -> Result<()> {
+    super::migrate(sqlx::migrate!("../migrations"), db).await
+}
+
+pub(super) fn query(statement: Statement) -> Query<'static, sqlx::Sqlite, SqliteArguments> {
+    let query = sqlx::query(AssertSqlSafe(statement.sql));
+    statement.values.into_iter().fold(query, |query, value| match value {
+        Value::Integer(it) => query.bind(it),
+        Value::Real(it) => query.bind(it),
+        Value::Text(it) => query.bind(it),
+    })
+}

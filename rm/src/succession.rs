@@ -1,0 +1,183 @@
+//! One term after another. On PostgreSQL, each needs the lease, and a standby waits for it.
+//!
+//! The lease only decides who tries: the store refuses every write of an epoch that is over.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Error, Result, anyhow};
+use creel_common::credentials::Role;
+use creel_common::problem::{Code, Problem};
+use tokio::sync::oneshot;
+use tokio::time::sleep;
+
+use crate::service::Service;
+use crate::store::{Claim, Lease, NewerSchema};
+use crate::term::{Failure, Term};
+use crate::{ADMIN_TOKEN_FILE, NODE_TOKEN_FILE};
+
+const LEASE: Duration = Duration::from_secs(4);
+/// Between renewals, and between a standby's tries.
+const CLAIM_INTERVAL: Duration = Duration::from_millis(500);
+/// Longer than that, so that a standby has its chance.
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
+/// A standby needs them only for `/metrics`.
+const CLAIMS_PER_TOKEN_RELOAD: u32 = 10;
+
+#[derive(Clone)]
+pub enum Standing {
+    /// On SQLite.
+    Alone,
+    /// Counted from before the claim was sent, so it ends before the lease does in the database.
+    LeaderUntil(Instant),
+    /// With the leader's URL, if there is one.
+    Standby(Option<String>),
+}
+
+impl Standing {
+    pub fn check_leads(&self) -> Result<(), Problem> {
+        let detail = match self {
+            Self::Alone => return Ok(()),
+            Self::LeaderUntil(end) if Instant::now() < *end => return Ok(()),
+            Self::Standby(Some(url)) => format!("this resource manager is a standby; {url} leads"),
+            _ => {
+                "this resource manager knows of no leader, as during a failover or while the database is down; its log has the cause; try again shortly"
+                    .to_owned()
+            }
+        };
+        Err(Problem::new(Code::NotLeader, detail))
+    }
+}
+
+pub struct Succession {
+    pub service: Arc<Service>,
+    pub data_dir: PathBuf,
+    /// Told once it first leads, or finds that another does.
+    pub started: Option<oneshot::Sender<()>>,
+}
+
+impl Succession {
+    /// Until `stop` is told or dropped, or until it fails in a way that will not pass.
+    pub async fn run(
+        mut self,
+        mut lease: Option<Lease>,
+        stop: oneshot::Receiver<()>,
+    ) -> Result<()> {
+        let result = tokio::select! {
+            error = self.hold_terms(&mut lease) => Err(error),
+            _ = stop => Ok(()),
+        };
+        self.step_down(&mut lease).await;
+        result
+    }
+
+    /// After a failed commit or a lost lease, memory may not match the store. So it is dropped, and read again.
+    async fn hold_terms(&mut self, lease: &mut Option<Lease>) -> Error {
+        let service = self.service.clone();
+        loop {
+            let cause = match lease {
+                None => self.hold_term().await,
+                Some(lease) => {
+                    let until = self.campaign(lease).await;
+                    service.refresh_config();
+                    tokio::select! {
+                        biased;
+                        cause = renew(&service, lease, until) => cause,
+                        cause = self.hold_term() => cause,
+                    }
+                }
+            };
+            if self.started.is_some() || cause.is::<NewerSchema>() {
+                return cause;
+            }
+            tracing::error!(
+                "refusing calls until the state is read from the database again: {cause:#}"
+            );
+            self.step_down(lease).await;
+            sleep(PAUSE_AFTER_FAILURE).await;
+        }
+    }
+
+    async fn step_down(&self, lease: &mut Option<Lease>) {
+        self.service.set_term(None);
+        if let Some(lease) = lease
+            && let Standing::LeaderUntil(_) = self.service.set_standing(Standing::Standby(None))
+        {
+            lease.give_up().await;
+        }
+    }
+
+    /// Returns why it ended.
+    async fn hold_term(&mut self) -> Error {
+        match self.begin_term().await {
+            Ok(failure) => {
+                self.announce();
+                failure.cause().await
+            }
+            Err(error) => error,
+        }
+    }
+
+    async fn begin_term(&self) -> Result<Failure> {
+        let service = &self.service;
+        let (term, failure) =
+            Term::begin(&service.store, &service.config(), service.clock, service.timings.clone())
+                .await?;
+        service.tokens.reload().await?;
+        for (file, role) in [(ADMIN_TOKEN_FILE, Role::Admin), (NODE_TOKEN_FILE, Role::Node)] {
+            service.tokens.keep_in_file(&self.data_dir.join(file), role).await?;
+        }
+        service.set_term(Some(term));
+        Ok(failure)
+    }
+
+    fn announce(&mut self) {
+        let _ = self.started.take().map(|started| started.send(()));
+    }
+
+    /// Stands by until it has the lease, and returns when that ends.
+    async fn campaign(&mut self, lease: &mut Lease) -> Instant {
+        let (mut claims, mut last_news) = (0_u32, String::new());
+        loop {
+            let sent = Instant::now();
+            let (leader, news) = match lease.claim(LEASE).await {
+                Ok(Claim::Won) => return sent + LEASE,
+                // Sending callers there would send them round in a circle.
+                Ok(Claim::Lost(url)) if url == lease.url => {
+                    (None, "an earlier resource manager at this URL has the lease".to_owned())
+                }
+                Ok(Claim::Lost(url)) => (Some(url.clone()), format!("{url} leads")),
+                Err(error) => (None, format!("the database failed: {}", error.root_cause())),
+            };
+            if news != last_news {
+                tracing::info!("standing by, since {news}");
+            }
+            if leader.is_some() && claims.is_multiple_of(CLAIMS_PER_TOKEN_RELOAD) {
+                let _ = tokio::time::timeout(CLAIM_INTERVAL, self.service.tokens.reload()).await;
+            }
+            self.service.set_standing(Standing::Standby(leader));
+            self.announce();
+            (claims, last_news) = (claims.wrapping_add(1), news);
+            sleep(CLAIM_INTERVAL).await;
+        }
+    }
+}
+
+/// Keeps the lease, and returns why it was lost.
+async fn renew(service: &Service, lease: &mut Lease, mut until: Instant) -> Error {
+    let mut cause = anyhow!("this process was too slow, or was frozen");
+    loop {
+        service.set_standing(Standing::LeaderUntil(until));
+        sleep(CLAIM_INTERVAL).await;
+        let sent = Instant::now();
+        // Once it has run out, another may have led, even if the lease is free again.
+        let claim = if sent < until { Some(lease.claim(LEASE).await) } else { None };
+        match claim {
+            Some(Ok(Claim::Won)) if Instant::now() < until => until = sent + LEASE,
+            Some(Ok(Claim::Lost(url))) => return anyhow!("{url} has taken the lease"),
+            Some(Err(error)) => cause = error,
+            _ => return cause.context("the lease has run out"),
+        }
+    }
+}

@@ -1,0 +1,469 @@
+//! Reads a `capacity-scheduler.xml`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Result, bail, ensure};
+use creel_common::access::Principal;
+use creel_common::names::UserName;
+use creel_common::resources::{Limit, Quota, Resource};
+use creel_common::sharing::Partition;
+use creel_common::text::quoted;
+use creel_common::time::Span;
+use roxmltree::Node;
+
+use super::acl::Acl;
+use super::amounts::{Size, number, vector};
+use super::capacity_shares::{Extent, Portion, divide};
+use super::plan::{self, Access, Plan, Queue, Share, fraction, quota};
+use super::properties::{PREFIX, Properties, short};
+
+/// What a queue passes down to its children.
+#[derive(Clone)]
+struct Heritage {
+    /// As YARN has it, with `root`.
+    name: String,
+    path: String,
+    access: Access,
+    /// Its extent in each partition that it can use. The default one is `""`.
+    extents: BTreeMap<String, Extent>,
+    /// `*` is all of them.
+    accessible_labels: Vec<String>,
+    is_stopped: bool,
+    is_preemptible: bool,
+    max_container: Limit,
+    lifetime_seconds: i64,
+    user_weights: toml::Table,
+}
+
+struct Reader {
+    properties: Properties,
+    plan: Plan,
+    /// Those that any queue has a capacity for.
+    labels: BTreeSet<String>,
+    /// Whether any queue is kept from any label, which then needs a list on each.
+    has_label_lists: bool,
+}
+
+pub fn read(root: Node<'_, '_>) -> Result<Plan> {
+    let mut plan = Plan::default();
+    let mut properties = Properties::read(root, &mut plan);
+    ensure!(
+        !properties.list("root.queues")?.is_empty(),
+        "it does not set {PREFIX}root.queues, so it has no queues; for the fair scheduler, give the file that has <allocations>"
+    );
+    let labels = properties.after("root").into_iter().filter_map(|name| {
+        let (label, setting) = name.split_once(".accessible-node-labels.")?.1.split_once('.')?;
+        let is_usable =
+            label.parse::<Partition>().is_ok_and(|it| !it.is_default() && it.as_str() == label);
+        (is_usable && setting.ends_with("capacity")).then(|| label.to_owned())
+    });
+    let labels = BTreeSet::from_iter(labels);
+    let mut has_label_lists = !labels.is_empty();
+    for queue in properties.after("root.") {
+        let name = format!("root.{queue}");
+        if name.ends_with(".accessible-node-labels") && queue.contains('.') {
+            let listed = properties.raw(&name)?.unwrap_or_default();
+            has_label_lists |= !listed.is_empty() && listed.trim() != "*";
+            for label in
+                properties.list(&name)?.iter().filter(|it| *it != "*" && !labels.contains(*it))
+            {
+                let why = "no queue has a capacity for it; add it to the queue's `partitions`";
+                plan.drop(format_args!("{} in {name}", quoted(label)), why);
+            }
+        }
+    }
+    let mut reader = Reader { labels, has_label_lists, properties, plan };
+    let root = reader.root()?;
+    reader.children(&root)?;
+    reader.mappings()?;
+    reader.leftovers()?;
+    Ok(reader.plan)
+}
+
+impl Reader {
+    fn root(&mut self) -> Result<Heritage> {
+        let names = self.labels.iter().cloned().chain([String::new()]);
+        let extents = BTreeMap::from_iter(names.map(|label| (label, Extent::WHOLE)));
+        // The root always has all of everything.
+        self.properties.raw("root.accessible-node-labels")?;
+        for label in extents.keys() {
+            for setting in ["capacity", "maximum-capacity"] {
+                let name = format!("{}{setting}", start("root", label));
+                if self
+                    .properties
+                    .text(&name)?
+                    .is_some_and(|it| number(&it).is_ok_and(|it| it < 100.0))
+                {
+                    self.plan.drop(name, "the root always has the whole cluster");
+                }
+            }
+        }
+        let nothing = Heritage {
+            name: String::new(),
+            path: String::new(),
+            access: Access::default(),
+            extents,
+            accessible_labels: vec!["*".to_owned()],
+            is_stopped: false,
+            is_preemptible: true,
+            max_container: Limit::NONE,
+            lifetime_seconds: -1,
+            user_weights: toml::Table::new(),
+        };
+        self.inherit("root", &nothing)
+    }
+
+    fn acl(&mut self, name: &str, setting: &str, above: &Acl) -> Result<Acl> {
+        let setting = format!("{name}.{setting}");
+        let own = match self.properties.raw(&setting)? {
+            None if name == "root" => Acl::everyone(),
+            Some(text) if text.is_empty() && name == "root" => {
+                self.plan.differs(
+                    &setting,
+                    "it is empty, which YARN takes for everyone; here it admits nobody",
+                );
+                Acl::default()
+            }
+            text => Acl::parse(&text.unwrap_or_default(), &setting, &mut self.plan),
+        };
+        Ok(own.under(above, &setting, &mut self.plan))
+    }
+
+    /// The parent's heritage, with what the queue `name` sets in its place.
+    fn inherit(&mut self, name: &str, parent: &Heritage) -> Result<Heritage> {
+        let mut it = Heritage { name: name.to_owned(), ..parent.clone() };
+        it.access.submit = self.acl(name, "acl_submit_applications", &parent.access.submit)?;
+        it.access.admins = self.acl(name, "acl_administer_queue", &parent.access.admins)?;
+        let (properties, own) = (&mut self.properties, |setting: &str| format!("{name}.{setting}"));
+        it.is_stopped |=
+            match properties.text(&own("state"))?.map(|state| state.to_uppercase()).as_deref() {
+                None | Some("RUNNING") => false,
+                Some("STOPPED" | "DRAINING") => true,
+                Some(other) => {
+                    bail!("{name}.state: {} is neither RUNNING nor STOPPED", quoted(other))
+                }
+            };
+        it.is_preemptible = properties
+            .flag(&own("disable_preemption"))?
+            .map_or(it.is_preemptible, |is_off| !is_off);
+        let lifetime = properties.whole_number(&own("maximum-application-lifetime"))?;
+        it.lifetime_seconds =
+            lifetime.filter(|seconds| *seconds >= 0).unwrap_or(it.lifetime_seconds);
+        for (resource, setting) in [
+            (Resource::Memory, "maximum-allocation-mb"),
+            (Resource::Cpu, "maximum-allocation-vcores"),
+        ] {
+            if let Some(most) = properties.whole_number(&own(setting))?.filter(|most| *most > 0) {
+                let most = resource.amount_of(most as f64)?;
+                it.max_container = Limit::from_iter([(resource, most)]).or(&it.max_container);
+            }
+        }
+        match properties.read_with(&own("maximum-allocation"), vector)? {
+            Some((Size::Amounts(most), _)) => it.max_container = most,
+            Some(_) => self.plan.drop(own("maximum-allocation"), "it must be amounts"),
+            None => {}
+        }
+        for rest in properties.after(&own("user-settings.")) {
+            if let Some(user) =
+                rest.strip_suffix(".weight").filter(|user| user.parse::<UserName>().is_ok())
+                && let Some(weight) =
+                    properties.read_with(&own(&format!("user-settings.{rest}")), number)?
+            {
+                it.user_weights.insert(user.to_owned(), plan::number(weight.clamp(0.001, 1e6)));
+            }
+        }
+        Ok(it)
+    }
+
+    /// Returns the labels that some leaf below can use.
+    fn children(&mut self, parent: &Heritage) -> Result<BTreeSet<String>> {
+        let (mut seen, mut children) = (BTreeSet::new(), Vec::new());
+        for own_name in self.properties.list(&format!("{}.queues", parent.name))? {
+            if seen.insert(own_name.clone()) {
+                let mut child = self.inherit(&format!("{}.{own_name}", parent.name), parent)?;
+                child.path = self.plan.child_path(&parent.path, &own_name)?;
+                let labels = format!("{}.accessible-node-labels", child.name);
+                if self.properties.raw(&labels)?.is_some_and(|text| !text.is_empty()) {
+                    child.accessible_labels = self.properties.list(&labels)?;
+                }
+                children.push((child, BTreeMap::new()));
+            }
+        }
+        for (label, extent) in &parent.extents {
+            // YARN gives a queue none of a label that it has no capacity setting for.
+            let is_user = |child: &Heritage| {
+                let is_accessible =
+                    child.accessible_labels.iter().any(|it| it == label || it == "*");
+                label.is_empty()
+                    || is_accessible
+                        && !self.properties.after(&start(&child.name, label)).is_empty()
+            };
+            let users = Vec::from_iter(children.iter_mut().filter(|(child, _)| is_user(child)));
+            let starts = Vec::from_iter(users.iter().map(|(child, _)| start(&child.name, label)));
+            let portions = divide(&mut self.properties, &starts, *extent, &mut self.plan)?;
+            users
+                .into_iter()
+                .zip(portions)
+                .for_each(|((_, own), it)| drop(own.insert(label.clone(), it)));
+        }
+        let mut reached = BTreeSet::new();
+        for (mut child, portions) in children {
+            child.extents = portions.iter().map(|(label, it)| (label.clone(), it.extent)).collect();
+            reached.extend(self.queue(&child, parent, portions)?);
+        }
+        Ok(reached)
+    }
+
+    fn queue(
+        &mut self,
+        it: &Heritage,
+        parent: &Heritage,
+        mut portions: BTreeMap<String, Portion>,
+    ) -> Result<BTreeSet<String>> {
+        let is_leaf = self.properties.list(&format!("{}.queues", it.name))?.is_empty();
+        let (mut queue, is_top) = (Queue::new(it.path.clone(), is_leaf), parent.path.is_empty());
+        if portions.values().any(|portion| portion.is_of_remainder) {
+            queue.set("guaranteed_of", "remainder");
+        }
+        let above = (!is_top).then_some(&parent.access);
+        queue.set_access(&it.access, above);
+        self.plan.remark_on_access(&it.path, &it.access, above, is_leaf);
+        if it.is_stopped && (is_top || !parent.is_stopped) {
+            queue.set("state", "draining");
+        }
+        if it.is_preemptible != (is_top || parent.is_preemptible) {
+            queue.set("preemptible", it.is_preemptible);
+        }
+        if let Some(most) = self.own_or_general(&it.name, "max-parallel-apps", number)? {
+            queue.limit_running("max_running_apps", most as u64, &mut self.plan);
+        }
+        if let Some(most) =
+            self.properties.read_with("user.max-parallel-apps", number)?.filter(|_| is_top)
+        {
+            self.plan.differs(
+                "user.max-parallel-apps",
+                "it binds each queue at the top by itself, and not the whole cluster",
+            );
+            queue.limit_running("max_running_apps_per_user", most as u64, &mut self.plan);
+        }
+        queue.share = portions.remove("").map(|portion| portion.share).unwrap_or_default();
+        if is_leaf {
+            self.leaf(&mut queue, it)?;
+        }
+        let at = self.plan.queues.len();
+        self.plan.queues.push(queue);
+        let reached = if is_leaf { portions.keys().cloned().collect() } else { self.children(it)? };
+        let queue = &mut self.plan.queues[at];
+        if self.has_label_lists {
+            queue.set("partitions", Vec::from_iter(reached.iter().cloned()));
+        }
+        // The plain share would otherwise hold in these too.
+        for (label, Portion { share, .. }) in
+            portions.into_iter().filter(|(label, _)| reached.contains(label))
+        {
+            let (guaranteed, max) =
+                (share.guaranteed.or(Some(fraction(0.0))), share.max.or(Some(fraction(1.0))));
+            queue
+                .in_partition
+                .push((label, Share { weight: share.weight.or(Some(1.0)), guaranteed, max }));
+        }
+        // And a plain maximum in amounts would bind the sum over all partitions.
+        if let Some(max) =
+            queue.share.max.take_if(|max| max.amounts().is_some() && !reached.is_empty())
+        {
+            queue
+                .in_partition
+                .push(("default".to_owned(), Share { max: Some(max), ..Share::default() }));
+        }
+        Ok(reached)
+    }
+
+    fn own_or_general(
+        &mut self,
+        name: &str,
+        setting: &str,
+        parse: fn(&str) -> Result<f64>,
+    ) -> Result<Option<f64>> {
+        let general = self.properties.read_with(setting, parse)?;
+        Ok(self.properties.read_with(&format!("{name}.{setting}"), parse)?.or(general))
+    }
+
+    fn leaf(&mut self, queue: &mut Queue, it: &Heritage) -> Result<()> {
+        let policy = format!("{}.ordering-policy", it.name);
+        match self.properties.text(&policy)?.as_deref() {
+            Some("fair") => {}
+            other => {
+                queue.set("order", "fifo");
+                if let Some(other) = other.filter(|other| *other != "fifo") {
+                    self.plan.differs(
+                        policy,
+                        format_args!("Creel has no {}, so it is fifo", quoted(other)),
+                    );
+                }
+            }
+        }
+        if let Some(part) = self.own_or_general(&it.name, "maximum-am-resource-percent", number)? {
+            queue.set("max_am_share", quota(&fraction(part)));
+        }
+        if it.max_container != Limit::NONE {
+            queue.set("max_container", plan::amounts(&it.max_container));
+        }
+        if it.lifetime_seconds > 0 {
+            const MOST_SECONDS: i64 = 100 * 365 * 24 * 3600;
+            queue.set(
+                "max_lifetime",
+                Span::from_secs(it.lifetime_seconds.min(MOST_SECONDS).cast_unsigned()).to_string(),
+            );
+        }
+        let is_shared = self
+            .own_or_general(&it.name, "minimum-user-limit-percent", number)?
+            .is_some_and(|it| it < 100.0);
+        if is_shared {
+            self.plan.differs(
+                format_args!("{}.minimum-user-limit-percent", it.name),
+                "Creel shares the queue among all its users, however many there are",
+            );
+        }
+        if is_shared || !it.user_weights.is_empty() {
+            queue.set("user_weights", it.user_weights.clone());
+        }
+        self.user_limit(queue, it)
+    }
+
+    fn user_limit(&mut self, queue: &mut Queue, it: &Heritage) -> Result<()> {
+        let setting = format!("{}.user-limit-factor", it.name);
+        let signed =
+            |text: &str| if text.starts_with('-') { Ok(f64::INFINITY) } else { number(text) };
+        let Some(factor) = self.own_or_general(&it.name, "user-limit-factor", signed)? else {
+            let how = "where it is not set, YARN holds each user to the queue's capacity; Creel lets one use the queue's max, unless you set max_per_user";
+            self.plan.differs("user-limit-factor", how);
+            return Ok(());
+        };
+        match (&queue.share.guaranteed, it.extents.get("")) {
+            _ if factor.is_infinite() => {}
+            _ if it.extents.len() > 1 => self
+                .plan
+                .drop(setting, "max_per_user is one limit over all of a queue's partitions"),
+            (Some(Quota::Amounts(least)), _) => {
+                let most = least.map(|_, amount| (amount as f64 * factor).min(1e12) as u64);
+                queue.set("max_per_user", plan::amounts(&most));
+            }
+            (_, Some(&Extent { guaranteed: Some(least), max: Some(most) })) if least > 0.0 => {
+                if least * factor < most - 1e-9 {
+                    queue.set("max_per_user", quota(&fraction(least * factor / most)));
+                }
+            }
+            _ => self.plan.drop(
+                setting,
+                "the queue's capacity is no known part of its maximum; set max_per_user",
+            ),
+        }
+        Ok(())
+    }
+
+    fn mappings(&mut self) -> Result<()> {
+        for mapping in self.properties.list("queue-mappings")? {
+            let setting = format!("{} in queue-mappings", quoted(&mapping));
+            let parts = Vec::from_iter(mapping.split(':').map(str::trim));
+            let (users, target) = match parts[..] {
+                ["u", "%user", target] => (Some("*".to_owned()), target),
+                ["u", user, target] => {
+                    (user.parse::<UserName>().ok().map(|it| it.to_string()), target)
+                }
+                ["g", group, target] => {
+                    (format!("@{group}").parse::<Principal>().ok().map(|it| it.to_string()), target)
+                }
+                _ => (None, ""),
+            };
+            let target = target
+                .replace("%user", "{user}")
+                .replace("%primary_group", "{group}")
+                .replace("%secondary_group", "{group}");
+            let Some(users) = users.filter(|_| !target.contains('%')) else {
+                self.plan
+                    .drop(setting, "Creel has rules only for a user or a group that it can name");
+                continue;
+            };
+            let at = target.find('{').map(|at| target[..at].rfind('.').map_or(0, |dot| dot + 1));
+            let (queue, child) = match at.map(|at| target.split_at(at)) {
+                Some(("root.", _)) => (None, Some(&*target)),
+                Some((queue, child)) => (queue.strip_suffix('.'), Some(child)),
+                None => (Some(&*target), None),
+            };
+            self.plan.add_rule(&setting, users, queue, child);
+        }
+        Ok(())
+    }
+
+    fn leftovers(&mut self) -> Result<()> {
+        if self.properties.flag("queue-mappings-override.enable")? == Some(true) {
+            self.plan.drop(
+                "queue-mappings-override.enable",
+                "in Creel a rule never overrides the queue that a user names",
+            );
+        }
+        // Creel reads all kinds of capacity in either mode.
+        self.properties.raw("legacy-queue-mode.enabled")?;
+        if !self
+            .properties
+            .text("resource-calculator")?
+            .is_some_and(|class| class.ends_with("DominantResourceCalculator"))
+        {
+            self.plan.differs(
+                "resource-calculator",
+                "YARN counts only memory with it, and Creel counts every resource",
+            );
+        }
+        self.plan.differs("preemption", "yarn-site.xml turns YARN's on, while Creel preempts for a guarantee unless its queue has preempt = false");
+        for name in self.properties.unused() {
+            self.plan.drop(short(name), why_unused(name));
+        }
+        Ok(())
+    }
+}
+
+/// How the names of a queue's capacities in one partition start.
+fn start(queue: &str, label: &str) -> String {
+    if label.is_empty() {
+        format!("{queue}.")
+    } else {
+        format!("{queue}.accessible-node-labels.{label}.")
+    }
+}
+
+fn why_unused(name: &str) -> &'static str {
+    const REASONS: [(&str, &str); 13] = [
+        ("_jobs", "it is an old name, which YARN ignores too"),
+        ("acl_administer_queues", "it is an old name, which YARN ignores too"),
+        (
+            "locality-",
+            "Creel waits for a time, scheduler.locality_wait, and not for a number of offers",
+        ),
+        (
+            "maximum-applications",
+            "Creel accepts any number, and limits only those that run, with max_running_apps",
+        ),
+        (
+            "max-parallel-apps",
+            "Creel has no such limit for the whole cluster or for one named user",
+        ),
+        (
+            "default-application-",
+            "Creel has no default for a queue; each application gives its own",
+        ),
+        ("default-node-label-expression", "each request must name its partition"),
+        ("intra-queue-preemption", "Creel never preempts within a queue"),
+        ("auto-", "Creel makes no queues by itself; declare them, or share one with user_weights"),
+        (
+            "-template",
+            "Creel makes no queues by itself; declare them, or share one with user_weights",
+        ),
+        ("mapping-rule", "only queue-mappings is read; write these as [[queue_rules]]"),
+        ("user-limit", "YARN reads it only for a listed queue that has no children"),
+        ("capacity", "it is for a queue or a label that is not in use, so YARN ignores it too"),
+    ];
+    let reason = REASONS.iter().find(|(part, _)| short(name).contains(part)).map(|(_, why)| *why);
+    reason
+        .filter(|_| name.starts_with(PREFIX))
+        .unwrap_or("Creel has nothing like it, or it is for a queue that is not in use")
+}

@@ -1,0 +1,141 @@
+//! The capacities of one queue's children in one partition, as guarantees, maxima and weights.
+//!
+//! YARN serves amounts first. Percentages are of what those leave, and weights share the rest.
+
+use anyhow::Result;
+use creel_common::resources::{Limit, Quota, Resource};
+
+use super::amounts::{Size, UNALIKE, number, vector, without_zeros};
+use super::plan::{Plan, Share, fraction, part_of};
+use super::properties::Properties;
+
+/// A queue's guarantee and maximum as fractions of the partition, where percentages alone give them.
+#[derive(Debug, Clone, Copy)]
+pub struct Extent {
+    pub guaranteed: Option<f64>,
+    pub max: Option<f64>,
+}
+
+impl Extent {
+    pub const WHOLE: Self = Self { guaranteed: Some(1.0), max: Some(1.0) };
+}
+
+#[derive(Debug, Clone)]
+pub struct Portion {
+    pub share: Share,
+    pub extent: Extent,
+    /// Its percentage is of what its siblings' amounts leave.
+    pub is_of_remainder: bool,
+}
+
+fn size(properties: &mut Properties, name: &str, plan: &mut Plan) -> Result<Option<Size>> {
+    let found = properties.read_with(name, |text| match text.strip_suffix('w') {
+        _ if text.starts_with('[') => vector(text).map(Some),
+        // As a maximum, -1 is no limit.
+        _ if text.parse() == Ok(-1.0) => Ok(None),
+        Some(weight) => Ok(Some((Size::Weight(number(weight)?), true))),
+        None => Ok(Some((Size::Fraction(number(text.trim_end_matches('%'))? / 100.0), true))),
+    })?;
+    Ok(found.flatten().map(|(size, is_alike)| {
+        if !is_alike {
+            plan.differs(name, UNALIKE);
+        }
+        size
+    }))
+}
+
+fn max(properties: &mut Properties, name: &str, plan: &mut Plan) -> Result<Option<Quota>> {
+    Ok(match size(properties, name, plan)? {
+        Some(Size::Fraction(part)) => (part < 1.0).then(|| fraction(part)),
+        Some(Size::Amounts(most)) => {
+            let kept = without_zeros(&most);
+            if kept.as_ref().is_some_and(|kept| *kept != most) {
+                plan.differs(name, "an amount of 0 is left out, since it would let nothing start");
+            }
+            kept.map(Quota::Amounts)
+        }
+        Some(Size::Weight(_)) => {
+            plan.drop(name, "a maximum cannot be a weight");
+            None
+        }
+        None => None,
+    })
+}
+
+/// `starts` are the children's properties' names, up to `capacity`. `above` is their parent's extent.
+pub fn divide(
+    properties: &mut Properties,
+    starts: &[String],
+    above: Extent,
+    plan: &mut Plan,
+) -> Result<Vec<Portion>> {
+    let mut sizes = Vec::new();
+    for start in starts {
+        sizes.push(
+            size(properties, &format!("{start}capacity"), plan)?.unwrap_or(Size::Fraction(0.0)),
+        );
+    }
+    let sum = |of: fn(&Size) -> Option<f64>| sizes.iter().filter_map(of).sum::<f64>();
+    let fractions = sum(|it| if let Size::Fraction(part) = it { Some(*part) } else { None });
+    let weights = sum(|it| if let Size::Weight(weight) = it { Some(*weight) } else { None });
+    let memory = sum(|it| if let Size::Amounts(it) = it { Some(memory_of(it)) } else { None });
+    let has_amounts = sizes.iter().any(|it| matches!(it, Size::Amounts(_)));
+    let mut portions = Vec::new();
+    for (start, size) in starts.iter().zip(&sizes) {
+        let setting = format!("{start}capacity");
+        // YARN lends idle room in proportion to capacity, which is what a weight does.
+        let (guaranteed, weight) = match size {
+            Size::Fraction(part) => {
+                if fractions > 1.001 {
+                    plan.differs(
+                        &setting,
+                        "with its siblings' it passes 100, so they are all scaled down",
+                    );
+                }
+                (Some(fraction(part / fractions.max(1.0))), Some(part * 100.0))
+            }
+            Size::Weight(weight) => {
+                let part =
+                    if weights > 0.0 { (1.0 - fractions).max(0.0) * weight / weights } else { 0.0 };
+                (Some(fraction(part)), Some(if fractions > 0.0 { part * 100.0 } else { *weight }))
+            }
+            Size::Amounts(least) => {
+                let is_comparable = fractions + weights == 0.0 && memory > 0.0;
+                (
+                    without_zeros(least).map(Quota::Amounts),
+                    is_comparable.then(|| 100.0 * memory_of(least) / memory),
+                )
+            }
+        };
+        let mut share = Share {
+            weight,
+            guaranteed,
+            max: max(properties, &format!("{start}maximum-capacity"), plan)?,
+        };
+        share.cap_amounts(&setting, plan);
+        let is_of_remainder =
+            has_amounts && share.guaranteed.as_ref().and_then(part_of) > Some(0.0);
+        let of = |whole: Option<f64>, quota: &Quota| Some(whole? * part_of(quota)?);
+        let mut extent = Extent {
+            guaranteed: share
+                .guaranteed
+                .as_ref()
+                .and_then(|it| of(above.guaranteed, it))
+                .filter(|_| !is_of_remainder),
+            max: share.max.as_ref().map_or(above.max, |it| of(above.max, it)),
+        };
+        if let (Some(least), Some(most), Some(whole)) =
+            (extent.guaranteed, extent.max, above.guaranteed)
+            && least > most + 1e-9
+        {
+            plan.differs(&setting, "it is above the queue's maximum, and is lowered to that");
+            (share.guaranteed, extent.guaranteed) = (Some(fraction(most / whole)), Some(most));
+        }
+        portions.push(Portion { share, extent, is_of_remainder });
+    }
+    Ok(portions)
+}
+
+fn memory_of(limit: &Limit) -> f64 {
+    limit.get(&Resource::Memory).unwrap_or(0) as f64
+}

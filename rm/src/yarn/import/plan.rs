@@ -1,0 +1,291 @@
+//! The configuration that is being made, and its text.
+
+use std::collections::BTreeSet;
+use std::fmt::{Display, Write};
+
+use anyhow::{Result, ensure};
+use creel_common::lifecycle::Warning;
+use creel_common::resources::{Limit, Quota, Resource};
+use creel_common::text::quoted;
+use toml::{Table, Value};
+
+use super::acl::Acl;
+
+const MAX_QUEUES: usize = 10_000;
+const MAX_DEPTH: usize = 16;
+
+/// A queue's part of one partition.
+#[derive(Debug, Clone, Default)]
+pub struct Share {
+    pub weight: Option<f64>,
+    pub guaranteed: Option<Quota>,
+    pub max: Option<Quota>,
+}
+
+#[derive(Debug, Default)]
+pub struct Queue {
+    /// Creel's, without `root.`
+    pub path: String,
+    pub is_leaf: bool,
+    pub share: Share,
+    /// Its share of each partition, where that is not the plain one.
+    pub in_partition: Vec<(String, Share)>,
+    settings: Vec<(&'static str, Value)>,
+}
+
+impl Queue {
+    pub fn new(path: String, is_leaf: bool) -> Self {
+        Self { path, is_leaf, ..Self::default() }
+    }
+
+    pub fn set(&mut self, name: &'static str, value: impl Into<Value>) {
+        self.settings.retain(|(known, _)| *known != name);
+        self.settings.push((name, value.into()));
+    }
+
+    /// In YARN a queue admits those that any queue above it does. `above` has those, but is `None` for the root.
+    pub fn set_access(&mut self, access: &Access, above: Option<&Access>) {
+        if above.map_or(!access.submit.is_everyone(), |above| above.submit != access.submit) {
+            self.set("submit", access.submit.to_list());
+        }
+        let admins =
+            above.map_or(access.admins.clone(), |above| access.admins.beyond(&above.admins));
+        if admins != Acl::default() {
+            self.set("admins", admins.to_list());
+        }
+    }
+
+    /// YARN takes 0 for a limit that lets nothing start.
+    pub fn limit_running(&mut self, setting: &'static str, most: u64, plan: &mut Plan) {
+        match i32::try_from(most) {
+            Ok(0) => {
+                let how = "a limit of 0 running applications makes it stopped, for every user";
+                plan.differs(format_args!("queue {}", self.path), how);
+                self.set("state", "stopped");
+            }
+            Ok(most) if most < i32::MAX => self.set(setting, most),
+            _ => {}
+        }
+    }
+}
+
+/// Whom a queue's own lists admit, with those of the queues above it.
+#[derive(Debug, Clone, Default)]
+pub struct Access {
+    pub submit: Acl,
+    pub admins: Acl,
+}
+
+#[derive(Default)]
+pub struct Plan {
+    /// A parent is before its children.
+    pub queues: Vec<Queue>,
+    /// Whom each is for, and its queue.
+    pub rules: Vec<(String, String)>,
+    paths: BTreeSet<String>,
+    warnings: Vec<Warning>,
+}
+
+impl Plan {
+    /// The setting is left out.
+    pub fn drop(&mut self, setting: impl Display, why: impl Display) {
+        self.warn("not_carried_over", format!("{setting} is not carried over: {why}"));
+    }
+
+    /// The setting is there, but does not do quite what it did.
+    pub fn differs(&mut self, setting: impl Display, how: impl Display) {
+        self.warn("differs", format!("{setting}: {how}"));
+    }
+
+    fn warn(&mut self, code: &str, detail: String) {
+        self.warnings.push(Warning::new(code, detail));
+    }
+
+    /// The path of a new child of `parent`, which is empty for the root.
+    pub fn child_path(&mut self, parent: &str, name: &str) -> Result<String> {
+        let mut own = safe_name(name);
+        if own == "root" || own.is_empty() {
+            own.push('_');
+        }
+        if own != name {
+            self.differs(
+                format_args!("queue {}", quoted(name)),
+                format_args!("Creel cannot have that name, so it is {own}"),
+            );
+        }
+        let path = if parent.is_empty() { own } else { format!("{parent}.{own}") };
+        ensure!(self.paths.insert(path.clone()), "there are two queues {path}");
+        ensure!(
+            self.paths.len() <= MAX_QUEUES,
+            "it has more than the limit of {MAX_QUEUES} queues"
+        );
+        ensure!(
+            path.split('.').count() <= MAX_DEPTH,
+            "its queues have more than the limit of {MAX_DEPTH} levels"
+        );
+        Ok(path)
+    }
+
+    /// The queue that YARN would take a full path or a leaf's short name for.
+    pub fn find(&self, name: &str) -> Option<&Queue> {
+        let name = Vec::from_iter(name.split('.').map(safe_name)).join(".");
+        let exact =
+            self.queues.iter().find(|it| it.path == name.strip_prefix("root.").unwrap_or(&name));
+        let mut named = self.queues.iter().filter(|it| it.path.ends_with(&format!(".{name}")));
+        exact.or(named.next().filter(|_| named.next().is_none()))
+    }
+
+    /// Adds a rule for `queue` or, with `child`, for the queue below it that `child` names.
+    pub fn add_rule(
+        &mut self,
+        setting: &str,
+        users: String,
+        queue: Option<&str>,
+        child: Option<&str>,
+    ) {
+        let found = queue
+            .filter(|name| *name != "root")
+            .map(|name| self.find(name).map(|it| (it.path.clone(), it.is_leaf)));
+        let target = match (found, child) {
+            (Some(Some((path, true))), None) => path,
+            (Some(Some((path, true))), Some(_)) => {
+                self.differs(
+                    setting,
+                    format_args!("Creel makes no queues by itself, so they all go to {path}"),
+                );
+                path
+            }
+            (Some(Some((path, false))), Some(child)) => format!("{path}.{child}"),
+            (None, Some(child)) => child.to_owned(),
+            (Some(None), _) => return self.drop(setting, "it names no queue of this file"),
+            (_, None) => return self.drop(setting, "its queue has children"),
+        };
+        if target.contains("{group}") {
+            self.differs(setting, "Creel tries each of a user's groups, with the primary one before the system's others");
+        }
+        if target.contains('{') {
+            self.differs(
+                setting,
+                "Creel makes no queues by itself, and passes the rule over where there is none",
+            );
+        }
+        self.rules.push((users, target));
+    }
+
+    /// Tells of what the access lists mean in Creel, where that may be a surprise.
+    pub fn remark_on_access(
+        &mut self,
+        path: &str,
+        access: &Access,
+        above: Option<&Access>,
+        is_leaf: bool,
+    ) {
+        if access.admins.is_everyone() && above.is_none_or(|above| !above.admins.is_everyone()) {
+            let how = "as in YARN, every user may read, change and kill every application there; narrow `admins` unless that is meant";
+            self.differs(format_args!("queue {path}"), how);
+        }
+        if is_leaf && access.admins.beyond(&access.submit) != Acl::default() {
+            self.differs(
+                format_args!("queue {path}"),
+                "YARN lets its admins submit too, and Creel only those in `submit`",
+            );
+        }
+    }
+
+    pub fn finish(mut self) -> Result<(String, Vec<Warning>)> {
+        let mut text = String::new();
+        for queue in &self.queues {
+            let table = format!("queues.{}", key(&queue.path));
+            writeln!(text, "[{table}]")?;
+            write_share(&mut text, &queue.share)?;
+            queue
+                .settings
+                .iter()
+                .try_for_each(|(name, value)| writeln!(text, "{name} = {value}"))?;
+            for (partition, share) in &queue.in_partition {
+                writeln!(text, "\n[{table}.in_partition.{}]", key(partition))?;
+                write_share(&mut text, share)?;
+            }
+            text.push('\n');
+        }
+        for (users, queue) in &self.rules {
+            let (users, queue) = (Value::from(vec![&**users]), Value::from(&**queue));
+            writeln!(text, "[[queue_rules]]\nusers = {users}\nqueue = {queue}\n")?;
+        }
+        text.pop();
+        let mut seen = BTreeSet::new();
+        self.warnings.retain(|warning| seen.insert(warning.detail.clone()));
+        Ok((text, self.warnings))
+    }
+}
+
+fn safe_name(name: &str) -> String {
+    let safe = |c: char| match c {
+        _ if c.is_ascii_alphanumeric() || c == '-' => c.to_string(),
+        _ if c.is_ascii() => "_".to_owned(),
+        // Names in another script must stay apart.
+        _ => format!("u{:04x}", u32::from(c)),
+    };
+    name.chars().map(safe).collect()
+}
+
+fn key(name: &str) -> String {
+    if safe_name(name) == name { name.to_owned() } else { Value::from(name).to_string() }
+}
+
+fn write_share(text: &mut String, share: &Share) -> std::fmt::Result {
+    let weight = share
+        .weight
+        .map(|weight| number(if weight > 0.0 { weight.clamp(0.001, 1e6) } else { 0.0 }));
+    let quotas = [("guaranteed", &share.guaranteed), ("max", &share.max)]
+        .map(|(name, it)| (name, it.as_ref().map(quota)));
+    let mut values = [("weight", weight)].into_iter().chain(quotas);
+    values.try_for_each(|(name, value)| {
+        value.map_or(Ok(()), |value| writeln!(text, "{name} = {value}"))
+    })
+}
+
+/// To six places, and with none if it is whole.
+pub fn number(value: f64) -> Value {
+    let rounded = (value * 1e6).round() / 1e6;
+    if rounded.fract() == 0.0 { Value::Integer(rounded as i64) } else { Value::Float(rounded) }
+}
+
+pub fn amounts(limit: &Limit) -> Value {
+    let each = limit.iter().map(|(resource, amount)| {
+        let is_memory = *resource == Resource::Memory;
+        let value = if is_memory {
+            resource.show(amount).into()
+        } else {
+            number(amount as f64 / resource.scale() as f64)
+        };
+        (resource.to_string(), value)
+    });
+    Value::Table(Table::from_iter(each))
+}
+
+pub fn quota(quota: &Quota) -> Value {
+    quota.amounts().map_or_else(|| quota.to_string().into(), amounts)
+}
+
+/// From 0 to 1.
+pub fn fraction(part: f64) -> Quota {
+    Quota::Fraction((part.clamp(0.0, 1.0) * Quota::WHOLE as f64).round() as u64)
+}
+
+pub fn part_of(quota: &Quota) -> Option<f64> {
+    Some(quota.fraction()? as f64 / Quota::WHOLE as f64)
+}
+
+impl Share {
+    /// Creel refuses a guarantee in amounts that is above the maximum, which the capacity scheduler cuts down.
+    pub fn cap_amounts(&mut self, setting: &str, plan: &mut Plan) {
+        if let (Some(Quota::Amounts(least)), Some(Quota::Amounts(most))) =
+            (&mut self.guaranteed, &self.max)
+            && least.at_most(most) != *least
+        {
+            *least = least.at_most(most);
+            plan.differs(setting, "it is above the queue's maximum, and is lowered to that");
+        }
+    }
+}

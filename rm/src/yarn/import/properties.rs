@@ -1,0 +1,135 @@
+//! A Hadoop configuration file, which keeps track of the properties that have been used.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::str::FromStr;
+
+use anyhow::{Context, Result, ensure};
+use creel_common::text::quoted;
+use roxmltree::Node;
+
+use super::plan::Plan;
+
+pub const PREFIX: &str = "yarn.scheduler.capacity.";
+const MAX_SUBSTITUTIONS: usize = 20;
+const MAX_VALUE_BYTES: usize = 1 << 20;
+
+pub struct Properties {
+    /// By whole name. Values are not trimmed, and are empty only where no other was given.
+    all: BTreeMap<String, String>,
+    unused: BTreeSet<String>,
+}
+
+/// All the text in an element, which a comment may part.
+pub fn text_in(element: Node<'_, '_>) -> String {
+    element.children().filter(Node::is_text).filter_map(|node| node.text()).collect()
+}
+
+impl Properties {
+    /// A repeated name takes its last value, unless an earlier one is final.
+    pub fn read(root: Node<'_, '_>, plan: &mut Plan) -> Self {
+        let mut all: BTreeMap<String, (String, bool)> = BTreeMap::new();
+        for property in root.descendants().filter(|node| node.has_tag_name("property")) {
+            let part = |name| {
+                let child = property.children().rfind(|node| node.has_tag_name(name));
+                child
+                    .map(text_in)
+                    .or(property.attribute(name).map(str::to_owned))
+                    .unwrap_or_default()
+            };
+            let (name, value) = (part("name").trim().to_owned(), part("value"));
+            let (known, is_final) = all.entry(name.clone()).or_default();
+            if !known.is_empty() && *known != value {
+                let which = if *is_final { "final one" } else { "last that is not empty" };
+                plan.differs(
+                    short(&name),
+                    format_args!("it is given twice, and the {which} stands, as in YARN"),
+                );
+            }
+            if !*is_final && !value.is_empty() {
+                (*known, *is_final) = (value, part("final").trim() == "true");
+            }
+        }
+        all.remove("");
+        let unused = all.keys().cloned().collect();
+        Self { all: all.into_iter().map(|(name, (value, _))| (name, value)).collect(), unused }
+    }
+
+    /// The value of a name that follows the prefix, with each `${other}` filled in.
+    pub fn raw(&mut self, name: &str) -> Result<Option<String>> {
+        let whole = format!("{PREFIX}{name}");
+        self.unused.remove(&whole);
+        let Some(mut value) = self.all.get(&whole).cloned() else { return Ok(None) };
+        for count in 0.. {
+            let Some((before, rest)) = value.split_once("${") else { break };
+            let Some((other, after)) = rest.split_once('}') else { break };
+            let filling = self.all.get(other).with_context(|| {
+                format!("{name} uses {}, which this file does not set", quoted(other))
+            })?;
+            ensure!(
+                count < MAX_SUBSTITUTIONS && value.len() < MAX_VALUE_BYTES,
+                "{name} uses too many other properties"
+            );
+            self.unused.remove(other);
+            value = format!("{before}{filling}{after}");
+        }
+        Ok(Some(value))
+    }
+
+    pub fn text(&mut self, name: &str) -> Result<Option<String>> {
+        Ok(self.raw(name)?.map(|value| value.trim().to_owned()).filter(|value| !value.is_empty()))
+    }
+
+    pub fn read_with<T>(
+        &mut self,
+        name: &str,
+        parse: impl FnOnce(&str) -> Result<T>,
+    ) -> Result<Option<T>> {
+        self.text(name)?.map(|text| parse(&text).with_context(|| name.to_owned())).transpose()
+    }
+
+    pub fn parsed<T: FromStr>(&mut self, name: &str, what: &str) -> Result<Option<T>> {
+        self.read_with(name, |text| {
+            text.to_ascii_lowercase()
+                .parse()
+                .ok()
+                .with_context(|| format!("{} is not {what}", quoted(text)))
+        })
+    }
+
+    pub fn flag(&mut self, name: &str) -> Result<Option<bool>> {
+        self.parsed(name, "true or false")
+    }
+
+    pub fn whole_number(&mut self, name: &str) -> Result<Option<i64>> {
+        self.parsed(name, "a whole number")
+    }
+
+    pub fn list(&mut self, name: &str) -> Result<Vec<String>> {
+        let text = self.text(name)?.unwrap_or_default();
+        Ok(text
+            .split([',', '\n'])
+            .map(str::trim)
+            .filter(|item| !item.is_empty())
+            .map(str::to_owned)
+            .collect())
+    }
+
+    /// The rest of each name that has `start` after the prefix.
+    pub fn after(&self, start: &str) -> Vec<String> {
+        let start = format!("{PREFIX}{start}");
+        self.all
+            .range(start.clone()..)
+            .map_while(|(name, _)| name.strip_prefix(&start))
+            .map(str::to_owned)
+            .collect()
+    }
+
+    /// Their whole names, but for those with no value.
+    pub fn unused(&self) -> impl Iterator<Item = &str> {
+        self.unused.iter().filter(|name| !self.all[*name].trim().is_empty()).map(String::as_str)
+    }
+}
+
+pub fn short(name: &str) -> &str {
+    name.strip_prefix(PREFIX).unwrap_or(name)
+}

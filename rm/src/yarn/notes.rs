@@ -1,0 +1,13 @@
+//! What YARN's protocols keep in an application's notes.
+
+/// The label of the asks that give none.
+pub const LABEL: &str = "yarn.label";
+/// The host and the port that its master registered, with a space between.
+pub const MASTER: &str = "yarn.master";
+/// The addresses that its submission and its master's registration came from.
+pub const SUBMITTED_FROM: &str = "yarn.submitted_from";
+pub const REGISTERED_FROM: &str = "yarn.registered_from";
+/// The page that its master named as it finished.
+pub const HISTORY: &str = "yarn.history";
+/// Present where an unmanaged master may be replaced, and its containers kept.
+pub const HANDS_OVER: &str = "yarn.hands_over";

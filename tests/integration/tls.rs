@@ -1,0 +1,117 @@
+//! TLS on both daemons and in the client.
+
+use std::fs;
+use std::path::Path;
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use serde_json::json;
+
+use crate::harness::{Api, Cluster, Daemon, assert_fails, creel, stdout, text, until};
+
+/// Writes NAME-ca.pem, and NAME.pem and NAME.key for `host`, as an editor on Windows would save them.
+fn issue(folder: &Path, name: &str, host: &str) {
+    let mut authority = CertificateParams::default();
+    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    authority.distinguished_name.push(DnType::CommonName, name);
+    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
+    let key = KeyPair::generate().unwrap();
+    let own =
+        CertificateParams::new([host.to_owned()]).unwrap().signed_by(&key, &authority).unwrap();
+    for (ending, pem) in
+        [("-ca.pem", authority.pem()), (".pem", own.pem()), (".key", key.serialize_pem())]
+    {
+        let saved = format!("\u{feff}{}", pem.replace('\n', "\r\n"));
+        fs::write(folder.join(format!("{name}{ending}")), saved).unwrap();
+    }
+}
+
+const OWN: [&str; 3] = ["--tls-cert=own.pem", "--tls-key=own.key", "--ca-file=own-ca.pem"];
+
+fn secure_cluster() -> Cluster {
+    let directory = tempfile::tempdir().unwrap();
+    issue(directory.path(), "own", "127.0.0.1");
+    issue(directory.path(), "other", "127.0.0.1");
+    Cluster::start_in(directory, "", &OWN)
+}
+
+#[test]
+fn a_job_runs_and_its_logs_come_back_with_tls_on_every_hop() {
+    let mut cluster = secure_cluster();
+    cluster.add_node_with_default_account(
+        "a",
+        &[&OWN[..], &["--resources=cpu:4;memory:8GiB"]].concat(),
+    );
+    assert!(
+        cluster.rm.url.starts_with("https://") && cluster.nodes["a"].url.starts_with("https://")
+    );
+    let job = json!({"groups": [{"name": "tasks", "command": ["echo", "in private"]}]});
+    cluster.write("job.json", &job.to_string());
+    let mut submit = cluster.command(&["submit", "--follow", "job.json"]);
+    assert!(
+        stdout(submit.env("CREEL_CA_FILE", "own-ca.pem").output().unwrap()).contains("in private")
+    );
+}
+
+#[test]
+fn whoever_does_not_trust_a_certificate_gets_no_further() {
+    let mut cluster = secure_cluster();
+    assert_fails(cluster.creel(&["nodes"]), 1, "--ca-file");
+    assert_fails(
+        cluster.creel(&["nodes", "--ca-file=other-ca.pem"]),
+        1,
+        "invalid peer certificate",
+    );
+    let by_name = cluster.rm.url.replace("127.0.0.1", "localhost");
+    assert_fails(cluster.creel(&["nodes", OWN[2], "--url", &by_name]), 1, "not valid for name");
+    let plain = Api::new(&cluster.rm.url.replace("https", "http"), None);
+    assert_eq!(plain.send("GET", "/healthz", "").problem(400)["code"], "tls_required");
+
+    cluster.add_node("doubter", &["--ca-file=other-ca.pem"]);
+    until("it says why", || cluster.read("doubter.log").contains("invalid peer certificate"));
+    cluster.add_node("stranger", &["--tls-cert=other.pem", "--tls-key=other.key", OWN[2]]);
+    let json = |arguments: &[&str]| {
+        crate::harness::json(cluster.command(arguments).args([OWN[2], "--json"]).output().unwrap())
+    };
+    let nodes = json(&["nodes"]);
+    assert_eq!(crate::harness::each(crate::harness::items(&nodes["items"]), "name"), ["stranger"]);
+    let ran = cluster.creel(&["run", OWN[2], "--", "echo", "unseen"]);
+    assert!(!String::from_utf8_lossy(&ran.stdout).contains("unseen"), "{ran:?}");
+    let app = json(&["apps"]);
+    let logs = cluster.creel(&["logs", OWN[2], text(&app["items"][0]["id"])]);
+    assert!(String::from_utf8_lossy(&logs.stderr).contains("invalid peer certificate"), "{logs:?}");
+}
+
+#[test]
+fn files_that_cannot_serve_are_named_and_an_open_port_without_tls_is_warned_of() {
+    let home = tempfile::tempdir().unwrap();
+    issue(home.path(), "own", "127.0.0.1");
+    issue(home.path(), "other", "127.0.0.1");
+    let rm = |flags: &[&str]| {
+        let mut command = creel(home.path());
+        command.args(["rm", "--data-dir", "rm"]).args(flags);
+        command
+    };
+    for (flags, code, message) in [
+        (&[OWN[0]][..], 2, "--tls-key"),
+        (&[OWN[0], "--tls-key=other.key"], 1, "other.key cannot serve as the key"),
+        (&["--tls-cert=own.key", "--tls-key=own.pem"], 1, "own.key has no BEGIN CERTIFICATE"),
+        (&[OWN[0], "--tls-key=own.pem"], 1, "own.pem has no whole PEM private key"),
+        (&["--ca-file=missing.pem"], 1, "missing.pem"),
+        (&["--ca-file=own.key"], 1, "no BEGIN CERTIFICATE"),
+        (&[OWN[0], OWN[1], "--advertise=http://rm:1"], 2, "https://"),
+    ] {
+        assert_fails(rm(flags).output().unwrap(), code, message);
+    }
+    for (index, (flags, is_warned)) in [
+        (&["--listen=0.0.0.0:0"][..], true),
+        (&["--listen=127.0.0.1:0"], false),
+        (&["--listen=0.0.0.0:0", OWN[0], OWN[1]], false),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        let daemon =
+            Daemon::try_start(&mut rm(flags), home.path().join(format!("{index}.log"))).unwrap();
+        assert_eq!(daemon.log().contains("without TLS"), is_warned, "{flags:?}");
+    }
+}
