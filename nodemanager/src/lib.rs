@@ -37,7 +37,7 @@ pub use storage::cleanup::FreeSpace;
 use agent::heartbeat::RmConnection;
 use agent::identity::Identity;
 use agent::{Agent, api, tags, yarn};
-use description::Describer;
+use description::{Describer, Withhold};
 use files::Cache;
 use images::Images;
 use isolation::{Accounts, Cgroups, Tenancy};
@@ -140,12 +140,13 @@ pub async fn run(
     let room = UnreservedRoom { bytes: cleaner.room.bytes, reserved_bytes };
     let isolation = isolation::describe(cgroups.as_ref(), sandboxes.is_some(), &accounts, &tenancy);
     let capabilities = sandboxes.iter().flat_map(Sandboxes::capabilities).collect();
+    let withhold: Withhold = if sandboxes.is_some() { launch::offer_only_fenced } else { |_| () };
     let description = Describer::start(
         options.profile,
         options.health,
         cleaner.clone(),
         (&listener, yarn_listener.as_ref().map(Listener::address)),
-        (isolation, capabilities),
+        (isolation, capabilities, withhold),
     )
     .await?;
     let node = description.borrow().clone();

@@ -115,10 +115,13 @@ fn gpus_that_are_declared_by_hand_are_fenced_by_number_or_by_their_label() {
     assert_eq!(run(1), "nvidia-uvm nvidia1 nvidiactl accel/control 0 [0]");
     assert_eq!(run(2), "accel/control 2 [2]");
     assert_eq!(run(4), "accel/accel1 accel/control npu1 0 [0]");
-    let (unknown, refused) = ("cannot tell which device files are GPU mig's", run(3));
-    assert!(refused.starts_with("launch_failed") && refused.contains(unknown), "{refused}");
     assert!(run(6).ends_with("/dev/dri: it is not a character device"));
+    master.ask(json!({"id": "mig", "resources": {"gpu": 1}, "constraint": "gpu.n == 3"}));
+    let requests = master.api.get(&format!("/v1/apps/{}/requests", master.id));
+    let waiting = requests["items"].as_array().unwrap().iter().find(|it| it["id"] == "mig");
+    assert_eq!(waiting.unwrap()["reason"], "constraint", "{requests}");
 
+    let unknown = "cannot tell which device files are GPU mig's";
     let log = cluster.read("a.log");
     for said in ["GPU 1 is /dev/nvidia1", "GPU 2 has no device file here", unknown] {
         assert!(log.contains(said), "{said}: {log}");

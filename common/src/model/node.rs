@@ -14,7 +14,7 @@ use crate::model::names::{Address, HostName, Rack, UserName};
 use crate::model::resources::Offer;
 use crate::model::time::Timestamp;
 use crate::model::topology::Topology;
-use crate::model::usage::Usage;
+use crate::model::usage::{LogBytes, Usage};
 
 /// A node as its node manager describes it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -147,6 +147,11 @@ pub struct Exit {
 }
 
 impl Exit {
+    /// Whether both of its logs are known to be empty.
+    pub fn was_silent(&self) -> bool {
+        self.usage.as_ref().is_some_and(|usage| usage.log_bytes == Some(LogBytes::NONE))
+    }
+
     /// An end that has no exit code.
     pub fn new(reason: CompletionReason, diagnostics: impl Into<String>) -> Self {
         Self { reason, exit_code: None, diagnostics: diagnostics.into(), usage: None }

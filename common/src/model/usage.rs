@@ -37,6 +37,8 @@ pub struct LogBytes {
 }
 
 impl LogBytes {
+    pub const NONE: Self = Self { stdout: 0, stderr: 0 };
+
     pub fn of(self, stream: LogStream) -> u64 {
         match stream {
             LogStream::Stdout => self.stdout,

@@ -13,11 +13,12 @@ use creel_common::problem::{Code, Problem};
 use creel_common::server::{
     Body, Query, Upgrade, bearer_token, log_file, log_reply, path_parameter, release_permit,
 };
-use creel_common::wire::{Health, LogsQuery, SignalCall, StreamLogQuery};
+use creel_common::wire::{Health, LogState, LogsQuery, SignalCall, StreamLogQuery};
 
 use super::Agent;
 use super::heartbeat::RmConnection;
 use crate::storage::layout::Layout;
+use crate::supervisor::Markers;
 use crate::supervisor::control::{Command, Unsupported};
 
 #[derive(Clone)]
@@ -67,15 +68,20 @@ async fn container_logs(
     Query(query): Query<LogsQuery>,
 ) -> Result<Response, Problem> {
     let log_dir = node.layout.log_dir(id);
-    let (state, pieces) = log_file::read(log_dir, &query, move || node.agent.is_running(id))
-        .await
-        .map_err(|error| match error.kind() {
-            std::io::ErrorKind::NotFound => {
-                Problem::not_found(format_args!("log of {id} on this node"))
-            }
-            _ => Problem::new(Code::Internal, format!("cannot read the log of {id}: {error}")),
-        })?;
-    Ok(log_reply(state, axum::body::Body::from_stream(pieces)))
+    let was_silent = || {
+        let markers = Markers::of(&node.layout, id).read();
+        markers.is_ok_and(|it| it.exit.is_some_and(|exit| exit.was_silent()))
+    };
+    match log_file::read(log_dir, &query, move || node.agent.is_running(id)).await {
+        Ok((state, pieces)) => Ok(log_reply(state, axum::body::Body::from_stream(pieces))),
+        Err(_) if was_silent() => Ok(log_reply(LogState::Complete, axum::body::Body::empty())),
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+            Err(Problem::not_found(format_args!("log of {id} on this node")))
+        }
+        Err(error) => {
+            Err(Problem::new(Code::Internal, format!("cannot read the log of {id}: {error}")))
+        }
+    }
 }
 
 async fn stream_log(

@@ -46,6 +46,9 @@ const TIME_FOR_FIRST_RUNS: Duration = Duration::from_secs(3);
 /// The newest description.
 pub type Description = watch::Receiver<Arc<NodeDescription>>;
 
+/// Takes out of a description what the node could not give a container.
+pub type Withhold = fn(&mut NodeDescription);
+
 /// What the command line says of the node.
 pub struct DescriptionOptions {
     pub name: Option<HostName>,
@@ -75,6 +78,7 @@ struct Configured {
 pub struct Describer {
     profile: Arc<DescriptionOptions>,
     detected: Arc<NodeDescription>,
+    withhold: Withhold,
     configured: Configured,
     /// From the last run that succeeded.
     scripted: Labels,
@@ -99,7 +103,7 @@ impl Describer {
         checks: HealthChecks,
         cleaner: Cleaner,
         (listener, for_yarn): (&Listener, Option<SocketAddr>),
-        (isolation, capabilities): (Isolation, Capabilities),
+        (isolation, capabilities, withhold): (Isolation, Capabilities, Withhold),
     ) -> Result<Description> {
         let (hangups, data_dir) = (reloads()?, cleaner.disk.data_dir.clone());
         let work_root = Some(cleaner.work_root.clone());
@@ -111,7 +115,7 @@ impl Describer {
             detected.labels = detected.labels.overlaid(&more);
         }
         let stored = LastAccepted::load(&data_dir)?;
-        let configured = configure(&profile, &detected, &stored.file)?;
+        let configured = configure(&profile, &detected, withhold, &stored.file)?;
         let current = watch::Sender::new(Arc::new(configured.node.clone()));
         let (description, health) =
             (current.subscribe(), Health::start(checks, cleaner, current.clone())?);
@@ -119,6 +123,7 @@ impl Describer {
         let mut describer = Self {
             profile: profile.into(),
             detected: detected.into(),
+            withhold,
             scripted: if has_script { stored.scripted.clone() } else { Labels::default() },
             configured,
             script_status: ScriptStatus::default(),
@@ -167,9 +172,9 @@ impl Describer {
 
     async fn reload(&mut self) -> Result<()> {
         let (profile, detected) = (self.profile.clone(), self.detected.clone());
-        let last = self.configured.file.clone();
+        let (last, withhold) = (self.configured.file.clone(), self.withhold);
         let configured =
-            tokio::task::spawn_blocking(move || configure(&profile, &detected, &last)).await??;
+            tokio::task::spawn_blocking(move || configure(&profile, &detected, withhold, &last)).await??;
         if configured.label_script != self.configured.label_script {
             self.script_status = ScriptStatus::default();
         }
@@ -251,6 +256,7 @@ fn detect(profile: &DescriptionOptions, listener: &Listener) -> Result<NodeDescr
 fn configure(
     profile: &DescriptionOptions,
     detected: &NodeDescription,
+    withhold: Withhold,
     last: &FileSummary,
 ) -> Result<Configured> {
     let (mut node, file) = (detected.clone(), NodeFile::read(profile.config_file.as_deref())?);
@@ -259,6 +265,7 @@ fn configure(
     check_spelling(&node.offer)?;
     file.describe_resources(&mut node.offer)?;
     node.offer.describe_with(&profile.resources_info).context("cannot use --resources-info")?;
+    withhold(&mut node);
 
     // Leaving out --config is no accident of copying.
     let summary = profile.config_file.as_ref().map(|_| file.check_against(last)).transpose()?;

@@ -148,16 +148,19 @@ impl Cgroup {
 
     /// What it holds that the kernel cannot drop.
     pub fn memory_bytes(&self) -> Option<u64> {
-        self.own_and_shared_bytes().map(|(own, shared)| own + shared)
+        self.sum_of_stats(&[["total_rss", "anon"], ["total_shmem", "shmem"]])
     }
 
-    pub fn own_and_shared_bytes(&self) -> Option<(u64, u64)> {
+    /// The part of that which it shares with no other container.
+    pub fn own_bytes(&self) -> Option<u64> {
+        self.sum_of_stats(&[["total_rss", "anon"]])
+    }
+
+    /// Each has its name under v1, and under v2.
+    fn sum_of_stats(&self, keys: &[[&str; 2]]) -> Option<u64> {
         let stat = self.read(Controller::Memory, "memory.stat")?;
-        let [own, shared] = match self.version {
-            Version::V1 => ["total_rss", "total_shmem"],
-            Version::V2 => ["anon", "shmem"],
-        };
-        Some((stat_value(&stat, own)?, stat_value(&stat, shared).unwrap_or(0)))
+        let at = usize::from(self.version == Version::V2);
+        keys.iter().filter_map(|key| stat_value(&stat, key[at])).reduce(|sum, more| sum + more)
     }
 
     /// Whether another container could have it, and be charged for nothing of the last one's.

@@ -41,6 +41,7 @@ use crate::storage::layout::{Layout, entries};
 use crate::storage::spares::SpareFiles;
 use crate::supervisor::control::{self, Command, Reply, Stream};
 use crate::supervisor::{Claim, Markers, Uptime, check_pidfd, signal_named, signal_task};
+pub use gpus::offer_only_fenced;
 use mailbox::{Mailbox, Message};
 use monitor::ContainerMonitor;
 pub use occupants::{ClaimedContainers, DiskStops};
@@ -154,9 +155,6 @@ impl Launcher {
             "a node needs pidfd_open and pidfd_send_signal, which came in Linux 5.3 and which a seccomp filter must allow",
         )?;
         task_spec::warn_of_hidden_labels(&context.node.borrow().labels);
-        if context.sandboxes.is_some() {
-            gpus::log_device_files(&context.node.borrow().clone());
-        }
         let (monitors, thread) = (Monitors::default(), LaunchThread::start()?);
         let pool = {
             let _on_its_thread = thread.runtime.enter();

@@ -75,15 +75,11 @@ impl ContainerMonitor {
             Some(order) => self.launch_and_follow(order).await.unwrap_or_else(|exit| (exit, None)),
             None => (self.follow_adopted().await, None),
         };
-        let log_dir = self.shared.context.layout.log_dir(self.id);
-        // A supervisor that was killed has left only its last figures.
-        exit.usage = exit.usage.or_else(|| {
-            self.markers.usage().map(|last| Box::new(Usage { current: Level::default(), ..last }))
-        });
-        exit.usage.iter_mut().for_each(|usage| usage.log_bytes = log_file::sizes(&log_dir));
-        // Its logs are kept from now, however long ago they were written.
-        let _ =
-            File::open(&log_dir).and_then(|directory| directory.set_modified(SystemTime::now()));
+        // Its supervisor says so only where it has also taken its folders away.
+        let has_left_nothing = exit.was_silent();
+        if !has_left_nothing {
+            self.close_logs(&mut exit);
+        }
         if exit.reason == CompletionReason::OutOfDisk || exit.exit_code.is_some_and(|it| it != 0) {
             let reserved_bytes = self.markers.claim().map_or(0, |claim| claim.disk_mib << 20);
             self.shared.context.cleaner.on_container_failed(self.id, exit.reason, reserved_bytes);
@@ -93,10 +89,22 @@ impl ContainerMonitor {
         let was_moved = self.shared.pinning.release(self.id).await;
         warm.take_if(|_| was_moved).into_iter().for_each(Supervisor::retire);
         self.shared.pool.release(self.id, warm);
-        if let Some(archive) = &self.shared.context.archive {
+        if let Some(archive) = self.shared.context.archive.as_ref().filter(|_| !has_left_nothing) {
             archive.add(self.id).await;
         }
         self.report(Some(exit));
+    }
+
+    fn close_logs(&self, exit: &mut Exit) {
+        let log_dir = self.shared.context.layout.log_dir(self.id);
+        // A supervisor that was killed has left only its last figures.
+        exit.usage = exit.usage.take().or_else(|| {
+            self.markers.usage().map(|last| Box::new(Usage { current: Level::default(), ..last }))
+        });
+        exit.usage.iter_mut().for_each(|usage| usage.log_bytes = log_file::sizes(&log_dir));
+        // Its logs are kept from now, however long ago they were written.
+        let _ =
+            File::open(&log_dir).and_then(|directory| directory.set_modified(SystemTime::now()));
     }
 
     /// Also returns its supervisor, if that takes another container. The error is how it ended without one.

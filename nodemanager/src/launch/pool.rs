@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 
 use super::spawner::{Channel, Spawner};
-use crate::sandbox::{AppNamespaces, scratch};
+use crate::sandbox::AppNamespaces;
 use crate::storage::layout::Layout;
 use crate::supervisor::channel::Order;
 use crate::supervisor::{Claim, TaskSpec};
@@ -38,11 +38,7 @@ impl Supervisor {
     /// Lets it exit, and removes what it leaves if it has been killed.
     pub async fn close(self) {
         self.channel.close().await;
-        let remove = move || {
-            self.first.cgroup.iter().for_each(|cgroup| _ = cgroup.remove());
-            self.first.scratch.iter().for_each(|path| scratch::remove_if_unused(path));
-        };
-        let _ = tokio::task::spawn_blocking(remove).await;
+        let _ = tokio::task::spawn_blocking(move || self.first.remove_enclosure()).await;
     }
 
     /// Closes it in the background.

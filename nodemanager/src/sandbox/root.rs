@@ -47,6 +47,13 @@ fn own_namespace() -> io::Result<OwnedFd> {
     File::open("/proc/thread-self/ns/mnt").map(OwnedFd::from)
 }
 
+/// Does `work`, which moves the thread to another mount namespace, and then comes back.
+fn and_come_back<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let (outside, result) = (own_namespace()?, work());
+    setns(outside, CloneFlags::CLONE_NEWNS).context("cannot leave its mount namespace")?;
+    result
+}
+
 impl Sandbox {
     /// The calling thread must have joined its application's namespaces, and is there again afterwards.
     pub fn build(
@@ -54,13 +61,10 @@ impl Sandbox {
         account: Option<&AccountIds>,
         scratch: Scratch,
     ) -> Result<Self> {
-        let outside = own_namespace()?;
-        unshare(CloneFlags::CLONE_NEWNS).context("cannot make a mount namespace")?;
-        let built = own_namespace()
-            .map_err(Into::into)
-            .and_then(|it| Self::fill(it, spec, account, scratch));
-        setns(outside, CloneFlags::CLONE_NEWNS).context("cannot leave its mount namespace")?;
-        built
+        and_come_back(|| {
+            unshare(CloneFlags::CLONE_NEWNS).context("cannot make a mount namespace")?;
+            Self::fill(own_namespace()?, spec, account, scratch)
+        })
     }
 
     fn fill(
@@ -85,22 +89,8 @@ impl Sandbox {
         let dev = Tree::at(&stage.join("dev"))?;
 
         // Then the covers, so that no mount brings in what is under them.
-        let mut own = OwnMounts::default();
-        let hidden = spec.hidden.iter().map(PathBuf::as_path);
-        for folder in hidden.chain(needs_name.map(|_| NAME_CACHE.as_ref())).filter(|it| it.is_dir())
-        {
-            mounts::fresh("tmpfs", folder, "mode=755", MountFlags::NODEV)?;
-            own.add(find(folder)?)?;
-        }
-        // If it is under a cover, a mount that brings the cover in must have a place for it too.
-        own.point(&spec.data_dir, true)?;
-        // A GPU may have device files elsewhere too, as in a driver's own tree.
-        mounts::forbid_devices(&find("/".as_ref())?)?;
-        let of_node = spec.node_mounts.iter().map(|it| Ok((source(it, None)?, it)));
-        let of_user = spec.user_mounts.iter().map(|it| Ok((source(it, account)?, it)));
-        let mut chosen = of_node.chain(of_user).collect::<Result<Vec<_>>>()?;
-        // So that one can go inside another, in whatever order they were given.
-        chosen.sort_by_key(|(_, mount)| Path::new(&mount.target).components().count());
+        let mut own = cover_hidden(spec, needs_name.is_some())?;
+        let chosen = chosen_mounts(spec, account)?;
         own.add(own.attach(dev, "/dev".as_ref())?)?;
 
         let of_host = image.as_ref().map(|_| host_trees()).transpose()?;
@@ -160,21 +150,20 @@ impl Sandbox {
     }
 
     /// The kernel drops a mount whose file the host replaces, as `useradd` does. This mounts it again.
-    pub fn restore_names(&self) -> io::Result<()> {
+    pub fn restore_names(&self) -> Result<()> {
         let Some(names) = self.names.as_ref().filter(|_| self.is_over_hosts_names) else {
             return Ok(());
         };
-        let outside = own_namespace()?;
-        setns(&self.namespace, CloneFlags::CLONE_NEWNS)?;
-        let restored = names.files.iter().zip([PASSWD, GROUP]).try_for_each(|(copy, path)| {
-            let (found, own) = (File::from(find(path.as_ref())?), copy.metadata()?);
-            if found.metadata().map(|it| (it.dev(), it.ino()))? != (own.dev(), own.ino()) {
-                Tree::of(copy)?.attach(found)?;
+        and_come_back(|| {
+            setns(&self.namespace, CloneFlags::CLONE_NEWNS)?;
+            for (copy, path) in names.files.iter().zip([PASSWD, GROUP]) {
+                let (found, own) = (File::from(find(path.as_ref())?), copy.metadata()?);
+                if found.metadata().map(|it| (it.dev(), it.ino()))? != (own.dev(), own.ino()) {
+                    Tree::of(copy)?.attach(found)?;
+                }
             }
             Ok(())
-        });
-        setns(outside, CloneFlags::CLONE_NEWNS)?;
-        restored
+        })
     }
 
     /// Removes what a container left in `/tmp` and `/var/tmp`. False if some of it stays.
@@ -186,6 +175,32 @@ impl Sandbox {
     pub fn is_current(&self) -> bool {
         self.sources.iter().all(|(path, known)| known.is_some() && inode(path) == *known)
     }
+}
+
+fn cover_hidden(spec: &SandboxSpec, has_own_names: bool) -> Result<OwnMounts> {
+    let mut own = OwnMounts::default();
+    let hidden = spec.hidden.iter().map(PathBuf::as_path);
+    for folder in hidden.chain(has_own_names.then(|| NAME_CACHE.as_ref())).filter(|it| it.is_dir()) {
+        mounts::fresh("tmpfs", folder, "mode=755", MountFlags::NODEV)?;
+        own.add(find(folder)?)?;
+    }
+    // If it is under a cover, a mount that brings the cover in must have a place for it too.
+    own.point(&spec.data_dir, true)?;
+    // A GPU may have device files elsewhere too, as in a driver's own tree.
+    mounts::forbid_devices(&find("/".as_ref())?)?;
+    Ok(own)
+}
+
+/// The outermost come first, so that one can go inside another in whatever order they were given.
+fn chosen_mounts<'a>(
+    spec: &'a SandboxSpec,
+    account: Option<&AccountIds>,
+) -> Result<Vec<(Tree, &'a Mount)>> {
+    let of_node = spec.node_mounts.iter().map(|it| Ok((source(it, None)?, it)));
+    let of_user = spec.user_mounts.iter().map(|it| Ok((source(it, account)?, it)));
+    let mut chosen = of_node.chain(of_user).collect::<Result<Vec<_>>>()?;
+    chosen.sort_by_key(|(_, mount)| Path::new(&mount.target).components().count());
+    Ok(chosen)
 }
 
 /// A layer that is there twice counts where it is higher, since an overlay takes each once.

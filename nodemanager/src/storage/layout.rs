@@ -19,7 +19,7 @@
 //! tmp/CONTAINER/                /tmp and /var/tmp, for it and for those that follow it under its supervisor
 //! mounts/                       empty folders, on which sandboxes mount what is theirs
 //! spares/                       empty files, to serve as markers again
-//! logs/CONTAINER/               stdout and stderr
+//! logs/CONTAINER/               stdout and stderr, unless it wrote nothing at all
 //! unarchived/CONTAINER          says that its logs have yet to reach the archive
 //! ```
 //!

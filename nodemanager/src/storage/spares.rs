@@ -3,18 +3,20 @@
 //! ext4 searches past every inode that was freed lately before it hands one out. So making and removing
 //! one for each short task costs more than the task does, while a rename costs little.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
-use rustix::fs::{CWD, RenameFlags, flistxattr, fstat, renameat_with};
+use rustix::fs::{CWD, RenameFlags, Stat, flistxattr, fstat, renameat_with};
 
 use super::tree;
 
 const MOST_FILES: usize = 256;
 
-fn rename_unless_taken(from: &Path, to: &Path) -> bool {
+pub fn rename_unless_taken(from: &Path, to: &Path) -> bool {
     renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE).is_ok()
 }
 
@@ -62,9 +64,6 @@ pub struct SpareFolder {
     outline: Option<Outline>,
 }
 
-/// A folder's size, its group and mode, and the length of its attributes' names.
-type Outline = (i64, u32, u32, usize);
-
 impl SpareFolder {
     pub fn at(path: PathBuf) -> Self {
         Self { path, is_there: false, outline: None }
@@ -83,18 +82,48 @@ impl SpareFolder {
     }
 
     /// Takes the folder away, if its container has left it as it found it.
-    pub fn keep(&mut self, folder: &Path) {
-        if !self.is_there && self.outline.is_some() && outline_if_empty(folder) == self.outline {
-            self.is_there = rename_unless_taken(folder, &self.path);
-        }
+    pub fn keep(&mut self, folder: &Path) -> bool {
+        let is_kept = !self.is_there
+            && self.outline.is_some()
+            && outline_if_empty(folder) == self.outline
+            && rename_unless_taken(folder, &self.path);
+        self.is_there |= is_kept;
+        is_kept
     }
 }
 
 fn outline_if_empty(folder: &Path) -> Option<Outline> {
     let folder = tree::open_folder(CWD, folder.as_os_str()).ok()?;
-    let (stat, attributes) = (fstat(&folder).ok()?, flistxattr(&folder, &mut [0_u8; 0]).ok()?);
-    let is_empty = tree::names(&folder).ok()?.next().is_none();
-    is_empty.then_some((stat.st_size, stat.st_gid, stat.st_mode, attributes))
+    Outline::of(&folder).filter(|outline| outline.entries.is_empty())
+}
+
+/// What a container could change of a folder that is empty, or has a few empty files.
+#[derive(PartialEq)]
+pub struct Outline {
+    own: Inode,
+    /// The length of its attributes' names.
+    attributes: usize,
+    entries: Vec<(OsString, Inode)>,
+}
+
+/// Its number, size, blocks and links, and its group and mode.
+type Inode = ([i128; 4], [u32; 2]);
+
+impl Outline {
+    /// `None` for one with more in it than that.
+    pub fn of(folder: &OwnedFd) -> Option<Self> {
+        const MOST_ENTRIES: usize = 2;
+        let inode = |it: Stat| -> Inode {
+            let sizes = [it.st_ino.into(), it.st_size.into(), it.st_blocks.into(), it.st_nlink.into()];
+            (sizes, [it.st_gid, it.st_mode])
+        };
+        let entry = |name: OsString| tree::stat(folder, &name).ok().map(|it| (name, inode(it)));
+        let names = tree::names(folder).ok()?.take(MOST_ENTRIES + 1);
+        let entries: Vec<_> = names.map(entry).collect::<Option<_>>()?;
+        let attributes = flistxattr(folder, &mut [0_u8; 0]).ok()?;
+        let own = inode(fstat(folder).ok()?);
+        (entries.len() <= MOST_ENTRIES).then_some(Self { own, attributes, entries })
+    }
 }
 
 #[cfg(test)]

@@ -16,6 +16,7 @@ mod event_loop;
 mod exec;
 mod freezer;
 mod lease;
+mod log_files;
 mod log_folder;
 mod log_streams;
 mod markers;
@@ -39,7 +40,7 @@ use nix::sys::signal::{SigSet, Signal};
 use serde::{Deserialize, Serialize};
 
 use crate::isolation::{AccountIds, Cgroup, Limits};
-use crate::sandbox::SandboxSpec;
+use crate::sandbox::{SandboxSpec, scratch};
 
 pub(crate) use affinity::{Affinity, move_containers};
 pub(crate) use lease::Uptime;
@@ -78,6 +79,12 @@ pub(crate) struct TaskSpec {
 }
 
 impl TaskSpec {
+    /// Removes what a supervisor made for it, once that is done with it.
+    pub fn remove_enclosure(&self) {
+        self.scratch.iter().for_each(|path| scratch::remove_if_unused(path));
+        self.cgroup.iter().for_each(|cgroup| _ = cgroup.remove());
+    }
+
     /// Whether the supervisor that ran `earlier` has all that this needs, and nothing more.
     pub fn can_follow(&self, earlier: &Self) -> bool {
         let controllers = |task: &Self| task.cgroup.as_ref().map(Cgroup::controllers);
@@ -89,5 +96,5 @@ impl TaskSpec {
 }
 
 fn watched_signals() -> SigSet {
-    SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM])
+    SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGIO])
 }

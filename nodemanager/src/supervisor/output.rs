@@ -6,8 +6,9 @@ use std::collections::VecDeque;
 use std::fs::{File, Permissions};
 use std::io::{self, PipeReader, PipeWriter, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Instant;
 
 use creel_common::resources::Resource;
@@ -29,7 +30,7 @@ const MOST_PIECES_AT_THE_END: usize = 32;
 pub struct Output {
     /// `None` once every writer has closed it.
     pipe: Option<PipeReader>,
-    log: File,
+    log: Arc<File>,
     log_dir: PathBuf,
     stream: LogStream,
     limit_bytes: u64,
@@ -48,15 +49,15 @@ pub struct Output {
 
 impl Output {
     /// Returns the end that the container writes to.
-    pub fn open(task: &TaskSpec, stream: LogStream) -> io::Result<(Self, PipeWriter)> {
-        let path = task.log_dir.join(stream.as_str());
-        let log =
-            File::options().read(true).append(true).create_new(true).mode(0o600).open(path)?;
+    pub fn open(
+        task: &TaskSpec,
+        stream: LogStream,
+        log: Arc<File>,
+    ) -> io::Result<(Self, PipeWriter)> {
         let (pipe, writer) = io::pipe()?;
         fcntl(&pipe, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
         if let Some(ids) = &task.run_as {
             // A process that opens /dev/stdout opens the pipe again, as its own account.
-            fchown(&log, Some(ids.uid), Some(ids.gid))?;
             fchown(&writer, Some(ids.uid), Some(ids.gid))?;
         }
         let output = Self {

@@ -4,7 +4,7 @@ use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, PipeWriter};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt, chown};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use creel_common::server::{USUAL_UMASK, allow_huge_pages, set_umask};
@@ -21,12 +21,13 @@ use nix::unistd::{
 };
 
 use super::exec::{Executor, Failure, Program, Step};
+use super::log_files::LogFiles;
 use super::output::Output;
 use super::{TaskSpec, affinity};
 use crate::isolation::AccountIds;
 use crate::sandbox::Sandbox;
 use crate::sandbox::scratch::Scratch;
-use crate::storage::spares::SpareFolder;
+use crate::storage::spares::{SpareFolder, rename_unless_taken};
 
 /// What is made for a supervisor's first container, and serves those that follow it.
 pub struct Enclosure {
@@ -35,6 +36,8 @@ pub struct Enclosure {
     procs_files: Vec<File>,
     pub sandbox: Option<Sandbox>,
     spare: Option<SpareFolder>,
+    /// Those of its container. Between two, they are there only if they have been put away.
+    logs: Option<LogFiles>,
 }
 
 impl Enclosure {
@@ -49,14 +52,27 @@ impl Enclosure {
         }
         make_directory(&task.app_dir, account)?;
         let spare = task.scratch.as_ref().map(|scratch| SpareFolder::at(scratch.join("work")));
-        Ok(Self { executor: Executor::new(account.is_some())?, procs_files, sandbox, spare })
+        let executor = Executor::new(account.is_some())?;
+        Ok(Self { executor, procs_files, sandbox, spare, logs: None })
     }
 
     /// Makes it ready for another container, once the processes of `task` are gone. False if it cannot be.
     pub fn clear(&mut self, task: &TaskSpec) -> bool {
-        self.spare.iter_mut().for_each(|spare| spare.keep(&task.work_dir));
+        // Results are kept for as long as their log folder says, so it stays wherever there are any.
+        let has_no_results = self.spare.as_mut().is_some_and(|spare| spare.keep(&task.work_dir));
+        self.logs.take_if(|logs| !(has_no_results && logs.are_untouched()));
         self.sandbox.as_ref().is_none_or(Sandbox::clear)
             && task.cgroup.as_ref().is_none_or(|it| it.is_settled(&task.limits))
+    }
+
+    /// After [`Self::clear`]: whether the container wrote nothing, anywhere.
+    pub fn was_silent(&self) -> bool {
+        self.logs.is_some()
+    }
+
+    /// Keeps a silent container's log files for the next. Its exit must say first that they were empty.
+    pub fn put_logs_away(&mut self, task: &TaskSpec) {
+        self.logs.take_if(|logs| !spare_logs(task).is_some_and(|to| logs.put_away(&task.log_dir, &to)));
     }
 
     /// Returns the process, which leads a group of its own, and its stdout and stderr.
@@ -65,12 +81,17 @@ impl Enclosure {
             make_directory(&task.work_dir, task.run_as.as_ref())?;
             self.spare.iter_mut().for_each(|spare| spare.note_new(&task.work_dir));
         }
-        make_directory(&task.log_dir, task.run_as.as_ref())?;
-        let [stdout, stderr] = [LogStream::Stdout, LogStream::Stderr].map(|stream| {
-            Output::open(task, stream)
-                .with_context(|| format!("cannot create {}/{stream}", task.log_dir.display()))
-        });
-        let (stdout, stderr) = (stdout?, stderr?);
+        let is_placed = |from: PathBuf| rename_unless_taken(&from, &task.log_dir);
+        let logs = match self.logs.take().filter(|_| spare_logs(task).is_some_and(is_placed)) {
+            Some(logs) => logs,
+            None => {
+                make_directory(&task.log_dir, task.run_as.as_ref())?;
+                LogFiles::create_in(&task.log_dir, task.run_as.as_ref())?
+            }
+        };
+        let [stdout, stderr] = self.logs.insert(logs).streams.clone();
+        let stdout = Output::open(task, LogStream::Stdout, stdout).context("cannot make a pipe")?;
+        let stderr = Output::open(task, LogStream::Stderr, stderr).context("cannot make a pipe")?;
         // Opened here, since the container's account may not be able to walk the path.
         let work_dir = match &self.sandbox {
             Some(sandbox) => sandbox.prepare(&task.work_dir),
@@ -168,6 +189,10 @@ fn explain((step, error): Failure, task: &TaskSpec) -> anyhow::Error {
         _ => "",
     };
     anyhow!("{what}: {}{hint}", io::Error::from(error))
+}
+
+fn spare_logs(task: &TaskSpec) -> Option<PathBuf> {
+    task.scratch.as_ref().map(|scratch| scratch.join("logs"))
 }
 
 fn make_directory(path: &Path, owner: Option<&AccountIds>) -> Result<()> {

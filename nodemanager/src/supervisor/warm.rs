@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use creel_common::lifecycle::CompletionReason;
 use creel_common::node::Exit;
+use creel_common::usage::LogBytes;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigHandler, Signal, signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -111,7 +112,7 @@ impl Supervisor {
             let _ = task.markers.record_start(&task.discovery);
         }
         event_loop.inputs.channel.report(&claimed(started.is_ok()));
-        let (exit, is_clean) = match started {
+        let (mut exit, is_clean) = match started {
             Ok((leader, outputs)) => {
                 let sandbox = self.enclosure.as_ref().and_then(|it| it.sandbox.as_ref());
                 TaskProcesses::new(task, leader, outputs, event_loop, sandbox).run_to_end()
@@ -125,10 +126,14 @@ impl Supervisor {
         if !takes_another {
             self.dismantle(task);
         }
+        if self.enclosure.as_ref().is_some_and(Enclosure::was_silent) {
+            exit.usage.get_or_insert_default().log_bytes = Some(LogBytes::NONE);
+        }
         // The node manager may be gone, so the exit waits out a full disk.
         while task.markers.record_exit(&exit).is_err() {
             std::thread::sleep(Duration::from_secs(1));
         }
+        self.enclosure.iter_mut().for_each(|it| it.put_logs_away(task));
         self.inputs.channel.report(&Report::Ended { exit, takes_another });
         takes_another
     }
@@ -152,8 +157,7 @@ impl Supervisor {
 
     fn dismantle(&mut self, task: &TaskSpec) {
         self.enclosure = None;
-        task.scratch.iter().for_each(|path| sandbox::scratch::remove_if_unused(path));
-        task.cgroup.iter().for_each(|cgroup| _ = cgroup.remove());
+        task.remove_enclosure();
     }
 }
 

@@ -8,6 +8,7 @@ use creel_common::ids::ContainerId;
 use creel_common::problem::{Code, Problem};
 use creel_common::server::{acquire_permit, check_room_to_stream, log_file, release_permit};
 use creel_common::wire::{LogState, LogsQuery, StreamLogQuery};
+use creel_scheduler::ContainerHistory;
 use futures_util::stream;
 use reqwest::{Method, StatusCode, Upgraded};
 
@@ -39,7 +40,7 @@ impl Service {
         let has_ended = history.completion.is_some();
         let nothing =
             (if has_ended { LogState::Complete } else { LogState::Running }, Body::empty());
-        if history.container.launch.is_none() {
+        if history.container.launch.is_none() || was_silent(&history) {
             return Ok(nothing);
         }
         let mut besides = String::new();
@@ -60,6 +61,10 @@ impl Service {
             |cause| unreachable("the logs are", &node, format_args!("{cause}{besides}"));
         let request = self.node_request(Method::GET, &node, id, "logs").query(&query);
         let response = send(request).await.map_err(unreachable)?;
+        // Its node keeps nothing of a silent container, which may have ended meanwhile.
+        if response.status() != StatusCode::OK && was_silent(&self.stored_container(id).await?.0) {
+            return Ok((LogState::Complete, Body::empty()));
+        }
         match response.status() {
             StatusCode::OK => {
                 let header = response.headers().get(LogState::HEADER);
@@ -97,4 +102,8 @@ impl Service {
             log_file::read(log_file::folder(archive, id), query, || false).await?;
         Ok((state, Body::from_stream(pieces)))
     }
+}
+
+fn was_silent(history: &ContainerHistory) -> bool {
+    history.completion.as_ref().is_some_and(|it| it.exit.was_silent())
 }

@@ -65,24 +65,39 @@ pub fn labelled_files(offer: &Offer) -> Vec<PathBuf> {
     files.filter(|file| file.starts_with("/dev/")).flat_map(std::fs::canonicalize).collect()
 }
 
-/// Says what a container would get with each GPU, so that a fault shows before a launch meets it.
-pub fn log_device_files(node: &NodeDescription) {
+/// Leaves out of a node's offer the GPUs that it cannot fence, so that requests go elsewhere or wait.
+/// It also logs what a container would get with each of the others.
+pub fn offer_only_fenced(node: &mut NodeDescription) {
     let machine = DeviceFiles::read(Path::new("/"), &node.topology);
-    for Member { name, labels } in offered(&node.offer) {
+    let (offer, mut kept) = (&node.offer, Vec::new());
+    for (at, Member { name, labels }) in offered(offer).iter().enumerate() {
         let [bus_id, uuid] = ["bus_id", "uuid"].map(|key| labels.named(key).map(str::to_owned));
         let gpu = AssignedGpu { name: name.clone(), bus_id, uuid, labels: labels.clone() };
-        match parts_of(&gpu, &machine, &node.offer) {
-            Err(error) => tracing::warn!("{error:#}. Until then, launches that get it will fail"),
+        let is_declared = declared(&gpu, offer).is_some();
+        match parts_of(&gpu, &machine, offer) {
+            // Its label is what hides those of its files that are there, and the rest may yet appear.
+            Err(error) if is_declared => {
+                tracing::warn!("{error:#}. Until then, launches that get it will fail")
+            }
+            Err(error) => {
+                tracing::warn!("{error:#}. Until then, it is not offered");
+                continue;
+            }
             Ok(Parts { files, .. }) if !files.is_empty() => {
                 let files = Vec::from_iter(files.iter().map(|file| file.to_string_lossy()));
                 tracing::info!("GPU {name} is {}", files.join(", "));
             }
-            Ok(_) if declared(&gpu, &node.offer).is_some() => {}
+            Ok(_) if is_declared => {}
             Ok(_) => tracing::warn!(
                 "GPU {name} has no device file here, so a container that is granted it gets none; if it is real, load its driver or give it the label {LABEL}"
             ),
         }
+        // Its number may have come from its position.
+        let index = (kept.len() < at).then(|| ("index", indices([&gpu], offer)));
+        let labels = labels.overlaid(&Labels::new(index).unwrap_or_default());
+        kept.push(Member { name: name.clone(), labels });
     }
+    node.offer.sets.entry(Resource::Gpu).and_modify(|members| *members = kept);
 }
 
 fn parts_of<'a>(gpu: &AssignedGpu, machine: &'a DeviceFiles, offer: &Offer) -> Result<Parts<'a>> {

@@ -13,7 +13,7 @@ use anyhow::Result;
 use creel_common::node::NodeDescription;
 use creel_common::wire::AssignedGpu;
 
-pub use fence::log_device_files;
+pub use fence::offer_only_fenced;
 pub use variables::{CUDA, indices, set_variables};
 
 use crate::hardware::{DeviceFiles, DriverFiles};
