@@ -205,3 +205,24 @@ fn fifty_kills_at_random_moments_leave_no_process_mount_cgroup_or_folder() {
     let mounts = fs::read_to_string(format!("{node}/mountinfo")).unwrap();
     assert!(!mounts.contains(cluster.path("a").to_str().unwrap()), "{mounts}");
 }
+
+#[test]
+fn a_silent_container_leaves_no_log_folder_and_its_logs_are_empty_for_ever() {
+    let Some(cluster) = sandboxed(&[]) else { return };
+    let mut master = master_of(&cluster, "alice");
+    let folder = |ended: &Value| cluster.path("a/logs").join(text(&ended["id"]));
+    let [silent, loud, with_result] =
+        ["true", "echo said", "touch result"].map(|script| master.run(shell(script)));
+    assert_eq!([&silent, &loud, &with_result].map(|it| folder(it).exists()), [false, true, true]);
+    assert_eq!(silent["usage"]["log_bytes"], json!({"stdout": 0, "stderr": 0}));
+    assert_eq!([&silent, &loud].map(|it| master.api.logs(it, "")), ["", "said\n"]);
+
+    let launch = shell(&cluster.wait_at("end"));
+    let grant = master.ask(json!({"id": "read", "launch": launch}))["allocated"][0].clone();
+    until("it has logs", || folder(&grant).join("stdout").exists());
+    let reader = fs::File::open(folder(&grant).join("stdout")).unwrap();
+    cluster.open("end");
+    master.until("it ends", |it| it.completed.iter().any(|it| it["id"] == grant["id"]));
+    assert_eq!(output_of(&mut master, shell("echo next")), "next");
+    assert_eq!(reader.metadata().unwrap().len(), 0);
+}

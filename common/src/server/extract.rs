@@ -6,7 +6,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use axum::RequestPartsExt;
-use axum::extract::{FromRequest, FromRequestParts, Path, Request};
+use axum::extract::{FromRequest, FromRequestParts, RawPathParams, Request};
 use axum::http::HeaderMap;
 use axum::http::header::{AUTHORIZATION, CONTENT_LENGTH};
 use axum::http::request::Parts;
@@ -89,9 +89,9 @@ pub async fn path_parameter<T: FromStr<Err: Display>>(
     name: &str,
 ) -> Result<T, Problem> {
     let invalid = |detail: String| Problem::invalid_parameter(name, detail);
-    let Path(values): Path<Vec<(String, String)>> =
+    let values: RawPathParams =
         parts.extract().await.map_err(|error| invalid(format!("{error}")))?;
-    let text = values.iter().find(|(key, _)| key == name).map_or("", |(_, value)| value);
+    let text = values.iter().find(|(key, _)| *key == name).map_or("", |(_, value)| value);
     text.parse().map_err(|error: T::Err| invalid(error.to_string()))
 }
 

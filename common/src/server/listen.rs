@@ -24,8 +24,9 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tower::{ServiceBuilder, ServiceExt};
 use tower_http::request_id::{
-    MakeRequestId, MakeRequestUuid, PropagateRequestIdLayer, RequestId, SetRequestIdLayer,
+    MakeRequestId, PropagateRequestIdLayer, RequestId, SetRequestIdLayer,
 };
+use uuid::Uuid;
 
 use super::connections::{ActiveCall, Connection, Connections, SocketAddrs};
 use super::token_share::{Buffered, Shares, acquire_permit};
@@ -137,7 +138,7 @@ impl Listener {
     pub async fn serve_with(self, routes: Router, other: Option<OtherProtocol>) -> Result<()> {
         let other = other.map(Arc::new);
         let request_ids = ServiceBuilder::new()
-            .layer(SetRequestIdLayer::x_request_id(MakeRequestUuid))
+            .layer(SetRequestIdLayer::x_request_id(RandomIds))
             .layer(PropagateRequestIdLayer::x_request_id());
         let routes = routes
             .fallback(async |uri: Uri| {
@@ -174,6 +175,17 @@ impl Listener {
                 (None, ..) => continue,
             };
         }
+    }
+}
+
+/// They need not be hard to guess, so they do without a system call each.
+#[derive(Clone)]
+struct RandomIds;
+
+impl MakeRequestId for RandomIds {
+    fn make_request_id<B>(&mut self, _: &Request<B>) -> Option<RequestId> {
+        let id = uuid::Builder::from_random_bytes(fastrand::u128(..).to_ne_bytes()).into_uuid();
+        id.hyphenated().encode_lower(&mut Uuid::encode_buffer()).parse().ok().map(RequestId::new)
     }
 }
 
@@ -334,7 +346,7 @@ async fn counted_until_sent(response: Response) -> Response {
 /// A call that never reaches the routes gets its request ID here.
 fn early_refusal(request: &Request<Incoming>, problem: Problem) -> Response {
     let name = HeaderName::from_static("x-request-id");
-    let new_id = || MakeRequestUuid.make_request_id(request).map(RequestId::into_header_value);
+    let new_id = || RandomIds.make_request_id(request).map(RequestId::into_header_value);
     let id = request.headers().get(&name).cloned().or_else(new_id);
     (id.map(|id| [(name, id)]), problem).into_response()
 }

@@ -174,7 +174,8 @@ impl Describer {
         let (profile, detected) = (self.profile.clone(), self.detected.clone());
         let (last, withhold) = (self.configured.file.clone(), self.withhold);
         let configured =
-            tokio::task::spawn_blocking(move || configure(&profile, &detected, withhold, &last)).await??;
+            tokio::task::spawn_blocking(move || configure(&profile, &detected, withhold, &last))
+                .await??;
         if configured.label_script != self.configured.label_script {
             self.script_status = ScriptStatus::default();
         }

@@ -43,8 +43,7 @@ fn excess(shm_bytes: u64, containers: &[ContainerId], layout: &Layout) -> Option
         // One that is just starting has no claim yet, and brings more room.
         let claim = Markers::of(layout, *id).claim()?;
         limit_mib += claim.sandbox?.memory_mib;
-        own_bytes +=
-            claim.cgroup.as_ref().and_then(Cgroup::own_bytes).unwrap_or(0);
+        own_bytes += claim.cgroup.as_ref().and_then(Cgroup::own_bytes).unwrap_or(0);
     }
     let [shm, own, limit] =
         [shm_bytes >> 20, own_bytes >> 20, limit_mib].map(|mib| Resource::Memory.show(mib));

@@ -180,7 +180,8 @@ impl Sandbox {
 fn cover_hidden(spec: &SandboxSpec, has_own_names: bool) -> Result<OwnMounts> {
     let mut own = OwnMounts::default();
     let hidden = spec.hidden.iter().map(PathBuf::as_path);
-    for folder in hidden.chain(has_own_names.then(|| NAME_CACHE.as_ref())).filter(|it| it.is_dir()) {
+    for folder in hidden.chain(has_own_names.then(|| NAME_CACHE.as_ref())).filter(|it| it.is_dir())
+    {
         mounts::fresh("tmpfs", folder, "mode=755", MountFlags::NODEV)?;
         own.add(find(folder)?)?;
     }

@@ -114,7 +114,8 @@ impl Outline {
     pub fn of(folder: &OwnedFd) -> Option<Self> {
         const MOST_ENTRIES: usize = 2;
         let inode = |it: Stat| -> Inode {
-            let sizes = [it.st_ino.into(), it.st_size.into(), it.st_blocks.into(), it.st_nlink.into()];
+            let sizes =
+                [it.st_ino.into(), it.st_size.into(), it.st_blocks.into(), it.st_nlink.into()];
             (sizes, [it.st_gid, it.st_mode])
         };
         let entry = |name: OsString| tree::stat(folder, &name).ok().map(|it| (name, inode(it)));

@@ -99,7 +99,8 @@ mod tests {
             let _reader = change(&path, &logs);
             (logs.are_untouched() && logs.put_away(&path, &spare), path.exists(), spare.exists())
         });
-        let (reused, kept, dropped) = ((true, false, true), (false, true, false), (false, false, false));
+        let (reused, kept, dropped) =
+            ((true, false, true), (false, true, false), (false, false, false));
         assert_eq!(outcomes, [reused, kept, kept, kept, kept, kept, dropped]);
     }
 }

@@ -72,7 +72,8 @@ impl Enclosure {
 
     /// Keeps a silent container's log files for the next. Its exit must say first that they were empty.
     pub fn put_logs_away(&mut self, task: &TaskSpec) {
-        self.logs.take_if(|logs| !spare_logs(task).is_some_and(|to| logs.put_away(&task.log_dir, &to)));
+        self.logs
+            .take_if(|logs| !spare_logs(task).is_some_and(|to| logs.put_away(&task.log_dir, &to)));
     }
 
     /// Returns the process, which leads a group of its own, and its stdout and stderr.

@@ -190,7 +190,8 @@ impl<F: FnMut(Timestamp, Output)> Rerun<F> {
                     self.sessions.insert(node, session.number);
                 }
                 NodeMessage::Order(Order::Launch(it)) if it.id.epoch == epoch => {
-                    let run_time = self.run_times.get(&(it.id.app, it.request_id, it.index));
+                    let run_time =
+                        self.run_times.get(&(it.id.app, it.request_id.clone(), it.index));
                     self.exits.extend(run_time.map(|span| (self.now + *span, it.id)));
                     self.running.insert(it.id, node.clone());
                     self.tell(node, report(it.id, None));

@@ -157,7 +157,7 @@ async fn heartbeat(
     NodeInPath(name): NodeInPath,
     Body(heartbeat): Body<Heartbeat>,
 ) -> Result<Response, Problem> {
-    const BYTES_PER_LAUNCH: usize = 512;
+    const BYTES_PER_LAUNCH: usize = 640;
     let orders = service.heartbeat(node, name, heartbeat).await?;
     json_reply(&orders, 64 + BYTES_PER_LAUNCH * orders.launch.len())
 }

@@ -122,7 +122,7 @@ impl Service {
             *mailbox.usage.lock() = usage;
         }
         if let Some(preparing) = preparing {
-            *mailbox.preparing.lock() = preparing;
+            term.mailboxes.set_preparing(&mailbox, preparing);
         }
         if let Some(cached) = cached {
             let report = input::NodeCache { node: name.clone(), session, cached };

@@ -125,8 +125,8 @@ pub fn container(history: ContainerHistory, node: &NodeDescription, sees_specs: 
     let state = history.state();
     let ContainerHistory { container, request, completion, .. } = history;
     let assigned =
-        Assigned::new(container.assignment().map(|it| &**it), &container.size, &node.offer);
-    let grant = container.grant;
+        Assigned::new(container.assignment().map(|it| &**it), container.size(), &node.offer);
+    let (resources, grant) = (container.size().clone(), container.grant);
     Container {
         id: grant.id,
         app_id: grant.id.app,
@@ -138,7 +138,7 @@ pub fn container(history: ContainerHistory, node: &NodeDescription, sees_specs: 
         address: node.address.clone(),
         rack: node.rack.clone(),
         locality: grant.locality,
-        resources: container.size,
+        resources,
         assigned,
         preparing: None,
         work_dir: (node.work_root.as_ref().filter(|_| container.start.is_some()))
@@ -235,10 +235,8 @@ fn node_update(NodeEvent { number, node, state, .. }: NodeEvent) -> NodeUpdate {
     }
 }
 
-fn launch(details: LaunchDetails, service: &Service) -> LaunchOrder {
-    let receipt = Some(crate::store::receipt_for(&details));
-    let LaunchDetails { id, request_id, index, user, resources, assignment, node, labels, .. } =
-        details;
+fn launch(details: &LaunchDetails, service: &Service) -> LaunchOrder {
+    let LaunchDetails { id, request_id, resources, assignment, node, .. } = details;
     let mut spec = match &details.gang {
         Some((members, own)) => details.spec.for_member(members, *own),
         None => LaunchSpec::clone(&details.spec),
@@ -247,27 +245,26 @@ fn launch(details: LaunchDetails, service: &Service) -> LaunchOrder {
     if let Some(attempt) = master {
         (service.master_hooks.before_launch)(&mut spec, &service.tokens, attempt);
     }
-    let master_token = master.map(|attempt| service.tokens.for_app(attempt));
-    let assigned = Assigned::new(assignment.as_deref(), &resources, &node.offer);
     LaunchOrder {
-        id,
-        request_id,
-        index,
-        user,
-        resources,
-        assigned,
+        id: *id,
+        request_id: request_id.clone(),
+        index: details.index,
+        user: details.origin.user.clone(),
+        resources: resources.clone(),
+        assigned: Assigned::new(assignment.as_deref(), resources, &node.offer),
         spec,
-        labels,
-        master_token,
-        receipt,
+        labels: details.labels.clone(),
+        master_token: master.map(|attempt| service.tokens.for_app(attempt)),
+        receipt: Some(crate::store::receipt_for(details)),
     }
 }
 
 pub fn orders(orders: Vec<Order>, cursor: u64, service: &Service) -> Orders {
-    let mut reply = Orders { cursor, ..Orders::default() };
+    let launches = orders.iter().filter(|order| matches!(order, Order::Launch(_))).count();
+    let mut reply = Orders { cursor, launch: Vec::with_capacity(launches), ..Orders::default() };
     for order in orders {
         match order {
-            Order::Launch(details) => reply.launch.push(launch(*details, service)),
+            Order::Launch(details) => reply.launch.push(launch(&details, service)),
             Order::Stop(id) => reply.stop.push(id),
             Order::Clean(app) => reply.clean.push(app),
         }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use creel_common::ids::{AppId, ContainerId, RequestId};
-use creel_common::node::Exit;
+use creel_common::node::{Discovery, Exit};
 use creel_common::resources::Assignment;
 use creel_common::time::Timestamp;
 use creel_scheduler::{
-    CompletionRecord, ContainerKey, GrantRecord, NodeKey, RequestKey, RequestRecord,
+    CompletionRecord, ContainerKey, GrantRecord, NodeKey, RequestKey, RequestRecord, StartRecord,
 };
 use serde::{Deserialize, Serialize, Serializer};
 
@@ -156,6 +156,9 @@ array!(CompletionLine {
     diagnostics: Option<Cow<'a, str>>,
     at: u64,
     usage: Option<StoredUsage>,
+} added {
+    // Its event, its time and its discovery, where `starts` has no row for it.
+    start: Option<(u64, u64, Cow<'a, Discovery>)>,
 });
 
 /// What the line of the container's completion has.
@@ -189,13 +192,20 @@ impl Bundled for CompletionRecord {
             diagnostics: (!diagnostics.is_empty()).then(|| diagnostics.into()),
             at: self.at.0,
             usage: usage.as_deref().map(StoredUsage::from),
+            start: self.start.as_ref().map(|it| (it.event, it.at.0, Cow::Borrowed(&it.discovery))),
         }
     }
 
     fn parse(line: &str, app: AppId) -> Result<Self> {
         let line: CompletionLine = serde_json::from_str(line)?;
+        let container = ContainerKey { app, number: line.container };
+        let start = line.start.map(|(event, at, discovery)| {
+            let discovery = discovery.into_owned();
+            Box::new(StartRecord { container, event, discovery, at: Timestamp(at) })
+        });
         Ok(Self {
-            container: ContainerKey { app, number: line.container },
+            container,
+            start,
             event: line.event,
             exit: Exit {
                 reason: line.reason.parse()?,

@@ -10,7 +10,7 @@ use creel_common::resources::{Assignment, Resources};
 use creel_common::sharing::{Partition, Weight};
 use creel_common::time::{Span, Timestamp};
 use creel_scheduler::{LaunchDetails, Origin, Receipt, Restoration};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use super::database::{Db, sql};
 use super::documents::{from_json, from_nullable, to_json};
@@ -29,7 +29,7 @@ pub(super) async fn read(db: &mut Db<'_>) -> Result<Option<Restoration>> {
 }
 
 /// One goes with every launch, so it has no names. New items go last, with a default.
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
 struct StoredReceipt(
     StoredOrigin,
     RequestId,
@@ -40,7 +40,7 @@ struct StoredReceipt(
     u64,
 );
 
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
 struct StoredOrigin(
     String,
     UserName,
@@ -56,31 +56,25 @@ struct StoredOrigin(
     bool,
 );
 
+/// A [`StoredReceipt`], written without copying what it is made of.
 pub fn receipt_for(launch: &LaunchDetails) -> String {
-    let app = launch.origin.clone();
-    let origin = StoredOrigin(
-        app.name,
-        app.user,
-        app.submitted_by,
-        app.queue,
-        app.kind,
+    let LaunchDetails { origin: app, request_id, index, resources, partition, assignment, .. } =
+        launch;
+    let origin = (
+        &app.name,
+        &app.user,
+        &app.submitted_by,
+        &app.queue,
+        &app.kind,
         app.priority,
         app.weight,
         app.keeps_containers,
         app.max_lifetime.map(Span::millis),
         app.submitted_at.0,
-        app.groups,
+        &app.groups,
         app.is_priority_pinned,
     );
-    to_json(&StoredReceipt(
-        origin,
-        launch.request_id.clone(),
-        launch.index,
-        launch.resources.clone(),
-        launch.partition.clone(),
-        launch.assignment.clone(),
-        launch.granted_at.0,
-    ))
+    to_json(&(origin, request_id, index, resources, partition, assignment, launch.granted_at.0))
 }
 
 /// One that is damaged counts as missing, since it must not keep its node out.

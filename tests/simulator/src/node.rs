@@ -318,12 +318,13 @@ fn on_the_wire(
     for order in orders {
         match order {
             Order::Launch(details) => {
+                let details = std::sync::Arc::unwrap_or_clone(details);
                 wire.launch.push(LaunchOrder {
                     receipt: Some(String::new()),
                     id: details.id,
                     request_id: details.request_id.clone(),
                     index: details.index,
-                    user: details.user,
+                    user: details.origin.user.clone(),
                     resources: details.resources.clone(),
                     assigned: Default::default(),
                     spec: (*details.spec).clone(),
@@ -331,7 +332,7 @@ fn on_the_wire(
                     master_token: None,
                 });
                 let receipt = Receipt {
-                    app: details.origin,
+                    app: (*details.origin).clone(),
                     request_id: details.request_id,
                     index: details.index,
                     resources: details.resources,

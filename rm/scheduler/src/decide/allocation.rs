@@ -34,7 +34,7 @@ impl State {
         for (at, (id, spec)) in call.launch.iter().enumerate() {
             check_ownership(app, *id)
                 .map_err(|problem| problem.at(format!("launch[{at}].container_id")))?;
-            let size = app.container(*id).map(|container| &container.size);
+            let size = app.container(*id).map(|container| container.size());
             spec.validate(size)
                 .and_then(|()| size.map_or(Ok(()), |_| spec.check_gang(gang_of(id))))
                 .map_err(|problem| problem.within(format_args!("launch[{at}].spec")))?;

@@ -198,6 +198,7 @@ impl Scheduler {
     pub(super) fn change_record(&mut self, id: AppId, change: impl FnOnce(&mut AppRecord)) {
         if let Some(app) = self.state.apps.get_mut(&id) {
             change(&mut app.record);
+            app.origin = None;
             self.output.journal.apps.insert(id, app.record.clone());
             self.changed_apps.insert(id);
         }

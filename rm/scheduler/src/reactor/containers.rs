@@ -51,7 +51,8 @@ impl Scheduler {
             assignment: plan.assignment,
             at: now,
         };
-        let mut container = Container::new(grant, request, &entry.request.terms);
+        let mut container =
+            Container::new(grant, request, &entry.request.terms, &mut app.recent_sizes);
         let (is_launched, is_master) = (container.launch.is_some(), app.is_master_request(request));
         let event = container.grant_event(&app.record, &entry.request, node.description());
         container.grant.event = self.emit(AppEvent::Container(event));
@@ -70,7 +71,7 @@ impl Scheduler {
         let GrantRecord { id, node, .. } = container.grant;
         let Some(app) = self.state.apps.get_mut(&id.app) else { return };
         let partition = &self.state.requests[id.app][container.request].terms().partition;
-        let (size, assignment) = (&container.size, container.assignment().map(Arc::as_ref));
+        let (size, assignment) = (container.size(), container.assignment().map(Arc::as_ref));
         self.state.nodes.take(node, id.into(), size, assignment);
         let who = app.requester(container.request, partition);
         self.state.queues.book(who, |balance| balance.allocated.add(size));
@@ -120,10 +121,9 @@ impl Scheduler {
             id: grant.id,
             request_id: request.id.clone(),
             index: grant.index,
-            user: app.record.user.clone(),
-            resources: container.size.clone(),
+            resources: container.size().clone(),
             assignment: container.assignment().cloned(),
-            origin: (&app.record).into(),
+            origin: app.origin.get_or_insert_with(|| Arc::new((&app.record).into())).clone(),
             partition: request.terms.partition.clone(),
             granted_at: grant.at,
             spec: spec.clone(),
@@ -135,7 +135,7 @@ impl Scheduler {
         };
         let node = grant.node;
         app.launched_on.insert(node);
-        self.order(node, Order::Launch(Box::new(details)));
+        self.order(node, Order::Launch(Arc::new(details)));
     }
 
     /// Notes that a container's process has started. A repeated report changes nothing.
@@ -166,7 +166,7 @@ impl Scheduler {
         let GrantRecord { id, node, .. } = container.grant;
         let partition = &self.state.requests[key.app][container.request].terms().partition;
         if let Some(usage) = app.partitions.get_mut(partition) {
-            usage.stopping.add(&container.size);
+            usage.stopping.add(container.size());
         }
         self.output.journal.stops.push(StopRecord { container: key, reason });
         self.order(node, Order::Stop(id));
@@ -193,7 +193,7 @@ impl Scheduler {
 
         let request = &self.state.requests[key.app][container.request].request;
         let (node, size, partition) =
-            (container.grant.node, &container.size, &request.terms.partition);
+            (container.grant.node, container.size(), &request.terms.partition);
         self.state.nodes.give_back(node, key, size, container.assignment().map(Arc::as_ref));
         if app.is_master_request(container.request) {
             self.state.nodes.remove_master(node, key);
@@ -214,7 +214,8 @@ impl Scheduler {
         let masters_exit = was_master.then(|| exit.clone());
         let event = self.emit(AppEvent::Container(event));
         // Before the completions that a master's end brings, since records are stored in order.
-        let record = CompletionRecord { container: key, event, exit, at: now };
+        let start = self.output.journal.starts.pop_if(|start| start.container == key).map(Box::new);
+        let record = CompletionRecord { container: key, event, exit, at: now, start };
         self.output.journal.completions.push(record);
         if let Some(exit) = masters_exit {
             self.master_ended(key.app, container.grant.node, &exit, now);

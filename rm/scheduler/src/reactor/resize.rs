@@ -30,10 +30,10 @@ impl Scheduler {
         let Some(app) = apps.get_mut(&id.app) else { return Ok(()) };
         let (after, node) = (app.containers[&id.number].clone(), before.grant.node);
         let partition = &requests[id.app][before.request].terms().partition;
-        nodes.give_back(node, key, &before.size, before.assignment().map(Arc::as_ref));
-        nodes.take(node, key, &after.size, after.assignment().map(Arc::as_ref));
+        nodes.give_back(node, key, before.size(), before.assignment().map(Arc::as_ref));
+        nodes.take(node, key, after.size(), after.assignment().map(Arc::as_ref));
         queues.book_return(app.requester(before.request, partition), |balance| {
-            balance.allocated = balance.allocated.minus(&before.size).plus(&after.size);
+            balance.allocated = balance.allocated.minus(before.size()).plus(after.size());
         });
         app.count_out(&before, partition);
         app.count_in(&after, partition);

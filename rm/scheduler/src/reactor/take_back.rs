@@ -260,7 +260,7 @@ impl Scheduler {
         let grant = GrantRecord { id, event, revision, index, node, locality, assignment, at };
         app.tally.grants.count(locality);
         app.launched_on.insert(node);
-        let mut container = Container::new(grant, key, &entry.request.terms);
+        let mut container = Container::new(grant, key, &entry.request.terms, &mut app.recent_sizes);
         container.launch.get_or_insert_with(|| {
             let record = LaunchRecord { container: id.into(), spec: forgotten_spec() };
             self.output.journal.launches.push(record.clone());

@@ -53,6 +53,8 @@ pub struct CompletionRecord {
     pub event: u64,
     pub exit: Exit,
     pub at: Timestamp,
+    /// Its start, if that was reported along with its exit. That then has no record of its own.
+    pub start: Option<Box<StartRecord>>,
 }
 
 /// Containers that were granted together. It outlasts each of them, for the others' tokens.

@@ -81,7 +81,7 @@ pub enum NodeMessage {
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Order {
-    Launch(Box<LaunchDetails>),
+    Launch(Arc<LaunchDetails>),
     Stop(ContainerId),
     /// The application has ended, so its directory can go.
     Clean(AppId),
@@ -92,11 +92,10 @@ pub struct LaunchDetails {
     pub id: ContainerId,
     pub request_id: RequestId,
     pub index: u64,
-    pub user: UserName,
+    pub origin: Arc<Origin>,
     pub resources: Resources,
     pub assignment: Option<Arc<Assignment>>,
-    /// These three are only for the node's receipt.
-    pub origin: Origin,
+    /// These two are only for the node's receipt.
     pub partition: Partition,
     pub granted_at: Timestamp,
     pub spec: Arc<LaunchSpec>,

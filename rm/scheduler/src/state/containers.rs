@@ -24,7 +24,7 @@ impl<'a> HeldContainer<'a> {
     }
 
     pub fn size(&self) -> &'a Resources {
-        &self.container.size
+        self.container.size()
     }
 
     pub fn assignment(&self) -> Option<&'a Assignment> {

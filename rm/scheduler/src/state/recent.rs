@@ -25,3 +25,11 @@ impl<T: PartialEq + ?Sized> Recent<T> {
         value
     }
 }
+
+impl<T: PartialEq + Clone> Recent<T> {
+    /// The same, for a value that is copied only if it is new.
+    pub fn share_copy(&mut self, value: &T) -> Arc<T> {
+        let known = self.0.iter().find(|recent| ***recent == *value).cloned();
+        known.unwrap_or_else(|| self.share(Arc::new(value.clone())))
+    }
+}

@@ -39,7 +39,7 @@ impl State {
             let grant = &container.grant;
 
             let (held, containers) = recounts.entry(grant.node).or_default();
-            let is_sound = held.add(&container.size, container.assignment().map(Arc::as_ref));
+            let is_sound = held.add(container.size(), container.assignment().map(Arc::as_ref));
             if !is_sound {
                 problems
                     .push(format!("{} holds a port or a device that another holds too", grant.id));

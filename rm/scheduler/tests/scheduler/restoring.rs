@@ -19,7 +19,7 @@ fn returning(cluster: &Cluster, name: &str) -> RegisteringNode {
     for (_, order) in cluster.orders.iter().filter(|(node, _)| node == name) {
         let Order::Launch(it) = order else { continue };
         let receipt = Receipt {
-            app: it.origin.clone(),
+            app: (*it.origin).clone(),
             request_id: it.request_id.clone(),
             index: it.index,
             resources: it.resources.clone(),

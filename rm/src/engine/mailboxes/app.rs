@@ -36,6 +36,14 @@ struct Contents {
 
 impl Contents {
     fn count_up_to(&self, last: u64) -> usize {
+        // Numbers seldom have a gap, and then the ends tell without reading the rest.
+        let (Some(first), Some(newest)) = (self.events.front(), self.events.back()) else {
+            return 0;
+        };
+        let (first, length) = (first.number(), self.events.len() as u64);
+        if newest.number() - first + 1 == length {
+            return (last + 1).saturating_sub(first).min(length) as usize;
+        }
         self.events.partition_point(|event| event.number() <= last)
     }
 }

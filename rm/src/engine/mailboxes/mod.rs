@@ -3,6 +3,7 @@
 mod app;
 mod node;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,6 +13,7 @@ use creel_common::preparation::Preparation;
 use creel_common::resources::Resources;
 use creel_scheduler::{AppEvent, Headroom, Messages, NodeMessage};
 use dashmap::DashMap;
+use foldhash::fast::RandomState;
 use parking_lot::RwLock;
 use tokio::sync::mpsc;
 
@@ -29,9 +31,11 @@ pub enum Closed {
 
 /// One for each active application, and one for each running node.
 pub struct Mailboxes {
-    apps: DashMap<AppId, Arc<AppMailbox>>,
+    apps: DashMap<AppId, Arc<AppMailbox>, RandomState>,
     /// By name in lower case.
-    nodes: DashMap<Box<str>, Arc<NodeMailbox>>,
+    nodes: DashMap<Box<str>, Arc<NodeMailbox>, RandomState>,
+    /// Those of them whose last report had any container that was being prepared.
+    preparing: DashMap<Box<str>, Arc<NodeMailbox>>,
     /// For those that were lost in this term: when, and how long they had been silent.
     lost: DashMap<Box<str>, (Instant, Duration)>,
     headroom: RwLock<Headroom>,
@@ -41,8 +45,8 @@ pub struct Mailboxes {
 impl Mailboxes {
     /// `due_to_wake` is sent each node that has new orders.
     pub fn new(due_to_wake: mpsc::UnboundedSender<Arc<NodeMailbox>>) -> Self {
-        let (apps, nodes, lost, headroom) = Default::default();
-        Self { apps, nodes, lost, headroom, due_to_wake }
+        let (apps, nodes, preparing, lost, headroom) = Default::default();
+        Self { apps, nodes, preparing, lost, headroom, due_to_wake }
     }
 
     pub fn app(&self, id: AppId) -> Option<Arc<AppMailbox>> {
@@ -75,10 +79,18 @@ impl Mailboxes {
         self.nodes.iter().filter(|entry| test(entry)).map(|entry| entry.clone()).collect()
     }
 
+    pub fn set_preparing(&self, node: &Arc<NodeMailbox>, now: BTreeMap<ContainerId, Preparation>) {
+        match now.is_empty() {
+            true => self.preparing.remove(&*node.name.folded()).map(|(_, it)| it),
+            false => self.preparing.insert(node.name.folded().into(), node.clone()),
+        };
+        *node.preparing.lock() = now;
+    }
+
     /// The application's containers that a node last said it was preparing.
     pub fn preparing(&self, app: AppId) -> Vec<(ContainerId, HostName, Preparation)> {
         let mut found = Vec::new();
-        for mailbox in self.nodes.iter() {
+        for mailbox in self.preparing.iter() {
             let reported = mailbox.preparing.lock();
             let own = reported.iter().filter(|(id, _)| id.app == app);
             found.extend(own.map(|(id, progress)| (*id, mailbox.name.clone(), *progress)));
@@ -137,7 +149,10 @@ impl Mailboxes {
                 self.nodes.remove(&key).map(|(_, mailbox)| mailbox)
             }
         };
-        ended.inspect(|mailbox| mailbox.close(Closed::Ended));
+        if let Some(mailbox) = ended {
+            mailbox.close(Closed::Ended);
+            self.set_preparing(&mailbox, BTreeMap::new());
+        }
     }
 
     /// Sends every parked poll away, to come back in the next term.

@@ -349,7 +349,7 @@ async fn a_resized_container_keeps_its_size_and_its_port_in_recovery_and_in_hist
     });
     assert_eq!(serde_json::from_str::<serde_json::Value>(&body).unwrap(), stored);
     assert_eq!(
-        run.store.containers(run.app, &[id.number]).await.unwrap()[0].0.container.size,
+        run.store.containers(run.app, &[id.number]).await.unwrap()[0].0.container.size().clone(),
         size
     );
     run.assert_recovers().await;

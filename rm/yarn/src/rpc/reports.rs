@@ -233,7 +233,7 @@ fn container_report(
     let origin = client.origin(client.service.ports.scheme, client.service.ports.http);
     YarnContainerReport {
         id: status.id,
-        size: (&history.container.size).into(),
+        size: (history.container.size()).into(),
         node: node.into(),
         priority: Priority { value: priority_of(&history.request) },
         created_at: grant.at.0.cast_signed(),

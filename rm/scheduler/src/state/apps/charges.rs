@@ -21,7 +21,7 @@ impl App {
             let is_master = self.is_master_request(container.request);
             let Preempted { tasks, masters, resources, held } = &mut self.tally.preempted;
             *(if is_master { masters } else { tasks }) += 1;
-            resources.add(&container.size);
+            resources.add(container.size());
             container.charge_to(held, at);
         }
     }

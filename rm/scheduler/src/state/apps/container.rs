@@ -11,14 +11,15 @@ use creel_common::time::Timestamp;
 
 use crate::keys::RequestKey;
 use crate::records::{AppRecord, ContainerEvent, EventKind, GrantRecord, StartRecord};
+use crate::state::recent::Recent;
 
 /// What has been decided and reported of one container. Its state follows from that.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Container {
     pub grant: GrantRecord,
     pub request: RequestKey,
-    /// As it is now. It began as its request's.
-    pub size: Resources,
+    /// Shared with others, since there may be millions.
+    size: Arc<Resources>,
     resize: Option<Box<Resize>>,
     pub launch: Option<Arc<LaunchSpec>>,
     pub start: Option<Box<StartRecord>>,
@@ -34,9 +35,19 @@ struct Resize {
 }
 
 impl Container {
-    pub(crate) fn new(grant: GrantRecord, request: RequestKey, terms: &Terms) -> Self {
-        let (size, launch) = (terms.resources.clone(), terms.launch.clone());
+    pub(crate) fn new(
+        grant: GrantRecord,
+        request: RequestKey,
+        terms: &Terms,
+        sizes: &mut Recent<Resources>,
+    ) -> Self {
+        let (size, launch) = (sizes.share_copy(&terms.resources), terms.launch.clone());
         Self { grant, request, size, resize: None, launch, start: None, stop: None }
+    }
+
+    /// As it is now. It began as its request's.
+    pub fn size(&self) -> &Resources {
+        &self.size
     }
 
     /// The cores, devices and ports that it holds now.
@@ -56,7 +67,7 @@ impl Container {
 
     /// Adds all that it has held, up to `now`.
     pub(crate) fn charge_to(&self, held: &mut ResourceSeconds, now: Timestamp) {
-        held.add_held(&self.size, now.since(self.sized_at()).millis());
+        held.add_held(self.size(), now.since(self.sized_at()).millis());
         self.held_before().into_iter().for_each(|before| held.add(before));
     }
 
@@ -67,7 +78,7 @@ impl Container {
             self.charge_to(&mut held_before, *at);
             let (assignment, at) = (assignment.clone(), self.sized_at().max(*at));
             self.resize = Some(Box::new(Resize { assignment, at, held_before }));
-            self.size = resources.clone();
+            self.size = Arc::new(resources.clone());
         }
     }
 

@@ -12,6 +12,7 @@ use crate::keys::ContainerKey;
 use crate::records::{
     AppEventRecord, CompletionRecord, EventBody, EventKind, Journal, RecoveryError, RequestRecord,
 };
+use crate::state::recent::Recent;
 
 /// A container with all that the records say of it.
 #[derive(Debug, Clone)]
@@ -39,7 +40,7 @@ impl Journal {
         grants.append(&mut self.late_grants);
         grants.sort_by_key(|grant| ContainerKey::from(grant.id));
         let keys: Vec<ContainerKey> = grants.iter().map(|grant| grant.id.into()).collect();
-        let mut histories = Vec::with_capacity(grants.len());
+        let (mut histories, mut sizes) = (Vec::with_capacity(grants.len()), Recent::default());
         for grant in grants {
             let record = revisions.get(&(grant.id.app, grant.revision));
             let Some((key, request)) =
@@ -47,7 +48,7 @@ impl Journal {
             else {
                 return Err(RecoveryError(format!("the request of {} is missing", grant.id)));
             };
-            let container = Container::new(grant, key, &request.terms);
+            let container = Container::new(grant, key, &request.terms, &mut sizes);
             histories.push(ContainerHistory {
                 container,
                 request,
@@ -75,8 +76,10 @@ impl Journal {
             histories[at].container.apply(kind);
             histories[at].events.push((*number, kind.clone()));
         }
-        for completion in take(&mut self.completions) {
+        for mut completion in take(&mut self.completions) {
             let Ok(at) = place(completion.container) else { continue };
+            let start = &mut histories[at].container.start;
+            *start = completion.start.take().or(start.take());
             histories[at].completion = Some(completion);
         }
         Ok(histories)

@@ -19,7 +19,7 @@ pub use container::Container;
 pub use history::ContainerHistory;
 
 use crate::keys::{Exclusions, MASTER_REQUEST, NodeKey, QueueKey, RequestKey};
-use crate::records::{AppRecord, Cursor, RESTORED, Tally};
+use crate::records::{AppRecord, Cursor, Origin, RESTORED, Tally};
 use crate::state::counts::count_down;
 use crate::state::queues::Requester;
 use crate::state::recent::Recent;
@@ -40,6 +40,8 @@ pub struct PartitionUsage {
 #[derive(Debug)]
 pub struct App {
     pub record: AppRecord,
+    /// From its record, for its launches to share. It is dropped whenever that changes.
+    pub origin: Option<Arc<Origin>>,
     pub cursor: Cursor,
     pub queue: QueueKey,
     pub containers: LiveContainers,
@@ -72,12 +74,14 @@ pub struct App {
     pub avoided: Exclusions,
     /// The lists of files of recent launches, for later ones with the same files to share.
     pub recent_files: Recent<[FileSpec]>,
+    pub recent_sizes: Recent<Resources>,
 }
 
 impl App {
     pub fn new(record: AppRecord, queue: QueueKey) -> Self {
         Self {
             record,
+            origin: None,
             cursor: Cursor::default(),
             queue,
             containers: LiveContainers::default(),
@@ -97,6 +101,7 @@ impl App {
             live_masters: 0,
             avoided: Exclusions::default(),
             recent_files: Recent::default(),
+            recent_sizes: Recent::default(),
         }
     }
 
@@ -148,7 +153,7 @@ impl App {
     }
 
     pub fn count_in(&mut self, container: &Container, partition: &Partition) {
-        let size = &container.size;
+        let size = container.size();
         let usage = self.partitions.entry(partition.clone()).or_default();
         usage.allocated.add(size);
         usage.stopping.add_times(size, container.stop.is_some().into());
@@ -161,7 +166,7 @@ impl App {
 
     /// A gang is forgotten once none of its members is in `containers`.
     pub fn count_out(&mut self, container: &Container, partition: &Partition) {
-        let size = &container.size;
+        let size = container.size();
         let usage = self.partitions.entry(partition.clone()).or_default();
         usage.allocated.subtract(size);
         usage.stopping.subtract(&size.times(container.stop.is_some().into()));
