@@ -138,6 +138,13 @@ impl Preference {
 /// An expression is shown, stored and compared as it was written.
 macro_rules! as_written {
     ($type:ty, $parse:path) => {
+        impl $type {
+            /// Its length as written, which is roughly what it costs to evaluate.
+            pub fn bytes(&self) -> usize {
+                self.0.source.len()
+            }
+        }
+
         impl FromStr for $type {
             type Err = ParseError;
 

@@ -6,6 +6,7 @@ use crate::decide::placement::{Basis, Plan};
 use crate::keys::{QueueKey, RequestKey, RequestRef};
 use crate::state::State;
 use crate::state::apps::App;
+use crate::state::nodes::Rank;
 use crate::state::queues::{CapKind, QueueBlock};
 use crate::state::requests::Parking;
 
@@ -18,7 +19,14 @@ pub enum Attempt {
 }
 
 impl State {
-    pub(crate) fn attempt(&self, app: &App, holder: RequestRef, now: Timestamp) -> Attempt {
+    /// `anywhere` is its best node in the whole cluster, where that is known already.
+    pub(crate) fn attempt(
+        &self,
+        app: &App,
+        holder: RequestRef,
+        anywhere: Option<Option<Rank>>,
+        now: Timestamp,
+    ) -> Attempt {
         if let Some(block) = self.block(app, holder) {
             return Attempt::AtLimit(block.queue(), block.cap_id());
         }
@@ -29,7 +37,7 @@ impl State {
                 .plan(Basis::Free(Some(holder)))
                 .map_or_else(|_| Attempt::NoRoom(group.parkings(now)), Attempt::Gang);
         }
-        let Some(placer) = self.placer(app, entry) else {
+        let Some(placer) = self.placer(app, entry).map(|it| it.knowing(anywhere)) else {
             unreachable!("only a waiting request is ever ready")
         };
         let plan = match self.reservations.get(holder) {

@@ -83,7 +83,7 @@ macro_rules! handlers {
 }
 
 handlers! { |it, now|
-    Schedule { budget } -> () = it.schedule(now, budget);
+    Schedule { budget } -> usize = it.schedule(now, budget);
 
     ReserveAppId {} -> AppId = it.reserve_app_id()?;
     ClaimAppId { app } -> () = it.claim_app_id(app)?;

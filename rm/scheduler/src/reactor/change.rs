@@ -93,7 +93,8 @@ impl Scheduler {
         self.publish_app(EventType::AppChanged, id);
         self.note_priority(id);
         if self.state.apps[&id].record.is_queued {
-            self.state.queued_apps.entry(id).or_insert(id);
+            self.join_queued_apps(id);
+            self.state.queued_apps.may_be_out_of_order = true;
             self.running_changed = true;
             self.admit_queued_apps();
         }

@@ -255,6 +255,9 @@ impl Scheduler {
 
     /// Counts where the containers of these requests are, in one pass over the application's.
     pub(super) fn recount_occupancies(&mut self, app: AppId, requests: Vec<RequestKey>) {
+        if !requests.is_empty() {
+            self.rankings.forget(|own| own.is_some_and(|holder| holder.app == app));
+        }
         let has_grants = requests.iter().any(|key| self.state.requests[app][*key].granted > 0);
         let mut counts: BTreeMap<_, _> =
             requests.into_iter().map(|key| (key, Occupancy::default())).collect();

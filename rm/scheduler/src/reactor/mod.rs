@@ -16,10 +16,12 @@ mod front_ends;
 mod images;
 mod labels;
 mod nodes;
+mod openings;
 mod output;
 mod preempt;
 mod publish;
 mod queues;
+mod rankings;
 mod recording;
 mod recovery;
 mod reserve;
@@ -41,6 +43,8 @@ use crate::keys::NodeKey;
 use crate::records::Output;
 use crate::state::State;
 use crate::state::timers::Timers;
+use openings::Opening;
+use rankings::Rankings;
 
 /// Owns a [`State`], and is read as one. [`Scheduler::recover`] makes it.
 pub struct Scheduler {
@@ -50,6 +54,8 @@ pub struct Scheduler {
     skipped_app_numbers: u32,
     last_session: u64,
     timers: Timers,
+    rankings: Rankings,
+    openings: Vec<Opening>,
     /// Applications whose status must go out with the next output.
     changed_apps: BTreeSet<AppId>,
     /// Shares are fractions of the cluster, so they all go stale when its size changes.

@@ -37,7 +37,8 @@ impl Scheduler {
             }
         }
         if std::mem::take(&mut self.headroom_changed) || !self.output.journal.is_empty() {
-            self.output.messages.headroom = Some(self.headroom());
+            let changed_users = self.state.queues.take_changed_users();
+            self.output.messages.headroom = Some(self.headroom(changed_users));
         }
         debug_assert!(self.output.journal.is_in_order(), "the store would refuse these records");
         std::mem::take(&mut self.output)

@@ -11,6 +11,7 @@ use creel_common::time::Timestamp;
 use super::Scheduler;
 use crate::keys::{MASTER_REQUEST, Settings};
 use crate::state::apps::App;
+use crate::state::queued_apps::QueuedApps;
 use crate::state::queues::{QueueTree, Requester};
 use crate::state::requests::AppRequests;
 use crate::state::shares::Priority;
@@ -42,6 +43,8 @@ impl Scheduler {
             charge_queue(&mut self.state.queues, app, &self.state.requests[app.record.id], true)
         });
         self.running_changed = true;
+        self.state.queued_apps.may_be_out_of_order = true;
+        self.rankings.forget(|_| true);
         self.reshare();
     }
 
@@ -60,23 +63,46 @@ impl Scheduler {
     pub(super) fn admit(&mut self, id: AppId) {
         let App { record, queue, .. } = &self.state.apps[&id];
         if self.state.queues.running_limit(*queue, &record.user).is_some() {
-            self.state.queued_apps.entry(id).or_insert(id);
-            return;
+            return self.join_queued_apps(id);
         }
         self.start_running(id);
     }
 
+    /// One that is among them already keeps its place.
+    pub(super) fn join_queued_apps(&mut self, id: AppId) {
+        let (App { record, queue, .. }, queued) =
+            (&self.state.apps[&id], &mut self.state.queued_apps);
+        let least = queued.least_priority.get_or_insert(record.priority);
+        queued.may_be_out_of_order |= record.priority > *least || record.is_priority_pinned;
+        *least = record.priority.min(*least);
+        queued.insert(id, queued.place_of(id).unwrap_or(id), *queue, &record.user);
+    }
+
     pub(super) fn start_running(&mut self, id: AppId) {
         let App { record, queue, .. } = &self.state.apps[&id];
-        self.state.queued_apps.remove(&id);
+        self.state.queued_apps.remove(id);
         self.state.queues.count_running(*queue, &record.user, true);
         self.change_record(id, |record| record.is_queued = false);
         self.state.requests.touch(id);
     }
 
     pub(super) fn admit_queued_apps(&mut self) {
-        if std::mem::take(&mut self.running_changed) {
-            self.line_up_queued_apps().into_iter().for_each(|id| self.admit(id));
+        if !std::mem::take(&mut self.running_changed) {
+            return;
+        }
+        if self.state.queued_apps.may_be_out_of_order {
+            self.line_up_queued_apps();
+        }
+        let mut next = self.state.queued_apps.firsts();
+        while let Some(entry @ (_, id)) = next.pop_first() {
+            let App { ref record, queue, .. } = self.state.apps[&id];
+            match self.state.queues.running_limit(queue, &record.user) {
+                None => self.start_running(id),
+                // Only its own user's are held back with it.
+                Some((_, _, true)) => {}
+                Some(_) => continue,
+            }
+            next.extend(self.state.queued_apps.first_after(queue, entry));
         }
     }
 
@@ -87,7 +113,7 @@ impl Scheduler {
             self.state.queues.count_running(app.queue, &app.record.user, false);
             self.running_changed = true;
         }
-        self.state.queued_apps.remove(&id);
+        self.state.queued_apps.remove(id);
     }
 
     /// Groups a user's applications in the share tree, from the first time that one is above the cap.
@@ -100,12 +126,12 @@ impl Scheduler {
         }
     }
 
-    /// The queued applications, in the order in which they may start. A priority takes its place
+    /// Puts the queued applications in the order in which they may start. A priority takes its place
     /// from another application of its queue or, beyond the cap, of its user.
-    pub(super) fn line_up_queued_apps(&mut self) -> Vec<AppId> {
+    fn line_up_queued_apps(&mut self) {
         let mut line: Vec<(AppId, &App, Priority)> = (self.state.queued_apps.iter())
             .map(|(id, place)| {
-                (*place, &self.state.apps[id], self.state.apps[id].priority(&self.state.queues))
+                (place, &self.state.apps[&id], self.state.apps[&id].priority(&self.state.queues))
             })
             .collect();
         trade_places(
@@ -118,10 +144,12 @@ impl Scheduler {
             |app, _| app.queue,
             |place, _, priority| (Reverse(priority.in_queue), place),
         );
-        self.state.queued_apps =
-            line.iter().map(|(place, app, _)| (app.record.id, *place)).collect();
-        line.sort_unstable_by_key(|(place, ..)| *place);
-        line.into_iter().map(|(_, app, _)| app.record.id).collect()
+        let mut queued = QueuedApps::default();
+        queued.least_priority = line.iter().map(|(_, app, _)| app.record.priority).min();
+        for (place, App { record, queue, .. }, _) in &line {
+            queued.insert(record.id, *place, *queue, &record.user);
+        }
+        self.state.queued_apps = queued;
     }
 }
 

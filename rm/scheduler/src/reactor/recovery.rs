@@ -42,6 +42,8 @@ impl Recovery {
             running_changed: false,
             headroom_changed: false,
             unknown_folders: Default::default(),
+            rankings: Default::default(),
+            openings: Vec::new(),
             recorded: None,
             output: Output::default(),
         };
@@ -232,7 +234,7 @@ impl Scheduler {
         self.state.requests.retire_before(id, app.record.first_request, &self.state.nodes);
         self.timers.set_deadlines(&app.record);
         if app.record.is_queued && !app.record.state.has_ended() {
-            self.state.queued_apps.insert(id, id);
+            self.state.queued_apps.insert(id, id, queue, &app.record.user);
         }
         self.state.apps.insert(id, app);
         self.changed_apps.insert(id);

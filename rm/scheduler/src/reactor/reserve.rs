@@ -118,13 +118,13 @@ impl Scheduler {
         if *granted < 8 || granted.is_power_of_two() {
             let taken = self.need(taker);
             let State { reservations, nodes, .. } = &self.state;
-            let competitors = match self.is_near_a_limit(taker, &taken) {
-                true => reservations.overdue.all(),
-                false => reservations.overdue.wanting(&nodes[node], nodes),
+            let is_larger = |need| taken.beside(need).any(|(taken, need)| need > taken);
+            let competitors = match () {
+                () if !is_larger(reservations.overdue.largest_need()) => Vec::new(),
+                () if self.is_near_a_limit(taker, &taken) => reservations.overdue.all(),
+                () => reservations.overdue.wanting(&nodes[node], nodes),
             };
-            let larger = competitors
-                .into_iter()
-                .filter(|(_, need)| taken.beside(need).any(|(taken, need)| need > taken));
+            let larger = competitors.into_iter().filter(|(_, need)| is_larger(need));
             let starved: Vec<RequestRef> = larger
                 .map(|(holder, _)| *holder)
                 .filter(|holder| self.is_starved_by(*holder, taker, &self.state.nodes[node], now))

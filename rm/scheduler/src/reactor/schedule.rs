@@ -6,6 +6,7 @@ use creel_common::time::Timestamp;
 use foldhash::HashMap;
 
 use super::Scheduler;
+use super::rankings::Search;
 use crate::decide::attempt::Attempt;
 use crate::decide::order::MAX_UNACKNOWLEDGED_EVENTS;
 use crate::keys::{QueueKey, RequestRef};
@@ -14,34 +15,37 @@ use crate::state::requests::Place;
 use crate::state::timers::Timer;
 
 impl Scheduler {
-    pub(super) fn schedule(&mut self, now: Timestamp, mut budget: usize) {
+    /// Returns the work done, in plain attempts. Its last attempt may take it past `budget`.
+    pub(super) fn schedule(&mut self, now: Timestamp, budget: usize) -> usize {
         self.run_timers(now);
         self.catch_up();
         self.find_overdue(now);
-        let mut grants = HashMap::default();
-        while budget > 0
+        let (mut grants, mut work) = (HashMap::default(), 0);
+        while work < budget
             && let Some((app, partition)) = self.next_in_line()
         {
             let partition = partition.clone();
             let is_alone = self.is_alone_in_line(app);
             loop {
-                budget =
-                    budget.saturating_sub(self.try_next_request(app, &partition, now, &mut grants));
-                if !is_alone || budget == 0 || !self.keeps_turn(app, &partition) {
+                work += self.try_next_request(app, &partition, now, &mut grants);
+                if !is_alone || work >= budget || !self.keeps_turn(app, &partition) {
                     break;
                 }
             }
             self.update_shares(app);
             self.catch_up();
         }
+        work += self.rank_for_those_aside(now, budget.div_ceil(2));
         self.preempt(now);
         self.displace_masters(now);
+        work
     }
 
     /// Whether one that was alone in line would be next again, which spares working out the shares.
     fn keeps_turn(&self, app: AppId, partition: &Partition) -> bool {
         let app = &self.state.apps[&app];
         !self.is_behind()
+            && self.openings.is_empty()
             && self.state.requests[app.record.id].next_to_try(partition).is_some()
             && app.unacknowledged() < MAX_UNACKNOWLEDGED_EVENTS
             // Giving way reads the shares.
@@ -50,7 +54,7 @@ impl Scheduler {
 
     /// When `schedule` next has something to do, if nothing else happens. It may be in the past.
     pub fn next_deadline(&self) -> Option<Timestamp> {
-        if self.next_in_line().is_some() || self.is_behind() {
+        if self.next_in_line().is_some() || self.is_behind() || self.rankings.has_work() {
             return Some(Timestamp::default());
         }
         self.timers.next().into_iter().chain(self.state.requests.next_widening()).min()
@@ -82,32 +86,23 @@ impl Scheduler {
 
     /// Makes ready the requests that freed space or headroom may now serve, and puts the line in order.
     fn catch_up(&mut self) {
-        while self.is_behind() {
+        loop {
+            if !self.is_behind() {
+                self.wake_next_for_openings();
+            }
+            if !self.is_behind() {
+                return;
+            }
             if std::mem::take(&mut self.capacity_changed) {
                 self.reshare();
             }
             self.admit_queued_apps();
-            let freed = self.state.nodes.take_freed();
-            self.state.requests.wake_for_room(&freed, &self.state.nodes);
+            self.wake_for_room();
             while let Some(queue) = self.state.queues.pop_relieved() {
-                self.state.requests.wake_for_headroom(queue);
-                self.wake_holders_at(queue);
+                self.wake_for_headroom(queue);
             }
             while let Some(app) = self.state.requests.pop_woken_app() {
                 self.update_shares(app);
-            }
-        }
-    }
-
-    /// A request that holds headroom can pass a limit that stops those ahead of it.
-    fn wake_holders_at(&mut self, queue: QueueKey) {
-        for (RequestRef { app, request }, _) in self.state.reservations.iter() {
-            if self.state.requests[app][request]
-                .waiting
-                .as_ref()
-                .is_some_and(|waiting| waiting.parking.places.contains(&Place::Queue(queue)))
-            {
-                self.state.requests.wake_if_waiting(app, request);
             }
         }
     }
@@ -121,7 +116,6 @@ impl Scheduler {
         grants: &mut HashMap<AppId, u32>,
     ) -> usize {
         const NAMES_PER_ATTEMPT: usize = 16;
-        const NODES_GRADED_PER_ATTEMPT: usize = 4;
         let Some(key) = self.state.requests[app].next_to_try(partition) else { return 1 };
         let holder = RequestRef { app, request: self.state.requests[app].leader(key) };
         let mut work = 0;
@@ -130,13 +124,17 @@ impl Scheduler {
                 + (entry.request.nodes.len() + entry.request.terms.racks.len()) / NAMES_PER_ATTEMPT;
             entry.waiting.iter().for_each(|waiting| self.state.nodes.index_for(&waiting.shape));
         }
-        if self
-            .placer(&self.state.apps[&app], &self.state.requests[app][key])
-            .is_some_and(|placer| placer.nodes_to_compare() > 1)
-        {
-            work += self.state.nodes.running() / NODES_GRADED_PER_ATTEMPT;
-        }
-        match self.attempt(&self.state.apps[&app], holder, now) {
+        let (search, more) = self.search_for(holder, now);
+        work += more;
+        let anywhere = match search {
+            Search::Afresh => None,
+            Search::Found(best) => Some(best),
+            Search::Later => {
+                self.step_aside(holder);
+                return work;
+            }
+        };
+        match self.attempt(&self.state.apps[&app], holder, anywhere, now) {
             Attempt::One(plan) if self.gives_way(holder, plan.node, now, grants) => {}
             Attempt::Gang(plans)
                 if plans
@@ -167,14 +165,15 @@ impl Scheduler {
 
     fn park_at_limit(&mut self, holder: RequestRef, queue: QueueKey) {
         let requests = &self.state.requests[holder.app];
-        let is_ordinary = !requests[holder.request].is_in_gang()
-            && !self.state.apps[&holder.app].is_master_request(holder.request);
+        let is_master = self.state.apps[&holder.app].is_master_request(holder.request);
+        let is_ordinary = !requests[holder.request].is_in_gang() && !is_master;
         let mut members: Vec<_> =
             requests.together_with(holder.request).map(|entry| entry.urgency()).collect();
         members.sort_unstable();
         for member in members {
             let State { requests, nodes, .. } = &mut self.state;
-            requests.park_at_limit(holder.app, member.key, queue, is_ordinary, nodes);
+            let limit = Place::Queue { queue, is_master };
+            requests.park_at_limit(holder.app, member.key, limit, is_ordinary, nodes);
         }
     }
 }

@@ -37,11 +37,10 @@ impl Scheduler {
             });
             let is_in_use = wants_more || !usage.allocated.is_zero();
             if is_in_use {
-                tree.update(
-                    share_key,
-                    &app.app_share(usage, wants_more && !is_paused, &self.state.queues),
-                    next.map(|key| requests.need(key)),
-                );
+                let share = app.app_share(usage, wants_more && !is_paused, &self.state.queues);
+                tree.update(share_key, &share, next.map(|key| requests.need(key)));
+                let demand = requests.demands().get(partition);
+                tree.set_parked(share_key, &share, demand.is_some_and(|it| !it.parked.is_empty()));
             } else {
                 tree.remove(share_key);
                 if tree.is_empty() {
@@ -64,7 +63,7 @@ impl Scheduler {
             }
             self.state.requests.touch(*id);
         }
-        self.state.queues.keys().for_each(|queue| self.state.requests.wake_for_headroom(queue));
+        self.state.queues.relieve_all();
         self.headroom_changed = true;
     }
 }

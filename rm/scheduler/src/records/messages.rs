@@ -111,12 +111,25 @@ pub struct Headroom {
     /// For a queue that has no entry.
     pub(crate) free: Resources,
     pub(crate) by_queue: HashMap<QueueKey, Resources>,
-    pub(crate) by_user: HashMap<(QueueKey, UserName), Resources>,
+    /// What each user's own limits leave, in the queues that have such limits. A message has only those that changed.
+    pub(crate) by_user: HashMap<UserName, Vec<(QueueKey, Resources)>>,
 }
 
 impl Headroom {
+    pub fn update(&mut self, newer: Self) {
+        (self.free, self.by_queue) = (newer.free, newer.by_queue);
+        for (user, rooms) in newer.by_user {
+            if rooms.is_empty() {
+                self.by_user.remove(&user)
+            } else {
+                self.by_user.insert(user, rooms)
+            };
+        }
+    }
+
     pub fn of(&self, queue: QueueKey, user: &UserName) -> Resources {
-        let own = self.by_user.get(&(queue, user.clone()));
-        own.or(self.by_queue.get(&queue)).unwrap_or(&self.free).clone()
+        let shared = self.by_queue.get(&queue).unwrap_or(&self.free);
+        let own = self.by_user.get(user).into_iter().flatten().find(|(key, _)| *key == queue);
+        own.map_or_else(|| shared.clone(), |(_, own)| shared.map(own, u64::min))
     }
 }

@@ -7,6 +7,7 @@ pub mod containers;
 pub mod counts;
 pub mod hardware;
 pub mod nodes;
+pub mod queued_apps;
 pub mod queues;
 pub mod recent;
 pub mod requests;
@@ -30,6 +31,7 @@ use crate::keys::{ContainerKey, Epoch, RequestRef, Settings};
 use crate::records::{Account, Counters, Restoration, Totals};
 use crate::state::apps::App;
 use crate::state::nodes::{Node, Nodes, name_warning};
+use crate::state::queued_apps::QueuedApps;
 use crate::state::queues::{QueueTree, Requester};
 use crate::state::requests::PendingRequests;
 use crate::state::reservations::Reservations;
@@ -50,9 +52,7 @@ pub struct State {
     pub(crate) workload: Option<Workload>,
     pub(crate) reservations: Reservations,
     pub(crate) preemption: Preemption,
-    /// Applications that wait under a limit on running ones, each with its place in line. That
-    /// begins as its own ID, and priorities trade places.
-    pub(crate) queued_apps: BTreeMap<AppId, AppId>,
+    pub(crate) queued_apps: QueuedApps,
     /// Of the applications that have settled.
     pub(crate) totals: BTreeMap<Account, Totals>,
     pub(crate) counters: Counters,
@@ -72,7 +72,7 @@ impl State {
             workload: None,
             reservations: Reservations::default(),
             preemption: Preemption::default(),
-            queued_apps: BTreeMap::new(),
+            queued_apps: QueuedApps::default(),
             totals: BTreeMap::new(),
             counters: Counters::default(),
             restoration: Restoration::default(),

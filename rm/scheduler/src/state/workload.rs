@@ -35,6 +35,7 @@ pub struct Workload {
     gpu_per: [f64; 2],
     /// Tasks since `commonest` was worked out, and tasks then.
     tasks: [u64; 2],
+    edition: u64,
 }
 
 impl Workload {
@@ -45,9 +46,15 @@ impl Workload {
         }
         *self.counts.entry(size).or_default() += count;
         self.tasks[0] += count;
-        if self.tasks[0] >= (self.tasks[1] / 16).min(64) {
+        // Ever more rarely, since every node must then be priced again.
+        if self.tasks[0] >= self.tasks[1] / 16 {
             self.summarise();
         }
+    }
+
+    /// Rises whenever [`Self::stranded`] may give other answers.
+    pub fn edition(&self) -> u64 {
+        self.edition
     }
 
     fn summarise(&mut self) {
@@ -57,10 +64,12 @@ impl Workload {
         }
         let total = self.counts.values().sum();
         self.tasks = [0, total];
+        let before = std::mem::take(&mut self.commonest);
         self.commonest =
             self.counts.iter().map(|(size, count)| (*size, *count as f64 / total as f64)).collect();
         self.commonest.sort_by(|a, b| b.1.total_cmp(&a.1));
         self.commonest.truncate(SIZES_WEIGHED);
+        self.edition += u64::from(self.commonest != before);
         let mean = |at: usize| {
             self.commonest.iter().map(|(size, frequency)| size[at] as f64 * frequency).sum::<f64>()
         };

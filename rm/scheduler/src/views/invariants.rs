@@ -140,7 +140,7 @@ impl State {
                     "{id} miscounts its containers by partition, size, state or charge"
                 ));
             }
-            let is_listed = self.queued_apps.contains_key(id);
+            let is_listed = self.queued_apps.place_of(*id).is_some();
             if is_listed != (app.record.is_queued && !app.record.state.has_ended()) {
                 problems.push(format!("{id} is wrongly in or out of the queued applications"));
             }

@@ -31,4 +31,5 @@ mod reservations;
 mod resizing;
 mod restoring;
 mod restrictions;
+mod scale;
 mod sharing_properties;

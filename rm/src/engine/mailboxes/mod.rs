@@ -100,7 +100,7 @@ impl Mailboxes {
 
     pub fn deliver(&self, Messages { statuses, mut events, for_nodes, headroom }: Messages) {
         if let Some(headroom) = headroom {
-            *self.headroom.write() = headroom;
+            self.headroom.write().update(headroom);
         }
         // Statuses are in order of application. Each then takes its events in one step, so that
         // a poll never sees grants beside an `outstanding` that still counts them.

@@ -48,6 +48,20 @@ impl<'a> Placer<'a> {
         }
     }
 
+    pub fn ranks_all(&self) -> bool {
+        self.nodes_to_compare() == usize::MAX
+    }
+
+    /// How many a search grades before it stops at one that misses nothing.
+    pub fn nodes_usually_graded(&self) -> usize {
+        match self.nodes_to_compare() {
+            1 => 0,
+            usize::MAX => usize::MAX,
+            _ if self.wants_link() => NODES_FOR_STRONGER_LINK,
+            _ => 1,
+        }
+    }
+
     /// The best node with room at `level`, by grade and then by load.
     pub(super) fn best_graded(&self, level: LocalityLevel) -> Option<Rank> {
         let (shape, most, racks) =
@@ -64,13 +78,7 @@ impl<'a> Placer<'a> {
             LocalityLevel::Any => Box::new(ranked(None)),
         };
         let (mut grader, mut best) = (self.grader(), None::<(Grade, &Node)>);
-        let enough = if most == usize::MAX {
-            most
-        } else if self.wants_link() {
-            NODES_FOR_STRONGER_LINK
-        } else {
-            1
-        };
+        let enough = self.nodes_usually_graded();
         for (before, node) in candidates
             .filter(|node| node.fits(shape, Measure::Free) && self.allows(node, Stage::Room))
             .take(most)

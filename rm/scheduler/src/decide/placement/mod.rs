@@ -7,6 +7,7 @@ mod group;
 mod levels;
 mod masters;
 mod pack;
+mod ranking;
 
 use std::sync::Arc;
 
@@ -19,6 +20,7 @@ use creel_common::time::{Span, Timestamp};
 pub use draft::Basis;
 pub use group::{GrantGroup, Member, Plans};
 pub use masters::Displacement;
+pub use ranking::Ranking;
 
 use crate::keys::{Exclusions, NO_EXCLUSIONS, NodeKey, RequestRef, Shape};
 use crate::state::State;
@@ -67,6 +69,8 @@ pub struct Placer<'a> {
     turn: u64,
     /// Present under the policy `pack`.
     workload: Option<&'a Workload>,
+    /// Its best node in the whole cluster, or that none has room, if a [`Ranking`] has told.
+    anywhere: Option<Option<Rank>>,
 }
 
 impl State {
@@ -106,6 +110,7 @@ impl State {
             occupancy: entry.occupancy.as_deref(),
             spent: entry.spent(),
             app: None,
+            anywhere: None,
             turn: entry.granted + u64::from(entry.key.0),
             workload: self.workload.as_ref(),
             locality_wait: entry.request.terms.locality_wait.unwrap_or(self.settings.locality_wait),
@@ -166,14 +171,14 @@ impl Placer<'_> {
     }
 
     fn plan_at(&self, locality: LocalityLevel) -> Option<Plan> {
-        let node = match self.nodes_to_compare() {
-            1 => self.beside_other_masters(locality).or_else(|| {
-                let best = self.best_at(locality, &self.waiting.shape, Stage::Room)?;
-                Some(self.or_holder(best, locality))
-            }),
-            _ => self.best_graded(locality).map(|best| self.or_holder(best, locality)),
-        }?
-        .node;
+        let is_graded = self.nodes_to_compare() > 1;
+        let best = || match self.anywhere.filter(|_| locality == LocalityLevel::Any) {
+            Some(known) => known,
+            None if is_graded => self.best_graded(locality),
+            None => self.best_at(locality, &self.waiting.shape, Stage::Room),
+        };
+        let beside_masters = (!is_graded).then(|| self.beside_other_masters(locality)).flatten();
+        let node = beside_masters.or_else(|| Some(self.or_holder(best()?, locality)))?.node;
         let assignment = self.assign(&self.nodes[node].ledger);
         Some(Plan { node, locality, assignment })
     }
@@ -204,6 +209,18 @@ impl Placer<'_> {
         self.levels()
             .filter(|level| widest != LocalityLevel::Any || *level == widest)
             .any(|level| self.best_at(level, shape, stage).is_some())
+    }
+
+    pub fn knowing(self, anywhere: Option<Option<Rank>>) -> Self {
+        Self { anywhere, ..self }
+    }
+
+    /// Roughly how many nodes its maxima make a search pass over.
+    pub fn nodes_at_maxima(&self) -> usize {
+        let (Some(occupancy), terms) = (self.occupancy, &self.request.terms) else { return 0 };
+        let (nodes, racks) = occupancy.places();
+        let rack_size = || racks.clone().next().map_or(0, |rack| self.nodes.running_in(rack));
+        terms.max_per_rack.map_or(nodes, |_| nodes.max(racks.len() * rack_size()))
     }
 
     pub fn occupying<'b>(&'b self, occupancy: &'b Occupancy) -> Placer<'b> {

@@ -2,6 +2,7 @@
 
 mod admission;
 mod caches;
+mod changes;
 mod claims;
 mod constraints;
 mod directory;
@@ -40,6 +41,7 @@ use crate::keys::{ContainerKey, Exclusions, NodeKey, Shape};
 use crate::records::{NodeRecord, Session};
 use admission::{Admission, Restrictions};
 use caches::Caches;
+use changes::Changes;
 use constraints::ConstraintPools;
 use directory::Directory;
 use fit_tree::{Room, Summary};
@@ -188,6 +190,7 @@ pub struct Nodes {
     constraints: ConstraintPools,
     pub restrictions: Restrictions,
     pub caches: Caches,
+    pub changes: Changes,
     /// The containers of masters, for each node that has any.
     masters: BTreeMap<NodeKey, BTreeSet<ContainerKey>>,
     /// Of the running nodes, with what the others still hold.
@@ -222,6 +225,11 @@ impl Nodes {
 
     pub fn capacity(&self) -> &Resources {
         &self.capacity
+    }
+
+    /// Of all that it has ever had.
+    pub fn count(&self) -> usize {
+        self.nodes.len()
     }
 
     pub fn running(&self) -> usize {
@@ -288,6 +296,7 @@ impl Nodes {
     }
 
     fn index_node(&mut self, key: NodeKey) {
+        self.changes.note(key, self.nodes.len());
         let node = &mut self.nodes[key.0 as usize];
         node.is_running = node.record.effective_state() == NodeState::Running;
         node.partition = Partition::of(&node.record.description.labels);
@@ -362,6 +371,7 @@ impl Nodes {
         if self.is_indexing_paused {
             return;
         }
+        self.changes.note(key, self.nodes.len());
         let node = &self.nodes[key.0 as usize];
         let free = node.summary(Measure::Free);
         node.slots.iter().for_each(|slot| self.pools.set_free(*slot, free));

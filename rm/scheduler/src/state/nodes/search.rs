@@ -154,9 +154,9 @@ impl Nodes {
             }
             Place::Rack(rack) => self.best(Some(rack), demand, Measure::Free, accept).is_some(),
             Place::Anywhere => self.best(None, demand, Measure::Free, accept).is_some(),
-            Place::NewNode => false,
+            Place::NewNode | Place::Ranking => false,
             // Only trying the next request can tell.
-            Place::Queue(_) => true,
+            Place::Queue { .. } => true,
         }
     }
 

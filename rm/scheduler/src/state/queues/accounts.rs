@@ -1,6 +1,6 @@
 //! What each queue holds, split in the ways that its limits need.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use creel_common::names::UserName;
 use creel_common::resources::Resources;
@@ -80,6 +80,7 @@ impl QueueTree {
             }
             if queue.settings.limits_users() {
                 change_entry(&mut queue.accounts.by_user, who.user, &change);
+                self.changed_users.insert(who.user.clone());
             }
             next = queue.parent;
         }
@@ -117,6 +118,17 @@ impl QueueTree {
         self.relieved.insert(key);
     }
 
+    /// For a change that may have moved any limit.
+    pub fn relieve_all(&mut self) {
+        self.relieved.extend(self.keys().collect::<Vec<_>>());
+        self.changed_users.extend(self.queues[Self::ROOT.0].accounts.apps_by_user.keys().cloned());
+    }
+
+    /// Those whose own headroom may have changed since this was last called.
+    pub fn take_changed_users(&mut self) -> BTreeSet<UserName> {
+        std::mem::take(&mut self.changed_users)
+    }
+
     pub fn has_relieved(&self) -> bool {
         !self.relieved.is_empty()
     }
@@ -128,6 +140,7 @@ impl QueueTree {
     /// Counts an application in or out of its queue.
     pub fn count_app(&mut self, key: QueueKey, user: &UserName, is_in: bool) {
         self.count(key, user, is_in, |accounts| (&mut accounts.apps, &mut accounts.apps_by_user));
+        self.changed_users.insert(user.clone());
     }
 
     pub fn count_running(&mut self, key: QueueKey, user: &UserName, is_in: bool) {

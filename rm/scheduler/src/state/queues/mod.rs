@@ -74,6 +74,7 @@ pub struct QueueTree {
     listed_partitions: BTreeSet<Partition>,
     /// Limited queues that have gained headroom since their waiting requests were last woken.
     relieved: BTreeSet<QueueKey>,
+    changed_users: BTreeSet<UserName>,
 }
 
 impl Index<QueueKey> for QueueTree {
@@ -88,9 +89,14 @@ impl QueueTree {
     pub const ROOT: QueueKey = QueueKey(0);
 
     pub fn new(settings: &Settings) -> Self {
-        let (by_path, listed_partitions, relieved) = Default::default();
-        let mut tree =
-            Self { queues: vec![Queue::default()], by_path, listed_partitions, relieved };
+        let (by_path, listed_partitions, relieved, changed_users) = Default::default();
+        let mut tree = Self {
+            queues: vec![Queue::default()],
+            by_path,
+            listed_partitions,
+            relieved,
+            changed_users,
+        };
         tree.configure(settings);
         tree
     }

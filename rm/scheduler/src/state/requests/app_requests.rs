@@ -26,6 +26,7 @@ pub struct RequestOrder {
 }
 
 impl RequestOrder {
+    pub const MOST: Self = Self { priority: i32::MIN, key: RequestKey(0) };
     pub const LEAST: Self = Self { priority: i32::MAX, key: RequestKey(u32::MAX) };
 }
 

@@ -7,6 +7,7 @@ mod wait_lists;
 
 use std::collections::BTreeSet;
 use std::ops::Index;
+use std::sync::Arc;
 
 use creel_common::access::Identity;
 use creel_common::ids::AppId;
@@ -19,13 +20,13 @@ pub use app_requests::{
 };
 pub use occupancy::Occupancy;
 pub use replay::{ReplayedRequests, replay_requests};
-pub use wait_lists::Place;
+pub use wait_lists::{Place, Waiter};
 
-use crate::keys::{Exclusions, NodeKey, QueueKey, RequestKey, RequestRef};
+use crate::keys::{Exclusions, NodeKey, RequestKey, RequestRef, Shape};
 use crate::records::{Definition, RequestRecord};
 use crate::state::counts::count_down;
 use crate::state::nodes::{Measure, Node, Nodes};
-use wait_lists::{WaitLists, Waiter};
+use wait_lists::WaitLists;
 
 /// The most request IDs that one application may use in its life.
 pub const MAX_REQUEST_IDS: usize = 2_000_000;
@@ -36,7 +37,7 @@ pub const MAX_REQUEST_IDS: usize = 2_000_000;
 #[derive(Debug, Default)]
 pub struct PendingRequests {
     by_app: HashMap<AppId, AppRequests>,
-    wait_lists: WaitLists,
+    pub wait_lists: WaitLists,
     widenings: BTreeSet<(Timestamp, Waiter)>,
     /// Applications whose place in line may be out of date.
     woken_apps: BTreeSet<AppId>,
@@ -276,7 +277,7 @@ impl PendingRequests {
         let was_ready = demand.ready.remove(&waiter.1) || waiting.parking.speaks_for_shape;
         let old = std::mem::replace(&mut waiting.parking, parking);
         match &waiting.parking.places[..] {
-            [] | [Place::NewNode] => demand.parked.remove(&waiter.1),
+            [] | [Place::NewNode | Place::Ranking] => demand.parked.remove(&waiter.1),
             _ => demand.parked.insert(waiter.1),
         };
         for place in &old.places {
@@ -313,7 +314,7 @@ impl PendingRequests {
         }
     }
 
-    fn wake(&mut self, (app, urgency): Waiter) {
+    pub fn wake(&mut self, (app, urgency): Waiter) {
         self.of(app).demand_of(urgency.key).ready.insert(urgency);
         self.woken_apps.insert(app);
     }
@@ -323,27 +324,26 @@ impl PendingRequests {
         self.woken_apps.insert(app);
     }
 
-    /// Parks a request that a limit of `queue` has stopped. It keeps its places on the nodes' lists,
+    /// Parks a request that a queue's `limit` has stopped. It keeps its places on the nodes' lists,
     /// so that it can wake those behind it there once it is past the limit.
     pub fn park_at_limit(
         &mut self,
         app: AppId,
         key: RequestKey,
-        queue: QueueKey,
+        limit: Place,
         speaks_for_shape: bool,
         nodes: &Nodes,
     ) {
         let old = self[app][key].waiting.iter().flat_map(|waiting| &waiting.parking.places);
-        let on_nodes = old.filter(|place| !matches!(place, Place::Queue(_))).cloned();
-        let places = on_nodes.chain([Place::Queue(queue)]).collect();
+        let on_nodes =
+            old.filter(|place| !matches!(place, Place::Queue { .. } | Place::Ranking)).cloned();
+        let places = on_nodes.chain([limit]).collect();
         self.repark(app, key, Parking { places, widens_at: None, speaks_for_shape }, nodes);
     }
 
-    pub fn wake_for_headroom(&mut self, queue: QueueKey) {
-        self.wait_lists
-            .heads_at(&Place::Queue(queue))
-            .into_iter()
-            .for_each(|waiter| self.wake(waiter));
+    /// Wakes the first of each application on one list.
+    pub fn wake_list(&mut self, place: &Place, shape: &Shape) {
+        self.wait_lists.heads(place, shape).into_iter().for_each(|waiter| self.wake(waiter));
     }
 
     pub fn wake_all(&mut self, app: AppId) {
@@ -366,14 +366,15 @@ impl PendingRequests {
         self.wake_all(app);
     }
 
-    pub fn wake_for_room(&mut self, freed: &[NodeKey], nodes: &Nodes) {
-        if !self.wait_lists.is_empty() {
-            let waiters = self.wait_lists.served_by(freed.iter().map(|key| &nodes[*key]), nodes);
-            waiters.into_iter().for_each(|waiter| self.wake(waiter));
+    pub fn lists_served_by(
+        &mut self,
+        freed: &[NodeKey],
+        nodes: &Nodes,
+    ) -> Vec<(Place, Arc<Shape>)> {
+        if self.wait_lists.is_empty() {
+            return Vec::new();
         }
-        for claim in freed.iter().flat_map(|key| &nodes[*key].claims) {
-            self.wake_if_waiting(claim.holder.app, claim.holder.request);
-        }
+        self.wait_lists.served_by(freed.iter().map(|key| &nodes[*key]), nodes)
     }
 
     /// Wakes those whose names or levels may mean something else now that `node` has come, gone

@@ -23,6 +23,11 @@ impl Occupancy {
         self.by_rack.get(node.rack()).copied().unwrap_or(0)
     }
 
+    /// How many nodes it is on, and which racks.
+    pub fn places(&self) -> (usize, impl ExactSizeIterator<Item = &Rack> + Clone) {
+        (self.by_node.len(), self.by_rack.keys())
+    }
+
     pub fn add(&mut self, node: &Node) {
         *self.by_node.entry(node.key).or_default() += 1;
         *self.by_rack.entry(node.rack().clone()).or_default() += 1;

@@ -23,8 +23,13 @@ pub enum Place {
     Anywhere,
     /// No present node will ever do, so freed space is of no interest.
     NewNode,
-    /// Not on a node, but under a limit of this queue.
-    Queue(QueueKey),
+    /// Not on a node, but under a limit of this queue. Masters have a limit of their own.
+    Queue {
+        queue: QueueKey,
+        is_master: bool,
+    },
+    /// Nowhere: it waits for the nodes to be ranked for it.
+    Ranking,
 }
 
 /// A request's key in the cross-reference map, ordered as its application wants it served.
@@ -78,17 +83,17 @@ impl WaitLists {
 
     /// The next waiter of the same application.
     pub fn next_after(&self, place: &Place, shape: &Shape, waiter: Waiter) -> Option<Waiter> {
-        let list = self.lists.get(place)?.get(shape)?;
+        let list = self.list(place, shape)?;
         let next = list.waiters.range((Excluded(waiter), Unbounded)).next();
         next.copied().filter(|next| next.0 == waiter.0)
     }
 
-    /// Those to wake, now that the nodes in `freed` have more room.
+    /// The lists to wake, now that the nodes in `freed` have more room.
     pub fn served_by<'a>(
         &mut self,
         freed: impl Iterator<Item = &'a Node>,
         nodes: &Nodes,
-    ) -> Vec<Waiter> {
+    ) -> Vec<(Place, Arc<Shape>)> {
         self.round += 1;
         let mut woken = Vec::new();
         for node in freed {
@@ -110,7 +115,7 @@ impl WaitLists {
                         unmet = constraint;
                     } else if node.fits(shape, Measure::Free) {
                         list.round = self.round;
-                        woken.extend(list.heads());
+                        woken.push((place.clone(), shape.clone()));
                     }
                 }
             }
@@ -118,10 +123,28 @@ impl WaitLists {
         woken
     }
 
-    /// The first of each application, for each shape, at `place`.
-    pub fn heads_at(&self, place: &Place) -> Vec<Waiter> {
-        let lists = self.lists.get(place).into_iter().flat_map(BTreeMap::values);
-        lists.flat_map(WaitList::heads).collect()
+    pub fn shapes_at(&self, place: &Place) -> Vec<Arc<Shape>> {
+        self.lists.get(place).into_iter().flat_map(BTreeMap::keys).cloned().collect()
+    }
+
+    fn list(&self, place: &Place, shape: &Shape) -> Option<&WaitList> {
+        self.lists.get(place)?.get(shape)
+    }
+
+    /// The first of each application.
+    pub fn heads(&self, place: &Place, shape: &Shape) -> Vec<Waiter> {
+        self.list(place, shape).into_iter().flat_map(WaitList::heads).collect()
+    }
+
+    pub fn head_of(&self, place: &Place, shape: &Shape, app: AppId) -> Option<Waiter> {
+        let first = self.list(place, shape)?.waiters.range((app, RequestOrder::MOST)..).next();
+        first.copied().filter(|first| first.0 == app)
+    }
+
+    /// `None` unless it has more applications than `few`.
+    pub fn length_if_crowded(&self, place: &Place, shape: &Shape, few: usize) -> Option<usize> {
+        let list = self.list(place, shape).filter(|list| list.waiters.len() > few)?;
+        list.heads().nth(few).map(|_| list.waiters.len())
     }
 
     /// Everyone at `place` whose shape passes `filter`.

@@ -85,6 +85,7 @@ impl ShareTree {
     }
 
     pub fn remove(&mut self, mut key: ShareKey) {
+        self.set_standing(key, None);
         self.propagate(key, Summary::default());
         while let Some(parent) =
             self.entries[key.0].parent.filter(|_| self.entries[key.0].children == 0)

@@ -6,7 +6,7 @@
 mod entries;
 mod rank;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use creel_common::ids::AppId;
 use creel_common::resources::Resources;
@@ -77,7 +77,12 @@ struct ShareEntry {
     sums: Sums,
     /// The children that bid, best first.
     line: BTreeSet<(ShareRank, u64, ShareKey)>,
+    /// For an application that has a parked request.
+    standing: Option<Standing>,
 }
+
+/// Where an application would be in its group's line, if it bid.
+type Standing = (ShareRank, u64, AppId);
 
 #[derive(Debug, Clone)]
 pub struct ShareTree {
@@ -86,6 +91,8 @@ pub struct ShareTree {
     entries: Vec<ShareEntry>,
     vacant: Vec<ShareKey>,
     groups: HashMap<Group, ShareKey>,
+    /// The applications that have parked requests, for each group that has any.
+    parked: BTreeMap<ShareKey, BTreeSet<Standing>>,
 }
 
 impl ShareTree {
@@ -97,6 +104,7 @@ impl ShareTree {
             entries: vec![ShareEntry::default()],
             vacant: Vec::new(),
             groups: HashMap::default(),
+            parked: BTreeMap::new(),
         }
     }
 
@@ -132,6 +140,38 @@ impl ShareTree {
             bid: need.map(|need| self.bid(app_share, app_share.allocated.clone(), need)),
         };
         self.propagate(key, summary);
+    }
+
+    pub fn set_parked(&mut self, key: ShareKey, app_share: &AppShare<'_>, is_parked: bool) {
+        let rank = || self.bid(app_share, app_share.allocated.clone(), Resources::NONE).rank;
+        let standing = is_parked.then(|| (rank(), self.entries[key.0].seniority, app_share.app));
+        self.set_standing(key, standing);
+    }
+
+    fn set_standing(&mut self, key: ShareKey, standing: Option<Standing>) {
+        let entry = &mut self.entries[key.0];
+        let Some(parent) = entry.parent.filter(|_| entry.standing != standing) else { return };
+        let parked = self.parked.entry(parent).or_default();
+        std::mem::replace(&mut entry.standing, standing).inspect(|old| _ = parked.remove(old));
+        parked.extend(standing);
+        if parked.is_empty() {
+            self.parked.remove(&parent);
+        }
+    }
+
+    /// How many groups have an application with a parked request.
+    pub fn parked_groups(&self) -> usize {
+        self.parked.len()
+    }
+
+    /// Those applications of each group, best first, each with whether it would lead the group if it bid.
+    pub fn parked_in_order(&self) -> impl Iterator<Item = impl Iterator<Item = (AppId, bool)>> {
+        self.parked.iter().map(|(group, parked)| {
+            let leader = self.entries[group.0].line.first();
+            parked.iter().map(move |(rank, seniority, app)| {
+                (*app, leader.is_none_or(|(best, oldest, _)| (rank, seniority) <= (best, oldest)))
+            })
+        })
     }
 
     fn propagate(&mut self, mut key: ShareKey, mut summary: Summary) {
