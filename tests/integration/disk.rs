@@ -1,6 +1,7 @@
 //! Asking for disk, using too much of it, and filling a node's.
 
 use std::fs;
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -134,12 +135,33 @@ impl SmallDisk {
             return None;
         }
         let cluster = Cluster::start("");
-        let (node, mut wrapper) = (cluster.node_command("a", "a"), Command::new("unshare"));
         let mount = "mkdir a; mount -t tmpfs -o size=100m,nr_inodes=5000 none a; exec \"$@\"";
-        wrapper.args(alone).args([mount, "sh"]).arg(node.get_program()).args(node.get_args());
+        let node =
+            Self::start_node(&cluster, Command::new("unshare").args(alone).args([mount, "sh"]));
+        Some(Self { node, cluster })
+    }
+
+    fn start_node(cluster: &Cluster, wrapper: &mut Command) -> Daemon {
+        let node = cluster.node_command("a", "a");
+        wrapper.arg(node.get_program()).args(node.get_args());
         wrapper.args(["--run-as=root", "--no-cgroups", "--resources=cpu:8;memory:8GiB"]);
-        let node = Daemon::try_start(wrapper.current_dir(cluster.path("")), cluster.path("a.log"));
-        Some(Self { node: node.unwrap(), cluster })
+        Daemon::try_start(wrapper.current_dir(cluster.path("")), cluster.path("a.log")).unwrap()
+    }
+
+    /// Kills the node manager, and starts another on the same disk.
+    fn restart(&mut self) {
+        let spaces = ["user", "mnt"]
+            .map(|name| fs::File::open(format!("/proc/{}/ns/{name}", self.node.pid())).unwrap());
+        let [user, mount] = spaces
+            .each_ref()
+            .map(|it| format!("/proc/{}/fd/{}", std::process::id(), it.as_raw_fd()));
+        self.node.end(Signal::SIGKILL);
+        let mut enter = Command::new("nsenter");
+        enter
+            .args([format!("--user={user}"), format!("--mount={mount}")])
+            .arg("--preserve-credentials");
+        enter.args(["sh", "-ec", "cd \"$0\"; exec \"$@\""]).arg(self.cluster.path(""));
+        self.node = Self::start_node(&self.cluster, &mut enter);
     }
 
     fn seen(&self, path: &Path) -> PathBuf {
@@ -214,4 +236,28 @@ fn a_small_container_outlives_a_disk_that_something_else_has_filled() {
     disk.cluster.open("gate");
     master.until("it ends", |it| !it.completed.is_empty());
     assert_eq!(master.completed[0]["reason"], "exited", "{}", master.completed[0]);
+}
+
+#[test]
+fn a_node_manager_starts_on_a_full_disk_as_unhealthy_and_adopts_its_containers() {
+    let Some(mut disk) = SmallDisk::start() else { return };
+    let mut master = disk.cluster.master();
+    start(&mut master, shell(json!({}), &disk.cluster.wait_at("end")));
+    let described = |disk: &SmallDisk| disk.cluster.admin.get("/v1/nodes/a");
+    let (before, data_dir) = (described(&disk), disk.cluster.path("a"));
+    let filler = disk.seen(&data_dir).join("filler");
+    fs::create_dir(&filler).unwrap();
+    assert!(fs::write(filler.join("bytes"), vec![1; 101 << 20]).is_err());
+    assert!((0..5000).any(|number| fs::write(filler.join(number.to_string()), "").is_err()));
+
+    disk.restart();
+    let after = disk.cluster.until_state("a", "unhealthy");
+    assert_eq!(
+        [&after["isolation"], &after["capabilities"]],
+        [&before["isolation"], &before["capabilities"]]
+    );
+    fs::remove_dir_all(disk.seen(&data_dir).join("filler")).unwrap();
+    disk.cluster.open("end");
+    master.until("it ends", |master| master.completed.len() == 1);
+    assert_eq!(master.completed[0]["exit_code"], 0, "{}", master.completed[0]);
 }

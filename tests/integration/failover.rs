@@ -202,6 +202,33 @@ fn the_database_is_away_until_the_leader_has_stepped_down() {
 
 #[test]
 #[ignore = "make test-postgres"]
+fn a_database_that_is_taken_back_in_time_under_its_leader_is_treated_as_a_backup() {
+    let mut postgres = Postgres::create();
+    let mut cluster = Cluster::start_with("", &["--database-url", &postgres.url()]);
+    cluster.add_node("a", &["--resources=cpu:4"]);
+    let mut master = cluster.master();
+    postgres.save();
+    master.ask(json!({"id": "x", "launch": {"command": ["sh", "-c", cluster.wait_at("end")]}}));
+    master.until("it runs", |master| master.started.len() == 1);
+
+    postgres.go_back();
+    let more = json!({"ask": [{"id": "x", "count": 2}]});
+    until("it is noticed", || {
+        assert_ne!(master.api.send("POST", &master.path("/allocate"), &more).status, 200);
+        cluster.rm.log().contains("carrying on from a backup")
+    });
+    let container = format!("/v1/containers/{}", text(&master.started[0]["id"]));
+    until("its container is taken back", || {
+        cluster.admin.token = Some(cluster.read("rm/admin.token").trim().to_owned());
+        cluster.admin.send("GET", &container, "").text.contains(r#""state":"running""#)
+    });
+    cluster.restart_rm();
+    until("it leads again", || leads(&cluster.rm));
+    cluster.assert_consistent();
+}
+
+#[test]
+#[ignore = "make test-postgres"]
 fn a_standby_redirects_every_call_but_those_about_itself() {
     let pair = Pair::start();
     let (leader, standby) = (&pair.cluster.rm.url, &pair.standby.url);

@@ -11,7 +11,9 @@ use nix::sys::signal::Signal;
 use nix::unistd::Uid;
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, Daemon, Master, each, stdout, text, until};
+use crate::harness::{
+    Cluster, Daemon, Master, each, pids_of, signal, status_of, stdout, text, until,
+};
 use crate::isolation::say_not_shown;
 
 /// One that says when it is ready and when it gets USR1, and exits with 7 on TERM.
@@ -140,4 +142,53 @@ fn a_node_refuses_to_start_without_pidfd() {
         assert!(refusal.lines().last().unwrap().contains("Linux 5.3"), "{refusal}");
     }
     assert_eq!(cluster.admin.get("/v1/nodes")["items"], json!([]));
+}
+
+#[test]
+fn a_supervisor_that_is_stopped_is_resumed_and_one_that_stays_so_is_killed() {
+    let cluster = Cluster::one_node(2);
+    let mut master = cluster.master();
+    let supervisor_of = |grant: &Value| {
+        let parents = pids_of(text(&grant["id"])).filter_map(|pid| status_of(&pid, "PPid"));
+        parents.into_iter().find(|it| status_of(it, "Name").as_deref() == Some("creel-supervise"))
+    };
+    let [once, always] = ["once", "always"].map(|id| start_listener(&cluster, &mut master, id));
+    let ended = |master: &Master, grant: &Value| {
+        master.completed.iter().find(|it| it["id"] == grant["id"]).cloned()
+    };
+    signal(supervisor_of(&once).unwrap(), Signal::SIGSTOP);
+    master.allocate(json!({"release": [once["id"]]}));
+    master.until("it ends", |master| ended(master, &once).is_some());
+    assert_eq!(ended(&master, &once).unwrap()["exit_code"], 7);
+
+    let supervisor = supervisor_of(&always).unwrap();
+    let pid = nix::unistd::Pid::from_raw(supervisor.parse().unwrap());
+    until("it is killed", || nix::sys::signal::kill(pid, Signal::SIGSTOP).is_err());
+    master.until("it ends", |master| ended(master, &always).is_some());
+    assert_eq!(ended(&master, &always).unwrap()["reason"], "node_lost");
+    assert_eq!(pids_of(text(&always["id"])).count(), 0);
+}
+
+#[test]
+fn a_launch_that_a_copy_of_the_data_directory_lacks_is_not_sent_again() {
+    let mut cluster = Cluster::one_node(2);
+    let mut master = cluster.master();
+    let restarts = [("a", "exited"), ("copy", "node_lost")];
+    for (at, (data_dir, reason)) in restarts.into_iter().enumerate() {
+        cluster.node("a").end(Signal::SIGKILL);
+        // For all that the resource manager can tell, the first has started it.
+        master.ask(json!({"id": data_dir, "launch": {"command": ["true"]}}));
+        if data_dir != "a" {
+            let mut copy = Command::new("cp");
+            stdout(
+                copy.args(["-a", "a", data_dir]).current_dir(cluster.path("")).output().unwrap(),
+            );
+        }
+        let mut command = cluster.node_command("a", data_dir);
+        command.args(Uid::effective().is_root().then_some("--run-as=root")).arg("--allow-users=*");
+        let node = Daemon::try_start(&mut command, cluster.path("a.log")).unwrap();
+        cluster.nodes.insert("a".to_owned(), node);
+        master.until("it ends", |master| master.completed.len() > at);
+        assert_eq!(master.completed[at]["reason"], reason, "{}", master.completed[at]);
+    }
 }

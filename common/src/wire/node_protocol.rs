@@ -31,7 +31,7 @@ pub struct NodeRegistration {
     pub incarnation: Uuid,
     /// Rises with each registration from the data directory, so that a delayed one is refused.
     pub generation: u64,
-    /// New each time that the machine boots.
+    /// New each time that the machine boots, and in a copy of the data directory.
     pub boot_id: String,
     /// Every container that runs, or whose end has not been confirmed. The latest confirmed ends may be repeated.
     #[serde(default)]

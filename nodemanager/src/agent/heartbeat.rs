@@ -223,7 +223,7 @@ impl RmConnection {
             identity: self.identity.secret.clone(),
             incarnation: self.identity.incarnation,
             generation: self.identity.generation(tries),
-            boot_id: self.identity.boot_id.clone(),
+            boot_id: self.identity.life_of_markers(),
             containers,
             apps,
             receipts,

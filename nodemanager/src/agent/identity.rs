@@ -1,7 +1,9 @@
 //! Who this node manager is: what it keeps across restarts, and what is new at each.
 
-use std::fs;
+use std::fs::{self, File};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result};
 use creel_common::credentials::{Secret, fingerprint};
@@ -15,6 +17,8 @@ pub struct Identity {
     pub secret: Secret,
     pub incarnation: Uuid,
     pub boot_id: String,
+    /// Empty unless the directory is a copy, whose markers may lack what the original went on to start.
+    copy: String,
     /// How many times a node manager has started in this directory.
     starts: u64,
     credential_file: PathBuf,
@@ -26,16 +30,19 @@ impl Identity {
         if !secret_file.exists() {
             write_private(&secret_file, Secret::generate()?.expose())?;
         }
-        let starts_file = data_dir.join("starts");
-        let starts = if starts_file.exists() { read_count(&starts_file)? + 1 } else { 1 };
-        write_private(&starts_file, &starts.to_string())?;
         Ok(Self {
             secret: read_own_secret(&secret_file)?,
             incarnation: Uuid::new_v4(),
             boot_id: boot_id().context("cannot read the boot ID")?,
-            starts,
+            copy: which_copy(data_dir)?,
+            starts: count_start(&data_dir.join("starts"))?,
             credential_file: data_dir.join("credential"),
         })
+    }
+
+    /// It changes whenever the markers may have missed a launch: at a reboot, and in a copy.
+    pub fn life_of_markers(&self) -> String {
+        format!("{}{}", self.boot_id, self.copy)
     }
 
     /// A short name for this data directory, which gives away nothing of its secret.
@@ -62,7 +69,29 @@ impl Identity {
     }
 }
 
-fn read_count(path: &Path) -> Result<u64> {
-    let read = || -> Result<u64> { Ok(fs::read_to_string(path)?.trim().parse()?) };
-    read().with_context(|| format!("cannot read a number from {}", path.display()))
+fn count_start(path: &Path) -> Result<u64> {
+    if !path.exists() {
+        return write_private(path, "1").map(|()| 1);
+    }
+    let count = || -> Result<u64> {
+        let starts = fs::read_to_string(path)?.trim().parse::<u64>()? + 1;
+        // In place, which needs no room on a disk that is full.
+        let file = File::options().write(true).open(path)?;
+        file.write_all_at(format!("{starts}\n").as_bytes(), 0)?;
+        Ok(file.sync_data().map(|()| starts)?)
+    };
+    count().with_context(|| format!("cannot raise the number in {}", path.display()))
+}
+
+/// The directory notes its own inode, which a copy does not share.
+fn which_copy(data_dir: &Path) -> Result<String> {
+    let (metadata, note) = (data_dir.metadata()?, data_dir.join("inode"));
+    let made = metadata.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+    let own = format!("/{}.{}", metadata.ino(), made.unwrap_or_default().as_nanos());
+    let Ok(noted) = fs::read_to_string(&note) else {
+        // On a full disk, a later start does it.
+        let _ = write_private(&note, &own);
+        return Ok(String::new());
+    };
+    Ok(if noted.trim() == own { String::new() } else { own })
 }

@@ -16,6 +16,7 @@ use rustix::process::{Signal, pidfd_send_signal};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::mpsc::UnboundedSender;
+use tokio::time::Instant;
 
 use super::Shared;
 use super::mailbox::Mailbox;
@@ -29,6 +30,9 @@ const RETRY_PAUSE: Duration = Duration::from_secs(2);
 const RENEWAL_PAUSE: Duration = Duration::from_millis(500);
 /// For a supervisor that has claimed a container, once that is to be stopped.
 const TIME_TO_START: Duration = Duration::from_secs(10);
+/// A supervisor that is stopped enforces nothing. One that is found so this many times running is killed.
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+const MOST_TIMES_STOPPED: usize = 3;
 /// New supervisors that may die with a task in hand, before its launch fails.
 const MOST_LOSSES: usize = 3;
 
@@ -149,6 +153,9 @@ impl ContainerMonitor {
                         }
                         may_withdraw = false;
                     }
+                    () = tokio::time::sleep(CHECK_INTERVAL), if may_withdraw => {
+                        supervisor.process.inspect(|process| _ = process.resume());
+                    }
                     // It is stuck in making the sandbox, as on a share that does not answer.
                     () = tokio::time::sleep(TIME_TO_START), if !may_withdraw => {
                         self.markers.claim().inspect(|it| _ = it.supervisor.signal(Signal::KILL));
@@ -158,6 +165,7 @@ impl ContainerMonitor {
             let cause = match report {
                 Some(Report::Claimed { claim, has_started }) => {
                     self.started = has_started.then(|| task.discovery.clone());
+                    supervisor.process = Some(claim.supervisor);
                     return Ok((supervisor, *claim));
                 }
                 Some(Report::Failed(cause)) => Some(cause),
@@ -236,6 +244,7 @@ impl ContainerMonitor {
     ) -> Option<(Exit, bool)> {
         let (mut is_start_reported, mut is_stop_sent) = (false, false);
         let is_adopted = matches!(link, Link::Adopted(_));
+        let (mut next_check, mut times_stopped) = (Instant::now() + CHECK_INTERVAL, 0);
         loop {
             // Before a stop, since a container that is frozen gets no grace.
             if let Some(until) = self.mailbox.renewal.take().filter(|_| claim.has_lease) {
@@ -272,7 +281,14 @@ impl ContainerMonitor {
                     self.frozen_at = None;
                     tracing::warn!(container = %self.id, "it is frozen until a resource manager answers (when_cut_off)");
                 }
-                () = tokio::time::sleep(RETRY_PAUSE), if may_hang || is_adopted && !has_started => {}
+                () = tokio::time::sleep_until(next_check) => {
+                    next_check = Instant::now() + CHECK_INTERVAL;
+                    times_stopped = if claim.supervisor.resume() { times_stopped + 1 } else { 0 };
+                    if times_stopped >= MOST_TIMES_STOPPED {
+                        tracing::warn!(container = %self.id, "its supervisor keeps being stopped, and is killed");
+                        claim.supervisor.signal(Signal::KILL);
+                    }
+                }
             }
         }
     }

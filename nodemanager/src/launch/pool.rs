@@ -16,7 +16,7 @@ use super::spawner::{Channel, Spawner};
 use crate::sandbox::AppNamespaces;
 use crate::storage::layout::Layout;
 use crate::supervisor::channel::Order;
-use crate::supervisor::{Claim, TaskSpec};
+use crate::supervisor::{Claim, ProcessIdentity, TaskSpec};
 
 /// Long enough for a master to hear of an exit and ask again.
 const IDLE_TIME: Duration = Duration::from_secs(2);
@@ -28,6 +28,8 @@ pub struct Supervisor {
     pub channel: Channel,
     /// Its first container, after which its cgroup and its `/tmp` are named.
     first: Arc<TaskSpec>,
+    /// Known once it has claimed a container.
+    pub process: Option<ProcessIdentity>,
 }
 
 impl Supervisor {
@@ -37,6 +39,7 @@ impl Supervisor {
 
     /// Lets it exit, and removes what it leaves if it has been killed.
     pub async fn close(self) {
+        self.process.inspect(|process| _ = process.resume());
         self.channel.close().await;
         let _ = tokio::task::spawn_blocking(move || self.first.remove_enclosure()).await;
     }
@@ -88,7 +91,7 @@ impl Pool {
             app.namespaces.clone().filter(|_| task.sandbox.is_some())
         };
         let channel = self.spawner.fork(namespaces.as_deref()).await?;
-        Ok(Supervisor { channel, first: task.clone() })
+        Ok(Supervisor { channel, first: task.clone(), process: None })
     }
 
     /// Counts in a container of an earlier node manager, so that its application's next ones share its `/dev/shm`.

@@ -82,7 +82,7 @@ impl Sandboxes {
         let trial = match (options.use_sandbox, Uid::effective().is_root()) {
             (false, _) => Err(anyhow!("it has --no-sandbox")),
             (true, false) => Err(anyhow!("it does not run as root")),
-            (true, true) => try_out(&base, layout, false)
+            (true, true) => try_out(&base, false)
                 .context("it needs Linux 5.12 and the right to make namespaces"),
         };
         if let Err(why) = trial {
@@ -100,13 +100,13 @@ impl Sandboxes {
             );
             return Ok(None);
         }
-        let overlays = try_out(&base, layout, true);
+        let overlays = try_out(&base, true);
         let has_overlays = overlays
             .inspect_err(|why| tracing::warn!("this node cannot run images: {why:#}"))
             .is_ok();
         if !options.mounts.is_empty() {
             base.node_mounts.clone_from(&options.mounts);
-            try_out(&base, layout, false).context("cannot use --mount")?;
+            try_out(&base, false).context("cannot use --mount")?;
         }
         // Containers pass through it to their own folders, and all else in it is closed to them.
         fs::set_permissions(layout.root(), Permissions::from_mode(0o711))
@@ -123,18 +123,19 @@ impl Sandboxes {
     }
 }
 
-fn try_out(spec: &SandboxSpec, layout: &Layout, with_image: bool) -> Result<()> {
-    let folder = tempfile::tempdir_in(layout.incoming_dir())?;
-    let layers = Vec::from_iter(with_image.then(|| folder.path().join("layer")));
-    layers.iter().try_for_each(fs::create_dir)?;
-    let spec = SandboxSpec { layers, ..spec.clone() };
-    let namespaces = AppNamespaces::create(layout.root())?;
-    let scratch = scratch::Scratch::create(&folder.path().join("scratch"))?;
+fn try_out(spec: &SandboxSpec, with_image: bool) -> Result<()> {
+    let namespaces = AppNamespaces::create(&spec.data_dir)?;
     on_own_thread(|| {
         unshare(CloneFlags::CLONE_FS | CloneFlags::CLONE_NEWPID)
             .context("cannot make a PID namespace")?;
         join(namespaces.descriptors())?;
-        Sandbox::build(&spec, Some(&AccountIds::nameless(u32::MAX - 1)), scratch).map(drop)
+        // Its files are in memory, or a full disk would pass for a node that can have no sandbox.
+        let folder = mount_point(&spec.data_dir, app::SHM);
+        let layers = Vec::from_iter(with_image.then(|| folder.join("layer")));
+        layers.iter().try_for_each(fs::create_dir)?;
+        let scratch = scratch::Scratch::create(&folder.join("scratch"))?;
+        let account = AccountIds::nameless(u32::MAX - 1);
+        Sandbox::build(&SandboxSpec { layers, ..spec.clone() }, Some(&account), scratch).map(drop)
     })
 }
 

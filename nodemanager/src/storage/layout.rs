@@ -49,7 +49,10 @@ impl Layout {
     pub fn create(data_dir: &Path) -> Result<Self> {
         let root = data_dir.to_str().context("the data directory's path must be UTF-8")?;
         // What was being fetched when the last node manager ended is of no use.
-        let _ = ["incoming", "spares"].map(|name| tree::remove(&data_dir.join(name)));
+        // The folders themselves stay, since a full disk might not let them be made again.
+        for name in ["incoming", "spares"] {
+            entries(&data_dir.join(name)).for_each(|path| _ = tree::remove(&path));
+        }
         // Containers pass through the last three to their own directories, but cannot list them.
         for (name, mode) in [
             ("containers", 0o700),

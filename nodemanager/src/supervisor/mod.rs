@@ -46,7 +46,7 @@ pub(crate) use affinity::{Affinity, move_containers};
 pub(crate) use lease::Uptime;
 pub(crate) use markers::{Claim, MarkerContents, Markers};
 pub(crate) use processes::{
-    ProcessTree, boot_id, check_pidfd, kill_orphans, signal_named, signal_task,
+    ProcessIdentity, ProcessTree, boot_id, check_pidfd, kill_orphans, signal_named, signal_task,
 };
 pub use spawner::{SPAWNER_ARGUMENT, run_spawner};
 

@@ -63,6 +63,12 @@ impl ProcessIdentity {
             .is_ok_and(|stat| stat.identity == self && stat.is_exiting && !stat.is_zombie())
     }
 
+    /// Lets it go on if something has stopped it, and says whether something had.
+    pub fn resume(self) -> bool {
+        let is_stopped = |stat: Stat| stat.identity == self && matches!(stat.state, 'T' | 't');
+        Stat::read(self.pid).is_ok_and(is_stopped) && self.signal(Signal::CONT)
+    }
+
     /// A handle that can only ever mean this process. `None` if it is gone.
     pub fn open(self) -> io::Result<Option<OwnedFd>> {
         let Some(pid) = Pid::from_raw(self.pid) else { return Ok(None) };

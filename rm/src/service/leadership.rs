@@ -4,8 +4,8 @@
 //!
 //! Every write locks the row of `cluster` and checks its epoch. A new leader ends any session that
 //! holds that row, and migrates in the transaction that raises the epoch, so no older release writes
-//! to a newer schema. A leader stops answering when its lease ends by its own clock, which is sooner
-//! than by the database's. A standby has no scheduler, so taking over is the same as a restart.
+//! to a newer schema. A leader stops answering when its lease ends by its own clock, or when it hears
+//! that another has it. A standby has no scheduler, so taking over is the same as a restart.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -15,22 +15,23 @@ use anyhow::{Error, Result, anyhow};
 use creel_common::credentials::Role;
 use creel_common::problem::{Code, Problem};
 use tokio::sync::oneshot;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::Service;
 use super::published_files::{
     ADMIN_TOKEN_FILE, NODE_AUTHORITY_FILE, NODE_TOKEN_FILE, publish_certificate,
 };
 use crate::engine::{Term, TermFailure};
-use crate::store::{Claim, Lease, NewerSchema};
+use crate::store::{Claim, LEASE, Lease, NewerSchema};
 
-const LEASE: Duration = Duration::from_secs(4);
-/// Between renewals, and between a standby's tries.
-const CLAIM_INTERVAL: Duration = Duration::from_millis(500);
+const RENEWAL_INTERVAL: Duration = Duration::from_millis(500);
+/// Between a standby's tries. It is most of the time that a failover takes.
+const CLAIM_INTERVAL: Duration = Duration::from_millis(100);
 /// Longer than that, so that a standby has its chance.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
-/// A standby needs them only for `/metrics`.
-const CLAIMS_PER_TOKEN_RELOAD: u32 = 10;
+/// A standby reads how far the leader has got, and the tokens, which it needs only for `/metrics`.
+const CLAIMS_PER_READING: u32 = 10;
+const CLAIMS_PER_TOKEN_RELOAD: u32 = 50;
 
 #[derive(Clone)]
 pub enum Leadership {
@@ -170,7 +171,10 @@ impl TermRunner {
                 tracing::info!("standing by, since {news}");
             }
             if leader.is_some() && claims.is_multiple_of(CLAIMS_PER_TOKEN_RELOAD) {
-                let _ = tokio::time::timeout(CLAIM_INTERVAL, self.service.tokens.reload()).await;
+                let _ = timeout(RENEWAL_INTERVAL, self.service.tokens.reload()).await;
+            }
+            if leader.is_some() && claims.is_multiple_of(CLAIMS_PER_READING) {
+                let _ = timeout(RENEWAL_INTERVAL, self.service.store.follow_progress()).await;
             }
             self.service.set_leadership(Leadership::Standby(leader));
             self.announce();
@@ -185,7 +189,7 @@ async fn renew(service: &Service, lease: &mut Lease, mut until: Instant) -> Erro
     let mut cause = anyhow!("this process was too slow, or was frozen");
     loop {
         service.set_leadership(Leadership::LeaderUntil(until));
-        sleep(CLAIM_INTERVAL).await;
+        sleep(RENEWAL_INTERVAL).await;
         let sent = Instant::now();
         // Once it has run out, another may have led, even if the lease is free again.
         let claim = if sent < until { Some(lease.claim(LEASE).await) } else { None };

@@ -41,7 +41,11 @@ impl Service {
                 continue;
             }
             let (retention, start) = (self.config().retention, Instant::now());
-            let ago = |span: Span| Timestamp(self.clock.now().0.saturating_sub(span.millis()));
+            let now = self.clock.now();
+            let has_ages = self.store.may_remove_for_age(now).await.unwrap_or(false);
+            let ago = |span: Span| {
+                Timestamp(if has_ages { now.0.saturating_sub(span.millis()) } else { 0 })
+            };
             if let Err(error) = self.store.remove_old_events(ago(retention.events)).await {
                 tracing::warn!("cannot remove old events: {error:#}");
             }

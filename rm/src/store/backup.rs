@@ -16,9 +16,12 @@ use super::database::sqlite::{Sqlite, with_suffix};
 use super::database::{Database, Dialect, sql};
 use super::{Store, copy};
 
-/// Epochs that a restore skips, besides one for each second of the backup's age. No resource
-/// manager can have used so many since, and a later restore of the same backup skips more.
-const EPOCHS_SKIPPED: i64 = 1000;
+/// A restore takes a backup to be this much older than it is.
+const SPARE_SECONDS: u64 = 1000;
+/// It skips an epoch for each second of that age. No resource manager can have used so many since, and
+/// a later restore of the same backup skips more. Beyond this it skips one a minute, since YARN's
+/// container IDs have room for only 16 million.
+const SECONDS_WITH_AN_EPOCH_EACH: u64 = 24 * 3600;
 /// A backup must not be what fills the disk.
 const SPARE_BYTES: u64 = 16 << 20;
 
@@ -118,13 +121,16 @@ impl Store {
     }
 
     /// If this is a backup, skips the epochs that may have been used since, and suspends the tokens
-    /// that may have been revoked. Returns when it was made, and how many it skipped.
+    /// that may have been revoked. Returns when it was made, and for how many seconds the cluster may have gone on.
     pub async fn begin_restore(&self, now: Timestamp) -> Result<Option<(Timestamp, u64)>> {
+        self.notice_rewind().await?;
         let made: Option<u64> = self.of_cluster("backed_up_at").await?;
         let Some(made) = made.map(Timestamp) else {
             return Ok(None);
         };
-        let skipped = EPOCHS_SKIPPED + now.since(made).duration().as_secs().cast_signed();
+        let seconds = SPARE_SECONDS + now.since(made).duration().as_secs();
+        let beyond = seconds.saturating_sub(SECONDS_WITH_AN_EPOCH_EACH);
+        let skipped = (seconds - beyond + beyond / 60).cast_signed();
         let mut writer = self.writer().await;
         let mut db = writer.take_over().await?;
         db.execute(sql("UPDATE cluster SET epoch = epoch + ?").bind(skipped)).await?;
@@ -134,6 +140,6 @@ impl Store {
         db.commit().await?;
         // So that the next restore falls in another second.
         tokio::time::sleep(Duration::from_secs(1)).await;
-        Ok(Some((made, skipped.cast_unsigned())))
+        Ok(Some((made, seconds)))
     }
 }

@@ -22,6 +22,7 @@ mod recovery;
 mod restoration;
 mod restore;
 mod retention;
+mod rewind;
 mod rows;
 mod tables;
 mod tallies;
@@ -34,17 +35,19 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use creel_common::credentials::Secret;
-use creel_common::time::Timestamp;
+use creel_common::time::{Span, Timestamp};
 use creel_scheduler::{Epoch, Journal};
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
 pub use carry::Carried;
 pub use database::NewerSchema;
-pub use database::lease::{Claim, Lease};
+pub use database::lease::{Claim, LEASE, Lease};
 pub use database::postgres::DatabaseUrl;
 pub use events::{Batch, Entry, Position, Unnamed};
 pub use history::{AppCount, AppFilter, Scope};
@@ -56,10 +59,14 @@ pub use transport::PastTransport;
 use database::postgres::Postgres;
 use database::sqlite::Sqlite;
 use database::{Database, Db, Dialect, Statement, Writer, sql};
+use rewind::Progress;
 use rows::{
     AppEventRow, AppRow, CheckpointRow, CursorRow, GangRow, NodeRow, StartRow, StopRow, TotalsRow,
 };
 use tables::write;
+
+/// A time that is further ahead than this came from a clock that was wrong.
+const MOST_SKEW: Span = Span::from_secs(3600);
 
 #[derive(Clone)]
 pub struct Store {
@@ -69,6 +76,7 @@ pub struct Store {
     /// The one that it last began, which fences its writes.
     epoch: Arc<AtomicU32>,
     last_event: watch::Sender<Position>,
+    progress: Arc<Mutex<Progress>>,
 }
 
 impl Store {
@@ -97,6 +105,7 @@ impl Store {
             path: path.into(),
             epoch: Arc::default(),
             last_event: watch::Sender::default(),
+            progress: Arc::default(),
         })
     }
 
@@ -104,6 +113,11 @@ impl Store {
     pub fn lease(&self, url: String) -> Option<Lease> {
         let Database::Postgres(database) = &*self.database else { return None };
         Some(Lease::new(database, url))
+    }
+
+    /// For how long the last leader may go on answering, if it has lost its session and does not know.
+    pub fn overlap_of_leaders(&self) -> Duration {
+        if self.dialect() == Dialect::Postgres { LEASE } else { Duration::ZERO }
     }
 
     /// A handle that stays in this epoch, so that a term that has ended cannot write in the next.
@@ -142,17 +156,22 @@ impl Store {
         Ok(self.of_cluster::<String>("signing_key").await?.parse()?)
     }
 
-    /// The next epoch. Its timestamp is above the last one's even if the clock has gone back.
+    /// The next epoch. Its timestamp is above the last one's even if the clock has gone back a little.
     pub async fn begin_epoch(&self, now: Timestamp) -> Result<Epoch> {
         let mut writer = self.writer().await;
         let mut db = writer.take_over().await?;
         let last = self.dialect().select("epoch, epoch_started_at", "FROM cluster");
         let (number, started_at): (u32, u64) = db.one(last).await?;
-        let epoch = Epoch { number: number + 1, started_at: now.max(Timestamp(started_at + 1)) };
+        let after_the_last = Some(Timestamp(started_at + 1)).filter(|it| *it <= now + MOST_SKEW);
+        let epoch =
+            Epoch { number: number + 1, started_at: now.max(after_the_last.unwrap_or(now)) };
+        retention::pause_after_a_gap(&mut db, now).await?;
         let next = sql("UPDATE cluster SET epoch = ?, epoch_started_at = ?").bind(epoch.number);
         db.execute(next.bind(epoch.started_at.0.cast_signed())).await?;
         self.last_event.send_replace(events::last_position(&mut db).await?);
+        let progress = self.read_progress(&mut db).await?;
         db.commit().await?;
+        *self.progress.lock() = progress;
         self.epoch.store(epoch.number, Relaxed);
         Ok(epoch)
     }
@@ -160,7 +179,7 @@ impl Store {
     /// Stores all of `journal` or none of it, and returns once it is on disk.
     pub async fn commit(&self, journal: &Journal, now: Timestamp) -> Result<()> {
         let mut writer = self.writer().await;
-        let mut transaction = writer.begin().await?;
+        let (mut transaction, progress) = self.count_commit(writer.begin().await?).await?;
         let db = &mut transaction;
         write(db, journal.nodes.iter().map(NodeRow::from)).await?;
         write(db, journal.apps.values().map(AppRow::from)).await?;
@@ -189,6 +208,7 @@ impl Store {
         let number = events::append(db, journal, before, now).await?;
         transaction.commit().await?;
         // A later term may have gone further meanwhile.
+        self.note_progress(progress);
         self.last_event.send_if_modified(|last| {
             let is_further = number > last.number;
             if is_further {

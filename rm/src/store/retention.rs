@@ -1,10 +1,11 @@
 //! Removes what is old. A finished application vanishes at once, and its rows then go a few at a time.
 
 use anyhow::Result;
-use creel_common::time::Timestamp;
+use creel_common::time::{Span, Timestamp};
 
-use super::Store;
-use super::database::{Database, sql};
+use super::database::{Database, Db, sql};
+use super::rewind::LAST_ACTIVE;
+use super::{MOST_SKEW, Store};
 
 /// These keep each commit short, since scheduling waits for it.
 const APPS_AT_ONCE: i64 = 100;
@@ -12,6 +13,9 @@ const ROWS_AT_ONCE: u64 = 2000;
 const LOG_ROWS_AT_ONCE: i64 = 1000;
 /// A bundle takes as long to delete as about this many rows.
 const BUNDLE_WEIGHT: u64 = 16;
+
+/// A start that seems longer than this after the last event may have a wrong clock, which is given as long to be noticed.
+const LONGEST_GAP: Span = Span::from_secs(24 * 3600);
 
 /// Every table that has an application's rows, but `apps`, with a column that tells them apart.
 pub(super) const TABLES: [(&str, &str); 11] = [
@@ -28,7 +32,25 @@ pub(super) const TABLES: [(&str, &str); 11] = [
     ("app_events", "event"),
 ];
 
+pub(super) async fn pause_after_a_gap(db: &mut Db<'_>, now: Timestamp) -> Result<()> {
+    let pause =
+        format!("UPDATE cluster SET ageing_resumes_at = ? WHERE epoch > 0 AND {LAST_ACTIVE} < ?");
+    let [before, after] = [now.0.saturating_sub(LONGEST_GAP.millis()), (now + LONGEST_GAP).0];
+    if db.execute(sql(pause).bind(after.cast_signed()).bind(before.cast_signed())).await? > 0 {
+        tracing::warn!(
+            "by this machine's clock, the last event was over {LONGEST_GAP} ago; in case the clock is wrong, nothing is removed for its age for as long"
+        );
+    }
+    Ok(())
+}
+
 impl Store {
+    /// Whether ages can be trusted. A pause that a wrong clock set has no say once the clock is right.
+    pub async fn may_remove_for_age(&self, now: Timestamp) -> Result<bool> {
+        let resumes_at = Timestamp(self.of_cluster("ageing_resumes_at").await?);
+        Ok(resumes_at <= now || now + LONGEST_GAP + MOST_SKEW < resumes_at)
+    }
+
     /// Removes the settled applications that ended before `cutoff`, or are not among the last `most` to end. Returns how many.
     pub async fn remove_old_apps(&self, cutoff: Timestamp, most: u32) -> Result<usize> {
         let surplus = self.dialect().select(
@@ -114,12 +136,14 @@ impl Store {
 
     /// Removes the rows from before `cutoff`, but never the last, from which numbering goes on.
     async fn trim_log(&self, table: &str, key: &str, cutoff: Timestamp) -> Result<()> {
-        let mut looked_at = 1;
+        // Rows that a wrong clock dated ahead must not hold up those after them.
+        let newest = format!("(SELECT at FROM {table} ORDER BY {key} DESC LIMIT 1)");
+        let (skew, mut looked_at) = (MOST_SKEW.millis(), 1);
         loop {
             let oldest = self.dialect().select(
                 format!("max({key})"),
                 format!(
-                    "FROM (SELECT {key}, at FROM {table} ORDER BY {key} LIMIT ?) \
+                    "FROM (SELECT {key}, at FROM {table} WHERE at <= {newest} + {skew} ORDER BY {key} LIMIT ?) \
                  AS oldest WHERE at < ? AND {key} < (SELECT max({key}) FROM {table})"
                 ),
             );

@@ -47,6 +47,20 @@ impl Postgres {
         replica
     }
 
+    /// Copies its data, for [`Self::go_back`].
+    pub fn save(&self) {
+        let flags = ["-D", "saved", "--no-sync", "--checkpoint=fast", "-d", &self.url()];
+        stdout(self.program("pg_basebackup").args(flags).output().unwrap());
+    }
+
+    pub fn go_back(&mut self) {
+        self.crash();
+        let [data, saved] = ["data", "saved"].map(|name| self.directory.path().join(name));
+        std::fs::remove_dir_all(&data).unwrap();
+        std::fs::rename(saved, data).unwrap();
+        self.start();
+    }
+
     /// Writes a private file in its data directory.
     pub fn write(&self, name: &str, text: &str) {
         let path = self.directory.path().join("data").join(name);

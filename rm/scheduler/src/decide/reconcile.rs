@@ -15,7 +15,7 @@ pub enum Coverage {
     Repeated,
     /// That it never reached the node, whose markers are whole.
     Everything,
-    /// That it may have run and left no trace, since markers are not synced to disk.
+    /// That it may have run and left no trace, since markers are not synced to disk, and may be a copy.
     EverythingAfterReboot,
     /// That it may have run, and been forgotten, since the backup was made.
     EverythingAfterRestore,
@@ -65,7 +65,9 @@ pub fn reconcile(
             (_, Stopping) => Step::Complete(Exit::new(CompletionReason::Killed, "")),
             (Coverage::Everything, Launching) => Step::SendLaunch,
             (Coverage::Everything, _) => lost("its node manager no longer knows it"),
-            (Coverage::EverythingAfterReboot, _) => lost("its node rebooted"),
+            (Coverage::EverythingAfterReboot, _) => {
+                lost("its node rebooted, or now runs from a copy of its data directory")
+            }
             (Coverage::EverythingAfterRestore, _) => Step::Complete(Exit::new(
                 CompletionReason::Forgotten,
                 "the resource manager was restored from a backup, which does not say how it ended",

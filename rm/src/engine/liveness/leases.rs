@@ -38,12 +38,18 @@ impl LeaseLengths {
 }
 
 impl Leases {
-    /// For a term that has taken its epoch, so that no other makes promises any more.
+    /// For a term that has taken its epoch, so that any other soon makes no more promises.
     pub async fn begin(store: &Store, timeout: Span) -> Result<Self> {
         let (length, now) = (store.longest_node_lease().await?, Instant::now());
         if timeout > length {
             store.set_longest_node_lease(timeout).await?;
         }
+        let overlap = Span::from_millis(store.overlap_of_leaders().as_millis() as u64);
+        let length = if length == Span::ZERO {
+            length
+        } else {
+            Span::from_millis(length.millis() + overlap.millis())
+        };
         let mut promises = LeaseLengths { length, earlier: (length, now) };
         promises.change(timeout, now);
         Ok(Self(Mutex::new(promises)))

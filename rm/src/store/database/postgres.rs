@@ -10,6 +10,7 @@ use sqlx::migrate::Migrator;
 use sqlx::postgres::PgArguments;
 use sqlx::query::Query;
 
+use super::lease::HOLDS_A_LOCK;
 use super::servers::Servers;
 pub use super::url::DatabaseUrl;
 use super::{Db, Held, NewerSchema, Statement, Value, migrate, sql};
@@ -44,7 +45,7 @@ impl Postgres {
         ensure!(migrator().version_exists(version), NewerSchema(version));
         sqlx::Connection::close(first).await?;
 
-        Ok(Self { servers, holder: uuid::Uuid::new_v4().to_string() })
+        Ok(Self { servers, holder: format!("{}{HOLDS_A_LOCK}", uuid::Uuid::new_v4()) })
     }
 
     pub(super) async fn snapshot(&self) -> Result<Db<'static>> {

@@ -2,6 +2,7 @@
 //!
 //! These run on SQLite, or on PostgreSQL where `CREEL_TEST_DATABASE_URL` is set.
 
+mod clock;
 mod postgres;
 mod sqlite;
 

@@ -157,3 +157,36 @@ async fn the_server_ends_a_stalled_claim_so_that_no_backend_is_left_behind() {
         ["20s", "0"]
     );
 }
+
+#[tokio::test]
+#[ignore = "make test-postgres"]
+async fn a_lease_is_free_once_its_holders_session_has_closed_unless_that_is_an_older_release() {
+    let (directory, url) = (tempfile::tempdir().unwrap(), new_database().await);
+    let ((_, mut first), (store, mut second)) =
+        (standby(directory.path(), &url).await, standby(directory.path(), &url).await);
+    assert_eq!(first.claim(LONG).await.unwrap(), Claim::Won);
+    assert_ne!(second.claim(LONG).await.unwrap(), Claim::Won);
+    drop(first);
+    let taken = async { while second.claim(LONG).await.unwrap() != Claim::Won {} };
+    tokio::time::timeout(Duration::from_secs(60), taken).await.unwrap();
+
+    store.execute(sql("UPDATE lease SET holder = 'one that takes no lock'")).await.unwrap();
+    assert_ne!(second.claim(LONG).await.unwrap(), Claim::Won);
+}
+
+#[tokio::test]
+#[ignore = "make test-postgres"]
+async fn a_standby_that_has_seen_later_commits_takes_the_database_for_a_backup() {
+    let (directory, url) = (tempfile::tempdir().unwrap(), new_database().await);
+    let ((old, mut lease), (new, mut next)) =
+        (standby(directory.path(), &url).await, standby(directory.path(), &url).await);
+    lease.claim(LONG).await.unwrap();
+    old.begin_epoch(NOW).await.unwrap();
+    old.commit(&a_change(), NOW).await.unwrap();
+    new.follow_progress().await.unwrap();
+    lease.give_up().await;
+    next.claim(LONG).await.unwrap();
+    assert_eq!(new.begin_restore(NOW).await.unwrap(), None);
+    old.execute(sql("UPDATE cluster SET commits = 0")).await.unwrap();
+    assert_eq!(new.begin_restore(NOW).await.unwrap(), Some((NOW, 1000)));
+}
