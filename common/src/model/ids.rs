@@ -51,24 +51,27 @@ impl fmt::Display for AttemptId {
 }
 
 impl ContainerId {
-    /// Every event has one of these, and `write!` is slow to pad numbers.
-    fn text(&self) -> String {
+    /// Adds it as ASCII. Every event has one of these, and `write!` is slow to pad numbers.
+    pub fn write_to(&self, text: &mut Vec<u8>) {
         let Self { app, number, attempt, epoch } = *self;
-        let mut text = String::with_capacity(48);
-        for (before, number, width) in [
-            ("container_e", epoch.into(), 2_usize),
-            ("_", app.cluster_timestamp, 0),
-            ("_", app.number.into(), 4),
-            ("_", attempt.into(), 2),
-            ("_", number, 6),
-        ] {
+        let mut add = |before: &str, number: u64, width: usize| {
             let mut digits = itoa::Buffer::new();
             let digits = digits.format(number);
-            text.push_str(before);
-            (digits.len()..width).for_each(|_| text.push('0'));
-            text.push_str(digits);
-        }
-        text
+            text.extend_from_slice(before.as_bytes());
+            (digits.len()..width).for_each(|_| text.push(b'0'));
+            text.extend_from_slice(digits.as_bytes());
+        };
+        add("container_e", epoch.into(), 2);
+        add("_", app.cluster_timestamp, 0);
+        add("_", app.number.into(), 4);
+        add("_", attempt.into(), 2);
+        add("_", number, 6);
+    }
+
+    fn text(&self) -> String {
+        let mut text = Vec::with_capacity(48);
+        self.write_to(&mut text);
+        String::from_utf8(text).unwrap_or_default()
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::token_share::{Buffered, Shares, acquire_permit};
+use super::token_share::{Buffered, LastShare, Shares, acquire_permit};
 use crate::text::problem::Problem;
 
 /// One that has just been accepted, or answered, may have a call on its way.
@@ -47,6 +47,7 @@ pub struct Connection {
     number: u64,
     state: Arc<State>,
     pub ends: SocketAddrs,
+    pub(super) last_share: LastShare,
 }
 
 /// A call in progress.
@@ -78,7 +79,7 @@ impl Connections {
             let number = open.last_number;
             let state = Arc::new(State { idle_since: Some(now).into(), evicted: Notify::new() });
             open.states.insert(number, state.clone());
-            Connection { all: self.clone(), number, state, ends }
+            Connection { all: self.clone(), number, state, ends, last_share: LastShare::default() }
         })
     }
 }
@@ -96,7 +97,7 @@ impl Connection {
         bytes: usize,
         call: impl Future<Output = T>,
     ) -> Result<T, Problem> {
-        let slot = self.all.shares.enter(token, self.all.limit)?;
+        let slot = self.all.shares.enter(token, &self.last_share, self.all.limit)?;
         let within_share = async {
             let mut buffered = Buffered::new();
             buffered.add(bytes)?;

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use axum::Router;
 use axum::body::{Body, Bytes, HttpBody};
-use axum::http::{HeaderName, Method, Request, Uri};
+use axum::http::{HeaderName, HeaderValue, Method, Request, Uri};
 use axum::response::{IntoResponse, Response};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
@@ -22,10 +22,7 @@ use nix::sys::resource::{Resource, getrlimit};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tower::{ServiceBuilder, ServiceExt};
-use tower_http::request_id::{
-    MakeRequestId, PropagateRequestIdLayer, RequestId, SetRequestIdLayer,
-};
+use tower::ServiceExt;
 use uuid::Uuid;
 
 use super::connections::{ActiveCall, Connection, Connections, SocketAddrs};
@@ -46,6 +43,7 @@ const TIME_FOR_NEXT_CALL: Duration = Duration::from_secs(600);
 const TIME_TO_BE_REFUSED: Duration = Duration::from_secs(1);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(20);
 const TIME_BETWEEN_NOTES: Duration = Duration::from_secs(10);
+const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const FIRST_BYTE_OF_TLS: u8 = 0x16;
 
 /// A bound socket, not yet serving.
@@ -137,9 +135,6 @@ impl Listener {
 
     pub async fn serve_with(self, routes: Router, other: Option<OtherProtocol>) -> Result<()> {
         let other = other.map(Arc::new);
-        let request_ids = ServiceBuilder::new()
-            .layer(SetRequestIdLayer::x_request_id(RandomIds))
-            .layer(PropagateRequestIdLayer::x_request_id());
         let routes = routes
             .fallback(async |uri: Uri| {
                 Problem::not_found(format_args!("route {}", quoted(uri.path())))
@@ -147,7 +142,6 @@ impl Listener {
             .method_not_allowed_fallback(async |method: Method| {
                 Problem::new(Code::MethodNotAllowed, format!("this route does not take {method}"))
             })
-            .layer(request_ids)
             .with_state(());
         let server = Arc::new(Server {
             routes,
@@ -175,17 +169,6 @@ impl Listener {
                 (None, ..) => continue,
             };
         }
-    }
-}
-
-/// They need not be hard to guess, so they do without a system call each.
-#[derive(Clone)]
-struct RandomIds;
-
-impl MakeRequestId for RandomIds {
-    fn make_request_id<B>(&mut self, _: &Request<B>) -> Option<RequestId> {
-        let id = uuid::Builder::from_random_bytes(fastrand::u128(..).to_ne_bytes()).into_uuid();
-        id.hyphenated().encode_lower(&mut Uuid::encode_buffer()).parse().ok().map(RequestId::new)
     }
 }
 
@@ -279,7 +262,8 @@ impl Server {
         let is_probe = || matches!(request.uri().path(), "/healthz" | "/readyz");
         let token =
             presented_token(request.headers()).or_else(|| (!is_probe()).then_some("".into()));
-        let entered = token.map(|token| self.shares.enter(&token, self.connections.limit));
+        let entered = token
+            .map(|token| self.shares.enter(&token, &connection.last_share, self.connections.limit));
         let slot = match entered.transpose() {
             Ok(slot) => slot,
             Err(problem) => return Ok(early_refusal(&request, problem)),
@@ -290,7 +274,9 @@ impl Server {
             if request.body().is_end_stream() {
                 acquire_permit(0).await;
             }
-            let response = self.routes.clone().oneshot(request).await?;
+            let id = request_id(&request);
+            let mut response = self.routes.clone().oneshot(request).await?;
+            response.headers_mut().insert(REQUEST_ID, id);
             Ok::<_, Infallible>(counted_until_sent(response).await)
         });
         let response = match &slot {
@@ -343,12 +329,17 @@ async fn counted_until_sent(response: Response) -> Response {
     Response::from_parts(parts, Bytes::from_owner(Unsent(bytes, buffered)).into())
 }
 
-/// A call that never reaches the routes gets its request ID here.
+/// The caller's own, or a new one. That need not be hard to guess, so it does without a system call.
+fn request_id(request: &Request<Incoming>) -> HeaderValue {
+    request.headers().get(REQUEST_ID).cloned().unwrap_or_else(|| {
+        let id = uuid::Builder::from_random_bytes(fastrand::u128(..).to_ne_bytes()).into_uuid();
+        let text = id.hyphenated().encode_lower(&mut Uuid::encode_buffer()).parse();
+        text.expect("a UUID is ASCII")
+    })
+}
+
 fn early_refusal(request: &Request<Incoming>, problem: Problem) -> Response {
-    let name = HeaderName::from_static("x-request-id");
-    let new_id = || RandomIds.make_request_id(request).map(RequestId::into_header_value);
-    let id = request.headers().get(&name).cloned().or_else(new_id);
-    (id.map(|id| [(name, id)]), problem).into_response()
+    ([(REQUEST_ID, request_id(request))], problem).into_response()
 }
 
 fn full(limit: usize) -> Problem {

@@ -24,7 +24,7 @@ pub use inherited::{
 };
 pub use listen::{Listener, OtherProtocol};
 pub use process::{begin_as_daemon, reloads, termination};
-pub use respond::{json_reply, log_reply};
+pub use respond::{json_reply, log_reply, written_json};
 pub use tls::{NodeCertificate, Tls, certificates_in, private_key_in};
 pub use token_share::{acquire_all_permits, acquire_permit, check_room_to_stream, release_permit};
 pub use upgrade::Upgrade;

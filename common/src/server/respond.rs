@@ -42,9 +42,13 @@ impl IntoResponse for ProblemDocument {
 pub fn json_reply(body: &impl Serialize, bytes: usize) -> Result<Response, Problem> {
     let mut json = Vec::with_capacity(bytes);
     serde_json::to_writer(&mut json, body).map_err(Problem::internal)?;
+    Ok(written_json(json))
+}
+
+pub fn written_json(json: Vec<u8>) -> Response {
     let mut response = Response::new(json.into());
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    Ok(response)
+    response
 }
 
 /// A container's output, which no browser may take for a page.

@@ -54,11 +54,14 @@ pub(super) struct Shares {
     known: Mutex<HashMap<u64, Weak<Share>>>,
 }
 
+/// The share of a connection's last call, which is nearly always that of its next.
+#[derive(Default)]
+pub(super) struct LastShare(Mutex<Option<(u64, Arc<Share>)>>);
+
 impl Shares {
-    pub fn enter(&self, token: &str, max_connections: usize) -> Result<CallSlot, Problem> {
-        let most_calls = max_connections / 2;
-        let (key, mut known) = (self.hasher.hash_one(token), self.known.lock());
-        let share = known.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
+    fn find(&self, key: u64, most_calls: usize) -> Arc<Share> {
+        let mut known = self.known.lock();
+        known.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
             if known.len() == known.capacity() {
                 known.retain(|_, share| share.strong_count() > 0);
                 let live = known.len();
@@ -69,7 +72,20 @@ impl Shares {
             let share = Arc::new(Share { most_calls, calls, permits, bytes_waiting: 0.into() });
             known.insert(key, Arc::downgrade(&share));
             share
-        });
+        })
+    }
+
+    pub fn enter(
+        &self,
+        token: &str,
+        last: &LastShare,
+        max_connections: usize,
+    ) -> Result<CallSlot, Problem> {
+        let (key, most_calls) = (self.hasher.hash_one(token), max_connections / 2);
+        let share = match &mut *last.0.lock() {
+            Some((known, share)) if *known == key => share.clone(),
+            other => other.insert((key, self.find(key, most_calls))).1.clone(),
+        };
         let is_crowded = Arc::strong_count(&self.calls) > max_connections / 4 * 3;
         if is_crowded && most_calls - share.calls.available_permits() >= CALLS_WHEN_CROWDED {
             let detail = format!(
@@ -162,14 +178,20 @@ mod tests {
     #[tokio::test]
     async fn a_large_call_holds_up_only_its_own_token_and_only_until_it_parks() {
         let shares = Shares::default();
-        let gets_a_permit =
-            |token| shares.enter(token, 9).unwrap().run(acquire_permit(0)).now_or_never().is_some();
+        let gets_a_permit = |token| {
+            shares
+                .enter(token, &LastShare::default(), 9)
+                .unwrap()
+                .run(acquire_permit(0))
+                .now_or_never()
+                .is_some()
+        };
         let large = async {
             acquire_permit(1 << 20).await;
             assert_eq!(["noisy", "quiet"].map(gets_a_permit), [false, true]);
             release_permit();
             assert!(gets_a_permit("noisy"));
         };
-        shares.enter("noisy", 9).unwrap().run(large).await;
+        shares.enter("noisy", &LastShare::default(), 9).unwrap().run(large).await;
     }
 }

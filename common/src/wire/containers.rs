@@ -116,9 +116,14 @@ pub struct AssignedGpu {
 }
 
 impl Assigned {
+    /// Whether [`Self::new`] would give the default, whatever the size.
+    pub fn is_nothing(assignment: Option<&Assignment>, offer: &Offer) -> bool {
+        assignment.is_none() && offer.labels.is_empty() && offer.range_labels.is_empty()
+    }
+
     /// For a container of `size` on a node that makes `offer`.
     pub fn new(assignment: Option<&Assignment>, size: &Resources, offer: &Offer) -> Self {
-        if assignment.is_none() && offer.labels.is_empty() && offer.range_labels.is_empty() {
+        if Self::is_nothing(assignment, offer) {
             return Self::default();
         }
         let held = assignment.cloned().unwrap_or_default();

@@ -6,7 +6,7 @@ use axum::{Extension, Json};
 use creel_common::ids::{AppId, RequestId};
 use creel_common::problem::Problem;
 use creel_common::server::{
-    Body, Query, SocketAddrs, acquire_all_permits, bearer_token, json_reply,
+    Body, Query, SocketAddrs, acquire_all_permits, bearer_token, written_json,
 };
 use creel_common::wire::{
     AllocateCall, AllocateReply, App, AppChange, AppsQuery, DryRun, DryRunResult, Explanation,
@@ -122,12 +122,10 @@ async fn allocate(
     headers: HeaderMap,
     Body(call): Body<AllocateCall>,
 ) -> Result<Response, Problem> {
-    const BYTES_PER_EVENT: usize = 320;
     let reply = service.allocate(master, call).await?;
     // The token may have stopped working during the wait.
     service.tokens.authenticate(bearer_token(&headers)?)?;
-    let events = reply.allocated.len() + reply.started.len() + reply.completed.len();
-    json_reply(&reply, (events + 1) * BYTES_PER_EVENT)
+    Ok(written_json(reply))
 }
 
 /// Finish the application

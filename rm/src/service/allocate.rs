@@ -6,10 +6,11 @@ use creel_common::ids::AppId;
 use creel_common::problem::{Code, Problem};
 use creel_common::server::release_permit;
 use creel_common::time::Span;
-use creel_common::wire::{AllocateCall, AllocateReply, RegisterCall, Registered};
+use creel_common::wire::{AllocateCall, RegisterCall, Registered};
 use creel_scheduler::{Allocation, Exclusion, attempt_is_over, input};
 
 use super::access::AppMaster;
+use super::allocate_reply::PartlyWritten;
 use super::{Service, present};
 use crate::engine::mailboxes::{AppMailbox, Closed};
 use crate::engine::{Term, recovering};
@@ -50,11 +51,12 @@ impl Service {
         }
     }
 
+    /// Returns an `AllocateReply`, as JSON.
     pub async fn allocate(
         &self,
         AppMaster { app, attempt }: AppMaster,
         call: AllocateCall,
-    ) -> Result<AllocateReply, Problem> {
+    ) -> Result<Vec<u8>, Problem> {
         let wait = call.wait.unwrap_or_default();
         if wait > LONGEST_WAIT {
             let detail = format!("wait must be at most {LONGEST_WAIT}");
@@ -80,9 +82,11 @@ impl Service {
             }
         };
         release_permit();
-        match mailbox.poll(wait, present::delivery).await {
-            Ok(reply) => {
-                Ok(AllocateReply { warnings, headroom: term.mailboxes.headroom(&mailbox), ..reply })
+        match mailbox.poll(wait, PartlyWritten::of).await {
+            Ok(mut reply) => {
+                (reply.rest.warnings, reply.rest.headroom) =
+                    (warnings, term.mailboxes.headroom(&mailbox));
+                Ok(reply.finish())
             }
             Err(Closed::Ended) => Err(self.attempt_ended(&term, app, mailbox.attempt).await),
             Err(Closed::TermOver) => Err(recovering()),

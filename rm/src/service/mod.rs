@@ -4,6 +4,7 @@
 
 pub mod access;
 mod allocate;
+mod allocate_reply;
 mod apps;
 mod audit;
 mod cluster;

@@ -2,13 +2,13 @@
 
 use creel_common::ids::AttemptId;
 use creel_common::launch::LaunchSpec;
-use creel_common::node::{Exit, Isolation, NodeDescription};
+use creel_common::node::{Isolation, NodeDescription};
 use creel_common::resource_request::Terms;
 use creel_common::task::TaskAttempt;
 use creel_common::time::Timestamp;
 use creel_common::wire::{
-    AllocateReply, App, Assigned, Cluster, Completion, Container, Grant, LaunchOrder, Node,
-    NodeUpdate, Orders, PreemptNotice, Registered, RequestStatus, Started,
+    AllocateReply, App, Assigned, Cluster, Container, LaunchOrder, Node, NodeUpdate, Orders,
+    PreemptNotice, Registered, RequestStatus,
 };
 use creel_scheduler::{
     AppEvent, AppRecord, AppView, ClusterView, ContainerEvent, ContainerHistory, EventKind,
@@ -155,17 +155,9 @@ pub fn container(history: ContainerHistory, node: &NodeDescription, sees_specs: 
     }
 }
 
-/// A reply that lacks only its warnings and its headroom.
+/// A reply with the rarer kinds of event. It lacks its warnings and its headroom too.
 pub fn delivery(Delivery { events, cursor, outstanding }: Delivery<'_>) -> AllocateReply {
-    let of_containers = events.clone().filter_map(AppEvent::of_container);
-    let grants = of_containers.filter(|it| matches!(it.kind, EventKind::Granted { .. })).count();
-    let mut reply = AllocateReply {
-        cursor,
-        outstanding,
-        allocated: Vec::with_capacity(grants),
-        completed: Vec::with_capacity(events.len() - grants),
-        ..AllocateReply::default()
-    };
+    let mut reply = AllocateReply { cursor, outstanding, ..AllocateReply::default() };
     for it in events.filter(|event| !event.is_hidden()) {
         let it = match it {
             AppEvent::Container(it) => it,
@@ -174,27 +166,12 @@ pub fn delivery(Delivery { events, cursor, outstanding }: Delivery<'_>) -> Alloc
                 continue;
             }
         };
-        let ContainerEvent { number: event, container: id, index, node: ref described, .. } = *it;
-        let (request_id, node) = (it.request_id.clone(), described.name.clone());
-        match &it.kind {
-            EventKind::Granted { locality, terms, assignment } => reply.allocated.push(Grant {
-                event,
-                id,
-                request_id,
-                index,
-                node,
-                address: described.address.clone(),
-                rack: described.rack.clone(),
-                locality: *locality,
-                resources: terms.resources.clone(),
-                labels: described.labels.clone(),
-                assigned: Assigned::new(assignment.as_deref(), &terms.resources, &described.offer),
-            }),
-            EventKind::Started(discovery) => {
-                let discovery = discovery.clone();
-                reply.started.push(Started { event, id, request_id, index, node, discovery })
-            }
-            &EventKind::Preempting { reason, deadline, ref detail } => {
+        let ContainerEvent { number: event, container: id, index, ref request_id, .. } = *it;
+        match it.kind {
+            // `allocate_reply.rs` writes these.
+            EventKind::Granted { .. } | EventKind::Started(_) | EventKind::Completed(_) => {}
+            EventKind::Preempting { reason, deadline, ref detail } => {
+                let (request_id, detail) = (request_id.clone(), detail.to_string());
                 reply.preempt.push(PreemptNotice {
                     event,
                     id,
@@ -202,24 +179,11 @@ pub fn delivery(Delivery { events, cursor, outstanding }: Delivery<'_>) -> Alloc
                     index,
                     reason,
                     deadline,
-                    detail: detail.to_string(),
+                    detail,
                 })
             }
             // No call resizes a container yet.
             EventKind::Resized { .. } => {}
-            &EventKind::Completed(Exit { reason, exit_code, ref diagnostics, ref usage }) => {
-                reply.completed.push(Completion {
-                    event,
-                    id,
-                    request_id,
-                    index,
-                    node,
-                    reason,
-                    exit_code,
-                    diagnostics: diagnostics.clone(),
-                    usage: usage.clone(),
-                });
-            }
         }
     }
     reply
