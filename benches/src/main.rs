@@ -53,6 +53,8 @@ enum Benchmark {
     Postgres,
     /// The scheduler alone
     Scheduler,
+    /// The scheduler alone, on requests that are not plain
+    Realistic,
     /// Real processes, beside xargs and HyperQueue
     Processes,
     /// One start at a time, plain and from an image, beside runc; it needs root
@@ -94,6 +96,7 @@ async fn run(args: &Args) -> Result<()> {
             Benchmark::Grants => grants::run(args).await?,
             Benchmark::Postgres => postgres::run(args).await?,
             Benchmark::Scheduler => scheduler::run(args).await?,
+            Benchmark::Realistic => scheduler::realistic::run(args).await?,
             Benchmark::Processes => processes::run(args).await?,
             Benchmark::Starts => starts::run(args).await?,
             Benchmark::Locality => locality::run(args).await?,

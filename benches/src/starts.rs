@@ -43,7 +43,11 @@ pub async fn run(args: &Args) -> Result<()> {
         rows.figure(&format!("{which}, plain, ms"), |it| it.plain[at]);
         rows.figure(&format!("{which}, from an image, ms"), |it| it.image[at]);
         rows.judge("  over plain", AtMost(2.0), |it| it.image[at] / it.plain[at]);
-        rows.judge("  over runc", AtMost(0.2), |it| it.image[at] / it.runc);
+        // Only the second is warm. The first asks the registry for its tag, and stores the answer.
+        match at {
+            0 => rows.figure("  over runc", |it| it.image[at] / it.runc),
+            _ => rows.judge("  over runc", AtMost(0.2), |it| it.image[at] / it.runc),
+        }
     }
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod mix;
+pub mod realistic;
 
 use anyhow::Result;
 
