@@ -65,7 +65,7 @@ impl ProcessIdentity {
 
     /// Lets it go on if something has stopped it, and says whether something had.
     pub fn resume(self) -> bool {
-        let is_stopped = |stat: Stat| stat.identity == self && matches!(stat.state, 'T' | 't');
+        let is_stopped = |stat: Stat| stat.identity == self && stat.is_stopped();
         Stat::read(self.pid).is_ok_and(is_stopped) && self.signal(Signal::CONT)
     }
 

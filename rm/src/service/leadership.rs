@@ -192,7 +192,7 @@ async fn renew(service: &Service, lease: &mut Lease, mut until: Instant) -> Erro
         sleep(RENEWAL_INTERVAL).await;
         let sent = Instant::now();
         // Once it has run out, another may have led, even if the lease is free again.
-        let claim = if sent < until { Some(lease.claim(LEASE).await) } else { None };
+        let claim = if sent < until { Some(lease.renew(LEASE).await) } else { None };
         match claim {
             Some(Ok(Claim::Won)) if Instant::now() < until => until = sent + LEASE,
             Some(Ok(Claim::Lost(url))) => return anyhow!("{url} has taken the lease"),

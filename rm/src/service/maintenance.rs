@@ -46,14 +46,15 @@ impl Service {
             let ago = |span: Span| {
                 Timestamp(if has_ages { now.0.saturating_sub(span.millis()) } else { 0 })
             };
-            if let Err(error) = self.store.remove_old_events(ago(retention.events)).await {
+            if let Err(error) = self.store.remove_old_events(ago(retention.events), now).await {
                 tracing::warn!("cannot remove old events: {error:#}");
             }
-            if let Err(error) = self.store.remove_old_audit_entries(ago(retention.audit)).await {
+            if let Err(error) = self.store.remove_old_audit_entries(ago(retention.audit), now).await
+            {
                 tracing::warn!("cannot remove old entries of the audit log: {error:#}");
             }
             let cutoff = ago(retention.finished_apps);
-            match self.store.remove_old_apps(cutoff, retention.max_finished_apps).await {
+            match self.store.remove_old_apps(cutoff, retention.max_finished_apps, now).await {
                 Ok(0) => {}
                 Ok(apps) => tracing::info!(apps, "finished applications are removed (retention)"),
                 Err(error) => tracing::warn!("cannot remove finished applications: {error:#}"),

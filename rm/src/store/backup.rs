@@ -19,9 +19,9 @@ use super::{Store, copy};
 /// A restore takes a backup to be this much older than it is.
 const SPARE_SECONDS: u64 = 1000;
 /// It skips an epoch for each second of that age. No resource manager can have used so many since, and
-/// a later restore of the same backup skips more. Beyond this it skips one a minute, since YARN's
-/// container IDs have room for only 16 million.
-const SECONDS_WITH_AN_EPOCH_EACH: u64 = 24 * 3600;
+/// a later restore of the same backup skips more. YARN's container IDs have room for only 16 million,
+/// so beyond this many, which is three days' worth, the count goes round.
+const EPOCHS_IN_A_ROUND: u64 = 1 << 18;
 /// A backup must not be what fills the disk.
 const SPARE_BYTES: u64 = 16 << 20;
 
@@ -129,8 +129,8 @@ impl Store {
             return Ok(None);
         };
         let seconds = SPARE_SECONDS + now.since(made).duration().as_secs();
-        let beyond = seconds.saturating_sub(SECONDS_WITH_AN_EPOCH_EACH);
-        let skipped = (seconds - beyond + beyond / 60).cast_signed();
+        let round = if seconds < EPOCHS_IN_A_ROUND { 0 } else { EPOCHS_IN_A_ROUND };
+        let skipped = (round + seconds % EPOCHS_IN_A_ROUND).cast_signed();
         let mut writer = self.writer().await;
         let mut db = writer.take_over().await?;
         db.execute(sql("UPDATE cluster SET epoch = epoch + ?").bind(skipped)).await?;

@@ -52,7 +52,12 @@ impl Store {
     }
 
     /// Removes the settled applications that ended before `cutoff`, or are not among the last `most` to end. Returns how many.
-    pub async fn remove_old_apps(&self, cutoff: Timestamp, most: u32) -> Result<usize> {
+    pub async fn remove_old_apps(
+        &self,
+        cutoff: Timestamp,
+        most: u32,
+        now: Timestamp,
+    ) -> Result<usize> {
         let surplus = self.dialect().select(
             "finished_at, app",
             "FROM apps WHERE settled = 1 ORDER BY finished_at DESC, app DESC LIMIT 1 OFFSET ?",
@@ -62,7 +67,7 @@ impl Store {
         let (time, app) = last_surplus.unwrap_or_default().max((cutoff.0.cast_signed(), 0));
         if let Some((time, _)) = last_surplus {
             // A reader that is further behind is then told so, where it would have met gaps.
-            self.remove_old_events(Timestamp(time.cast_unsigned() + 1)).await?;
+            self.remove_old_events(Timestamp(time.cast_unsigned() + 1), now).await?;
         }
         let mut removed = 0;
         loop {
@@ -126,28 +131,34 @@ impl Store {
         }
     }
 
-    pub async fn remove_old_events(&self, cutoff: Timestamp) -> Result<()> {
-        self.trim_log("events", "last", cutoff).await
+    pub async fn remove_old_events(&self, cutoff: Timestamp, now: Timestamp) -> Result<()> {
+        self.trim_log("events", "last", cutoff, now).await
     }
 
-    pub async fn remove_old_audit_entries(&self, cutoff: Timestamp) -> Result<()> {
-        self.trim_log("audit", "entry", cutoff).await
+    pub async fn remove_old_audit_entries(&self, cutoff: Timestamp, now: Timestamp) -> Result<()> {
+        self.trim_log("audit", "entry", cutoff, now).await
     }
 
     /// Removes the rows from before `cutoff`, but never the last, from which numbering goes on.
-    async fn trim_log(&self, table: &str, key: &str, cutoff: Timestamp) -> Result<()> {
+    async fn trim_log(
+        &self,
+        table: &str,
+        key: &str,
+        cutoff: Timestamp,
+        now: Timestamp,
+    ) -> Result<()> {
         // Rows that a wrong clock dated ahead must not hold up those after them.
-        let newest = format!("(SELECT at FROM {table} ORDER BY {key} DESC LIMIT 1)");
-        let (skew, mut looked_at) = (MOST_SKEW.millis(), 1);
+        let (latest, mut looked_at) = ((now + MOST_SKEW).0, 1);
         loop {
             let oldest = self.dialect().select(
                 format!("max({key})"),
                 format!(
-                    "FROM (SELECT {key}, at FROM {table} WHERE at <= {newest} + {skew} ORDER BY {key} LIMIT ?) \
+                    "FROM (SELECT {key}, at FROM {table} WHERE at <= ? ORDER BY {key} LIMIT ?) \
                  AS oldest WHERE at < ? AND {key} < (SELECT max({key}) FROM {table})"
                 ),
             );
-            let oldest = oldest.bind(looked_at).bind(cutoff.0.cast_signed());
+            let oldest =
+                oldest.bind(latest.cast_signed()).bind(looked_at).bind(cutoff.0.cast_signed());
             let [last]: [Option<i64>; 1] = self.reader().await?.one(oldest).await?;
             let Some(last) = last else { return Ok(()) };
             self.execute(sql(format!("DELETE FROM {table} WHERE {key} <= ?")).bind(last)).await?;

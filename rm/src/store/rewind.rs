@@ -52,19 +52,21 @@ impl Store {
 
     /// For a resource manager that is about to lead.
     pub(super) async fn notice_rewind(&self) -> Result<()> {
-        if self.dialect() == Dialect::Sqlite {
+        if self.dialect() == Dialect::Sqlite || *self.progress.lock() == Progress::default() {
             return Ok(());
         }
         self.mark_if_behind(self.writer().await.take_over().await?).await
     }
 
+    /// `db` may have migrated the schema, which is kept only along with a new epoch.
     async fn mark_if_behind(&self, mut db: Db<'_>) -> Result<()> {
         let known = *self.progress.lock();
-        if self.read_progress(&mut db).await? < known {
-            let mark =
-                format!("UPDATE cluster SET backed_up_at = coalesce(backed_up_at, {LAST_ACTIVE})");
-            db.execute(sql(mark)).await?;
+        if self.read_progress(&mut db).await? >= known {
+            return db.roll_back().await;
         }
+        let when = format!("coalesce(backed_up_at, {LAST_ACTIVE})");
+        db.execute(sql(format!("UPDATE cluster SET epoch = epoch + 1, backed_up_at = {when}")))
+            .await?;
         db.commit().await
     }
 }

@@ -149,6 +149,7 @@ impl Scheduler {
         for (place, App { record, queue, .. }, _) in &line {
             queued.insert(record.id, *place, *queue, &record.user);
         }
+        queued.may_be_out_of_order = false;
         self.state.queued_apps = queued;
     }
 }

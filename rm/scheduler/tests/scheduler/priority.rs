@@ -107,3 +107,19 @@ fn a_queued_application_takes_only_the_turn_of_its_own_queue_or_user() {
         }
     }
 }
+
+#[test]
+fn an_id_that_was_reserved_earlier_does_not_pass_a_higher_priority() {
+    let mut cluster = Cluster::sharing(json!({"default": {"max_running_apps": 1}}));
+    let (running, reserved) = (cluster.app(), cluster.apply(input::ReserveAppId {}).unwrap());
+    let urgent = cluster.submit(None, 10).unwrap();
+    let finish = |cluster: &mut Cluster, app| {
+        cluster.apply(input::Kill { app, by: "alice".to_owned() }).unwrap();
+        cluster.settle();
+    };
+    let late = cluster.submit_new(NewApp { id: Some(reserved), ..new_app() }).unwrap();
+    finish(&mut cluster, running);
+    assert_eq!([urgent, late].map(|app| cluster.record(app).is_queued), [false, true]);
+    finish(&mut cluster, urgent);
+    assert!(!cluster.record(late).is_queued);
+}

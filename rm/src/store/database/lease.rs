@@ -4,7 +4,7 @@
 //! the lease of one that was killed is free at once, while one that only pauses keeps it to its end.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use sqlx::PgConnection;
@@ -27,6 +27,7 @@ pub struct Lease {
     connection: Option<PgConnection>,
     /// It broke or hung. It is kept until there is another, since closing it would give up the lease.
     needs_replacing: bool,
+    reconnected_at: Option<Instant>,
     holder: String,
     /// Where standbys send callers while this process leads.
     pub url: String,
@@ -42,15 +43,32 @@ pub enum Claim {
 impl Lease {
     pub fn new(database: &Postgres, url: String) -> Self {
         let (holder, servers) = (database.holder.clone(), database.servers.clone());
-        Self { servers, connection: None, needs_replacing: false, holder, url }
+        Self {
+            servers,
+            connection: None,
+            needs_replacing: false,
+            reconnected_at: None,
+            holder,
+            url,
+        }
     }
 
     /// Takes or renews it, for `length` from some moment during the call.
     pub async fn claim(&mut self, length: Duration) -> Result<Claim> {
+        self.update(length, true).await
+    }
+
+    /// It is lost if another has had it meanwhile, even one that has gone again.
+    pub async fn renew(&mut self, length: Duration) -> Result<Claim> {
+        self.update(length, false).await
+    }
+
+    async fn update(&mut self, length: Duration, may_take: bool) -> Result<Claim> {
         const CLAIM: &str = "WITH won AS (UPDATE lease \
             SET holder = $1, url = $2, expires_at = clock_timestamp() + make_interval(secs => $3) \
-            WHERE CASE WHEN holder = $1 OR expires_at < clock_timestamp() THEN true \
-            WHEN right(holder, 1) = $4 THEN pg_try_advisory_xact_lock(hashtextextended(holder, 0)) END \
+            WHERE CASE WHEN holder = $1 THEN true WHEN NOT $4 THEN false \
+            WHEN expires_at < clock_timestamp() THEN true \
+            WHEN right(holder, 1) = $5 THEN pg_try_advisory_xact_lock(hashtextextended(holder, 0)) END \
             RETURNING 1) \
             SELECT EXISTS (SELECT FROM won), url FROM lease";
         let claim = async {
@@ -62,12 +80,16 @@ impl Lease {
                     let lock =
                         sqlx::query("SELECT pg_advisory_lock_shared(hashtextextended($1, 0))");
                     lock.bind(&self.holder).execute(&mut db).await?;
+                    self.reconnected_at = place.as_ref().map(|_| Instant::now());
                     place.insert(db)
                 }
             };
             self.needs_replacing = true;
             let query = sqlx::query_as(CLAIM).bind(&self.holder).bind(&self.url);
-            let answer = query.bind(length.as_secs_f64()).bind(HOLDS_A_LOCK).fetch_one(db).await;
+            // Where the server itself has just come back, the leader has lost its session too.
+            let trusts_locks = self.reconnected_at.is_none_or(|time| time.elapsed() > LEASE);
+            let query = query.bind(length.as_secs_f64()).bind(may_take);
+            let answer = query.bind(trusts_locks.then_some(HOLDS_A_LOCK)).fetch_one(db).await;
             let code = answer.as_ref().err().and_then(|it| it.as_database_error()?.code());
             self.needs_replacing = answer.is_err() && code.as_deref() != Some(QUERY_CANCELED);
             let (is_won, url) = answer?;
@@ -78,6 +100,6 @@ impl Lease {
 
     /// Lets another lead at once. If this fails, the lease runs out.
     pub async fn give_up(&mut self) {
-        let _ = self.claim(Duration::ZERO).await;
+        let _ = self.renew(Duration::ZERO).await;
     }
 }

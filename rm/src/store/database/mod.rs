@@ -175,6 +175,14 @@ impl Db<'_> {
         self.all(query).await?.pop().context("a stored row is missing")
     }
 
+    /// As dropping it does, but its locks are free when this returns.
+    pub async fn roll_back(self) -> Result<()> {
+        match self {
+            Self::Postgres(Held::InTransaction(it)) => postgres::in_time(it.rollback()).await,
+            _ => Ok(()),
+        }
+    }
+
     /// Returns once it is on disk.
     pub async fn commit(self) -> Result<()> {
         match self {

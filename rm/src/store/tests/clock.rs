@@ -28,8 +28,16 @@ async fn what_it_wrote_does_not_keep_later_entries_for_ever() {
         let audits = vec![AuditRecord::new("alice", Action::ConfigReloaded, "")];
         store.commit(&Journal { audits, ..Journal::default() }, time).await.unwrap();
     }
-    store.remove_old_audit_entries(NOW + DAY).await.unwrap();
+    store.remove_old_audit_entries(NOW + DAY, NOW + DAY).await.unwrap();
     assert_eq!(count(&store, "audit").await, 1);
+
+    // Nor does one that was far behind take those before it along.
+    for _ in 0..2 {
+        let audits = vec![AuditRecord::new("alice", Action::ConfigReloaded, "")];
+        store.commit(&Journal { audits, ..Journal::default() }, Timestamp(1)).await.unwrap();
+    }
+    store.remove_old_audit_entries(NOW, NOW + DAY).await.unwrap();
+    assert_eq!(count(&store, "audit").await, 3);
 }
 
 #[tokio::test]
@@ -41,5 +49,5 @@ async fn after_a_restore_it_leaves_most_of_yarns_epochs_unused() {
         .await
         .unwrap();
     assert_eq!(store.begin_restore(AHEAD).await.unwrap(), Some((NOW, 31_537_000)));
-    assert_eq!(store.begin_epoch(AHEAD).await.unwrap().number, 610_578);
+    assert_eq!(store.begin_epoch(AHEAD).await.unwrap().number, 341_866);
 }

@@ -441,7 +441,7 @@ async fn applications_are_found_by_each_filter_whatever_their_text_and_are_then_
     }
     assert_eq!(events, store.watch_events().borrow().number);
 
-    assert_eq!(store.remove_old_apps(Timestamp(0), 0).await.unwrap(), 1);
+    assert_eq!(store.remove_old_apps(Timestamp(0), 0, NOW).await.unwrap(), 1);
     assert_eq!(store.app_numbered(1).await.unwrap(), (None, true));
     assert_eq!(
         [
@@ -476,7 +476,7 @@ async fn the_audit_log_is_numbered_on_after_its_old_entries_have_gone() {
         numbers(AuditQuery { newest_first: Some(true), ..Default::default() }, 3).await,
         [2, 1]
     );
-    store.remove_old_audit_entries(NOW + Span::from_secs(1)).await.unwrap();
+    store.remove_old_audit_entries(NOW + Span::from_secs(1), NOW).await.unwrap();
     commit(vec![audit("carol")]).await;
     assert_eq!(numbers(AuditQuery::default(), 0).await, [3, 4]);
 }

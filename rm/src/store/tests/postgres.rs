@@ -172,6 +172,8 @@ async fn a_lease_is_free_once_its_holders_session_has_closed_unless_that_is_an_o
 
     store.execute(sql("UPDATE lease SET holder = 'one that takes no lock'")).await.unwrap();
     assert_ne!(second.claim(LONG).await.unwrap(), Claim::Won);
+    store.execute(sql("UPDATE lease SET expires_at = '2000-01-01'")).await.unwrap();
+    assert_ne!(second.renew(LONG).await.unwrap(), Claim::Won);
 }
 
 #[tokio::test]
