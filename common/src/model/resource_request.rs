@@ -246,6 +246,28 @@ impl Ask {
         Self { launch, prefer_cached, ..self }.with_fields_of(later)
     }
 
+    /// It without its count and nodes, to compare others with.
+    pub fn only_terms(&self) -> Self {
+        Self { count: None, nodes: None, ..self.clone() }
+    }
+
+    /// Whether it differs from what `only_terms` gave in nothing but its ID, count and nodes.
+    /// It is left as it was.
+    pub fn has_terms_of(&mut self, model: &Self) -> bool {
+        let id = std::mem::replace(&mut self.id, model.id.clone());
+        let own = (id, self.count.take(), self.nodes.take());
+        let is_same = self == model;
+        (self.id, self.count, self.nodes) = own;
+        is_same
+    }
+
+    /// The new request that it makes, where `terms` are known to be what it would resolve to.
+    pub fn on_terms(self, terms: Arc<Terms>) -> Result<ResourceRequest, Problem> {
+        let nodes = self.nodes.map(Arc::from).unwrap_or_default();
+        let request = ResourceRequest { id: self.id, count: self.count.unwrap_or(1), nodes, terms };
+        request.validate().map(|()| request)
+    }
+
     /// The request that results from this ask, given what is `known` under its ID.
     pub fn resolve(self, known: Option<&ResourceRequest>) -> Result<ResourceRequest, Problem> {
         let old = known.map_or_else(Terms::default, |known| Terms::clone(&known.terms));

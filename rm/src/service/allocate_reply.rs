@@ -28,7 +28,7 @@ fn write(json: &mut Vec<u8>, value: &impl Serialize) {
     serde_json::to_writer(json, value).expect("the API's types have only string keys");
 }
 
-/// A reply whose three long lists have been written.
+/// A reply whose cursor and three long lists have been written.
 pub struct PartlyWritten {
     json: Vec<u8>,
     /// It has none of those.
@@ -41,7 +41,9 @@ impl PartlyWritten {
         let events = delivery.events.clone().filter_map(AppEvent::of_container);
         let shown = || events.clone().filter(|event| !event.is_hidden);
         let mut alike = LastGrant::default();
-        json.extend_from_slice(b"{\"allocated\":[");
+        json.extend_from_slice(b"{\"cursor\":");
+        write(&mut json, &delivery.cursor);
+        json.extend_from_slice(b",\"allocated\":[");
         shown().for_each(|event| write_grant(&mut json, event, &mut alike));
         json.extend_from_slice(b"],\"started\":[");
         shown().for_each(|event| write_start(&mut json, event));
@@ -53,7 +55,7 @@ impl PartlyWritten {
 
     pub fn finish(mut self) -> Vec<u8> {
         let AllocateReply {
-            cursor,
+            cursor: _,
             allocated: _,
             started: _,
             completed: _,
@@ -63,7 +65,7 @@ impl PartlyWritten {
             outstanding,
             headroom,
         } = self.rest;
-        fields!(&mut self.json, cursor: cursor, preempt: preempt, updated_nodes: updated_nodes);
+        fields!(&mut self.json, preempt: preempt, updated_nodes: updated_nodes);
         fields!(&mut self.json, warnings: warnings, outstanding: outstanding, headroom: headroom);
         self.json.push(b'}');
         self.json
@@ -85,7 +87,8 @@ fn begin(json: &mut Vec<u8>, event: &ContainerEvent) {
 #[derive(Default)]
 struct LastGrant<'a> {
     terms: Option<&'a Arc<Terms>>,
-    json: Vec<u8>,
+    resources: Vec<u8>,
+    assigned: Vec<u8>,
 }
 
 fn write_grant<'a>(json: &mut Vec<u8>, event: &'a ContainerEvent, last: &mut LastGrant<'a>) {
@@ -94,15 +97,18 @@ fn write_grant<'a>(json: &mut Vec<u8>, event: &'a ContainerEvent, last: &mut Las
         return;
     };
     begin(json, event);
-    fields!(json, address: node.address, rack: node.rack, locality: locality, labels: node.labels);
+    fields!(json, address: node.address, rack: node.rack, locality: locality);
     let is_plain = Assigned::is_nothing(assignment.as_deref(), &node.offer);
     if !is_plain || last.terms.is_none_or(|known| !Arc::ptr_eq(known, terms)) {
         let assigned = Assigned::new(assignment.as_deref(), &terms.resources, &node.offer);
-        last.json.clear();
-        fields!(&mut last.json, resources: terms.resources, assigned: assigned);
+        [&mut last.resources, &mut last.assigned].into_iter().for_each(Vec::clear);
+        fields!(&mut last.resources, resources: terms.resources);
+        fields!(&mut last.assigned, assigned: assigned);
         last.terms = is_plain.then_some(terms);
     }
-    json.extend_from_slice(&last.json);
+    json.extend_from_slice(&last.resources);
+    fields!(json, labels: node.labels);
+    json.extend_from_slice(&last.assigned);
     json.push(b'}');
 }
 
@@ -167,7 +173,7 @@ mod tests {
         let delivery = Delivery { events: events.iter(), cursor: 7, outstanding: 1 };
         let text = PartlyWritten::of(delivery).finish();
         let reply: AllocateReply = serde_json::from_slice(&text).unwrap();
-        assert_eq!(json!(reply), serde_json::from_slice::<Value>(&text).unwrap());
+        assert_eq!(serde_json::to_string(&reply).unwrap(), String::from_utf8(text).unwrap());
         let cpus =
             Vec::from_iter(reply.allocated.iter().map(|it| (it.event, it.assigned.cpus.len())));
         assert_eq!(cpus, [(1, 0), (3, 1), (5, 0)]);

@@ -1,15 +1,16 @@
 //! Checks a master's allocate call as a whole, before any of it is applied.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use creel_common::ids::{AppId, ContainerId, RequestId};
 use creel_common::launch::LaunchSpec;
 use creel_common::lifecycle::{CompletionReason, Warning};
 use creel_common::node::Exit;
 use creel_common::problem::{Code, Problem};
-use creel_common::resource_request::{Ask, ResourceRequest};
+use creel_common::resource_request::{Ask, ResourceRequest, Terms};
 use creel_common::time::Timestamp;
-use foldhash::HashSet;
+use foldhash::{HashSet, HashSetExt};
 
 use crate::decide::charging::charge_what_is_usable;
 use crate::keys::{ContainerKey, Exclusions, RequestKey};
@@ -49,10 +50,12 @@ impl State {
         warnings: &mut Warnings,
     ) -> Result<Vec<ResourceRequest>, Problem> {
         let requests = &self.requests[app.record.id];
-        let mut new_partitions = BTreeSet::new();
+        let (mut new_partitions, is_one_of_many) = (BTreeSet::new(), asks.len() > 1);
         let mut ids_in_use = requests.all().len();
-        let mut seen = HashSet::default();
-        let resolve = |ask: Ask| {
+        let mut seen = HashSet::with_capacity(asks.len());
+        // Most new asks of a call have the terms of the one before, which have been checked.
+        let mut last_new: Option<(Ask, Arc<Terms>)> = None;
+        let resolve = |mut ask: Ask| {
             check_unreserved(&ask.id)?;
             if !seen.insert(ask.id.clone()) {
                 return Err(Problem::invalid(
@@ -68,6 +71,12 @@ impl State {
                 MAX_REQUEST_IDS,
                 "request IDs in an application",
             )?;
+            if let Some((_, terms)) =
+                last_new.as_ref().filter(|(last, _)| known.is_none() && ask.has_terms_of(last))
+            {
+                return ask.on_terms(terms.clone());
+            }
+            let mut model = (known.is_none() && is_one_of_many).then(|| ask.only_terms());
             let mut request = ask.resolve(known.map(|known| &known.request))?;
             // A size that has been granted is fixed, even one that is stored from before it had a floor.
             let size = known.map(|known| &known.request.terms.resources);
@@ -75,6 +84,7 @@ impl State {
                 || size != Some(&request.terms.resources)
             {
                 let raised = charge_what_is_usable(&mut request);
+                model.take_if(|_| raised.is_some());
                 warnings.extend(raised.filter(|_| size != Some(&request.terms.resources)));
             }
             check_fixed_terms(known, &request)?;
@@ -96,6 +106,7 @@ impl State {
             }) {
                 self.queues.check_terms(app.queue, &request.terms)?;
             }
+            last_new = model.map(|ask| (ask, request.terms.clone()));
             Ok(request)
         };
         let resolved = asks.into_iter().map(resolve).enumerate();

@@ -8,6 +8,8 @@ use crate::state::requests::PendingRequest;
 
 /// Less history than this is quicker to read back than to checkpoint.
 const LEAST_HISTORY_TO_CHECKPOINT: u64 = 1024;
+/// A request for one container makes this much by itself, and stays in every later checkpoint.
+const HISTORY_PER_REQUEST: usize = 3;
 
 impl Scheduler {
     /// How many events and changes to requests the next output has so far.
@@ -51,7 +53,8 @@ impl Scheduler {
     /// Waiting until the history is as large as the live set makes the cost constant per grant.
     fn is_checkpoint_due(&self, id: AppId) -> bool {
         let app = &self.state.apps[&id];
-        let live_set = (app.containers.len() + self.state.requests[id].all().len()) as u64;
+        let requests = self.state.requests[id].all().len();
+        let live_set = (app.containers.len() + HISTORY_PER_REQUEST * requests) as u64;
         app.needs_checkpoint
             || self.history(id) - app.history_at_checkpoint
                 >= live_set.max(LEAST_HISTORY_TO_CHECKPOINT)

@@ -17,7 +17,9 @@ impl<T: ?Sized> Default for Recent<T> {
 impl<T: PartialEq + ?Sized> Recent<T> {
     /// A recent value that equals `value`, or else `value` itself.
     pub fn share(&mut self, value: Arc<T>) -> Arc<T> {
-        if let Some(shared) = self.0.iter().find(|recent| **recent == value) {
+        if let Some(shared) =
+            self.0.iter().find(|recent| Arc::ptr_eq(recent, &value) || **recent == value)
+        {
             return shared.clone();
         }
         self.0.truncate(KINDS_REMEMBERED - 1);

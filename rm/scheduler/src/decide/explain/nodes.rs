@@ -21,6 +21,9 @@ type Lack = (WaitReason, &'static str, String);
 impl Placer<'_> {
     /// What the master should hear about an ask: names that match nothing, and lasting obstacles.
     pub fn warnings(&self) -> Vec<Warning> {
+        if self.names_only_suitable_nodes() {
+            return Vec::from_iter(self.idle_field().map(|it| it.about(&self.request.id)));
+        }
         let absent_racks =
             self.request.terms.racks.iter().filter(|rack| self.nodes.running_in(rack) == 0);
         let absent_racks = absent_racks
@@ -37,6 +40,16 @@ impl Placer<'_> {
         let warnings =
             obstacle.into_iter().chain(self.idle_field()).chain(absent_nodes).chain(absent_racks);
         warnings.map(|warning| warning.about(&self.request.id)).collect()
+    }
+
+    /// As most asks that name any do, which spares them a search.
+    fn names_only_suitable_nodes(&self) -> bool {
+        let (names, terms) = (&self.request.nodes, &self.request.terms);
+        let mut nodes = names.iter().map(|name| self.nodes.resolve(name));
+        terms.racks.is_empty()
+            && terms.caps.is_none()
+            && nodes.next().flatten().is_some_and(|first| self.suits(first))
+            && nodes.all(|node| node.is_some_and(Node::is_running))
     }
 
     /// A field that does nothing here, which is probably not what was meant.

@@ -140,9 +140,13 @@ impl Node {
     }
 
     /// Its rank if it held `more` as well.
+    #[inline]
     pub fn rank_with(&self, more: &Resources) -> Rank {
-        let taken = self.ledger.held().amounts.plus(self.ledger.reserved()).plus(more);
-        let share = taken.dominant_share(self.ledger.capacity());
+        let (held, reserved) = (&self.ledger.held().amounts, self.ledger.reserved());
+        let share = match reserved.is_zero() && more.is_zero() {
+            true => held.dominant_share(self.ledger.capacity()),
+            false => held.plus(reserved).plus(more).dominant_share(self.ledger.capacity()),
+        };
         let load = (share.min(3.0) * f64::from(1 << 29)) as u32;
         Rank { load: load | u32::from(!self.partition.is_default()) << 31, node: self.key }
     }
