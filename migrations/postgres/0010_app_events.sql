@@ -14,7 +14,10 @@ SELECT app, container, event,
 FROM notices;
 
 INSERT INTO app_events
-SELECT app, 0, event, json_build_object('kind', 'node_changed', 'node', node)::text FROM node_updates;
+SELECT app, 0, event, json_build_object('kind', 'nodes_changed', 'nodes', json_build_array(node))::text FROM node_updates;
 
 DROP TABLE notices;
 DROP TABLE node_updates;
+
+-- Masters have yet to be told of a change to the node.
+ALTER TABLE nodes ADD COLUMN is_news BIGINT NOT NULL DEFAULT 0;

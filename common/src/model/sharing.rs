@@ -177,6 +177,8 @@ named_enum! {
 named_enum! {
     /// Which of the nodes that have room is taken.
     PlacementPolicy {
+        /// `pack` for a container with GPUs, and `spread` for any other.
+        "auto" => Auto,
         /// The emptiest.
         "spread" => Spread,
         /// The one where it leaves least unusable, and then the fullest.

@@ -1,6 +1,7 @@
 //! What the resource manager and the node manager do alike as daemons.
 
 pub mod authority;
+mod caller;
 mod connections;
 mod data_dir;
 mod extract;
@@ -14,6 +15,7 @@ mod tls;
 mod token_share;
 mod upgrade;
 
+pub use caller::{CallerName, caller_name, for_caller, set_caller_name};
 pub use connections::{Connection, SocketAddrs};
 pub use data_dir::{
     DataDir, check_private, read_own_secret, read_secret, write_private, write_private_bytes,

@@ -12,6 +12,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::{CallerName, for_caller};
 use crate::text::problem::{Code, Problem};
 
 /// So many small calls of one token are worked on at once, or fewer large ones.
@@ -102,8 +103,9 @@ impl Shares {
 }
 
 impl CallSlot {
-    pub async fn run<T>(&self, call: impl Future<Output = T>) -> T {
-        CALL.scope(Call { share: self.share.clone(), permit: Cell::new(None) }, call).await
+    pub fn run<F: Future>(&self, call: F) -> impl Future<Output = F::Output> {
+        let call = for_caller(CallerName::default(), call);
+        CALL.scope(Call { share: self.share.clone(), permit: Cell::new(None) }, call)
     }
 }
 

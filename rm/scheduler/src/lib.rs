@@ -4,6 +4,9 @@
 //! [`input::Schedule`], and then calls [`Scheduler::take_output`]. It stores the output's journal, and
 //! only then passes on the messages. The same inputs at the same times give the same output.
 //!
+//! No input need take long. What does not fit one `Schedule` goes on in the next, and an owner that
+//! has applied [`input::Delegate`] makes the costliest searches on other threads, as [`Errand`]s.
+//!
 //! The layers are `keys`, `records`, `state` and `decide`, and on top of them `views` and
 //! `reactor`, and last `replay`. Each imports only those before it.
 
@@ -15,10 +18,12 @@ mod replay;
 mod state;
 mod views;
 
+pub use decide::errand::Errand;
 pub use decide::explain::{
     Cause, DryRun, DryRunPlacement, Explained, NodeCounts, RoomHolder, RoomHolders, Wait,
 };
 pub use decide::order::MAX_UNACKNOWLEDGED_EVENTS;
+pub use keys::work::{Meter, within};
 pub use keys::{
     Actor, ContainerKey, Epoch, Exclusion, GuaranteeBase, NodeKey, PartitionSettings, QueueKey,
     QueueRule, QueueSettings, RequestKey, Settings, is_within, queue_field,

@@ -12,6 +12,7 @@ use creel_common::document::{Document, DocumentError};
 use creel_common::lifecycle::Warning;
 use creel_common::names::{GroupName, UserName};
 use creel_common::problem::{Code, Problem};
+use creel_common::resources::Resource;
 use creel_common::sharing::{Partition, PlacementPolicy};
 use creel_common::text::{deserialize_parsed, quoted};
 use creel_common::time::Span;
@@ -65,6 +66,8 @@ struct Scheduling {
     preemption_grace: Option<Span>,
     max_running_apps: Option<NonZeroU32>,
     max_running_apps_per_user: Option<NonZeroU32>,
+    #[serde(deserialize_with = "mebibytes")]
+    max_state_per_user: Option<u64>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -139,6 +142,19 @@ fn timeout<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Span, D::Error>
     (span >= SHORTEST)
         .then_some(span)
         .ok_or_else(|| de::Error::custom(format!("a timeout must be at least {SHORTEST}")))
+}
+
+fn mebibytes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+    let amount = match Value::deserialize(deserializer)? {
+        Value::String(text) => Resource::Memory.parse_amount(&text),
+        other => Resource::Memory.parse_amount(&other.to_string()),
+    };
+    match amount.map_err(de::Error::custom)? {
+        0 => Err(de::Error::custom(
+            "with 0, nobody could submit anything; give a size such as \"2GiB\"",
+        )),
+        amount => Ok(Some(amount)),
+    }
 }
 
 /// As it is written, which may be with `root.` before it.
@@ -278,6 +294,7 @@ impl File {
             preemption_grace: given.preemption_grace.unwrap_or(defaults.preemption_grace),
             max_running_apps: given.max_running_apps,
             max_running_apps_per_user: given.max_running_apps_per_user,
+            max_state_per_user: given.max_state_per_user.unwrap_or(defaults.max_state_per_user),
             queues: if queues.is_empty() { defaults.queues } else { queues },
             partitions: self.partitions.clone(),
             queue_rules: self.queue_rules.clone(),
@@ -343,7 +360,9 @@ mod tests {
             FILE.replace("50%", " 50.0 %"),
             FILE.replace("\"1GiB\"", "1024"),
             FILE.replace("root.", ""),
-            FILE.replace("[scheduler]", "[scheduler]\nplacement = \"spread\""),
+            FILE.replace("[scheduler]", "[scheduler]\nmax_state_per_user = \"2GiB\""),
+            FILE.replace("[scheduler]", "[scheduler]\nmax_state_per_user = 2048"),
+            FILE.replace("[scheduler]", "[scheduler]\nplacement = \"auto\""),
         ] {
             assert_eq!(parse(&text).unwrap(), parse(FILE).unwrap());
         }
@@ -358,6 +377,11 @@ mod tests {
                 "did you mean `locality_wait`?",
             ),
             ("[scheduler]\nplacement = \"pak\"", "line 2, column 13: scheduler.placement", "pack"),
+            (
+                "[scheduler]\nmax_state_per_user = 0",
+                "line 2, column 22: scheduler.max_state_per_user",
+                "2GiB",
+            ),
             ("[timeouts]\nnode = 30", "line 2, column 8: timeouts.node", "a string such as \"3s\""),
             ("[timeouts]\nnode = \"0s\"", "line 2, column 8: timeouts.node", "at least 100ms"),
             (

@@ -1,22 +1,25 @@
 //! The one thread that owns the scheduler, and the mailboxes and timers that last as long as its term.
 
+mod aside;
 mod clock;
 mod committer;
 mod liveness;
 pub mod mailboxes;
 mod pacing;
+mod slices;
 mod term;
 mod timings;
+mod turns;
 
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender, TrySendError};
-use std::sync::{Arc, Once};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::sync::mpsc::{self, SyncSender, TrySendError};
+use std::time::Instant;
 
 use anyhow::Result;
 use creel_common::problem::{Code, Problem};
-use creel_common::server::allow_huge_pages;
+use creel_common::server::{CallerName, caller_name};
 use creel_common::time::Timestamp;
-use creel_scheduler::{Apply, Output, Scheduler, Writer, input};
+use creel_scheduler::{Apply, Output, Scheduler, State, Writer, within};
 use tokio::sync::{mpsc as async_mpsc, oneshot};
 
 pub use clock::Clock;
@@ -24,23 +27,21 @@ pub use term::{RESOURCE_MANAGER, Term, TermFailure};
 pub use timings::Timings;
 
 use crate::store::Store;
+use aside::Askers;
 use mailboxes::Mailboxes;
+use slices::Decider;
 
 /// Enough for every node of a large cluster to register at once.
 const QUEUED_COMMANDS: usize = 65_536;
-/// A slice takes a few milliseconds, which is the most that it adds to anyone's call.
-const COMMANDS_PER_SLICE: usize = 256;
-const ATTEMPTS_PER_SLICE: usize = 4096;
-/// Room that has just been freed is granted while its nodes are still in the processor's cache.
-const CHANGES_PER_SLICE: usize = 64;
 /// How far deciding may run ahead of the disk.
 const UNCOMMITTED_SLICES: usize = 128;
-/// From this size on, the scheduler waits mostly for memory.
-const NODES_FOR_HUGE_PAGES: usize = 500;
+/// In plain attempts, of about a microsecond. A longer search or question goes to another thread.
+const LONGEST_SEARCH: usize = 2048;
 
 type Command = Box<dyn FnOnce(&mut Writer<'_>) -> Reply + Send>;
 /// Hands a command's result to its caller.
 type Reply = Box<dyn FnOnce() + Send>;
+type Commands = SyncSender<(CallerName, Command)>;
 
 /// What one slice decided. Nobody hears of it before its journal is stored.
 struct Slice {
@@ -49,7 +50,8 @@ struct Slice {
 }
 
 pub struct Engine {
-    commands: SyncSender<Command>,
+    commands: Arc<Commands>,
+    askers: Askers,
     timings: Arc<Timings>,
 }
 
@@ -65,19 +67,57 @@ impl Engine {
         let (commands, queued) = mpsc::sync_channel(QUEUED_COMMANDS);
         let (slices, decided) = async_mpsc::channel(UNCOMMITTED_SLICES);
         let failure = committer::spawn(decided, store, mailboxes, clock, timings.clone())?;
-        let engine = Self { commands, timings: timings.clone() };
-        std::thread::Builder::new()
-            .name("engine".to_owned())
-            .spawn(move || decide(scheduler, &queued, &slices, clock, &timings))?;
+        let engine =
+            Self { commands: commands.into(), askers: Askers::new(), timings: timings.clone() };
+        let own = Arc::downgrade(&engine.commands);
+        let decider = Decider::new(scheduler, (own, queued), slices, clock, timings);
+        std::thread::Builder::new().name("engine".to_owned()).spawn(|| decider.run())?;
         Ok((engine, failure))
     }
 
-    /// Looks at the scheduler. The result comes once all that it saw is on disk.
+    /// Takes a quick look at the scheduler. The result comes once all that it saw is on disk.
     pub async fn read<T: Send + 'static>(
         &self,
         view: impl FnOnce(&Scheduler, Timestamp) -> T + Send + 'static,
     ) -> Result<T, Problem> {
         self.write(|scheduler| view(scheduler, scheduler.now())).await
+    }
+
+    /// Reads what may take long. One that does is begun again, by [`Self::ask_at_length`].
+    pub async fn ask<T: Send + 'static>(
+        &self,
+        question: impl Fn(&State, Timestamp) -> T + Send + 'static,
+    ) -> Result<T, Problem> {
+        let tried =
+            self.read(|it, now| within(LONGEST_SEARCH, || question(it, now)).ok_or(question));
+        match tried.await? {
+            Ok(answer) => Ok(answer),
+            Err(question) => Box::pin(self.ask_at_length(question)).await,
+        }
+    }
+
+    /// Reads a snapshot, on another thread.
+    pub async fn ask_at_length<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(&State, Timestamp) -> T + Send + 'static,
+    ) -> Result<T, Problem> {
+        let turn = self.askers.turn().await;
+        let snapshot = self.read(|it, now| {
+            let began = Instant::now();
+            (Box::new(it.snapshot()), now, began.elapsed())
+        });
+        let ((state, now, took), (sender, answer)) = (snapshot.await?, oneshot::channel());
+        let spawned = aside::spawn(move || {
+            let began = Instant::now();
+            let answer = question(&state, now);
+            // First, so that the caller's next step need not copy what it shares.
+            drop(state);
+            drop(sender.send(answer));
+            aside::rest(took, began.elapsed());
+            drop(turn);
+        });
+        spawned.map_err(Problem::internal)?;
+        answer.await.map_err(Problem::internal)
     }
 
     /// Reads and applies inputs in one step, which is stored as one. The result comes once it is.
@@ -104,7 +144,7 @@ impl Engine {
     }
 
     fn queue(&self, command: Command) -> Result<(), Problem> {
-        self.commands.try_send(command).map_err(|error| match error {
+        self.commands.try_send((caller_name(), command)).map_err(|error| match error {
             TrySendError::Full(_) => Problem::new(
                 Code::Unavailable,
                 "the resource manager is overloaded; try again shortly",
@@ -119,42 +159,4 @@ pub fn recovering() -> Problem {
         Code::Unavailable,
         "the resource manager is stopping, has stopped leading, or could not store its state, as on a full disk; its log has the cause; try again shortly",
     )
-}
-
-fn decide(
-    mut scheduler: Scheduler,
-    commands: &Receiver<Command>,
-    slices: &async_mpsc::Sender<Slice>,
-    clock: Clock,
-    timings: &Timings,
-) {
-    let is_large = Once::new();
-    loop {
-        if scheduler.running_nodes() >= NODES_FOR_HUGE_PAGES {
-            is_large.call_once(|| allow_huge_pages(true));
-        }
-        let idle = scheduler
-            .next_deadline()
-            .map_or(Duration::MAX, |deadline| deadline.since(clock.now()).duration());
-        let first = match commands.recv_timeout(idle) {
-            Ok(command) => Some(command),
-            Err(RecvTimeoutError::Timeout) => None,
-            Err(RecvTimeoutError::Disconnected) => return,
-        };
-        let queued = first.into_iter().chain(commands.try_iter()).take(COMMANDS_PER_SLICE);
-        let (mut replies, began) = (Vec::new(), Instant::now());
-        for command in queued {
-            replies.push(command(&mut scheduler.at(clock.now())));
-            if scheduler.changes_in_output() >= CHANGES_PER_SLICE {
-                break;
-            }
-        }
-        // Scheduling is never refused.
-        let _ = scheduler.at(clock.now()).apply(input::Schedule { budget: ATTEMPTS_PER_SLICE });
-        let output = scheduler.take_output();
-        timings.slices.observe(began.elapsed().as_secs_f64());
-        if slices.blocking_send(Slice { output, replies }).is_err() {
-            return;
-        }
-    }
 }

@@ -7,6 +7,7 @@ use creel_common::credentials::Role;
 use creel_common::ids::{AppId, AttemptId};
 use creel_common::names::{HostName, UserName};
 use creel_common::problem::{Code, Problem};
+use creel_common::server::set_caller_name;
 use creel_common::wire::Whoami;
 
 use super::Service;
@@ -228,10 +229,25 @@ impl AppManager {
 }
 
 impl Service {
+    /// Puts down to `caller` what the rest of this call takes of the engine. All of a user's
+    /// tokens and applications share one part of it.
+    pub fn work_for(&self, caller: &Caller) {
+        match caller {
+            Caller::Admin(user) | Caller::User(user, _) => set_caller_name(user.as_str()),
+            Caller::Viewer => set_caller_name("(viewers)"),
+            Caller::App(AttemptId { app, .. }) => {
+                let mailbox = self.term().ok().and_then(|term| term.mailboxes.app(*app));
+                set_caller_name(mailbox.as_ref().map_or("(ended)", |it| it.user.as_str()));
+            }
+            Caller::Joiner(_) | Caller::Node { .. } => {}
+        }
+    }
+
     /// An application's token is renewed for as long as the application is active, with nothing
     /// for its master to do. It lapses `timeouts.app_token` after that.
     pub async fn authenticate(&self, token: &str) -> Result<Caller, Problem> {
         let caller = self.tokens.authenticate(token)?;
+        self.work_for(&caller);
         let Caller::App(AttemptId { app, .. }) = caller else { return Ok(caller) };
         let term = self.term()?;
         if term.mailboxes.app(app).is_some() {

@@ -11,12 +11,12 @@ use creel_scheduler::{Allocation, Exclusion, attempt_is_over, input};
 
 use super::access::AppMaster;
 use super::allocate_reply::PartlyWritten;
+use super::large_calls::apply_call;
 use super::{Service, present};
 use crate::engine::mailboxes::{AppMailbox, Closed};
 use crate::engine::{Term, recovering};
 
 const LONGEST_WAIT: Span = Span::from_secs(600);
-/// A call is applied whole, so this bounds how long one can occupy the engine.
 const MAX_ITEMS_PER_LIST: usize = 50_000;
 const MAX_URL_BYTES: usize = 2048;
 
@@ -31,7 +31,7 @@ impl Service {
         let mailbox = self.mailbox(&term, app, attempt).await?;
         let _call = mailbox.liveness.begin_call();
         let attempt = mailbox.attempt;
-        let inventory = term.engine.write(move |scheduler| {
+        let registered = term.engine.write(move |scheduler| {
             scheduler.check_attempt(app, Some(attempt)).ok()?;
             let warnings = match weight
                 .map_or(Ok(Vec::new()), |weight| scheduler.apply(input::OwnWeight { app, weight }))
@@ -41,9 +41,14 @@ impl Service {
             };
             scheduler.apply(input::Register { app, tracking_url }).ok()?;
             scheduler.apply(input::RestoreNoted { app }).ok()?;
-            Some(Ok((scheduler.inventory(app, scheduler.now())?, warnings)))
+            Some(Ok(warnings))
         });
-        match inventory.await?.transpose()? {
+        let warnings = registered.await?.transpose()?;
+        let inventory = term.engine.ask(move |state, now| {
+            state.check_attempt(app, Some(attempt)).ok()?;
+            state.inventory(app, now)
+        });
+        match inventory.await?.zip(warnings) {
             Some((inventory, warnings)) => {
                 Ok(Registered { warnings, ..present::registered(inventory) })
             }
@@ -70,11 +75,7 @@ impl Service {
         let warnings = if allocation.is_heartbeat() && mailbox.already_has(&allocation) {
             Vec::new()
         } else {
-            let applied = term.engine.write(move |scheduler| {
-                scheduler.check_attempt(app, attempt)?;
-                scheduler.apply(input::Allocate { app, call: allocation })
-            });
-            match applied.await? {
+            match apply_call(&term, &mailbox, AppMaster { app, attempt }, allocation).await {
                 Err(problem) if problem.code == Code::AppEnded => {
                     return Err(self.ended(app).await);
                 }

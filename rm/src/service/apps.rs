@@ -9,7 +9,7 @@ use creel_common::time::Timestamp;
 use creel_common::wire::{App, AppChange, AppsQuery, FinishCall, Page};
 use creel_common::yarn::PORT_LABEL;
 use creel_scheduler::{
-    AppRecord, AppView, AuditRecord, Change, Cursor, RequestKey, Scheduler, Usage, input,
+    AppRecord, AppView, AuditRecord, Change, Cursor, RequestKey, State, Usage, input,
 };
 
 use super::access::{AppManager, AppMaster, AppReader, ManagerRole, Reader};
@@ -141,7 +141,7 @@ impl Service {
             return Err(Problem::new(Code::Forbidden, detail).at("user"));
         }
         let views = self
-            .read(|it, now| stored.into_iter().map(|app| with_live_usage(it, app, now)).collect());
+            .ask(move |it, now| stored.iter().map(|app| with_live_usage(it, app, now)).collect());
         Ok(paging.page(views.await?, |view: &AppView| view.record.id.number, present::app))
     }
 
@@ -194,8 +194,8 @@ impl Service {
         &self,
         stored: Vec<(AppRecord, Cursor)>,
     ) -> Result<Vec<AppDetail>, Problem> {
-        self.read(|scheduler, now| {
-            let detail = |app: (AppRecord, Cursor)| {
+        self.ask(move |scheduler, now| {
+            let detail = |app: &(AppRecord, Cursor)| {
                 let waiting = scheduler.waiting_requests(app.0.id).take(WAITING_REQUESTS_SHOWN);
                 let waiting = waiting.map(|(key, request, outstanding)| WaitingRequest {
                     key,
@@ -204,7 +204,7 @@ impl Service {
                 });
                 AppDetail { waiting: waiting.collect(), view: with_live_usage(scheduler, app, now) }
             };
-            stored.into_iter().map(detail).collect()
+            stored.iter().map(detail).collect()
         })
         .await
     }
@@ -215,7 +215,7 @@ impl Service {
     }
 
     async fn present_app(&self, id: AppId) -> Result<App, Problem> {
-        match self.read(move |scheduler, now| scheduler.app(id, now)).await? {
+        match self.ask(move |scheduler, now| scheduler.app(id, now)).await? {
             Some(view) => Ok(present::app(view)),
             None => self.stored_app(id).await.map(present::app),
         }
@@ -250,13 +250,13 @@ impl Service {
 
 /// The stored record is what matched a filter, so only the live figures are added.
 pub(super) fn with_live_usage(
-    scheduler: &Scheduler,
-    (record, cursor): (AppRecord, Cursor),
+    scheduler: &State,
+    (record, cursor): &(AppRecord, Cursor),
     now: Timestamp,
 ) -> AppView {
     match scheduler.app(record.id, now) {
-        Some(live) => AppView { record, ..live },
-        None => view_of_stored(record, cursor),
+        Some(live) => AppView { record: record.clone(), ..live },
+        None => view_of_stored(record.clone(), *cursor),
     }
 }
 

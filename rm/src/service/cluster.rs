@@ -23,7 +23,7 @@ use super::{Service, present};
 impl Service {
     pub async fn cluster(&self, _: Reader) -> Result<Cluster, Problem> {
         let (view, mut partitions) =
-            self.read(|it, _| (it.cluster(), it.partition_capacities())).await?;
+            self.ask(|it, _| (it.cluster(), it.partition_capacities())).await?;
         if partitions.keys().all(Partition::is_default) {
             partitions.clear();
         }
@@ -61,7 +61,7 @@ impl Service {
         };
         let (after, wanted) = (paging.after.to_ascii_lowercase(), paging.wanted());
         let found =
-            self.read(move |it, _| it.nodes(&after).filter(is_selected).take(wanted).collect());
+            self.ask(move |it, _| it.nodes(&after).filter(&is_selected).take(wanted).collect());
         let mut nodes: Vec<_> = found.await?;
         self.hide_others_apps(reader, &mut nodes).await?;
         let position = |node: &NodeView| node.description.name.to_string();
@@ -118,7 +118,7 @@ impl Service {
 
     /// Every node, by name.
     pub async fn node_views(&self, _: NodeReader) -> Result<Vec<NodeView>, Problem> {
-        self.read(|scheduler, _| scheduler.nodes("").collect()).await
+        self.ask(|scheduler, _| scheduler.nodes("").collect()).await
     }
 
     pub async fn node_view(&self, _: NodeReader, name: HostName) -> Result<NodeView, Problem> {

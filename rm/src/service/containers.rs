@@ -48,7 +48,7 @@ impl Service {
         &self,
         reader: AppReader,
     ) -> Result<Vec<(ContainerHistory, Arc<NodeDescription>)>, Problem> {
-        self.read(move |scheduler, _| scheduler.live_containers(reader.app, RequestKey(0))).await
+        self.ask(move |scheduler, _| scheduler.live_containers(reader.app, RequestKey(0))).await
     }
 
     /// A live container's usage and progress are only in its node's mailbox.
@@ -113,7 +113,7 @@ impl Service {
         let live_state = state.filter(|state| *state != ContainerState::Completed);
         while found.len() < paging.wanted() {
             let numbers: Vec<u64> = if let Some(live) = live_state {
-                self.read(move |it, _| it.containers_in(app, live, after).take(chunk).collect())
+                self.ask(move |it, _| it.containers_in(app, live, after).take(chunk).collect())
                     .await?
             } else {
                 let stored =

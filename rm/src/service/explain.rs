@@ -34,7 +34,7 @@ impl Service {
             Some(None) => true,
             None => it.id == app,
         };
-        let live = self.read(move |scheduler, now| {
+        let live = self.ask(move |scheduler, now| {
             scheduler.app(app, now).zip(scheduler.explain(app, first, limit, &may_know, now))
         });
         let (view, (requests, next)) = match live.await? {
@@ -81,7 +81,9 @@ impl Service {
         let ask = call.laid_over(Ask::new(id));
         let actor = self.actor(reader.user, reader.sees_all).await;
         let trial = self
-            .read(move |scheduler, now| scheduler.dry_run(ask, call.queue.as_deref(), &actor, now))
+            .ask(move |scheduler, now| {
+                scheduler.dry_run(ask.clone(), call.queue.as_deref(), &actor, now)
+            })
             .await??;
         let placement = |DryRunPlacement { node, locality, assignment }| Placement {
             node: node.name.clone(),

@@ -10,7 +10,7 @@ use creel_common::problem::Problem;
 use creel_common::resources::Resources;
 use creel_common::time::Span;
 use creel_common::wire::{Container, RelayCall};
-use creel_scheduler::{Writer, attempt_is_over, input};
+use creel_scheduler::{State, Writer, attempt_is_over, input};
 
 use super::Service;
 use super::access::{AppMaster, JoinedNode};
@@ -37,6 +37,14 @@ impl MasterSession {
             Ok(command(scheduler))
         };
         self.term.engine.write(fenced).await?
+    }
+
+    /// For what costs more with a larger application.
+    pub async fn ask<T: Send + 'static>(
+        &self,
+        question: impl Fn(&State) -> T + Send + 'static,
+    ) -> Result<T, Problem> {
+        self.term.engine.ask(move |state, _| question(state)).await
     }
 
     /// Shows `read` the unacknowledged events.

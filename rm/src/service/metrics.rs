@@ -43,7 +43,7 @@ impl Service {
     }
 
     async fn add_scheduler(&self, scrape: &mut Scrape, reader: Reader) -> Result<(), Problem> {
-        let (cluster, counters) = self.read(|it, _| (it.cluster(), it.counters().clone())).await?;
+        let (cluster, counters) = self.ask(|it, _| (it.cluster(), it.counters().clone())).await?;
         let (accounts, (queues, _)) =
             (self.accounts().await?, self.snapshot_queues(&reader).await?);
         // Any name may be asked for, so only those that nodes offer are shown.

@@ -12,6 +12,7 @@ mod containers;
 mod events;
 mod explain;
 mod groups;
+mod large_calls;
 mod leadership;
 mod logs;
 mod maintenance;
@@ -41,8 +42,9 @@ use anyhow::Result;
 use creel_client::Trust;
 use creel_common::names::{HostName, UserName};
 use creel_common::problem::{Code, Problem};
+use creel_common::server::{caller_name, for_caller};
 use creel_common::time::Timestamp;
-use creel_scheduler::{Actor, Scheduler, Writer};
+use creel_scheduler::{Actor, Scheduler, State, Writer};
 use parking_lot::{Mutex, RwLock};
 
 use crate::config::Config;
@@ -183,6 +185,14 @@ impl Service {
         self.term()?.engine.read(view).await
     }
 
+    /// For what costs more with a larger cluster, application or ask.
+    async fn ask<T: Send + 'static>(
+        &self,
+        question: impl Fn(&State, Timestamp) -> T + Send + 'static,
+    ) -> Result<T, Problem> {
+        self.term()?.engine.ask(question).await
+    }
+
     async fn write<T: Send + 'static>(
         &self,
         command: impl FnOnce(&mut Writer<'_>) -> Result<T, Problem> + Send + 'static,
@@ -204,7 +214,7 @@ fn store_failed(error: anyhow::Error) -> Problem {
 async fn to_completion<T: Send + 'static>(
     work: impl Future<Output = Result<T, Problem>> + Send + 'static,
 ) -> Result<T, Problem> {
-    tokio::spawn(work).await.map_err(Problem::internal)?
+    tokio::spawn(for_caller(caller_name(), work)).await.map_err(Problem::internal)?
 }
 
 #[cfg(test)]

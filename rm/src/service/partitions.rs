@@ -39,7 +39,7 @@ impl Service {
         let declared = self.store.declared_partitions().await.map_err(store_failed)?;
         let mut known = self.config().settings_with(declared).partitions;
         let on_nodes =
-            self.read(|it, _| BTreeSet::from_iter(it.nodes("").map(|node| node.partition)));
+            self.ask(|it, _| BTreeSet::from_iter(it.nodes("").map(|node| node.partition)));
         for partition in on_nodes.await?.into_iter().chain(self.configured_partitions()) {
             known.entry(partition).or_default();
         }

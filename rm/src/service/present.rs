@@ -12,7 +12,7 @@ use creel_common::wire::{
 };
 use creel_scheduler::{
     AppEvent, AppRecord, AppView, ClusterView, ContainerEvent, ContainerHistory, EventKind,
-    Inventory, LaunchDetails, NodeEvent, NodeView, Order, RequestView,
+    Inventory, LaunchDetails, NodeChange, NodeView, Order, RequestView,
 };
 
 use super::Service;
@@ -161,8 +161,8 @@ pub fn delivery(Delivery { events, cursor, outstanding }: Delivery<'_>) -> Alloc
     for it in events.filter(|event| !event.is_hidden()) {
         let it = match it {
             AppEvent::Container(it) => it,
-            AppEvent::Node(it) => {
-                reply.updated_nodes.push(node_update(it.clone()));
+            AppEvent::Nodes(it) => {
+                reply.updated_nodes.extend(it.numbered().map(node_update));
                 continue;
             }
         };
@@ -189,12 +189,12 @@ pub fn delivery(Delivery { events, cursor, outstanding }: Delivery<'_>) -> Alloc
     reply
 }
 
-fn node_update(NodeEvent { number, node, state, .. }: NodeEvent) -> NodeUpdate {
+fn node_update((number, NodeChange { node, state }): (u64, &NodeChange)) -> NodeUpdate {
     NodeUpdate {
         event: number,
         name: node.name.clone(),
         rack: node.rack.clone(),
-        state,
+        state: *state,
         labels: node.labels.clone(),
     }
 }

@@ -17,7 +17,7 @@ impl Service {
     ) -> Result<Page<RequestStatus>, Problem> {
         let paging = Paging::<u32>::new(query.limit, query.after)?;
         let (first, wanted, waiting) = (RequestKey(paging.after), paging.wanted(), query.waiting);
-        let live = self.read(move |scheduler, now| {
+        let live = self.ask(move |scheduler, now| {
             Some(scheduler.requests(app, first, waiting, now)?.take(wanted).collect())
         });
         let views: Vec<RequestView> = match live.await? {
@@ -40,7 +40,7 @@ impl Service {
     ) -> Result<RequestStatus, Problem> {
         let sought = id.clone();
         let view =
-            match self.read(move |scheduler, now| scheduler.request(app, &sought, now)).await? {
+            match self.ask(move |scheduler, now| scheduler.request(app, &sought, now)).await? {
                 Some(view) => view,
                 None => match self.store.request_key(app, &id).await.map_err(store_failed)? {
                     Some(key) => {

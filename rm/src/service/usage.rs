@@ -75,7 +75,7 @@ impl Service {
         let stored =
             self.store.apps(&filter, paging.after, paging.wanted()).await.map_err(store_failed)?;
         let views = self
-            .read(|it, now| stored.into_iter().map(|app| with_live_usage(it, app, now)).collect());
+            .ask(move |it, now| stored.iter().map(|app| with_live_usage(it, app, now)).collect());
         let total = |AppView { record, tally, .. }| UsageTotal {
             app_id: Some(record.id),
             user: Some(record.user),
@@ -87,7 +87,7 @@ impl Service {
     }
 
     pub(super) async fn accounts(&self) -> Result<BTreeMap<Account, Totals>, Problem> {
-        self.read(|scheduler, now| scheduler.totals(now)).await
+        self.ask(|scheduler, now| scheduler.totals(now)).await
     }
 
     /// Of every application that the cluster has had.
@@ -110,7 +110,7 @@ impl Service {
         loop {
             ticks.tick().await;
             // While it recovers, or is overloaded, there is a gap.
-            if let Ok((at, view)) = self.read(|scheduler, now| (now, scheduler.cluster())).await {
+            if let Ok((at, view)) = self.ask(|scheduler, now| (now, scheduler.cluster())).await {
                 // Any name may be asked for, so only those that nodes offer are kept.
                 let mut pending = Resources::task_default();
                 for (resource, _) in pending.plus(&view.capacity).iter() {

@@ -4,7 +4,7 @@ use creel_common::capabilities::Capability;
 use creel_common::labels::Labels;
 use creel_common::node::NodeDescription;
 use creel_common::resources::Offer;
-use creel_common::sharing::PlacementPolicy;
+use creel_common::sharing::PlacementPolicy::{Auto, Pack, Spread};
 use creel_common::time::Span;
 use creel_common::topology::{Core, Gpu, GpuLink, LinkKind, NumaNode, Topology};
 use creel_common::yarn::PORT_LABEL;
@@ -102,7 +102,7 @@ pub fn random_settings(random: &mut Rng) -> Settings {
     let settings = Settings {
         queues: from_value(queues).unwrap(),
         partitions: from_value(json!({BATCH: {"shared": random.bool()}})).unwrap(),
-        placement: if random.bool() { PlacementPolicy::Spread } else { PlacementPolicy::Pack },
+        placement: [Auto, Spread, Pack][random.usize(..3)],
         locality_wait: Span::from_millis(random.u64(..1000)),
         preemption_grace: Span::from_millis(random.u64(200..1500)),
         reserve_after: Span::from_millis(random.u64(500..3000)),

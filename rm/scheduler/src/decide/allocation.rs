@@ -13,6 +13,7 @@ use creel_common::time::Timestamp;
 use foldhash::{HashSet, HashSetExt};
 
 use crate::decide::charging::charge_what_is_usable;
+use crate::keys::work::within;
 use crate::keys::{ContainerKey, Exclusions, RequestKey};
 use crate::records::{Allocation, Cursor, RESTORED};
 use crate::state::State;
@@ -22,8 +23,66 @@ use crate::state::requests::{MAX_REQUEST_IDS, PendingRequest};
 const MAX_BLACKLIST_ENTRIES: usize = 10_000;
 const MAX_PARTITIONS: usize = 64;
 const MAX_WARNINGS: usize = 1000;
+/// In plain attempts, for one call.
+const WORK_FOR_WARNINGS: usize = 1_000_000;
+
+/// What an allocate call comes to, once nothing in it is refused.
+pub struct CheckedCall {
+    pub cursor: Cursor,
+    /// `None` if it stays as it is.
+    pub blacklist: Option<Exclusions>,
+    pub asks: Vec<ResourceRequest>,
+}
 
 impl State {
+    /// `asks` stand for the call's own.
+    pub(crate) fn check_call(
+        &self,
+        id: AppId,
+        call: &Allocation,
+        asks: impl ExactSizeIterator<Item = Ask>,
+        warnings: &mut Warnings,
+    ) -> Result<CheckedCall, Problem> {
+        let app = self.active_app(id)?;
+        check_not_ahead_of_backup(app, call.ack)?;
+        let cursor = next_cursor(app, call)?;
+        for (at, request) in call.cancel.iter().enumerate() {
+            check_unreserved(request).map_err(|problem| problem.at(format!("cancel[{at}]")))?;
+        }
+        self.check_containers(app, call)?;
+        let blacklist = next_blacklist(&self.requests[id].blacklist, call)?;
+        warnings.extend(app.restore_warning());
+        let mut asks = self.resolve_asks(app, asks, warnings)?;
+        for request in &mut asks {
+            if let Some(caps) = call.caps.get(&request.id) {
+                Arc::make_mut(&mut request.terms).caps = caps.clone().map(Arc::new);
+            }
+        }
+        self.form_gangs(id, &mut asks)?;
+        self.check_launches_are_known(app, &asks)?;
+        Ok(CheckedCall { cursor, blacklist, asks })
+    }
+
+    /// Adds to a call's `warnings` those about its `unjudged` requests. It may take a second or so.
+    pub fn warnings_about(
+        &self,
+        id: AppId,
+        unjudged: &[RequestKey],
+        warnings: &[Warning],
+        now: Timestamp,
+    ) -> Vec<Warning> {
+        let mut all = Warnings::default();
+        all.extend(warnings.iter().cloned());
+        let left = self.apps.get(&id).map_or(0, |app| {
+            all.extend_with_asks((self, app), unjudged, WORK_FOR_WARNINGS, now).len()
+        });
+        all.extend((left > 0).then(|| {
+            let detail = format!("{left} of the asks took too long to check for warnings; `creel why` explains any that wait");
+            Warning::new("more_warnings", detail)
+        }));
+        all.0
+    }
+
     pub(crate) fn check_containers(&self, app: &App, call: &Allocation) -> Result<(), Problem> {
         for (at, id) in call.release.iter().enumerate() {
             check_ownership(app, *id).map_err(|problem| problem.at(format!("release[{at}]")))?;
@@ -43,10 +102,10 @@ impl State {
         Ok(())
     }
 
-    pub(crate) fn resolve_asks(
+    fn resolve_asks(
         &self,
         app: &App,
-        asks: Vec<Ask>,
+        asks: impl ExactSizeIterator<Item = Ask>,
         warnings: &mut Warnings,
     ) -> Result<Vec<ResourceRequest>, Problem> {
         let requests = &self.requests[app.record.id];
@@ -109,17 +168,13 @@ impl State {
             last_new = model.map(|ask| (ask, request.terms.clone()));
             Ok(request)
         };
-        let resolved = asks.into_iter().map(resolve).enumerate();
+        let resolved = asks.map(resolve).enumerate();
         let within = |at| move |problem: Problem| problem.within(format_args!("ask[{at}]"));
         resolved.map(|(at, request)| request.map_err(within(at))).collect()
     }
 
     /// A node that has yet to report may be running the very tasks that such a request would start.
-    pub(crate) fn check_launches_are_known(
-        &self,
-        app: &App,
-        asks: &[ResourceRequest],
-    ) -> Result<(), Problem> {
+    fn check_launches_are_known(&self, app: &App, asks: &[ResourceRequest]) -> Result<(), Problem> {
         let is_at_risk = self.restoration.awaits_nodes
             && app.record.restored.is_some()
             && asks.iter().any(|request| request.terms.launch.is_some());
@@ -150,7 +205,7 @@ impl State {
     }
 }
 
-pub fn next_cursor(app: &App, call: &Allocation) -> Result<Cursor, Problem> {
+fn next_cursor(app: &App, call: &Allocation) -> Result<Cursor, Problem> {
     let Cursor { acknowledged, seq, delivered, progress, tasks } = app.cursor;
     if let Some(stale) = call.seq.filter(|sent| *sent < seq) {
         let detail = format!(
@@ -180,7 +235,7 @@ pub fn next_cursor(app: &App, call: &Allocation) -> Result<Cursor, Problem> {
 }
 
 /// `None` if the call leaves the blacklist as it is.
-pub fn next_blacklist(old: &Exclusions, call: &Allocation) -> Result<Option<Exclusions>, Problem> {
+fn next_blacklist(old: &Exclusions, call: &Allocation) -> Result<Option<Exclusions>, Problem> {
     if call.blacklist_add.is_empty() && call.blacklist_remove.is_empty() {
         return Ok(None);
     }
@@ -196,7 +251,7 @@ pub fn next_blacklist(old: &Exclusions, call: &Allocation) -> Result<Option<Excl
     Ok((blacklist != *old).then_some(blacklist))
 }
 
-pub fn check_unreserved(id: &RequestId) -> Result<(), Problem> {
+fn check_unreserved(id: &RequestId) -> Result<(), Problem> {
     if id.is_master() {
         return Err(Problem::invalid(
             "id",
@@ -211,19 +266,24 @@ pub fn check_unreserved(id: &RequestId) -> Result<(), Problem> {
 pub struct Warnings(pub Vec<Warning>);
 
 impl Warnings {
+    /// Returns those of `asked` that it could not judge within so many `attempts`.
     /// Only once the whole call is applied can a gang be judged.
-    pub fn extend_with_asks(
+    pub fn extend_with_asks<'a>(
         &mut self,
-        state: &State,
-        app: AppId,
-        asked: &[RequestKey],
+        (state, app): (&State, &App),
+        mut asked: &'a [RequestKey],
+        attempts: usize,
         now: Timestamp,
-    ) {
-        for key in asked {
-            if self.0.len() <= MAX_WARNINGS {
-                self.extend(state.ask_warnings(&state.apps[&app], *key, now));
+    ) -> &'a [RequestKey] {
+        within(attempts, || {
+            while let [key, rest @ ..] = asked {
+                if self.0.len() <= MAX_WARNINGS {
+                    self.extend(state.ask_warnings(app, *key, now));
+                }
+                asked = rest;
             }
-        }
+        });
+        asked
     }
 
     pub fn extend(&mut self, warnings: impl IntoIterator<Item = Warning>) {
@@ -241,7 +301,7 @@ impl Warnings {
 }
 
 /// New events reuse the numbers of those that the backup lacks, so such a master would drop them as seen.
-pub fn check_not_ahead_of_backup(app: &App, ack: Option<u64>) -> Result<(), Problem> {
+fn check_not_ahead_of_backup(app: &App, ack: Option<u64>) -> Result<(), Problem> {
     let Some(last) = app.restored_at_event().filter(|last| ack > Some(*last)) else {
         return Ok(());
     };

@@ -1,42 +1,46 @@
 //! Tries one request against its queues' limits and then the nodes.
 
 use creel_common::time::Timestamp;
+use smallvec::SmallVec;
 
-use crate::decide::placement::{Basis, Plan};
-use crate::keys::{QueueKey, RequestKey, RequestRef};
+use crate::decide::placement::{Basis, Plan, Plans, Shortlist};
+use crate::keys::{RequestKey, RequestRef};
 use crate::state::State;
 use crate::state::apps::App;
-use crate::state::nodes::Rank;
-use crate::state::queues::{CapKind, QueueBlock};
+use crate::state::queues::QueueBlock;
 use crate::state::requests::Parking;
 
-/// What came of trying a request.
+/// What came of searching for a request.
 pub enum Attempt {
     One(Plan),
-    Gang(Vec<(RequestKey, Plan)>),
+    Gang(Plans),
     NoRoom(Vec<(RequestKey, Parking)>),
-    AtLimit(QueueKey, Option<(QueueKey, CapKind)>),
 }
 
+/// What rankings have told about the requests that are granted together.
+pub type Shortlists = SmallVec<[(RequestKey, Shortlist); 1]>;
+
 impl State {
-    /// `anywhere` is its best node in the whole cluster, where that is known already.
+    /// For a request that its queues allow.
     pub(crate) fn attempt(
         &self,
         app: &App,
         holder: RequestRef,
-        anywhere: Option<Option<Rank>>,
+        mut shortlists: Shortlists,
         now: Timestamp,
     ) -> Attempt {
-        if let Some(block) = self.block(app, holder) {
-            return Attempt::AtLimit(block.queue(), block.cap_id());
-        }
         let entry = &self.requests[holder];
         if entry.is_in_gang() {
-            let group = self.group(app, entry.key, now);
+            let mut group = self.group(app, entry.key, now);
+            for (key, shortlist) in shortlists {
+                let member = group.members.iter_mut().find(|member| member.key == key);
+                member.into_iter().for_each(|member| member.shortlist.clone_from(&shortlist));
+            }
             return group
                 .plan(Basis::Free(Some(holder)))
                 .map_or_else(|_| Attempt::NoRoom(group.parkings(now)), Attempt::Gang);
         }
+        let anywhere = shortlists.pop().map(|(_, best)| best.first().copied());
         let Some(placer) = self.placer(app, entry).map(|it| it.knowing(anywhere)) else {
             unreachable!("only a waiting request is ever ready")
         };

@@ -21,6 +21,8 @@ pub enum Pause {
     QueueStopped,
     Queued,
     Unacknowledged,
+    /// Its requests are still being closed.
+    Ended,
 }
 
 impl App {
@@ -63,6 +65,7 @@ impl State {
         // Only a master can acknowledge, so its own container is never held up for that.
         let lacks_master = app.record.master.is_some() && app.master_container.is_none();
         match self.queues[app.queue].state() {
+            _ if app.winding_down.is_some() => Some(Pause::Ended),
             QueueState::Stopped => Some(Pause::QueueStopped),
             _ if app.record.is_queued => Some(Pause::Queued),
             _ if app.unacknowledged() >= MAX_UNACKNOWLEDGED_EVENTS && !lacks_master => {

@@ -1,14 +1,15 @@
-//! Whether a grant would starve a larger request that has waited long.
+//! Whether a grant would starve a larger request that has waited long, and what that one could reserve.
 
 use creel_common::resources::Resources;
 use creel_common::time::Timestamp;
 
-use crate::decide::placement::Stage;
+use crate::decide::placement::{Basis, Stage};
 use crate::keys::{QueueKey, RequestRef};
 use crate::state::State;
 use crate::state::apps::App;
 use crate::state::nodes::Node;
 use crate::state::queues::CapKind;
+use crate::state::reservations::Claims;
 
 impl State {
     /// Whether any overdue request could be short of headroom once `taker` has had its grant.
@@ -133,8 +134,31 @@ impl State {
         })
     }
 
+    /// The room that it could hold, and the limit that it is behind, where it holds only headroom.
+    pub(crate) fn room_to_reserve(
+        &self,
+        holder: RequestRef,
+        now: Timestamp,
+    ) -> Option<(Claims, Option<(QueueKey, CapKind)>)> {
+        let (app, mut claims) = (&self.apps[&holder.app], Claims::new());
+        if !self.could_get_under_limits(app, holder) {
+            return None;
+        }
+        if let Some(block) = self.block_if(app, holder, true) {
+            return block.cap_id().map(|under| (claims, Some(under)));
+        }
+        let (group, nowhere) = (self.group(app, holder.request, now), Default::default());
+        let avoided = self.reservations.backoffs.get(&holder).map(|backoff| &backoff.avoided);
+        let mut choices = avoided.into_iter().chain([&nowhere]);
+        let plans = choices.find_map(|avoided| group.plan(Basis::Lasting { avoided, now }).ok())?;
+        for (key, plan) in plans {
+            claims.entry((plan.node, key)).or_default().push(plan.assignment);
+        }
+        Some((claims, None))
+    }
+
     /// Whether its limits will have headroom for it once tasks have ended. Masters and earlier reservations stay.
-    pub(crate) fn could_get_under_limits(&self, app: &App, holder: RequestRef) -> bool {
+    fn could_get_under_limits(&self, app: &App, holder: RequestRef) -> bool {
         let own_master =
             app.master().map_or(const { &Resources::NONE }, |master| self.held(app, master).size());
         self.queues.caps(self.requester(holder)).all(|cap| {

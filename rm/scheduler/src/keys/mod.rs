@@ -1,10 +1,12 @@
-//! The keys that name things inside the scheduler, what a request needs of a node, and the settings.
+//! The keys that name things inside the scheduler, what a request needs of a node, the settings, and
+//! the count of work.
 
 mod exclusions;
 mod queue_settings;
 mod settings;
 mod shape;
 mod text;
+pub mod work;
 
 use std::ops::RangeInclusive;
 
@@ -28,14 +30,14 @@ pub struct NodeKey(pub u32);
 pub struct QueueKey(pub(crate) usize);
 
 /// Numbers an application's requests from 0, in the order first asked. It is the request's turn.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct RequestKey(pub u32);
 
 /// Where the resource manager starts the master, its request is the first.
 pub const MASTER_REQUEST: RequestKey = RequestKey(0);
 
 /// A request or, for a gang, its first.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct RequestRef {
     pub app: AppId,
     pub request: RequestKey,

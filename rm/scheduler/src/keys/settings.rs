@@ -26,6 +26,8 @@ pub struct Settings {
     /// These two bind all queues taken together.
     pub max_running_apps: Option<NonZeroU32>,
     pub max_running_apps_per_user: Option<NonZeroU32>,
+    /// In MiB: the memory that one user's applications and requests may take here.
+    pub max_state_per_user: u64,
     /// By path, such as `prod.etl`. Parents are implied.
     pub queues: BTreeMap<String, QueueSettings>,
     /// A partition that is not here is exclusive.
@@ -73,13 +75,14 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             locality_wait: Span::from_secs(3),
-            placement: PlacementPolicy::Spread,
+            placement: PlacementPolicy::Auto,
             unlaunched_timeout: Span::from_secs(300),
             reserve_after: Span::from_secs(10),
             reserve_for: Span::from_secs(300),
             preemption_grace: Span::from_secs(15),
             max_running_apps: None,
             max_running_apps_per_user: None,
+            max_state_per_user: 2048,
             queues: [(DEFAULT_QUEUE.to_owned(), QueueSettings::default())].into(),
             partitions: BTreeMap::new(),
             queue_rules: Vec::new(),

@@ -7,15 +7,17 @@ use creel_common::launch::LaunchSpec;
 use creel_common::lifecycle::{CompletionReason, Warning};
 use creel_common::problem::Problem;
 use creel_common::resource_request::ResourceRequest;
-use creel_common::time::Timestamp;
+use creel_common::time::{Span, Timestamp};
 
 use super::Scheduler;
-use crate::decide::allocation::{
-    Warnings, check_not_ahead_of_backup, check_unreserved, next_blacklist, next_cursor,
-};
+use crate::decide::allocation::{CheckedCall, Warnings};
 use crate::keys::{Exclusion, Exclusions, RequestKey, RequestRef};
-use crate::records::{Allocation, Cursor};
+use crate::records::{Allocated, Allocation, Cursor};
 use crate::state::nodes::name_warning;
+use crate::state::timers::Timer;
+
+/// In case whoever holds an application's grants is never heard from again.
+const LONGEST_HOLD: Span = Span::from_secs(60);
 
 impl Scheduler {
     pub(super) fn on_allocate(
@@ -23,25 +25,14 @@ impl Scheduler {
         id: AppId,
         mut call: Allocation,
         now: Timestamp,
-    ) -> Result<Vec<Warning>, Problem> {
-        let app = self.active_app(id)?;
-        check_not_ahead_of_backup(app, call.ack)?;
-        let cursor = next_cursor(app, &call)?;
-        for (at, request) in call.cancel.iter().enumerate() {
-            check_unreserved(request).map_err(|problem| problem.at(format!("cancel[{at}]")))?;
+    ) -> Result<Allocated, Problem> {
+        let (mut warnings, asks) = (Warnings::default(), std::mem::take(&mut call.ask));
+        let CheckedCall { cursor, blacklist, asks } =
+            self.check_call(id, &call, asks.into_iter(), &mut warnings)?;
+        // The pieces of a large call have been allowed as a whole.
+        if !self.state.apps[&id].is_held {
+            self.check_quota(id, &asks)?;
         }
-        self.check_containers(app, &call)?;
-        let blacklist = next_blacklist(&self.state.requests[id].blacklist, &call)?;
-        let mut warnings = Warnings::default();
-        warnings.extend(app.restore_warning());
-        let mut asks = self.resolve_asks(app, std::mem::take(&mut call.ask), &mut warnings)?;
-        for request in &mut asks {
-            if let Some(caps) = call.caps.remove(&request.id) {
-                Arc::make_mut(&mut request.terms).caps = caps.map(Arc::new);
-            }
-        }
-        self.form_gangs(id, &mut asks)?;
-        self.check_launches_are_known(app, &asks)?;
 
         self.on_register(id, None, now)?;
         self.set_cursor(id, cursor);
@@ -67,7 +58,8 @@ impl Scheduler {
             .into_iter()
             .filter_map(|request| self.ask(id, request, now, &mut warnings))
             .collect();
-        warnings.extend_with_asks(self, id, &asked, now);
+        let judged = (&self.state, &self.state.apps[&id]);
+        let unjudged = warnings.extend_with_asks(judged, &asked, self.longest_search, now).to_vec();
         if !asked.is_empty() {
             self.renew_start_deadline(id, now);
         }
@@ -86,7 +78,15 @@ impl Scheduler {
         }
         self.changed_apps.insert(id);
         self.state.requests.touch(id);
-        Ok(warnings.0)
+        Ok(Allocated { warnings: warnings.0, unjudged })
+    }
+
+    pub(super) fn on_hold_grants(&mut self, id: AppId, is_held: bool, now: Timestamp) {
+        self.timers.set(Timer::HoldLapse(id), is_held.then(|| now + LONGEST_HOLD));
+        if let Some(app) = self.state.apps.get_mut(&id) {
+            app.is_held = is_held;
+            self.state.requests.touch(id);
+        }
     }
 
     pub(super) fn set_cursor(&mut self, id: AppId, cursor: Cursor) {

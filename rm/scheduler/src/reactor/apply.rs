@@ -9,8 +9,9 @@ use creel_common::problem::Problem;
 use creel_common::time::Timestamp;
 
 use super::Scheduler;
+use crate::decide::errand::Errand;
 use crate::records::input::*;
-use crate::records::{AppRecord, RegisteredNode};
+use crate::records::{Allocated, AppRecord, RegisteredNode};
 
 /// A scheduler at one moment. It is read as one, and changed only by [`Writer::apply`].
 pub struct Writer<'a> {
@@ -84,6 +85,9 @@ macro_rules! handlers {
 
 handlers! { |it, now|
     Schedule { budget } -> usize = it.schedule(now, budget);
+    Delegate { above } -> () = it.longest_search = above;
+    BeginErrand {} -> Option<Errand> = it.begin_errand(now);
+    EndErrand { user, as_of, findings } -> () = it.end_errand(&user, as_of, findings, now);
 
     ReserveAppId {} -> AppId = it.reserve_app_id()?;
     ClaimAppId { app } -> () = it.claim_app_id(app)?;
@@ -94,7 +98,8 @@ handlers! { |it, now|
 
     Register { app, tracking_url } -> () = it.on_register(app, tracking_url, now)?;
     OwnWeight { app, weight } -> Vec<Warning> = it.on_own_weight(app, weight)?;
-    Allocate { app, call } -> Vec<Warning> = it.on_allocate(app, call, now)?;
+    Allocate { app, call } -> Allocated = it.on_allocate(app, call, now)?;
+    HoldGrants { app, is_held } -> () = it.on_hold_grants(app, is_held, now);
     Finish { app, status, diagnostics } -> () = it.on_finish(app, status, diagnostics, now);
     Resize { container, size } -> () = it.on_resize(container, size, now)?;
     MasterSilent { app, attempt, timeout } -> () = it.on_master_silent(app, attempt, timeout, now);

@@ -3,17 +3,19 @@
 use std::cmp::Ordering;
 
 use creel_common::ids::AppId;
-use creel_common::lifecycle::{AppState, CompletionReason, EventType, FinalStatus, Warning};
+use creel_common::lifecycle::{AppState, EventType, FinalStatus, Warning};
 use creel_common::problem::{Code, Problem};
 use creel_common::time::Timestamp;
 
 use super::Scheduler;
 use crate::decide::charging::charge_what_is_usable;
 use crate::decide::submission::master_request;
-use crate::keys::{ContainerKey, MASTER_REQUEST};
+use crate::keys::MASTER_REQUEST;
+use crate::keys::work::within;
 use crate::records::{AppRecord, ClusterEventRecord, NewApp};
 use crate::state::State;
 use crate::state::apps::App;
+use crate::state::requests::{BYTES_PER_APP, bytes_of_request, bytes_of_terms};
 
 impl Scheduler {
     fn next_app_id(&mut self) -> Result<AppId, Problem> {
@@ -87,6 +89,8 @@ impl Scheduler {
             .iter()
             .try_for_each(|request| self.state.queues.check_terms(queue, &request.terms))
             .map_err(|problem| problem.within("am"))?;
+        let of_master = request.as_ref().map(|it| bytes_of_request(it) + bytes_of_terms(&it.terms));
+        self.check_room_for(&new.owner.identity.user, BYTES_PER_APP + of_master.unwrap_or(0))?;
         let (longest, own_lifetime) = (self.state.queues.max_lifetime(queue), new.max_lifetime);
         let id = new.id.map_or_else(|| self.next_app_id(), Ok)?;
         let record = AppRecord {
@@ -106,7 +110,9 @@ impl Scheduler {
         if let Some(request) = request {
             let (_, record) = self.state.requests.ask(id, request, &self.state.nodes, now);
             self.output.journal.requests.extend(record);
-            warnings = self.ask_warnings(&self.state.apps[&id], MASTER_REQUEST, now);
+            // Without them, the application still tells why its master waits.
+            let judge = || self.ask_warnings(&self.state.apps[&id], MASTER_REQUEST, now);
+            warnings = within(self.longest_search.saturating_mul(2), judge).unwrap_or_default();
         }
         warnings.extend(self.pause_cause(&self.state.apps[&id]).map(|cause| cause.warning()));
         warnings.extend(raised.into_iter().chain(self.priority_warning(&self.state.apps[&id])));
@@ -170,14 +176,9 @@ impl Scheduler {
         diagnostics: String,
         now: Timestamp,
     ) {
-        let Some(app) = self.state.apps.get(&id).filter(|app| app.record.state.may_become(state))
-        else {
+        if !self.state.apps.get(&id).is_some_and(|app| app.record.state.may_become(state)) {
             return;
-        };
-        // A master that has called `finish` is still reading the reply.
-        let spared = app.master_container.filter(|_| status.is_some());
-        let containers: Vec<u64> =
-            app.containers.numbers().filter(|number| Some(*number) != spared).collect();
+        }
         self.uncount_running(id);
         self.drop_reservations_of(id);
         self.change_record(id, |record| {
@@ -188,11 +189,7 @@ impl Scheduler {
         });
         self.publish_app(EventType::AppEnded, id);
         self.timers.set_deadlines(&self.state.apps[&id].record);
-        self.state.requests.close_all(id, &self.state.nodes);
-        for number in containers {
-            self.stop(ContainerKey { app: id, number }, CompletionReason::Killed, now);
-        }
-        self.state.requests.touch(id);
+        self.begin_winding_down(id, now);
     }
 
     pub(super) fn change_record(&mut self, id: AppId, change: impl FnOnce(&mut AppRecord)) {

@@ -5,6 +5,7 @@ use creel_common::time::{Span, Timestamp};
 
 use super::Scheduler;
 use crate::decide::placement::Displacement;
+use crate::keys::work::Meter;
 use crate::keys::{MASTER_REQUEST, RequestRef};
 use crate::state::reservations::{Claims, Purpose};
 use crate::state::timers::Timer;
@@ -13,6 +14,8 @@ use crate::state::timers::Timer;
 const SCAN_DELAY: Span = Span::from_secs(1);
 /// A scan of many requests goes in slices of this many containers, with rests between.
 const CONTAINERS_PER_SLICE: u64 = 128;
+/// In plain attempts.
+const WORK_PER_SLICE: usize = 4096;
 const REST_AFTER_SLICE: Span = Span::from_millis(100);
 /// Of each application's most urgent waiting requests.
 const REQUESTS_PER_APP: usize = 8;
@@ -42,10 +45,11 @@ impl Scheduler {
     /// The oldest applications come first.
     fn scan_slice(&mut self, now: Timestamp) {
         let (after, mut work) = (self.state.reservations.scan.resumes_after, 0);
+        let meter = Meter::start();
         for id in self.app_ids().into_iter().filter(|id| Some(*id) > after) {
             self.state.reservations.scan.resumes_after = Some(id);
             work += self.scan_app(id, now);
-            if work >= CONTAINERS_PER_SLICE {
+            if work >= CONTAINERS_PER_SLICE || meter.attempts() >= WORK_PER_SLICE {
                 return self.timers.set(Timer::MasterScan, Some(now + REST_AFTER_SLICE));
             }
         }
@@ -68,7 +72,7 @@ impl Scheduler {
         for holder in holders {
             let together = self.state.requests[id].together_with(holder.request);
             work += together.map(|entry| entry.at_once()).sum::<u64>();
-            match self.displacement_for(holder, now) {
+            match self.plan_if_cheap(id, now, |it| it.displacement_for(holder, now)).flatten() {
                 Some((_, due)) if due > now => self.scan_for_masters_at(due),
                 Some((displacement, _)) => {
                     self.displace(holder, displacement, now);

@@ -5,7 +5,7 @@ use creel_common::ids::AppId;
 use super::Scheduler;
 use crate::decide::order::MAX_UNACKNOWLEDGED_EVENTS;
 use crate::keys::ContainerKey;
-use crate::records::{AppEvent, AppEventKind, AppEventRecord, EventBody, EventKind, NodeEvent};
+use crate::records::{AppEvent, AppEventKind, AppEventRecord, EventBody, EventKind, NodesEvent};
 use crate::state::State;
 use crate::state::apps::Container;
 
@@ -14,7 +14,7 @@ impl Scheduler {
     pub(super) fn emit(&mut self, mut event: AppEvent) -> u64 {
         let id = event.app();
         let app = self.state.apps.get_mut(&id).expect("only an unsettled application has events");
-        app.last_event += 1;
+        app.last_event += event.length();
         event.set_number(app.last_event);
         self.output.messages.events.push(event);
         self.changed_apps.insert(id);
@@ -46,14 +46,10 @@ impl Scheduler {
         AppEvent::Container(container.event(&apps[&grant.id.app].record, request, node, kind))
     }
 
-    /// What a master is told of a stored event, both as it happens and in recovery.
+    /// What a master is told of a stored event.
     pub(super) fn app_event(&self, app: AppId, kind: &AppEventKind) -> Option<AppEvent> {
-        Some(match kind {
-            AppEventKind::NodeChanged { node } => {
-                let node = self.state.nodes.get(*node)?;
-                let (state, node) = (node.state(), node.description().clone());
-                AppEvent::Node(NodeEvent { app, number: 0, node, state })
-            }
-        })
+        let AppEventKind::NodesChanged { nodes } = kind;
+        let nodes = Some(self.node_changes(nodes)).filter(|it| !it.is_empty())?;
+        Some(AppEvent::Nodes(NodesEvent { app, number: 0, nodes }))
     }
 }

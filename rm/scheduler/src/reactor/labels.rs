@@ -1,14 +1,12 @@
 //! A node's labels change, by its own report or an operator's word.
 
 use creel_common::labels::{LabelChanges, Labels};
-use creel_common::lifecycle::AppState;
 use creel_common::names::HostName;
 use creel_common::problem::Problem;
 use creel_common::sharing::Partition;
 
 use super::Scheduler;
 use crate::keys::{NodeKey, RequestRef};
-use crate::records::{AppEventKind, EventBody};
 
 impl Scheduler {
     pub(super) fn on_operator_labels(
@@ -56,14 +54,6 @@ impl Scheduler {
             node.claims.iter().map(|claim| claim.holder).filter(is_unsuited).collect::<Vec<_>>()
         {
             self.drop_reservation(holder);
-        }
-    }
-
-    pub(super) fn announce_change(&mut self, node: NodeKey) {
-        for id in self.app_ids() {
-            if self.state.apps[&id].record.state == AppState::Running {
-                self.record_event(id, EventBody::App(AppEventKind::NodeChanged { node }));
-            }
         }
     }
 }

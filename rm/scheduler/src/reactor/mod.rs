@@ -11,27 +11,32 @@ mod change;
 mod containers;
 mod displace;
 mod drain;
+mod errands;
 mod events;
 mod front_ends;
 mod images;
 mod labels;
+mod node_news;
 mod nodes;
 mod openings;
 mod output;
 mod preempt;
 mod publish;
 mod queues;
+mod ranking_turns;
 mod rankings;
 mod recording;
 mod recovery;
 mod reserve;
 mod resize;
 mod restore;
+mod rests;
 mod schedule;
 mod shares;
 mod take_back;
+mod wind_down;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Deref;
 
 use creel_common::ids::AppId;
@@ -43,8 +48,12 @@ use crate::keys::NodeKey;
 use crate::records::Output;
 use crate::state::State;
 use crate::state::timers::Timers;
+use errands::Errands;
+use node_news::NodeNews;
 use openings::Opening;
+use ranking_turns::RankingTurns;
 use rankings::Rankings;
+use rests::Rests;
 
 /// Owns a [`State`], and is read as one. [`Scheduler::recover`] makes it.
 pub struct Scheduler {
@@ -55,7 +64,19 @@ pub struct Scheduler {
     last_session: u64,
     timers: Timers,
     rankings: Rankings,
+    ranking_turns: RankingTurns,
+    /// In plain attempts. A longer one is left to an errand.
+    longest_search: usize,
+    errands: Errands,
+    rests: Rests,
     openings: Vec<Opening>,
+    /// Nodes that have gained room, whose waiters there has been no time to wake.
+    unswept: Vec<NodeKey>,
+    /// What is left for that in this slice, in plain attempts.
+    work_for_sweeps: usize,
+    /// Applications that have ended, and have more to close or to stop.
+    winding_down: VecDeque<AppId>,
+    node_news: NodeNews,
     /// Applications whose status must go out with the next output.
     changed_apps: BTreeSet<AppId>,
     /// Shares are fractions of the cluster, so they all go stale when its size changes.

@@ -80,6 +80,7 @@ impl Scheduler {
             boot_id,
             generation,
             removed: false,
+            is_news: false,
         };
         let key = self.set_node(known, record.labelled(operator_labels)?);
         self.last_session += 1;
@@ -182,7 +183,8 @@ impl Scheduler {
     }
 
     /// Stores a node's record, and wakes the requests that the change may concern.
-    pub(super) fn set_node(&mut self, known: Option<NodeKey>, record: NodeRecord) -> NodeKey {
+    pub(super) fn set_node(&mut self, known: Option<NodeKey>, mut record: NodeRecord) -> NodeKey {
+        record.is_news = known.is_some_and(|key| self.state.nodes[key].record.is_news);
         let key = match known {
             Some(key)
                 if self.state.nodes[key].record
@@ -214,6 +216,7 @@ impl Scheduler {
                     self.drop_reservations_on(key);
                     self.capacity_changed = true;
                 }
+                record.is_news |= is_relabelled || is_in_new_state;
                 self.state.requests.wake_for_node(&self.state.nodes[key]);
                 self.state.nodes.update(key, record.clone());
                 if record.removed {
@@ -225,7 +228,7 @@ impl Scheduler {
                     self.drop_unsuited_reservations(key);
                 }
                 if is_relabelled || is_in_new_state {
-                    self.announce_change(key);
+                    self.note_news(key);
                 }
                 if is_relabelled || is_in_new_state || suits_others {
                     self.wake_masters_with_avoided_nodes();

@@ -9,11 +9,12 @@ use creel_common::ids::AppId;
 use foldhash::HashSet;
 
 use super::Scheduler;
+use crate::keys::work::Meter;
 use crate::keys::{NodeKey, QueueKey, RequestRef, Shape};
 use crate::state::State;
 use crate::state::nodes::Measure;
 use crate::state::queues::CapKind;
-use crate::state::requests::{Place, Waiter};
+use crate::state::requests::{Place, WORK_PER_NODE, Waiter};
 use crate::state::shares::ShareTree;
 
 /// Trying a request and parking it again takes as long as passing over this many applications.
@@ -34,8 +35,17 @@ pub struct Opening {
 
 impl Scheduler {
     pub(super) fn wake_for_room(&mut self) {
-        let freed = self.state.nodes.take_freed();
-        for (place, shape) in self.state.requests.lists_served_by(&freed, &self.state.nodes) {
+        let (mut freed, meter) = (self.state.nodes.take_freed(), Meter::start());
+        if !self.unswept.is_empty() {
+            let mut seen = HashSet::default();
+            freed.splice(..0, self.unswept.drain(..));
+            freed.retain(|key| seen.insert(*key));
+        }
+        let State { requests, nodes, .. } = &mut self.state;
+        let (lists, swept) = requests.lists_served_by(&freed, nodes, self.work_for_sweeps);
+        self.unswept.extend(freed.drain(swept..));
+        self.work_for_sweeps = self.work_for_sweeps.saturating_sub(meter.attempts());
+        for (place, shape) in lists {
             self.open(place, shape, &freed);
         }
         for claim in freed.iter().flat_map(|key| &self.state.nodes[*key].claims) {
@@ -90,8 +100,9 @@ impl Scheduler {
 impl Opening {
     /// False once it is used up, or everyone has been woken.
     fn wake_next(&mut self, state: &mut State) -> bool {
-        while self.nodes.pop_if(|it| !state.nodes[*it].fits(&self.shape, Measure::Free)).is_some() {
-        }
+        let (nodes, meter) = (&state.nodes, Meter::start());
+        let may_fit = |key| nodes[key].may_fit(&self.shape, Measure::Free, meter, WORK_PER_NODE);
+        while self.nodes.pop_if(|key| !may_fit(*key)).is_some() {}
         if self.place == Place::Anywhere && self.nodes.is_empty() {
             return false;
         }

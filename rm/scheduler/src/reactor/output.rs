@@ -32,7 +32,10 @@ impl Scheduler {
                 cursor: app.cursor,
                 outstanding: self.state.requests[id].outstanding(),
             });
-            if app.record.state.has_ended() && app.containers.is_empty() {
+            if app.record.state.has_ended()
+                && app.containers.is_empty()
+                && app.winding_down.is_none()
+            {
                 self.settle(id);
             } else if self.is_checkpoint_due(id) {
                 self.checkpoint(id);
@@ -89,6 +92,7 @@ impl Scheduler {
         let Some(app) = self.state.apps.remove(&id) else { return };
         self.state.queues.count_app(app.queue, &app.record.user, false);
         self.timers.cancel_deadlines(id);
+        self.errands.forget_plans_of(id);
         self.add_to_totals(AppRecord { tally: app.tally, ..app.record });
         for node in app.launched_on {
             self.order(node, Order::Clean(id));

@@ -7,6 +7,7 @@ use creel_common::time::{Span, Timestamp};
 
 use super::Scheduler;
 use crate::decide::preemption::{Eviction, PreemptionPlan};
+use crate::keys::work::Meter;
 use crate::keys::{ContainerKey, RequestRef};
 use crate::records::{EventBody, EventKind};
 use crate::state::Notice;
@@ -15,6 +16,8 @@ use crate::state::timers::Timer;
 
 /// A unit of a pass's work takes a fraction of a microsecond, so passes take a tenth of the time or so.
 const WORK_PER_MILLISECOND_OF_REST: usize = 500;
+const STEPS_PER_WORK: usize = 4;
+const TIME_PASSED_OVER: Span = Span::from_secs(600);
 
 impl Scheduler {
     pub(super) fn preempt(&mut self, now: Timestamp) {
@@ -26,9 +29,17 @@ impl Scheduler {
             self.timers.set(Timer::PreemptionPass, Some(self.state.preemption.rests_until));
             return;
         }
-        let PreemptionPlan { mut claims, evictions, work } = self.plan_preemption(now);
+        self.state.preemption.passed_over.retain(|_, until| *until > now);
+        let meter = Meter::start();
+        let PreemptionPlan { mut claims, evictions, work, too_costly } = self.plan_preemption(now);
+        let work = work.max(meter.steps() / STEPS_PER_WORK);
         self.state.preemption.rests_until =
             now + Span::from_millis((work / WORK_PER_MILLISECOND_OF_REST) as u64);
+        if let Some(user) = too_costly {
+            self.state.preemption.passed_over.insert(user, now + TIME_PASSED_OVER);
+            self.timers.set(Timer::PreemptionPass, Some(self.state.preemption.rests_until));
+            return;
+        }
         let progress = self.evict(evictions, now);
         let purpose = |holder| {
             let (victims, deadline) = progress.get(&holder).copied().unwrap_or_default();
@@ -52,6 +63,7 @@ impl Scheduler {
             }
         }
         let deadlines = self.state.preemption.notices.values().map(|notice| notice.deadline);
+        let deadlines = deadlines.chain(self.state.preemption.passed_over.values().copied());
         self.timers.set(Timer::PreemptionPass, deadlines.filter(|it| *it > now).min());
     }
 

@@ -36,7 +36,7 @@ impl Scheduler {
         self.state.nodes.set_shared(self.state.settings.shared_partitions());
         self.state.preemption.is_possible = self.state.settings.may_preempt();
         let known = self.state.workload.take();
-        self.state.workload = (self.state.settings.placement == PlacementPolicy::Pack)
+        self.state.workload = (self.state.settings.placement != PlacementPolicy::Spread)
             .then(|| known.unwrap_or_else(|| self.present_workload()));
         self.state.queues.clear_accounts();
         self.state.apps.values().for_each(|app| {
@@ -71,7 +71,7 @@ impl Scheduler {
     /// One that is among them already keeps its place.
     pub(super) fn join_queued_apps(&mut self, id: AppId) {
         let (App { record, queue, .. }, queued) =
-            (&self.state.apps[&id], &mut self.state.queued_apps);
+            (&self.state.apps[&id], &mut *self.state.queued_apps);
         let least = queued.least_priority.get_or_insert(record.priority);
         queued.may_be_out_of_order |= record.priority > *least || record.is_priority_pinned;
         *least = record.priority.min(*least);
@@ -150,7 +150,7 @@ impl Scheduler {
             queued.insert(record.id, *place, *queue, &record.user);
         }
         queued.may_be_out_of_order = false;
-        self.state.queued_apps = queued;
+        *self.state.queued_apps = queued;
     }
 }
 

@@ -12,7 +12,7 @@ use crate::records::{
     AppEvent, AppEventRecord, AppRecord, Checkpoint, ContainerEvent, Cursor, EventBody, EventKind,
     GangRecord, Journal, NodeRecord, Output, RecoveryError, RequestRecord,
 };
-use crate::state::apps::{App, ContainerHistory};
+use crate::state::apps::{App, ContainerHistory, WindingDown};
 use crate::state::requests::{Occupancy, ReplayedRequests, replay_requests};
 use crate::state::timers::{Timer, Timers};
 use crate::state::{Notice, State};
@@ -43,7 +43,15 @@ impl Recovery {
             headroom_changed: false,
             unknown_folders: Default::default(),
             rankings: Default::default(),
+            ranking_turns: Default::default(),
+            longest_search: usize::MAX,
+            errands: Default::default(),
+            rests: Default::default(),
             openings: Vec::new(),
+            unswept: Vec::new(),
+            work_for_sweeps: 0,
+            winding_down: Default::default(),
+            node_news: Default::default(),
             recorded: None,
             output: Output::default(),
         };
@@ -51,6 +59,9 @@ impl Recovery {
             scheduler
                 .timers
                 .set(Timer::DrainDeadline(key), record.drain.and_then(|it| it.deadline));
+            if record.is_news {
+                scheduler.note_news(key);
+            }
             if scheduler.state.nodes.add(record) != key {
                 return Err(RecoveryError(format!("a node before number {} is missing", key.0)));
             }
@@ -235,6 +246,10 @@ impl Scheduler {
         self.timers.set_deadlines(&app.record);
         if app.record.is_queued && !app.record.state.has_ended() {
             self.state.queued_apps.insert(id, id, queue, &app.record.user);
+        }
+        if app.record.state.has_ended() && !live.is_empty() {
+            app.winding_down = Some(WindingDown::Stopping(0));
+            self.winding_down.push_back(id);
         }
         self.state.apps.insert(id, app);
         self.changed_apps.insert(id);

@@ -11,7 +11,7 @@ use creel_common::time::{Span, Timestamp};
 use foldhash::HashMap;
 
 use super::Scheduler;
-use crate::decide::placement::Basis;
+use crate::keys::work::{Meter, within};
 use crate::keys::{NodeKey, QueueKey, RequestRef};
 use crate::state::State;
 use crate::state::nodes::{Claim, Reserved};
@@ -27,6 +27,8 @@ const SIZES_PER_APP: usize = 8;
 /// for each further one, up to this share of `reserve_after`.
 const LOOKS_WITHOUT_REST: usize = 64;
 const RESTS_PER_RESERVE_AFTER: u64 = 10;
+/// In plain attempts, for one grant.
+const LEAST_WORK_TO_GIVE_WAY: usize = 2048;
 const SHORTEST_BACKOFF: Span = Span::from_secs(1);
 
 impl Scheduler {
@@ -119,17 +121,22 @@ impl Scheduler {
             let taken = self.need(taker);
             let State { reservations, nodes, .. } = &self.state;
             let is_larger = |need| taken.beside(need).any(|(taken, need)| need > taken);
-            let competitors = match () {
+            let competitors = || match () {
                 () if !is_larger(reservations.overdue.largest_need()) => Vec::new(),
                 () if self.is_near_a_limit(taker, &taken) => reservations.overdue.all(),
                 () => reservations.overdue.wanting(&nodes[node], nodes),
             };
+            let (meter, most) = (Meter::start(), self.longest_search.max(LEAST_WORK_TO_GIVE_WAY));
+            let competitors =
+                within(most, competitors).unwrap_or_else(|| reservations.overdue.all());
             let larger = competitors.into_iter().filter(|(_, need)| is_larger(need));
-            let starved: Vec<RequestRef> = larger
-                .map(|(holder, _)| *holder)
-                .filter(|holder| self.is_starved_by(*holder, taker, &self.state.nodes[node], now))
-                .collect();
-            if starved.into_iter().any(|holder| self.reserve(holder, now)) {
+            let larger: Vec<RequestRef> = larger.map(|(holder, _)| *holder).collect();
+            let mut in_time = larger.into_iter().take_while(|_| meter.attempts() / 2 < most);
+            if in_time.any(|holder| {
+                let is_starved = |it: &State| it.is_starved_by(holder, taker, &it.nodes[node], now);
+                self.plan_if_cheap(holder.app, now, is_starved) == Some(true)
+                    && self.reserve(holder, now)
+            }) {
                 return true;
             }
         }
@@ -139,34 +146,13 @@ impl Scheduler {
 
     /// Holds room for all of the request's next grant, or for none. Behind a limit it holds only headroom.
     fn reserve(&mut self, holder: RequestRef, now: Timestamp) -> bool {
-        let app = &self.state.apps[&holder.app];
-        let (backoff, nowhere) =
-            (self.state.reservations.backoffs.get(&holder), Default::default());
-        let block = self.block_if(app, holder, true);
-        let under = block.as_ref().and_then(|block| block.cap_id());
-        let claims = match block {
-            _ if !self.could_get_under_limits(app, holder) => None,
-            Some(_) => under.map(|_| Claims::new()),
-            None => {
-                let group = self.group(app, holder.request, now);
-                let mut choices =
-                    backoff.map(|backoff| &backoff.avoided).into_iter().chain([&nowhere]);
-                let plans =
-                    choices.find_map(|avoided| group.plan(Basis::Lasting { avoided, now }).ok());
-                plans.map(|plans| {
-                    let mut claims = Claims::new();
-                    plans.into_iter().for_each(|(key, plan)| {
-                        claims.entry((plan.node, key)).or_default().push(plan.assignment)
-                    });
-                    claims
-                })
-            }
-        };
-        let Some(claims) = claims else {
+        let room = self.plan_if_cheap(holder.app, now, |it| it.room_to_reserve(holder, now));
+        let Some((claims, under)) = room.flatten() else {
             self.back_off(holder, now);
             return false;
         };
         // Doubling means that it outlasts the tasks in its way in the end, however long they are.
+        let backoff = self.state.reservations.backoffs.get(&holder);
         let factor = 2_u64.saturating_pow(backoff.map_or(0, |backoff| backoff.lapses));
         let patience = self.state.settings.reserve_for.millis().saturating_mul(factor);
         let purpose = Purpose::Starved { lapses_at: now + Span::from_millis(patience) };

@@ -6,18 +6,27 @@ use creel_common::time::Timestamp;
 use foldhash::HashMap;
 
 use super::Scheduler;
-use super::rankings::Search;
 use crate::decide::attempt::Attempt;
 use crate::decide::order::MAX_UNACKNOWLEDGED_EVENTS;
+use crate::keys::work::{Meter, within};
 use crate::keys::{QueueKey, RequestRef};
 use crate::state::State;
 use crate::state::requests::Place;
 use crate::state::timers::Timer;
 
+/// In plain attempts. What a search takes beyond this for each container that it places is waste.
+const WORK_PER_CONTAINER: usize = 64;
+/// Wakes are quick, and those that come late are out of the fair order.
+const LEAST_WORK_FOR_WAKES: usize = 4096;
+
 impl Scheduler {
     /// Returns the work done, in plain attempts. Its last attempt may take it past `budget`.
     pub(super) fn schedule(&mut self, now: Timestamp, budget: usize) -> usize {
         self.run_timers(now);
+        let for_wakes = budget.max(LEAST_WORK_FOR_WAKES);
+        let chores = self.go_on_winding_down(budget.div_ceil(2), now)
+            + self.state.requests.wake_some(for_wakes) / 4;
+        self.work_for_sweeps = for_wakes;
         self.catch_up();
         self.find_overdue(now);
         let (mut grants, mut work) = (HashMap::default(), 0);
@@ -26,8 +35,11 @@ impl Scheduler {
         {
             let partition = partition.clone();
             let is_alone = self.is_alone_in_line(app);
-            loop {
+            let mut is_resting = self.rest_if_due(app);
+            work += usize::from(is_resting);
+            while !is_resting {
                 work += self.try_next_request(app, &partition, now, &mut grants);
+                is_resting = self.rest_if_due(app);
                 if !is_alone || work >= budget || !self.keeps_turn(app, &partition) {
                     break;
                 }
@@ -35,10 +47,12 @@ impl Scheduler {
             self.update_shares(app);
             self.catch_up();
         }
+        self.end_rests(work);
         work += self.rank_for_those_aside(now, budget.div_ceil(2));
+        let meter = Meter::start();
         self.preempt(now);
         self.displace_masters(now);
-        work
+        chores + work + meter.attempts()
     }
 
     /// Whether one that was alone in line would be next again, which spares working out the shares.
@@ -54,7 +68,12 @@ impl Scheduler {
 
     /// When `schedule` next has something to do, if nothing else happens. It may be in the past.
     pub fn next_deadline(&self) -> Option<Timestamp> {
-        if self.next_in_line().is_some() || self.is_behind() || self.rankings.has_work() {
+        let has_chores = !(self.ranking_turns.is_empty()
+            && self.winding_down.is_empty()
+            && self.unswept.is_empty())
+            || self.state.requests.has_more_to_wake()
+            || self.is_anyone_resting();
+        if self.next_in_line().is_some() || self.is_behind() || has_chores {
             return Some(Timestamp::default());
         }
         self.timers.next().into_iter().chain(self.state.requests.next_widening()).min()
@@ -70,6 +89,8 @@ impl Scheduler {
                 Timer::AppDeadline(app, _) => self.enforce_deadlines(app, now),
                 Timer::DrainDeadline(node) => self.enforce_drain(node, now),
                 Timer::UnlaunchedGrant(app) => self.expire_unlaunched(app, now),
+                Timer::HoldLapse(app) => self.on_hold_grants(app, false, now),
+                Timer::NodeNews => self.announce_news(now),
                 Timer::ReservationLapse(holder) => self.lapse(holder, now),
             }
         }
@@ -79,6 +100,7 @@ impl Scheduler {
     fn is_behind(&self) -> bool {
         self.state.requests.has_woken_apps()
             || self.state.nodes.has_freed()
+            || !self.unswept.is_empty() && self.work_for_sweeps > 0
             || self.state.queues.has_relieved()
             || self.capacity_changed
             || self.running_changed
@@ -115,52 +137,75 @@ impl Scheduler {
         now: Timestamp,
         grants: &mut HashMap<AppId, u32>,
     ) -> usize {
-        const NAMES_PER_ATTEMPT: usize = 16;
         let Some(key) = self.state.requests[app].next_to_try(partition) else { return 1 };
         let holder = RequestRef { app, request: self.state.requests[app].leader(key) };
-        let mut work = 0;
-        for entry in self.state.requests[app].together_with(key) {
-            work += entry.at_once() as usize
-                + (entry.request.nodes.len() + entry.request.terms.racks.len()) / NAMES_PER_ATTEMPT;
-            entry.waiting.iter().for_each(|waiting| self.state.nodes.index_for(&waiting.shape));
-        }
-        let (search, more) = self.search_for(holder, now);
-        work += more;
-        let anywhere = match search {
-            Search::Afresh => None,
-            Search::Found(best) => Some(best),
-            Search::Later => {
-                self.step_aside(holder);
-                return work;
-            }
-        };
-        match self.attempt(&self.state.apps[&app], holder, anywhere, now) {
-            Attempt::One(plan) if self.gives_way(holder, plan.node, now, grants) => {}
-            Attempt::Gang(plans)
+        let (meter, mut granted) = (Meter::start(), 0);
+        match self.try_request(holder, now) {
+            None => {}
+            Some(Attempt::One(plan)) if self.gives_way(holder, plan.node, now, grants) => {}
+            Some(Attempt::Gang(plans))
                 if plans
                     .first()
                     .is_some_and(|(_, plan)| self.gives_way(holder, plan.node, now, grants)) => {}
-            Attempt::One(plan) => {
+            Some(Attempt::One(plan)) => {
                 let node = plan.node;
+                granted = 1;
                 self.grant(app, key, plan, now);
                 self.use_reservation(holder, Some(node));
             }
-            Attempt::Gang(plans) => {
+            Some(Attempt::Gang(plans)) => {
+                granted = plans.len();
                 self.grant_gang(app, plans, now);
                 self.use_reservation(holder, None);
             }
-            Attempt::NoRoom(parkings) => {
+            Some(Attempt::NoRoom(parkings)) => {
                 parkings.into_iter().for_each(|(key, parking)| {
                     self.state.requests.repark(app, key, parking, &self.state.nodes)
                 });
                 self.note_failure(holder, None, now);
             }
-            Attempt::AtLimit(queue, cap) => {
-                self.park_at_limit(holder, queue);
-                self.note_failure(holder, cap, now);
-            }
         }
+        let work = granted.max(1) + meter.attempts();
+        self.note_waste(app, work.saturating_sub(granted * WORK_PER_CONTAINER));
         work
+    }
+
+    /// `None` if it has left the line with no search: at a limit, or until one can be made.
+    fn try_request(&mut self, holder: RequestRef, now: Timestamp) -> Option<Attempt> {
+        if self.errands.note_woken(holder) {
+            self.stand_aside(holder);
+            return None;
+        }
+        if let Some(block) = self.block(&self.state.apps[&holder.app], holder) {
+            let (queue, cap) = (block.queue(), block.cap_id());
+            self.park_at_limit(holder, queue);
+            self.note_failure(holder, cap, now);
+            return None;
+        }
+        if let Some(found) = self.take_found_room(holder) {
+            return Some(found);
+        }
+        for entry in self.state.requests[holder.app].together_with(holder.request) {
+            entry.waiting.iter().for_each(|waiting| self.state.nodes.index_for(&waiting.shape));
+        }
+        let constraint = self.state.requests[holder].terms().hardware.constraint.clone();
+        if let Some(it) = constraint.as_ref().filter(|it| self.state.nodes.is_worth_a_pool(it)) {
+            let Some(members) = within(self.longest_search, || self.state.nodes.meeting(it)) else {
+                self.leave_to_errand(holder);
+                return None;
+            };
+            self.state.nodes.build_pool(it, members, self.state.nodes.edition());
+        }
+        let shortlists = self.shortlists_for(holder, now)?;
+        let (app, meter) = (&self.state.apps[&holder.app], Meter::start());
+        let attempt = within(self.longest_search, || self.attempt(app, holder, shortlists, now));
+        match attempt {
+            Some(_) => {
+                constraint.iter().for_each(|it| self.state.nodes.note_search(it, meter.steps()))
+            }
+            None => self.leave_to_errand(holder),
+        }
+        attempt
     }
 
     fn park_at_limit(&mut self, holder: RequestRef, queue: QueueKey) {

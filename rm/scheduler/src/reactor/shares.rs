@@ -31,7 +31,7 @@ impl Scheduler {
             });
             let wants_more = wants_more(requests, partition);
             let next = requests.next_to_try(partition).filter(|key| {
-                !is_paused
+                !(is_paused || app.is_resting || app.is_held)
                     && (app.unacknowledged() < MAX_UNACKNOWLEDGED_EVENTS
                         || app.is_master_request(*key))
             });
@@ -56,12 +56,12 @@ impl Scheduler {
     pub(super) fn reshare(&mut self) {
         self.state.queues.entitle(&self.state.nodes);
         self.state.shares.clear();
-        for (id, app) in &mut self.state.apps {
+        for app in self.state.apps.values_mut() {
             app.partitions.values_mut().for_each(|usage| usage.share_key = None);
             if app.priority(&self.state.queues).excess > 0 {
                 self.state.queues.add_self_ranking(app.queue, &app.record.user);
             }
-            self.state.requests.touch(*id);
+            self.state.requests.touch(app.record.id);
         }
         self.state.queues.relieve_all();
         self.headroom_changed = true;

@@ -19,26 +19,32 @@ use crate::keys::NodeKey;
 #[derive(Debug, Clone, PartialEq)]
 pub enum AppEvent {
     Container(ContainerEvent),
-    Node(NodeEvent),
+    Nodes(NodesEvent),
 }
 
 impl AppEvent {
     pub fn app(&self) -> AppId {
         match self {
             Self::Container(event) => event.container.app,
-            Self::Node(event) => event.app,
+            Self::Nodes(event) => event.app,
         }
     }
 
+    /// How many numbers it takes up.
+    pub fn length(&self) -> u64 {
+        if let Self::Nodes(event) = self { event.nodes.len() as u64 } else { 1 }
+    }
+
+    /// The last of them.
     pub fn number(&self) -> u64 {
-        let (Self::Container(ContainerEvent { number, .. }) | Self::Node(NodeEvent { number, .. })) =
-            self;
+        let (Self::Container(ContainerEvent { number, .. })
+        | Self::Nodes(NodesEvent { number, .. })) = self;
         *number
     }
 
     pub(crate) fn set_number(&mut self, new: u64) {
-        let (Self::Container(ContainerEvent { number, .. }) | Self::Node(NodeEvent { number, .. })) =
-            self;
+        let (Self::Container(ContainerEvent { number, .. })
+        | Self::Nodes(NodesEvent { number, .. })) = self;
         *number = new;
     }
 
@@ -94,20 +100,32 @@ pub enum EventKind {
 #[serde(remote = "Timestamp")]
 struct Millis(u64);
 
-/// A node's state or labels have changed. Sent again, it has the node as it is then.
+/// These nodes' states or labels have changed. Sent again, it has the nodes as they are then.
 #[derive(Debug, Clone, PartialEq)]
-pub struct NodeEvent {
+pub struct NodesEvent {
     pub app: AppId,
+    /// That of the last node. Each has its own.
     pub number: u64,
+    pub nodes: Arc<[NodeChange]>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct NodeChange {
     pub node: Arc<NodeDescription>,
     pub state: NodeState,
+}
+
+impl NodesEvent {
+    pub fn numbered(&self) -> impl Iterator<Item = (u64, &NodeChange)> {
+        (self.number + 1 - self.nodes.len() as u64..).zip(self.nodes.iter())
+    }
 }
 
 /// The kinds of event that are about no container.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum AppEventKind {
-    NodeChanged { node: NodeKey },
+    NodesChanged { nodes: Arc<[NodeKey]> },
 }
 
 #[derive(Debug, Clone, PartialEq)]

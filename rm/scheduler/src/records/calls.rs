@@ -6,7 +6,7 @@ use std::sync::Arc;
 use creel_common::access::Identity;
 use creel_common::ids::{AppId, ContainerId, RequestId};
 use creel_common::launch::LaunchSpec;
-use creel_common::lifecycle::AppState;
+use creel_common::lifecycle::{AppState, Warning};
 use creel_common::names::UserName;
 use creel_common::node::{ContainerReport, NodeDescription};
 use creel_common::resource_request::{Ask, PlaceCounts};
@@ -46,6 +46,14 @@ impl Allocation {
             && self.ask.is_empty()
             && self.launch.is_empty()
     }
+}
+
+/// What came of an [`Allocation`].
+#[derive(Debug, Default)]
+pub struct Allocated {
+    pub warnings: Vec<Warning>,
+    /// Requests that there was no time to judge. `State::warnings_about` gives their warnings.
+    pub unjudged: Vec<RequestKey>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

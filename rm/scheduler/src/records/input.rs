@@ -9,14 +9,14 @@ use creel_common::ids::{AppId, ContainerId};
 use creel_common::labels::LabelChanges;
 use creel_common::launch::{Digest, ImageRef, LaunchSpec};
 use creel_common::lifecycle::{EventType, FinalStatus};
-use creel_common::names::HostName;
+use creel_common::names::{HostName, UserName};
 use creel_common::node::ContainerReport;
 use creel_common::resources::Resources;
 use creel_common::sharing::{Partition, Weight};
 use creel_common::time::{Span, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{Allocation, AuditRecord, Change, NewApp, RegisteringNode};
+use super::{Allocation, AsOf, AuditRecord, Change, Finding, NewApp, RegisteringNode};
 use crate::keys::{Actor, Settings};
 
 /// Declares a struct for each input, and the enum of them all.
@@ -48,6 +48,13 @@ inputs! {
     /// Grants what can be granted, stopping after about `budget` attempts so that a huge request
     /// cannot keep other calls waiting.
     Schedule { budget: usize }
+    /// From now on, a search that takes more than `above` plain attempts is left to an errand, which
+    /// the owner must see to. Until then, every search is made at once, however long it takes.
+    Delegate { above: usize }
+    /// Takes the next user's costly searches, to be made on another thread.
+    BeginErrand {}
+    /// What came of one.
+    EndErrand { user: UserName, as_of: AsOf, findings: Vec<Finding> }
 
     /// Hands out an ID for a submission that is still to come.
     ReserveAppId {}
@@ -66,6 +73,8 @@ inputs! {
     /// The weight that a master gives as it registers.
     OwnWeight { app: AppId, weight: Weight }
     Allocate { app: AppId, call: Allocation }
+    /// The application is granted nothing while a large call of its is checked, and applied in pieces.
+    HoldGrants { app: AppId, is_held: bool }
     /// It does nothing to an application that has ended.
     Finish { app: AppId, status: FinalStatus, diagnostics: String }
     /// It changes what the container holds and is charged. Its node is not told.

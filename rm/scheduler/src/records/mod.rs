@@ -9,6 +9,7 @@ mod containers;
 pub mod input;
 mod messages;
 mod nodes;
+mod plans;
 mod restoration;
 
 use std::collections::BTreeMap;
@@ -25,6 +26,7 @@ pub use containers::*;
 pub use input::Input;
 pub use messages::*;
 pub use nodes::*;
+pub use plans::*;
 pub use restoration::*;
 
 use crate::keys::NodeKey;

@@ -27,6 +27,8 @@ pub struct NodeRecord {
     pub generation: u64,
     /// A removed node's name is free. Its record stays, since old containers refer to it.
     pub removed: bool,
+    /// Masters have yet to be told of a change.
+    pub is_news: bool,
 }
 
 impl NodeRecord {

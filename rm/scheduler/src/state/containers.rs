@@ -7,6 +7,7 @@ use creel_common::resource_request::Terms;
 use creel_common::resources::{Assignment, Resources};
 
 use crate::keys::ContainerKey;
+use crate::keys::work::charge;
 use crate::state::State;
 use crate::state::apps::{App, Container};
 use crate::state::nodes::Node;
@@ -55,6 +56,7 @@ impl<'a> HeldContainer<'a> {
 
 impl State {
     pub(crate) fn held<'a>(&'a self, app: &'a App, container: &'a Container) -> HeldContainer<'a> {
+        charge(2);
         HeldContainer {
             app,
             container,

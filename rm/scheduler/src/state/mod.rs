@@ -12,6 +12,7 @@ pub mod queues;
 pub mod recent;
 pub mod requests;
 pub mod reservations;
+pub mod shared;
 pub mod shares;
 pub mod timers;
 pub mod workload;
@@ -20,12 +21,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use creel_common::ids::AppId;
-use creel_common::names::HostName;
+use creel_common::names::{HostName, UserName};
 use creel_common::problem::{Code, Problem};
 use creel_common::resources::Resources;
 use creel_common::sharing::Partition;
 use creel_common::time::Timestamp;
-use foldhash::HashMap;
 
 use crate::keys::{ContainerKey, Epoch, RequestRef, Settings};
 use crate::records::{Account, Counters, Restoration, Totals};
@@ -35,6 +35,7 @@ use crate::state::queued_apps::QueuedApps;
 use crate::state::queues::{QueueTree, Requester};
 use crate::state::requests::PendingRequests;
 use crate::state::reservations::Reservations;
+use crate::state::shared::{Shared, SharedMap};
 use crate::state::shares::ShareTree;
 use crate::state::workload::Workload;
 
@@ -43,18 +44,18 @@ pub struct State {
     pub(crate) epoch: Epoch,
     pub(crate) nodes: Nodes,
     /// Applications that are active, or whose containers are still stopping.
-    pub(crate) apps: HashMap<AppId, App>,
+    pub(crate) apps: SharedMap<AppId, App>,
     pub(crate) requests: PendingRequests,
     pub(crate) queues: QueueTree,
     /// The order in which applications are served, for each partition that any of them uses.
     pub(crate) shares: BTreeMap<Partition, ShareTree>,
-    /// Present under the policy `pack`.
+    /// Present unless the policy is `spread`.
     pub(crate) workload: Option<Workload>,
     pub(crate) reservations: Reservations,
     pub(crate) preemption: Preemption,
-    pub(crate) queued_apps: QueuedApps,
+    pub(crate) queued_apps: Shared<QueuedApps>,
     /// Of the applications that have settled.
-    pub(crate) totals: BTreeMap<Account, Totals>,
+    pub(crate) totals: Shared<BTreeMap<Account, Totals>>,
     pub(crate) counters: Counters,
     pub(crate) restoration: Restoration,
 }
@@ -66,16 +67,39 @@ impl State {
             settings,
             epoch,
             nodes: Nodes::default(),
-            apps: HashMap::default(),
+            apps: SharedMap::default(),
             requests: PendingRequests::default(),
             shares: BTreeMap::new(),
             workload: None,
             reservations: Reservations::default(),
             preemption: Preemption::default(),
-            queued_apps: QueuedApps::default(),
-            totals: BTreeMap::new(),
+            queued_apps: Shared::default(),
+            totals: Shared::default(),
             counters: Counters::default(),
             restoration: Restoration::default(),
+        }
+    }
+
+    /// A copy for another thread to look at for as long as it likes. It takes little time, since
+    /// nodes, applications and requests are shared until they change.
+    ///
+    /// It lacks who is next in line and the wait lists, which only scheduling and [`Self::check`] read.
+    pub fn snapshot(&self) -> Self {
+        Self {
+            settings: self.settings.clone(),
+            epoch: self.epoch,
+            nodes: self.nodes.clone(),
+            apps: self.apps.clone(),
+            requests: self.requests.snapshot(),
+            queues: self.queues.clone(),
+            shares: BTreeMap::new(),
+            workload: self.workload.clone(),
+            reservations: self.reservations.clone(),
+            preemption: self.preemption.clone(),
+            queued_apps: self.queued_apps.clone(),
+            totals: self.totals.clone(),
+            counters: self.counters.clone(),
+            restoration: self.restoration.clone(),
         }
     }
 
@@ -116,17 +140,19 @@ impl State {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Preemption {
     /// The settings have a guarantee or a shared partition.
     pub is_possible: bool,
     pub notices: BTreeMap<ContainerKey, Notice>,
     /// After a long pass, the next waits until this.
     pub rests_until: Timestamp,
+    /// Users whose requests would take a pass too long, and until when they are left out.
+    pub passed_over: BTreeMap<UserName, Timestamp>,
 }
 
 /// A notice of preemption that stands.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Notice {
     pub deadline: Timestamp,
     pub detail: Arc<str>,

@@ -13,7 +13,7 @@ pub type PlaceInLine = AppId;
 /// One that joins again may find another in its place, and then they share it.
 type Line = BTreeSet<(PlaceInLine, AppId)>;
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct QueuedApps {
     places: BTreeMap<AppId, (PlaceInLine, QueueKey, UserName)>,
     /// The same limits bind all of one user's in one queue.

@@ -9,6 +9,8 @@ use std::collections::BTreeMap;
 
 use creel_common::resources::{Resources, UNIT};
 
+use crate::keys::work::charge;
+
 /// The commonest sizes stand for the whole workload.
 const SIZES_WEIGHED: usize = 48;
 const SIZES_REMEMBERED: usize = 1024;
@@ -26,7 +28,7 @@ pub fn size_of(resources: &Resources) -> Size {
 }
 
 /// The GPU tasks that have been asked for so far.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Workload {
     counts: BTreeMap<Size, u64>,
     /// With their frequencies.
@@ -78,6 +80,7 @@ impl Workload {
 
     /// In thousandths of a GPU. `gpus` is what each device has free.
     pub fn stranded(&self, [cpu, memory]: [u64; 2], gpus: &[u64]) -> f64 {
+        charge(1 + self.commonest.len() / 4);
         let free: u64 = gpus.iter().sum();
         let unusable = |[needs_cpu, needs_memory, gpu]: Size| {
             let usable: u64 = gpus.iter().filter(|free| **free >= gpu.min(UNIT)).sum();

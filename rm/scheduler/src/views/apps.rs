@@ -14,6 +14,7 @@ use creel_common::time::Timestamp;
 
 use super::holdings::Holdings;
 use crate::decide::explain::Wait;
+use crate::keys::work::charge;
 use crate::keys::{MASTER_REQUEST, RequestKey};
 use crate::records::{
     AppRecord, Checkpoint, Cursor, LocalGrants, RecoveryError, RequestRecord, Tally,
@@ -82,6 +83,7 @@ pub struct RequestView {
 
 impl RequestView {
     fn new(entry: &PendingRequest, wait: Option<Wait>) -> Self {
+        charge(2);
         let PendingRequest { key, granted, nearby: LocalGrants { node, rack }, cancelled, .. } =
             *entry;
         Self {
@@ -110,6 +112,7 @@ impl RequestView {
 impl State {
     pub(crate) fn usage(&self, app: &App) -> Usage {
         let requests = &self.requests[app.record.id];
+        charge(4 + requests.demands().values().map(|it| it.sizes.len()).sum::<usize>());
         Usage {
             allocated: app.allocated.clone(),
             pending: requests.pending(),
@@ -121,6 +124,7 @@ impl State {
 
     /// `None`, here and below, for an application that has settled or never was.
     pub fn app(&self, id: AppId, now: Timestamp) -> Option<AppView> {
+        charge(32);
         let app = self.apps.get(&id)?;
         let master_wait = app
             .record
@@ -172,8 +176,7 @@ impl State {
         now: Timestamp,
     ) -> Option<impl Iterator<Item = RequestView>> {
         let app = self.apps.get(&id)?;
-        let entries =
-            self.requests[id].all().iter().skip(first.max(app.record.first_request).0 as usize);
+        let entries = self.requests[id].onwards_from(first.max(app.record.first_request));
         let selected = entries
             .filter(move |entry| waiting.is_none_or(|waiting| waiting == entry.waiting.is_some()));
         let mut explainer = self.explainer(app, now);
@@ -191,6 +194,7 @@ impl State {
         let containers =
             self.apps.get(&id).map(|app| app.containers.within(numbers)).into_iter().flatten();
         containers
+            .inspect(|_| charge(1))
             .filter(move |container| container.state() == state)
             .map(|container| container.grant.id.number)
     }
@@ -218,7 +222,7 @@ impl State {
             cursor: app.cursor,
             last_event: app.last_event,
             weight: app.weight(&self.queues),
-            requests: self.requests[id].all().iter().skip(first.0 as usize).map(request).collect(),
+            requests: self.requests[id].onwards_from(first).map(request).collect(),
             containers: self.live_containers(id, first),
         })
     }
@@ -231,6 +235,7 @@ impl State {
     ) -> Vec<(ContainerHistory, Arc<NodeDescription>)> {
         let all = self.apps.get(&id).into_iter().flat_map(|app| app.containers.values());
         let joined = |container: &Container| {
+            charge(4);
             let request = self.requests[id][container.request].request.clone();
             let history = ContainerHistory {
                 container: container.clone(),

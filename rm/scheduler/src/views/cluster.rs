@@ -14,6 +14,7 @@ use creel_common::sharing::Partition;
 use creel_common::time::Timestamp;
 
 use super::apps::Usage;
+use crate::keys::work::charge;
 use crate::keys::{Epoch, NodeKey};
 use crate::records::{Account, Counters, Totals};
 use crate::state::State;
@@ -75,7 +76,11 @@ impl State {
 
     /// The nodes whose names, in lower case, sort after `after`.
     pub fn nodes(&self, after: &str) -> impl Iterator<Item = NodeView> {
-        self.nodes.directory.after(after).map(|key| NodeView::from(&self.nodes[key]))
+        self.nodes
+            .directory
+            .after(after)
+            .inspect(|_| charge(8))
+            .map(|key| NodeView::from(&self.nodes[key]))
     }
 
     pub fn epoch(&self) -> Epoch {
@@ -89,6 +94,7 @@ impl State {
     pub fn cluster(&self) -> ClusterView {
         let mut usage = Usage::default();
         self.apps.values().for_each(|app| usage.add(&self.usage(app)));
+        charge(self.nodes.count());
         let count = |state| {
             self.nodes.iter().filter(|node| node.state() == state && !node.record.removed).count()
                 as u64
@@ -126,7 +132,8 @@ impl State {
 
     /// Of every application that there has ever been, up to `now`.
     pub fn totals(&self, now: Timestamp) -> BTreeMap<Account, Totals> {
-        let mut totals = self.totals.clone();
+        charge(8 * (self.totals.len() + 2 * self.apps.len()));
+        let mut totals = BTreeMap::clone(&self.totals);
         let live = self.apps.values().flat_map(|app| app.record.entries(&app.tally_at(now)));
         live.for_each(|(account, more)| totals.entry(account).or_default().add(&more));
         totals

@@ -106,8 +106,10 @@ impl State {
         id: AppId,
     ) -> impl Iterator<Item = (RequestKey, &ResourceRequest, u64)> {
         let requests = self.apps.get(&id).map(|_| &self.requests[id]);
-        let entries =
-            requests.filter(|it| it.outstanding() > 0).into_iter().flat_map(|it| it.all());
+        let entries = requests
+            .filter(|it| it.outstanding() > 0)
+            .into_iter()
+            .flat_map(|it| it.onwards_from(RequestKey(0)));
         let waiting = entries.filter(|entry| entry.waiting.is_some());
         waiting.map(|entry| (entry.key, &entry.request, entry.outstanding()))
     }

@@ -20,7 +20,7 @@ impl State {
         self.check_allocated(&mut problems);
         self.check_reservations(&mut problems);
         self.apps.values().for_each(|app| self.check_requests(app, &mut problems));
-        let entries = self.apps.keys().flat_map(|app| self.requests[*app].all());
+        let entries = self.apps.keys().flat_map(|app| self.requests[*app].all().iter());
         let waiting = entries.filter_map(|entry| entry.waiting.as_ref());
         let parked: usize = waiting.map(|waiting| waiting.parking.places.len()).sum();
         let listed = self.requests.wait_list_entries();
@@ -110,7 +110,8 @@ impl State {
     fn check_allocated(&self, problems: &mut Vec<String>) {
         let mut recount = self.queues.clone();
         recount.clear_accounts();
-        for (id, app) in &self.apps {
+        for app in self.apps.values() {
+            let id = &app.record.id;
             let mut fresh = App::new(app.record.clone(), app.queue);
             for held in app.containers.values().map(|container| self.held(app, container)) {
                 fresh.count_in(held.container, &held.terms.partition);
@@ -209,6 +210,7 @@ impl State {
                 ));
             }
             if !app.is_current(entry.key)
+                && app.winding_down.is_none()
                 && container.stop.is_none()
                 && app.master_container != Some(grant.id.number)
             {
@@ -219,12 +221,13 @@ impl State {
             }
         }
         let (mut granted, mut outstanding, mut pending) = (0, 0, Resources::default());
-        for entry in requests.all() {
+        for entry in requests.all().iter() {
             let name = &entry.request.id;
             granted += entry.granted;
             outstanding += entry.outstanding();
             pending.add_times(&entry.request.terms.resources, entry.outstanding());
-            let should_wait = entry.wants_more() && app.is_current(entry.key);
+            let is_yet_to_close = app.winding_down.is_some() && entry.waiting.is_some();
+            let should_wait = entry.wants_more() && app.is_current(entry.key) || is_yet_to_close;
             if entry.waiting.is_some() != should_wait {
                 problems.push(format!("request {name} of {id} is wrongly open or closed"));
             }

@@ -212,7 +212,7 @@ impl Cluster {
     }
 
     pub fn call(&mut self, app: AppId, call: Allocation) -> Result<Vec<Warning>, Problem> {
-        let warnings = self.apply(input::Allocate { app, call });
+        let warnings = self.apply(input::Allocate { app, call }).map(|it| it.warnings);
         if warnings.is_err() {
             assert!(
                 self.scheduler.take_output().journal.is_empty(),

@@ -272,6 +272,15 @@ fn pack_keeps_gpus_whole_and_fed_where_spread_strands_them() {
 }
 
 #[test]
+fn by_default_containers_with_gpus_are_packed_and_others_spread() {
+    let nodes = ["a", "b", "c"].map(|name| joining(name, "r1", "cpu:8;gpu:2", &[]));
+    let (mut cluster, app) = with(Cluster::new(), nodes);
+    cluster.ask(app, json!({"id": "gpu", "count": 2, "resources": {"gpu": 1}}));
+    cluster.ask(app, json!({"id": "plain", "count": 2}));
+    assert_eq!(cluster.grants(app), ["gpu a any", "gpu a any", "plain b any", "plain c any"]);
+}
+
+#[test]
 fn a_gpu_that_is_renamed_while_it_is_held_is_not_granted_again() {
     let (mut cluster, app) = with(Cluster::new(), [two_sockets("a", 1, &[])]);
     cluster.ask(app, json!({"id": "x", "resources": {"gpu": 1}}));

@@ -9,7 +9,7 @@ use creel_common::time::Span;
 use creel_scheduler::{
     Allocation, AppEvent, AppStatus, Cursor, MAX_UNACKNOWLEDGED_EVENTS, QueueKey,
 };
-use tokio::sync::watch;
+use tokio::sync::{RwLock, watch};
 
 use super::Closed;
 use crate::engine::liveness::LivenessMonitor;
@@ -20,6 +20,8 @@ pub struct AppMailbox {
     pub liveness: LivenessMonitor,
     /// A YARN master, which may register only once, has been answered in this term.
     pub is_taken: AtomicBool,
+    /// A call that is applied in pieces has it alone, so that no later one is undone.
+    pub calls: RwLock<()>,
     contents: watch::Sender<Contents>,
 }
 
@@ -63,6 +65,7 @@ impl AppMailbox {
             attempt: status.attempt,
             liveness: LivenessMonitor::new(),
             is_taken: AtomicBool::new(false),
+            calls: RwLock::default(),
             contents: watch::Sender::default(),
         }
     }

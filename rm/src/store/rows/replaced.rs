@@ -28,6 +28,7 @@ row!(NodeRow in "nodes", Kind::Replaced, {
     labels: Option<String>,
     drain: Option<String>,
     generation: i64,
+    is_news: u8,
 });
 
 impl From<(&NodeKey, &NodeRecord)> for NodeRow {
@@ -36,6 +37,7 @@ impl From<(&NodeKey, &NodeRecord)> for NodeRow {
             node: key.0,
             state: record.state.as_str().into(),
             removed: record.removed.into(),
+            is_news: record.is_news.into(),
             identity: record.identity.clone(),
             boot_id: record.boot_id.clone(),
             description: to_json(&record.description),
@@ -68,6 +70,7 @@ impl NodeRow {
             identity: self.identity,
             boot_id: self.boot_id,
             removed: self.removed != 0,
+            is_news: self.is_news != 0,
         };
         Ok((NodeKey(self.node), record))
     }

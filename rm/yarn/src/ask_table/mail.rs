@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use creel_common::ids::ContainerId;
 use creel_common::node::Exit;
 use creel_rm::service::Delivery;
-use creel_scheduler::{AppEvent, ContainerEvent, EventKind, NodeEvent};
+use creel_scheduler::{AppEvent, ContainerEvent, EventKind, NodeChange};
 
 pub struct Mail {
     pub events: Vec<ContainerEvent>,
-    pub node_events: Vec<NodeEvent>,
+    pub node_events: Vec<NodeChange>,
     /// It has all of them up to this one.
     pub last_event: u64,
 }
@@ -30,7 +30,7 @@ impl Mail {
         for event in events.filter(|it| it.number() <= up_to && !it.is_hidden()).cloned() {
             match event {
                 AppEvent::Container(event) => mail.events.push(event),
-                AppEvent::Node(event) => mail.node_events.push(event),
+                AppEvent::Nodes(event) => mail.node_events.extend_from_slice(&event.nodes),
             }
         }
         mail

@@ -86,9 +86,11 @@ async fn register(master: &Master<'_>, request: RegisterRequest) -> Answer<Regis
         notes::keep(scheduler, app, notes::REGISTERED_FROM, from)?;
         notes::keep(scheduler, app, notes::REGISTERED_AS, account)?;
         let most = scheduler.largest_container(app);
-        Ok((queue, most, scheduler.live_containers(app, first), is_successor))
+        Ok((queue, most, first, is_successor))
     });
-    let (queue, most, live, is_successor) = registered.await.map_err(attempt_exception)??;
+    let (queue, most, first, is_successor) = registered.await.map_err(attempt_exception)??;
+    let live = session.ask(move |it| it.live_containers(app, first));
+    let live = live.await.map_err(attempt_exception)?;
     session.take();
     let mut containers = ContainersWithTokens::new(master.service, master.attempt);
     for (history, node) in live {

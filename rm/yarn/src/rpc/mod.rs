@@ -86,7 +86,9 @@ impl Protocols for Rpc {
     async fn answer(&self, peer: &Peer, call: Call<'_>) -> Answer<Vec<u8>> {
         // A standby's knowledge of tokens may be old.
         self.0.check_ready()?;
-        match self.caller(&peer.identity, &call.protocol)? {
+        let caller = self.caller(&peer.identity, &call.protocol)?;
+        self.0.work_for(&caller);
+        match caller {
             Caller::App(attempt) => master::answer(&self.0, attempt, peer, call).await,
             caller => client::answer(&self.0, caller, peer, call).await,
         }

@@ -12,7 +12,7 @@ use creel_hadoop::messages::{
 };
 use creel_hadoop::status_of;
 use creel_rm::service::Service;
-use creel_scheduler::{ContainerEvent, EventKind, NodeEvent};
+use creel_scheduler::{ContainerEvent, EventKind, NodeChange};
 
 use super::cluster::node_report;
 use crate::ask_table::mail::Mail;
@@ -81,7 +81,7 @@ pub fn of_events(service: &Service, attempt: AttemptId, mail: Mail) -> AllocateR
         strict: StrictContract { containers: to_preempt.clone() },
         negotiable: Contract { containers: to_preempt },
     });
-    let update = |NodeEvent { node, state, .. }: NodeEvent| {
+    let update = |NodeChange { node, state }: NodeChange| {
         let kind = match state {
             NodeState::Running => 0,
             NodeState::Draining => 2,

@@ -67,9 +67,12 @@ impl Mailboxes {
     pub fn deliver(&mut self, messages: Messages, now: Timestamp) {
         let Messages { statuses, events, for_nodes, .. } = messages;
         for event in events {
-            let (app, number, event) = (event.app(), event.number(), event.of_container().cloned());
-            let earlier = self.events.entry(app).or_default().insert(number, event);
-            assert!(earlier.is_none(), "{app} has two events numbered {number}");
+            let (app, last) = (event.app(), event.number());
+            for number in last + 1 - event.length()..=last {
+                let known = self.events.entry(app).or_default();
+                let earlier = known.insert(number, event.of_container().cloned());
+                assert!(earlier.is_none(), "{app} has two events numbered {number}");
+            }
         }
         for AppStatus { app, attempt, state, awaits_master, cursor, .. } in statuses {
             self.events.entry(app).or_default().retain(|number, _| *number > cursor.acknowledged);

@@ -11,7 +11,9 @@ use creel_common::ids::AppId;
 use creel_common::lifecycle::FinalStatus;
 use creel_common::problem::{Code, Problem};
 use creel_common::time::Timestamp;
-use creel_scheduler::{Cursor, Journal, NewApp, Output, Scheduler, Settings, Writer, input};
+use creel_scheduler::{
+    Cursor, Errand, Journal, NewApp, Output, Scheduler, Settings, Writer, input,
+};
 
 use crate::database::Database;
 use crate::network::{Call, Caller, MasterCall, Network, Reply};
@@ -42,6 +44,8 @@ pub struct ResourceManager {
     started_at: Timestamp,
     uncommitted: VecDeque<Slice>,
     mailboxes: Mailboxes,
+    /// Each ends at a later tick, by when its snapshot is stale.
+    errands: VecDeque<Errand>,
     pub recording: Option<Recording>,
 }
 
@@ -51,6 +55,7 @@ impl ResourceManager {
         database: &mut Database,
         settings: Rc<Settings>,
         is_recorded: bool,
+        longest_search: usize,
         now: Timestamp,
     ) -> Self {
         let (epoch, restored_seconds) = database.begin_epoch(now);
@@ -61,10 +66,18 @@ impl ResourceManager {
         if is_recorded {
             scheduler.start_recording();
         }
-        let (uncommitted, mailboxes) = Default::default();
-        let mut manager =
-            Self { scheduler, settings, started_at: now, uncommitted, mailboxes, recording };
+        let (uncommitted, mailboxes, errands) = Default::default();
+        let mut manager = Self {
+            scheduler,
+            settings,
+            started_at: now,
+            uncommitted,
+            mailboxes,
+            errands,
+            recording,
+        };
         manager.tell(now, |it| {
+            it.apply(input::Delegate { above: longest_search }).unwrap();
             restored_seconds
                 .into_iter()
                 .for_each(|s| it.apply(input::Restore { seconds: s }).unwrap())
@@ -87,6 +100,9 @@ impl ResourceManager {
 
     fn end_slice(&mut self, answer: Option<(Caller, u64, Answer)>, now: Timestamp) {
         self.scheduler.at(now).apply(input::Schedule { budget: ATTEMPTS_PER_SLICE }).unwrap();
+        if self.scheduler.has_errand() {
+            self.errands.extend(self.scheduler.at(now).apply(input::BeginErrand {}).unwrap());
+        }
         let (output, settings) = (self.scheduler.take_output(), self.settings.clone());
         self.recording.iter_mut().for_each(|recording| recording.add(&output));
         self.uncommitted.push_back(Slice { output, settings, answer });
@@ -107,7 +123,11 @@ impl ResourceManager {
             });
         } else if self.scheduler.awaits_nodes() && self.started_at + NODE_TIMEOUT < now {
             self.tell(now, |scheduler| scheduler.apply(input::NodesOverdue {}).unwrap());
-        } else if self.scheduler.next_deadline().is_some_and(|deadline| deadline <= now) {
+        } else if let Some(errand) = self.errands.pop_front() {
+            self.tell(now, |scheduler| scheduler.apply(errand.run()).unwrap());
+        } else if self.scheduler.has_errand()
+            || self.scheduler.next_deadline().is_some_and(|deadline| deadline <= now)
+        {
             self.end_slice(None, now);
         }
     }
@@ -203,7 +223,7 @@ impl ResourceManager {
                 Reply::Registered { inventory, restored_in: database.restored_in }
             }
             MasterCall::Allocate(call) => {
-                let warnings = scheduler.apply(input::Allocate { app, call: *call })?;
+                let warnings = scheduler.apply(input::Allocate { app, call: *call })?.warnings;
                 if warnings.iter().all(|warning| warning.code != "restored") {
                     return Ok(Answer::Events(app));
                 }

@@ -67,8 +67,11 @@ impl Simulation {
         if self.manager.is_none() {
             self.trace("the RM starts");
             let (settings, now) = (self.settings.clone(), self.network.now);
+            // On so few nodes, only a very low limit leaves any search to an errand.
+            let longest_search = [1, 4, 2048, 2048][self.random.usize(..4)];
+            let (database, is_recorded) = (&mut self.database, self.is_recorded);
             self.manager =
-                Some(ResourceManager::start(&mut self.database, settings, self.is_recorded, now));
+                Some(ResourceManager::start(database, settings, is_recorded, longest_search, now));
             self.commit(true);
         }
         let node = &mut self.nodes[index];

@@ -10,6 +10,7 @@ use creel_common::resources::Resources;
 
 use crate::decide::placement::Placer;
 use crate::keys::RequestRef;
+use crate::keys::work::charge;
 use crate::records::AppRecord;
 use crate::state::State;
 use crate::state::apps::App;
@@ -68,6 +69,7 @@ impl State {
         let mut held = BTreeMap::<AppId, Resources>::new();
         let mut add = |app: AppId, amounts: &Resources| {
             held.entry(app).or_default().add(amounts);
+            charge(1);
             *work += 1;
         };
         let who = app.requester(holder.request, &placer.request.terms.partition);

@@ -123,8 +123,7 @@ impl State {
     ) -> Option<(Vec<Explained>, Option<RequestKey>)> {
         let (app, requests) = (self.apps.get(&id)?, &self.requests[id]);
         let mut explainer = self.explainer(app, now);
-        let mut waiting =
-            requests.all().iter().skip(first.0 as usize).filter(|entry| entry.waiting.is_some());
+        let mut waiting = requests.onwards_from(first).filter(|entry| entry.waiting.is_some());
         let limit = limit.min(1 + NODES_PER_PAGE / self.nodes.running().max(1));
         let (mut page, mut work) = (Vec::new(), 0);
         while page.len() < limit

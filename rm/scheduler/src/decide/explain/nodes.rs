@@ -12,6 +12,7 @@ use creel_common::time::Timestamp;
 
 use super::{Cause, NO_NODES, NodeCounts};
 use crate::decide::placement::{Placer, Stage};
+use crate::keys::work::charge;
 use crate::keys::{RequestRef, SHOWN, Shape, listed};
 use crate::state::nodes::{Measure, Node, Nodes, Reserved, condition, name_warning};
 
@@ -24,6 +25,7 @@ impl Placer<'_> {
         if self.names_only_suitable_nodes() {
             return Vec::from_iter(self.idle_field().map(|it| it.about(&self.request.id)));
         }
+        charge(self.request.nodes.len() + self.request.terms.racks.len());
         let absent_racks =
             self.request.terms.racks.iter().filter(|rack| self.nodes.running_in(rack) == 0);
         let absent_racks = absent_racks
@@ -45,7 +47,7 @@ impl Placer<'_> {
     /// As most asks that name any do, which spares them a search.
     fn names_only_suitable_nodes(&self) -> bool {
         let (names, terms) = (&self.request.nodes, &self.request.terms);
-        let mut nodes = names.iter().map(|name| self.nodes.resolve(name));
+        let mut nodes = names.iter().inspect(|_| charge(1)).map(|name| self.nodes.resolve(name));
         terms.racks.is_empty()
             && terms.caps.is_none()
             && nodes.next().flatten().is_some_and(|first| self.suits(first))
@@ -289,6 +291,7 @@ impl Placer<'_> {
             (&self.waiting.shape, self.closeness(), self.reach(now).widest);
         let constraint = shape.hardware.constraint.as_ref();
         move |node| {
+            charge(2);
             Some(match () {
                 () if !node.is_alive() => NodeCause::Lost,
                 () if node.record.drain.is_some() => NodeCause::Draining,

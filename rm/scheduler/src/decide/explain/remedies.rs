@@ -6,8 +6,9 @@ use creel_common::resource_request::{LocalityLevel, ResourceRequest};
 use creel_common::time::Timestamp;
 
 use crate::decide::placement::{Basis, GrantGroup, Member};
+use crate::keys::work::charge;
 use crate::state::State;
-use crate::state::requests::Waiting;
+use crate::state::requests::{Waiting, steps_to_copy};
 
 /// The fields that keep a request off nodes that are large enough for it, in the order tried.
 const NARROWING: [&str; 9] = [
@@ -23,6 +24,7 @@ const NARROWING: [&str; 9] = [
 ];
 
 fn without(field: &str, request: &ResourceRequest) -> ResourceRequest {
+    charge(steps_to_copy(request));
     let mut request = request.clone();
     let terms = Arc::make_mut(&mut request.terms);
     match field {

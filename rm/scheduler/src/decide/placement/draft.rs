@@ -13,10 +13,12 @@ use creel_common::time::Timestamp;
 use super::cached::{CacheScore, Savings};
 use super::grades::{Grade, Grader};
 use super::{Member, Plan, Stage};
+use crate::keys::work::charge;
 use crate::keys::{NodeKey, RequestRef};
 use crate::state::State;
 use crate::state::containers::HeldContainer;
 use crate::state::nodes::{Ledger, Measure, Node, Rank};
+use crate::state::requests::Occupancy;
 
 /// A reservation looks this far down the ranking for nodes that will empty soon.
 const NODES_TO_COMPARE: usize = 256;
@@ -80,6 +82,7 @@ impl<'a> Draft<'a> {
     fn draft_node(&mut self, node: &Node) -> &mut DraftNode {
         let Self { state, basis, nodes, .. } = self;
         nodes.entry(node.key).or_insert_with(|| {
+            charge(8);
             let mut ledger = match basis {
                 Basis::Free(_) => node.ledger.clone(),
                 Basis::Vacated(keys) if !keys.contains(&node.key) => node.ledger.clone(),
@@ -112,17 +115,28 @@ impl<'a> Draft<'a> {
         let draft_node = Some(self.draft_node(node))
             .filter(|draft_node| draft_node.ledger.has_room(&member.placer.waiting.shape))?;
         let assignment = member.placer.assign(&draft_node.ledger);
-        draft_node.ledger.take(member.size(), assignment.as_deref());
+        Some(self.keep(node, member, Plan { node: node.key, locality, assignment }))
+    }
+
+    /// Puts one container on `node`, which is known to have room for `plan`.
+    pub fn keep(&mut self, node: &Node, member: &Member<'_>, plan: Plan) -> Plan {
+        let draft_node = self.draft_node(node);
+        draft_node.ledger.take(member.size(), plan.assignment.as_deref());
         draft_node.drafted.add(member.size());
-        Some(Plan { node: node.key, locality, assignment })
+        plan
     }
 
     /// As many of a member's containers as have room, each at the closest level that does.
     pub fn fill(&mut self, member: &Member<'a>) -> Vec<Plan> {
+        let is_emptied = matches!(self.basis, Basis::Empty | Basis::Beside(_));
+        let occupancy = member.placer.occupancy.filter(|_| !is_emptied);
+        self.fill_beside(member, occupancy.cloned().unwrap_or_default())
+    }
+
+    /// `occupancy` is what counts against its maxima already.
+    pub fn fill_beside(&mut self, member: &Member<'a>, mut occupancy: Occupancy) -> Vec<Plan> {
         let (placer, count) = (&member.placer, member.count as usize);
         let (size, nodes) = (&placer.waiting.shape.resources, &self.state.nodes);
-        let is_emptied = matches!(self.basis, Basis::Empty | Basis::Beside(_));
-        let mut occupancy = placer.occupancy.filter(|_| !is_emptied).cloned().unwrap_or_default();
         let (mut plans, mut grader) = (Vec::new(), placer.grader());
         let savings =
             if self.style == Style::Cached { placer.savings() } else { Savings::default() };
@@ -141,9 +155,14 @@ impl<'a> Draft<'a> {
                 let Some(Reverse((.., Rank { node, .. }))) = open.pop() else {
                     // Each container needs one node at most, so only that many are brought in at a time.
                     let least = match self.basis {
-                        Basis::Lasting { .. } => NODES_TO_COMPARE.max(placer.nodes_to_compare()),
-                        Basis::Free(_) | Basis::Empty => placer.nodes_to_compare(),
-                        Basis::Beside(_) | Basis::Vacated(_) => 1,
+                        Basis::Lasting { .. } => NODES_TO_COMPARE,
+                        Basis::Free(_)
+                            if self.style != Style::Pack
+                                && self.shortlist(member, level).is_empty() =>
+                        {
+                            placer.nodes_to_compare()
+                        }
+                        _ => 1,
                     };
                     let extra = self.nodes.len() + holder_count;
                     let wanted = (count - plans.len()).max(least).saturating_add(extra);
@@ -195,6 +214,7 @@ impl<'a> Draft<'a> {
         };
         let is_at_level =
             |node: &&Node| racks.as_ref().is_none_or(|racks| racks.contains(&node.rack()));
+        charge(self.nodes.len() * (1 + racks.as_ref().map_or(0, Vec::len) / 16) / 2);
         let changed: Vec<&Node> =
             self.nodes.keys().map(|key| &nodes[*key]).filter(is_at_level).collect();
         let ranked = nodes.ranked(racks.as_deref(), (shape, placer.owner), measure, least);
@@ -204,7 +224,14 @@ impl<'a> Draft<'a> {
             with_masters.sort_by_cached_key(|node| nodes.master_count(node));
             return Box::new(changed.into_iter().chain(without_masters).chain(with_masters));
         }
-        Box::new(changed.into_iter().chain(ranked))
+        let shortlist =
+            Vec::from_iter(self.shortlist(member, level).iter().map(|it| &nodes[it.node]));
+        Box::new(changed.into_iter().chain(shortlist).chain(ranked))
+    }
+
+    /// The best nodes, where a ranking has told and so no others need be graded.
+    fn shortlist<'m>(&self, member: &'m Member<'_>, level: LocalityLevel) -> &'m [Rank] {
+        if level == LocalityLevel::Any && self.rack.is_none() { &member.shortlist } else { &[] }
     }
 
     fn is_usable(&mut self, member: &Member<'_>, node: &Node) -> bool {
@@ -230,6 +257,7 @@ impl<'a> Draft<'a> {
 
     /// The least goes first.
     fn rank(&self, node: &Node, size: &Resources, grader: &mut Grader<'_>) -> (u32, Grade, Rank) {
+        charge(4);
         let (ledger, drafted) = match self.nodes.get(&node.key) {
             Some(DraftNode { ledger, drafted }) => (ledger, drafted),
             None => (&node.ledger, const { &Resources::NONE }),

@@ -9,15 +9,12 @@ use creel_common::resources::Resources;
 use creel_common::time::Timestamp;
 
 use super::draft::{Basis, Draft, Style};
-use super::{Placer, Plan};
-use crate::keys::{RequestKey, RequestRef};
+use super::{Placer, Plans, Shortlist, Stage};
+use crate::keys::{NodeKey, RequestKey, RequestRef};
 use crate::state::State;
 use crate::state::apps::App;
 use crate::state::nodes::{Measure, Node};
-use crate::state::requests::{Parking, PendingRequest};
-
-/// Each container, with the request that it is for.
-pub type Plans = Vec<(RequestKey, Plan)>;
+use crate::state::requests::{Occupancy, Parking, PendingRequest};
 
 /// One request of a group.
 pub struct Member<'a> {
@@ -26,12 +23,21 @@ pub struct Member<'a> {
     pub count: u64,
     pub widest: LocalityLevel,
     pub widens_at: Option<Timestamp>,
+    /// Empty unless a ranking has told.
+    pub shortlist: Shortlist,
 }
 
 impl<'a> Member<'a> {
     pub fn new(key: RequestKey, placer: Placer<'a>, count: u64, now: Timestamp) -> Self {
         let reach = placer.reach(now);
-        Self { key, placer, count, widest: reach.widest, widens_at: reach.widens_at }
+        Self {
+            key,
+            placer,
+            count,
+            widest: reach.widest,
+            widens_at: reach.widens_at,
+            shortlist: Shortlist::new(),
+        }
     }
 
     pub fn size(&self) -> &'a Resources {
@@ -127,6 +133,54 @@ impl<'a> GrantGroup<'a> {
             Basis::Free(Some(holder)) => self.as_reserved(holder).ok_or(most),
             _ => Err(most),
         }
+    }
+
+    /// Brings up to date `plans` that were made for it earlier. Containers are placed again only on
+    /// the nodes that have `changed` since, and go elsewhere if they must. `None` if some do not fit.
+    pub fn renew(
+        &self,
+        holder: RequestRef,
+        plans: &Plans,
+        has_changed: impl Fn(NodeKey) -> bool,
+    ) -> Option<Plans> {
+        let nodes = &self.state.nodes;
+        let rack =
+            plans.first().filter(|_| self.is_on_one_rack()).map(|it| nodes[it.1.node].rack());
+        let mut draft = Draft::new(self.state, Basis::Free(Some(holder)), rack, Style::Pack);
+        let (mut renewed, mut short) = (Plans::new(), Vec::new());
+        for member in &self.members {
+            let (placer, before) = (&member.placer, renewed.len());
+            let mut occupancy = placer.occupancy.cloned();
+            let own = plans.iter().skip(plans.partition_point(|(key, _)| *key < member.key));
+            for (key, plan) in own.take_while(|(key, _)| *key == member.key) {
+                let node = &nodes[plan.node];
+                let is_below = |it: &Occupancy| placer.is_below_maxima(it, node, Stage::Room);
+                let is_allowed = node.serves(&placer.request.terms.partition)
+                    && placer.allows(node, Stage::Exclusions)
+                    && rack.is_none_or(|rack| rack == node.rack())
+                    && occupancy.as_ref().is_none_or(is_below);
+                let kept = match has_changed(plan.node) {
+                    _ if !is_allowed => None,
+                    false => Some(draft.keep(node, member, plan.clone())),
+                    true if placer.suits(node) && placer.is_at(node, plan.locality) => {
+                        draft.take(node, member, plan.locality)
+                    }
+                    true => None,
+                };
+                if let Some(plan) = kept {
+                    occupancy.iter_mut().for_each(|it| it.add(node));
+                    renewed.push((*key, plan));
+                }
+            }
+            short.push((member, member.count - (renewed.len() - before) as u64, occupancy));
+        }
+        for (member, count, occupancy) in short.into_iter().filter(|(_, count, _)| *count > 0) {
+            let rest = Member { count, shortlist: Shortlist::new(), ..*member };
+            let placed = draft.fill_beside(&rest, occupancy.unwrap_or_default());
+            renewed.extend(placed.into_iter().map(|plan| (member.key, plan)));
+        }
+        renewed.sort_by_key(|(key, _)| *key);
+        (renewed.len() as u64 == self.containers()).then_some(renewed)
     }
 
     /// Not where one member could be drawn to a node that another has more reason to want.

@@ -7,21 +7,16 @@ use creel_common::resource_request::LocalityLevel;
 use creel_common::time::{Span, Timestamp};
 
 use super::{Placer, Stage};
+use crate::keys::work::charge;
+use crate::records::Reach;
 use crate::state::nodes::Node;
 use crate::state::requests::{Parking, Place};
-
-#[derive(Debug)]
-pub struct Reach {
-    pub widest: LocalityLevel,
-    pub widens_at: Option<Timestamp>,
-    /// Whether any present node is able ever to hold the request.
-    is_servable: bool,
-}
 
 impl<'a> Placer<'a> {
     pub fn named_nodes(&self) -> impl Iterator<Item = &'a Node> + use<'a> {
         let Self { nodes, request, spent, .. } = *self;
         request.nodes.iter().filter_map(move |name| {
+            charge(1);
             let cap = request.terms.caps.as_ref().and_then(|caps| caps.nodes.get(name));
             nodes
                 .resolve(name)
@@ -53,9 +48,15 @@ impl<'a> Placer<'a> {
         self.closeness()(node)
     }
 
+    /// Whether it is as close as a plan said, which it may not be if it has moved to another rack.
+    pub fn is_at(&self, node: &Node, level: LocalityLevel) -> bool {
+        level == LocalityLevel::Any || self.locality_of(node) == level
+    }
+
     /// The named racks and, for a relaxed request, the racks of the named nodes.
     pub fn racks(&self) -> BTreeSet<&'a Rack> {
         let terms = &self.request.terms;
+        charge(terms.racks.len());
         let mut racks: BTreeSet<&Rack> = terms.racks.iter().collect();
         // With caps, no rack that it has not named is within its bounds.
         if terms.relax_locality && (terms.caps.is_none() || terms.relax_to == LocalityLevel::Any) {
@@ -115,6 +116,7 @@ impl<'a> Placer<'a> {
 
     /// The wait lists for a request that found no room within `reach`.
     pub fn parking(&self, reach: &Reach) -> Parking {
+        charge(4 * self.request.nodes.len());
         let stems: BTreeSet<_> = self.request.nodes.iter().map(|name| name.stem()).collect();
         let mut places: Vec<Place> =
             stems.into_iter().map(|stem| Place::Host(stem.into())).collect();

@@ -9,33 +9,26 @@ mod masters;
 mod pack;
 mod ranking;
 
-use std::sync::Arc;
-
 use creel_common::access::Identity;
 use creel_common::ids::AppId;
 use creel_common::resource_request::{LocalityLevel, PlaceCounts, ResourceRequest};
-use creel_common::resources::Assignment;
+use creel_common::resources::Resource;
+use creel_common::sharing::PlacementPolicy;
 use creel_common::time::{Span, Timestamp};
 
 pub use draft::Basis;
-pub use group::{GrantGroup, Member, Plans};
+pub use group::{GrantGroup, Member};
 pub use masters::Displacement;
-pub use ranking::Ranking;
+pub use ranking::{Ranking, Shortlist};
 
-use crate::keys::{Exclusions, NO_EXCLUSIONS, NodeKey, RequestRef, Shape};
+use crate::keys::{Exclusions, NO_EXCLUSIONS, RequestRef, Shape};
+pub use crate::records::{Plan, Plans};
 use crate::state::State;
 use crate::state::apps::App;
 use crate::state::nodes::{Measure, Node, Nodes, Rank};
 use crate::state::requests::{Occupancy, Parking, PendingRequest, Waiting};
 use crate::state::reservations::Reservation;
 use crate::state::workload::Workload;
-
-#[derive(Debug)]
-pub struct Plan {
-    pub node: NodeKey,
-    pub locality: LocalityLevel,
-    pub assignment: Option<Arc<Assignment>>,
-}
 
 /// How much of a request a search honours. Each stage includes those before it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -67,7 +60,7 @@ pub struct Placer<'a> {
     app: Option<AppId>,
     /// Differs from one grant of an application to the next.
     turn: u64,
-    /// Present under the policy `pack`.
+    /// Present if it is to be packed.
     workload: Option<&'a Workload>,
     /// Its best node in the whole cluster, or that none has room, if a [`Ranking`] has told.
     anywhere: Option<Option<Rank>>,
@@ -112,7 +105,10 @@ impl State {
             app: None,
             anywhere: None,
             turn: entry.granted + u64::from(entry.key.0),
-            workload: self.workload.as_ref(),
+            workload: self.workload.as_ref().filter(|_| {
+                self.settings.placement == PlacementPolicy::Pack
+                    || entry.terms().resources.get(&Resource::Gpu) > 0
+            }),
             locality_wait: entry.request.terms.locality_wait.unwrap_or(self.settings.locality_wait),
         })
     }

@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use creel_common::resources::{Resources, UNIT};
 use foldhash::HashMap;
 
+use crate::keys::work::charge;
 use crate::state::nodes::Ledger;
 use crate::state::workload::{Size, Workload, size_of};
 
@@ -32,6 +33,7 @@ impl<'a> Packer<'a> {
     }
 
     pub fn tightness(&mut self, ledger: &Ledger) -> PackingScore {
+        charge(2);
         let [cpu, memory, free_gpu] = size_of(&ledger.unheld());
         self.state.clear();
         self.state.extend([cpu, memory].iter().chain(ledger.free_gpus()));

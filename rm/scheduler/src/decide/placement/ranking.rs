@@ -8,11 +8,16 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use creel_common::names::Rack;
+use smallvec::SmallVec;
 
 use super::grades::{Grade, Grader};
 use super::{Placer, Stage};
 use crate::keys::NodeKey;
+use crate::keys::work::charge;
 use crate::state::nodes::{Measure, Node, Nodes, Rank};
+
+/// The best nodes in the whole cluster, best first.
+pub type Shortlist = SmallVec<[Rank; 1]>;
 
 type Entry = Arc<(Grade, Rank)>;
 
@@ -100,23 +105,31 @@ impl Ranking {
         self.entries[key.0 as usize].take().inspect(|entry| _ = self.order.remove(entry));
     }
 
-    /// The first node that the request may use. It has room, even where others are stale.
-    pub fn best(&mut self, placer: &Placer<'_>) -> Option<Rank> {
+    /// The first nodes that the request may use. They have room, even where others are stale.
+    pub fn best(&mut self, placer: &Placer<'_>, wanted: usize) -> Shortlist {
         let mut grader = placer.grader();
         loop {
-            let mut ranks = self.order.iter().map(|entry| entry.1);
-            let rank = ranks.find(|it| placer.allows(&placer.nodes[it.node], Stage::Exclusions))?;
-            let node = &placer.nodes[rank.node];
-            if self.is_stale[rank.node.0 as usize] {
-                self.look_at(node, placer, &mut grader);
-            } else if placer.has_filled_rack(node) {
-                self.leave_out(rank.node);
-                let left_out = self.in_full_racks.entry(node.rack().clone()).or_default();
-                if let Err(at) = left_out.binary_search(&rank.node) {
-                    left_out.insert(at, rank.node);
+            let ranks = self.order.iter().map(|entry| entry.1).inspect(|_| charge(1));
+            let allowed =
+                ranks.filter(|it| placer.allows(&placer.nodes[it.node], Stage::Exclusions));
+            let (best, mut are_sound) = (Shortlist::from_iter(allowed.take(wanted)), true);
+            for rank in &best {
+                let node = &placer.nodes[rank.node];
+                if self.is_stale[rank.node.0 as usize] {
+                    self.look_at(node, placer, &mut grader);
+                } else if placer.has_filled_rack(node) {
+                    self.leave_out(rank.node);
+                    let left_out = self.in_full_racks.entry(node.rack().clone()).or_default();
+                    if let Err(at) = left_out.binary_search(&rank.node) {
+                        left_out.insert(at, rank.node);
+                    }
+                } else {
+                    continue;
                 }
-            } else {
-                return Some(rank);
+                are_sound = false;
+            }
+            if are_sound {
+                return best;
             }
         }
     }

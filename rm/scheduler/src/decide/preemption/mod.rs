@@ -14,10 +14,12 @@ mod victims;
 use std::collections::{BTreeMap, BTreeSet};
 
 use creel_common::ids::AppId;
+use creel_common::names::UserName;
 use creel_common::resources::Resources;
 use creel_common::sharing::Partition;
 use creel_common::time::Timestamp;
 
+use crate::keys::work::{Meter, STEPS_PER_ATTEMPT, within};
 use crate::keys::{ContainerKey, RequestKey, RequestRef};
 use crate::state::State;
 use crate::state::apps::App;
@@ -30,6 +32,8 @@ use search::Search;
 
 /// A pass stops once it has looked at about this many containers. The rest wait for the next.
 const MOST_WORK: usize = 1_000_000;
+/// In plain attempts: the most that one user's requests may take of a pass.
+const MOST_WORK_PER_USER: usize = 1_000_000;
 /// An application's further requests are not tried after this many have found no victims.
 const MOST_FAILURES: usize = 256;
 
@@ -45,6 +49,8 @@ pub struct PreemptionPlan {
     pub claims: BTreeMap<RequestRef, Claims>,
     pub evictions: Vec<Eviction>,
     pub work: usize,
+    /// The pass was given up at a request of this user's, and is of no use.
+    pub too_costly: Option<UserName>,
 }
 
 impl PreemptionPlan {
@@ -71,16 +77,19 @@ impl State {
         for partition in self.shares.keys() {
             let mut best = self.plan_partition(partition, None, now);
             plan.work += best.work;
-            for within in [Within::Queue, Within::User] {
+            if best.too_costly.is_some() {
+                return best;
+            }
+            for scope in [Within::Queue, Within::User] {
                 let mut victims = best.evictions.iter().flat_map(|it| &it.victims).peekable();
                 if victims.peek().is_none() {
                     break;
                 }
                 plan.work += self.apps.len();
-                let Some(ranking) = Ranking::new(self, within, victims.copied()) else { continue };
+                let Some(ranking) = Ranking::new(self, scope, victims.copied()) else { continue };
                 let ranked = self.plan_partition(partition, Some(ranking), now);
                 plan.work += ranked.work;
-                if ranked.served().eq(best.served()) {
+                if ranked.too_costly.is_none() && ranked.served().eq(best.served()) {
                     best = ranked;
                 }
             }
@@ -119,9 +128,16 @@ impl State {
             enter(&mut line, id, None);
         }
         starved_apps.iter_mut().for_each(|(id, starved)| enter(&mut line, *id, Some(starved)));
+        let mut steps_by_user = BTreeMap::<&UserName, usize>::new();
         while let Some(id) = line.next_app().filter(|_| search.work < MOST_WORK) {
             if let Some(starved) = starved_apps.get_mut(&id) {
-                starved.serve(self, &mut search, &mut plan);
+                let (user, meter) = (&self.apps[&id].record.user, Meter::start());
+                let steps = steps_by_user.entry(user).or_default();
+                let left = MOST_WORK_PER_USER.saturating_sub(*steps / STEPS_PER_ATTEMPT);
+                if within(left, || starved.serve(self, &mut search, &mut plan)).is_none() {
+                    return PreemptionPlan { too_costly: Some(user.clone()), ..plan };
+                }
+                *steps += meter.steps();
             }
             enter(&mut line, id, starved_apps.get_mut(&id));
         }
@@ -141,6 +157,7 @@ impl State {
             || demand.sizes.keys().any(|size| !ledger.entitled(app.queue, size).is_empty());
         if !may_be_owed
             || self.pause(app).is_some()
+            || self.preemption.passed_over.contains_key(&app.record.user)
             || self.queues[app.queue].settings.preempt == Some(false)
         {
             return None;

@@ -5,7 +5,7 @@ use std::ops::{Index, Range};
 use super::Container;
 
 /// Numbers only rise, so a grant is a push. An end leaves a gap, until half are gaps.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct LiveContainers {
     /// Apart from the containers, so that a search reads little memory.
     numbers: Vec<u64>,

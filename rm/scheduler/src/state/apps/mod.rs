@@ -27,7 +27,7 @@ use crate::state::shares::ShareKey;
 use live::LiveContainers;
 
 /// What an application holds in one partition.
-#[derive(Debug, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct PartitionUsage {
     pub allocated: Resources,
     /// The part of that which is on its way out.
@@ -37,7 +37,7 @@ pub struct PartitionUsage {
     pub share_key: Option<ShareKey>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct App {
     pub record: AppRecord,
     /// From its record, for its launches to share. It is dropped whenever that changes.
@@ -75,6 +75,18 @@ pub struct App {
     /// The lists of files of recent launches, for later ones with the same files to share.
     pub recent_files: Recent<[FileSpec]>,
     pub recent_sizes: Recent<Resources>,
+    /// It is out of line for the moment, since its user's searches have been costly.
+    pub is_resting: bool,
+    /// It is out of line while a large call of its is applied.
+    pub is_held: bool,
+    pub winding_down: Option<WindingDown>,
+}
+
+/// How far an application that has ended has got with closing its requests and stopping its containers.
+#[derive(Debug, Clone, Copy)]
+pub enum WindingDown {
+    Closing(RequestKey),
+    Stopping(u64),
 }
 
 impl App {
@@ -102,6 +114,9 @@ impl App {
             avoided: Exclusions::default(),
             recent_files: Recent::default(),
             recent_sizes: Recent::default(),
+            is_resting: false,
+            is_held: false,
+            winding_down: None,
         }
     }
 

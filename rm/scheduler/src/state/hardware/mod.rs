@@ -12,7 +12,9 @@ use creel_common::resource_request::{Alignment, HardwareNeeds};
 use creel_common::resources::{Assignment, Member, Resource, Resources, UNIT};
 
 pub use machine::Machine;
+pub use selection::steps_to_evaluate;
 
+use crate::keys::work::charge;
 use crate::state::nodes::Held;
 use selection::{Scores, Selection};
 
@@ -48,6 +50,8 @@ pub struct Chooser<'a> {
 impl Chooser<'_> {
     /// `None` if something that it requires cannot be had.
     pub fn fit(&self) -> Option<Fit> {
+        const STEPS_PER_FIT: usize = 24;
+        charge(STEPS_PER_FIT + self.machine.threads / 4 + self.machine.gpu_homes.len().pow(2) / 4);
         let (offer, selection) =
             (&self.machine.description.offer, self.machine.select(self.hardware)?);
         let (mut assignment, mut picks) = (Assignment::default(), BTreeMap::new());
@@ -121,6 +125,7 @@ impl Chooser<'_> {
         selection: &Selection<'_>,
     ) -> Option<(Vec<u32>, Vec<usize>)> {
         let count = (self.size.get(resource) / resource.scale()) as usize;
+        charge(count / 4);
         // Starting after the last one leaves a closed port time to drain.
         let start = self
             .last_numbers

@@ -10,12 +10,17 @@ use creel_common::resource_request::HardwareNeeds;
 use creel_common::resources::Resource;
 
 use super::Machine;
+use crate::keys::work::charge;
 
 /// A constraint that would have to be tried on more combinations of parts than this matches nothing.
 const MOST_COMBINATIONS: usize = 512;
 
 /// One for each item of `prefer`. Higher is better, and `None` is not met.
 pub type Scores = Vec<Option<i64>>;
+
+pub fn steps_to_evaluate(bytes: usize) -> usize {
+    1 + bytes / 4
+}
 
 type Chosen<'a> = [(&'a Resource, &'a Labels)];
 
@@ -49,6 +54,7 @@ impl Machine {
 
     /// The resources with parts here that `keys` read.
     fn read_by<'a>(&'a self, keys: &[Key]) -> Vec<&'a Resource> {
+        charge(keys.len() / 8);
         let read = || keys.iter().filter_map(|key| key.of_resource.as_ref());
         self.parts.keys().filter(|resource| read().any(|(it, _)| it == *resource)).collect()
     }
@@ -59,6 +65,7 @@ impl Machine {
 
     /// `None` if the constraint may read labels of the node's resources.
     pub fn meets_as_whole(&self, constraint: &Constraint) -> Option<bool> {
+        charge(steps_to_evaluate(constraint.bytes()));
         let mut read = constraint.keys().iter().filter_map(|key| key.of_resource.as_ref());
         let is_whole = read.all(|(resource, _)| !self.parts.contains_key(resource));
         is_whole.then(|| constraint.holds(&|key: &Key| self.value(key, &[])))
@@ -79,6 +86,7 @@ impl Machine {
         // Parts that agree in every label that is read are one kind, and are tried once.
         let kinds = |resource: &&Resource| {
             let read = |at: usize| {
+                charge(1 + constraint.keys().len());
                 let keys = constraint.keys().iter().filter_map(|key| key.of_resource.as_ref());
                 keys.map(|(_, key)| self.parts[*resource][at].labels.get(key)).collect::<Vec<_>>()
             };
@@ -93,6 +101,7 @@ impl Machine {
             .map(|kinds| (0..kinds.len()).filter(|at| kinds[*at] == *at).collect())
             .collect();
         let holds = |combination: &[usize]| {
+            charge(steps_to_evaluate(constraint.bytes()));
             let chosen: Vec<_> = resources
                 .iter()
                 .zip(combination)
@@ -205,6 +214,7 @@ impl<'a> Selection<'a> {
 
     /// With `fixed` for its resource, and the first selected part of any other.
     fn score(&self, preference: &Preference, fixed: Option<(&Resource, usize)>) -> Option<i64> {
+        charge(steps_to_evaluate(preference.bytes()));
         let part = |resource| {
             fixed
                 .filter(|(fixed, _)| *fixed == resource)

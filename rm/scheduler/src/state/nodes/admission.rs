@@ -62,7 +62,7 @@ impl Node {
 }
 
 /// How many running nodes have each admission other than `Everyone`.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Restrictions(BTreeMap<Admission, usize>);
 
 impl Restrictions {

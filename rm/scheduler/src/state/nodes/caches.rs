@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use crate::keys::NodeKey;
 
 /// The nodes that hold one thing.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Holders {
     /// Its size, as last reported.
     pub mib: u32,
@@ -16,7 +16,7 @@ pub struct Holders {
     pub nodes: Vec<NodeKey>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Caches {
     by_key: HashMap<CacheKey, Holders>,
     by_node: HashMap<NodeKey, Vec<CacheKey>>,

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use crate::keys::NodeKey;
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Changes {
     latest: VecDeque<NodeKey>,
     count: u64,

@@ -17,7 +17,7 @@ pub enum Resolution<'a> {
 }
 
 /// The nodes that own a name, running or lost.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Directory {
     by_name: HashMap<SmolStr, NodeKey>,
     by_stem: HashMap<SmolStr, Vec<NodeKey>>,

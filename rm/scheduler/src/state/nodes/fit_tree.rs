@@ -80,7 +80,7 @@ impl Branch {
 }
 
 /// A tree in an array. The children of branch `b` are those from `WIDTH * b + 1`.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct FitTree {
     branches: Vec<Branch>,
     /// The branches from this one on hold the slots.

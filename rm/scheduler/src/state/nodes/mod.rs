@@ -37,8 +37,10 @@ pub use ledger::Ledger;
 pub use names::{condition, name_warning};
 pub use pools::Measure;
 
+use crate::keys::work::{Meter, charge, within};
 use crate::keys::{ContainerKey, Exclusions, NodeKey, Shape};
 use crate::records::{NodeRecord, Session};
+use crate::state::shared::{Shared, SharedList};
 use admission::{Admission, Restrictions};
 use caches::Caches;
 use changes::Changes;
@@ -49,7 +51,7 @@ use partitions::Totals;
 use pools::{PoolSlot, Pools, Selector};
 
 /// What every grant reads comes first, so that it shares few cache lines.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 #[repr(C, align(64))]
 pub struct Node {
     pub key: NodeKey,
@@ -70,6 +72,8 @@ pub struct Node {
     admission: Admission,
     pub record: NodeRecord,
     pub session: Option<Session>,
+    /// The cluster's [`Nodes::edition`] when its record last changed.
+    edition: u64,
 }
 
 impl Node {
@@ -108,6 +112,7 @@ impl Node {
 
     /// Whether `shape` would fit, if the node were running.
     pub fn would_fit(&self, shape: &Shape, measure: Measure) -> bool {
+        charge(1);
         let has_size = match measure {
             Measure::Free => self.ledger.has_room(shape),
             Measure::Capacity => self.ledger.could_hold(shape),
@@ -128,7 +133,8 @@ impl Node {
     }
 
     pub fn has_labels(&self, shape: &Shape) -> bool {
-        shape.labels.iter().all(|key| self.description().labels.get(key).is_some())
+        let mut keys = shape.labels.iter().inspect(|_| charge(1));
+        keys.all(|key| self.description().labels.get(key).is_some())
     }
 
     pub fn has_capabilities(&self, shape: &Shape) -> bool {
@@ -179,6 +185,27 @@ impl Node {
             .collect()
     }
 
+    /// For a label, a capability or a resource.
+    fn offers(&self, selector: &Selector) -> bool {
+        match selector {
+            Selector::Label(key) => self.description().labels.get(key).is_some(),
+            Selector::Capability(it) => self.description().capabilities.contains(it),
+            Selector::Resource(name) => self.ledger.capacity().custom_names().any(|it| it == name),
+            _ => false,
+        }
+    }
+
+    /// Whether `shape` fits, unless telling would take `meter` past so many `attempts`. Then only
+    /// the amounts are compared.
+    pub fn may_fit(&self, shape: &Shape, measure: Measure, meter: Meter, attempts: usize) -> bool {
+        let left = attempts.checked_sub(meter.attempts());
+        left.and_then(|left| within(left, || self.fits(shape, measure))).unwrap_or_else(|| {
+            let room =
+                if measure == Measure::Free { self.ledger.free() } else { self.ledger.capacity() };
+            room.holds(&shape.resources)
+        })
+    }
+
     fn join_pool(&mut self, pools: &mut Pools, selector: &Selector) {
         let slot =
             pools.insert(selector, self.summary(Measure::Free), self.summary(Measure::Capacity));
@@ -186,14 +213,14 @@ impl Node {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Nodes {
-    nodes: Vec<Node>,
-    pub directory: Directory,
+    nodes: SharedList<Node, 16>,
+    pub directory: Shared<Directory>,
     pools: Pools,
     constraints: ConstraintPools,
     pub restrictions: Restrictions,
-    pub caches: Caches,
+    pub caches: Shared<Caches>,
     pub changes: Changes,
     /// The containers of masters, for each node that has any.
     masters: BTreeMap<NodeKey, BTreeSet<ContainerKey>>,
@@ -208,6 +235,7 @@ pub struct Nodes {
     /// Nodes that have gained room since waiting requests were last woken.
     freed: Vec<NodeKey>,
     is_indexing_paused: bool,
+    edition: u64,
 }
 
 impl Index<NodeKey> for Nodes {
@@ -238,6 +266,11 @@ impl Nodes {
 
     pub fn running(&self) -> usize {
         self.running
+    }
+
+    /// Rises whenever a node joins, or its record changes.
+    pub fn edition(&self) -> u64 {
+        self.edition
     }
 
     /// The nodes that are unhealthy, draining or drained.
@@ -276,6 +309,7 @@ impl Nodes {
             is_restricted: false,
             admission: Admission::Everyone,
             is_freed: false,
+            edition: 0,
         });
         self.index_node(key);
         key
@@ -302,6 +336,8 @@ impl Nodes {
     fn index_node(&mut self, key: NodeKey) {
         self.changes.note(key, self.nodes.len());
         let node = &mut self.nodes[key.0 as usize];
+        self.edition += 1;
+        node.edition = self.edition;
         node.is_running = node.record.effective_state() == NodeState::Running;
         node.partition = Partition::of(&node.record.description.labels);
         node.is_shared = self.shared.contains(&node.partition);
@@ -325,6 +361,12 @@ impl Nodes {
 
     pub fn set_generation(&mut self, key: NodeKey, generation: u64) {
         self.nodes[key.0 as usize].record.generation = generation;
+    }
+
+    pub fn mark_as_told(&mut self, key: NodeKey) -> &NodeRecord {
+        let record = &mut self.nodes[key.0 as usize].record;
+        record.is_news = false;
+        record
     }
 
     pub fn set_session(&mut self, key: NodeKey, session: Option<Session>) {

@@ -8,7 +8,7 @@ use creel_common::sharing::Partition;
 use super::{Node, Nodes};
 use crate::keys::NodeKey;
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub(super) struct Totals {
     pub nodes: usize,
     capacity: Resources,

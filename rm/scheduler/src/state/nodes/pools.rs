@@ -31,7 +31,7 @@ pub enum Measure {
     Capacity,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 struct Pool {
     free: FitTree,
     capacity: FitTree,
@@ -48,7 +48,7 @@ pub struct PoolSlot {
 
 /// Each pool costs its nodes an update at every grant, so one for a label or a resource is
 /// built only when a request needs it.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Pools {
     pools: Vec<Pool>,
     removed: Vec<usize>,

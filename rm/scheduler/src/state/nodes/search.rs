@@ -1,6 +1,5 @@
 //! Finds nodes for a shape, through the smallest index that has them all.
 
-use std::cell::Cell;
 use std::iter::once;
 
 use creel_common::access::Identity;
@@ -13,6 +12,7 @@ use super::admission::Admission;
 use super::fit_tree::{FitTree, Room, in_order};
 use super::pools::Selector;
 use super::{Measure, Node, Nodes, Rank};
+use crate::keys::work::charge;
 use crate::keys::{Exclusions, Shape};
 use crate::state::requests::Place;
 
@@ -30,6 +30,7 @@ impl Nodes {
         {
             return None;
         }
+        charge(shape.labels.len() + shape.capabilities.len());
         let labels = shape.labels.iter().cloned().map(Selector::Label);
         let resources = shape.resources.custom_names().cloned().map(Selector::Resource);
         let constraint = (shape.hardware.constraint.clone().map(Selector::Constraint))
@@ -41,14 +42,11 @@ impl Nodes {
 
     /// Builds the pool for `shape`. Without it, a search meets the idle nodes that do not suit first.
     pub fn index_for(&mut self, shape: &Shape) {
-        shape.hardware.constraint.iter().for_each(|constraint| self.index_if_costly(constraint));
         let Some(selector) = self.rarest_need(shape) else { return };
         if (1..self.running()).contains(&self.pools.size(&selector)) && self.pools.build(&selector)
         {
-            for node in self
-                .nodes
-                .iter_mut()
-                .filter(|node| node.is_running() && node.selectors().contains(&selector))
+            for node in
+                self.nodes.iter_mut().filter(|node| node.is_running() && node.offers(&selector))
             {
                 node.join_pool(&mut self.pools, &selector);
             }
@@ -96,18 +94,11 @@ impl Nodes {
         measure: Measure,
         accept: impl Fn(&Node) -> bool,
     ) -> Option<Rank> {
-        let (need, missed) = (Room::new(shape.resources.built_in()), Cell::new(0));
-        let accept = |key| {
-            let fits = self[key].fits(shape, measure);
-            missed.update(|missed| missed + usize::from(!fits));
-            fits && self[key].admits(owner) && accept(&self[key])
-        };
+        let need = Room::new(shape.resources.built_in());
+        let accept =
+            |key| self[key].fits(shape, measure) && self[key].admits(owner) && accept(&self[key]);
         let trees = self.trees(rack, (shape, owner), measure);
-        let best = trees.iter().filter_map(|tree| tree.best(need, &accept)).min();
-        if let (Some(constraint), None) = (&shape.hardware.constraint, rack) {
-            self.constraints.note_search(constraint, missed.get());
-        }
-        best
+        trees.iter().filter_map(|tree| tree.best(need, &accept)).min()
     }
 
     /// Best first, the nodes in `racks`, or anywhere, that `shape` might fit and that measure at least `least`.
@@ -126,6 +117,7 @@ impl Nodes {
             None => self.trees(None, (shape, owner), measure).into_vec(),
         };
         let nodes = in_order(trees, Room::new(least.built_in())).map(|key| &self[key]);
+        let nodes = nodes.inspect(|_| charge(2));
         // Which pools are built must bear on no decision.
         nodes.filter(move |node| node.admits(owner) && self.is_in_every_pool(node, shape))
     }
@@ -154,7 +146,7 @@ impl Nodes {
             }
             Place::Rack(rack) => self.best(Some(rack), demand, Measure::Free, accept).is_some(),
             Place::Anywhere => self.best(None, demand, Measure::Free, accept).is_some(),
-            Place::NewNode | Place::Ranking => false,
+            Place::NewNode | Place::Aside => false,
             // Only trying the next request can tell.
             Place::Queue { .. } => true,
         }
@@ -170,6 +162,7 @@ impl Nodes {
             let middle = low + (high - low) / 2;
             shape.resources.set(resource, middle);
             let has_enough = |key| {
+                charge(1);
                 self[key].serves(partition) && self[key].ledger.capacity().get(resource) >= middle
             };
             match self

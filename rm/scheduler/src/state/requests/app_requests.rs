@@ -13,10 +13,13 @@ use creel_common::sharing::Partition;
 use creel_common::time::Timestamp;
 use foldhash::HashMap;
 
+use super::footprint::{Footprint, bytes_of_terms};
 use super::{Occupancy, Place};
+use crate::keys::work::charge;
 use crate::keys::{Exclusion, Exclusions, RequestKey, Shape};
 use crate::records::{LocalGrants, RequestCheckpoint};
 use crate::state::recent::Recent;
+use crate::state::shared::SharedList;
 
 /// Orders an application's requests. The least is served first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,7 +34,7 @@ impl RequestOrder {
 }
 
 /// A `ResourceRequest` with its counter. Once spent, it holds no more than this.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct PendingRequest {
     pub key: RequestKey,
     pub request: ResourceRequest,
@@ -107,7 +110,7 @@ impl PendingRequest {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Waiting {
     /// When the request last went from nothing outstanding to something.
     pub since: Timestamp,
@@ -117,6 +120,7 @@ pub struct Waiting {
 
 impl Waiting {
     pub fn new(terms: &Terms, since: Timestamp) -> Self {
+        charge(bytes_of_terms(terms) / 32);
         Self {
             since,
             shape: Arc::new(Shape {
@@ -133,7 +137,7 @@ impl Waiting {
 }
 
 /// What must happen before a request that found no room is worth trying again.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Parking {
     pub places: Vec<Place>,
     pub widens_at: Option<Timestamp>,
@@ -142,7 +146,7 @@ pub struct Parking {
 }
 
 /// An application's outstanding containers in one partition.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Demand {
     /// Worth trying: new, changed or woken.
     pub(super) ready: BTreeSet<RequestOrder>,
@@ -159,13 +163,15 @@ pub fn gang_key(terms: &Terms) -> Option<GangKey> {
     terms.gang.as_ref().map(|gang| (gang.name.clone(), gang.number))
 }
 
-#[derive(Debug, Default)]
+type Entries = SharedList<PendingRequest, 256>;
+
+#[derive(Debug, Clone, Default)]
 pub struct AppRequests {
     pub blacklist: Exclusions,
     /// Whom nodes must admit.
     pub owner: Option<Identity>,
     pub(super) keys: HashMap<RequestId, RequestKey>,
-    pub(super) entries: Vec<PendingRequest>,
+    pub(super) entries: Entries,
     /// For each partition that it has asked for.
     pub(super) demands: BTreeMap<Partition, Demand>,
     /// The requests of each gang that have containers outstanding.
@@ -174,6 +180,9 @@ pub struct AppRequests {
     pub(super) delayed: BTreeSet<RequestOrder>,
     pub(super) outstanding: u64,
     pub(super) last_revision: u64,
+    pub(super) footprint: Footprint,
+    /// A pass that wakes all its requests is about to begin.
+    pub(super) is_being_woken: bool,
     /// So that a million IDs of a few kinds hold a few terms.
     pub(super) recent_terms: Recent<Terms>,
     /// The last that was made, which the next request of the same terms shares.
@@ -194,8 +203,12 @@ impl AppRequests {
     }
 
     /// In order of key.
-    pub fn all(&self) -> &[PendingRequest] {
+    pub fn all(&self) -> &Entries {
         &self.entries
+    }
+
+    pub fn onwards_from(&self, first: RequestKey) -> impl Iterator<Item = &PendingRequest> {
+        self.entries.iter_from(first.0 as usize).inspect(|_| charge(1))
     }
 
     pub fn outstanding(&self) -> u64 {

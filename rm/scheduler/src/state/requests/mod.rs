@@ -1,16 +1,18 @@
 //! The cross-reference map, which is the one truth for demand, and the indexes into it.
 
 mod app_requests;
+mod footprint;
 mod occupancy;
 mod replay;
 mod wait_lists;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Index;
 use std::sync::Arc;
 
 use creel_common::access::Identity;
 use creel_common::ids::AppId;
+use creel_common::names::UserName;
 use creel_common::resource_request::{LocalityLevel, ResourceRequest};
 use creel_common::time::Timestamp;
 use foldhash::HashMap;
@@ -18,14 +20,19 @@ use foldhash::HashMap;
 pub use app_requests::{
     AppRequests, GangKey, Parking, PendingRequest, RequestOrder, Waiting, gang_key,
 };
+pub use footprint::{
+    BYTES_PER_APP, bytes_of_ask, bytes_of_request, bytes_of_spec, bytes_of_terms, steps_to_copy,
+};
 pub use occupancy::Occupancy;
 pub use replay::{ReplayedRequests, replay_requests};
-pub use wait_lists::{Place, Waiter};
+pub use wait_lists::{Place, WORK_PER_NODE, Waiter};
 
+use crate::keys::work::{Meter, within};
 use crate::keys::{Exclusions, NodeKey, RequestKey, RequestRef, Shape};
 use crate::records::{Definition, RequestRecord};
 use crate::state::counts::count_down;
 use crate::state::nodes::{Measure, Node, Nodes};
+use crate::state::shared::{Shared, SharedMap};
 use wait_lists::WaitLists;
 
 /// The most request IDs that one application may use in its life.
@@ -36,11 +43,15 @@ pub const MAX_REQUEST_IDS: usize = 2_000_000;
 /// A request with containers outstanding is ready to be tried, or parked on wait lists, or both.
 #[derive(Debug, Default)]
 pub struct PendingRequests {
-    by_app: HashMap<AppId, AppRequests>,
+    by_app: SharedMap<AppId, AppRequests>,
+    /// Roughly the memory that each user's applications and requests take.
+    bytes_by_user: Shared<HashMap<UserName, usize>>,
     pub wait_lists: WaitLists,
     widenings: BTreeSet<(Timestamp, Waiter)>,
     /// Applications whose place in line may be out of date.
     woken_apps: BTreeSet<AppId>,
+    /// Applications whose requests are all to be woken, in turn, with how far each has got.
+    being_woken: VecDeque<(AppId, RequestKey)>,
 }
 
 impl Index<AppId> for PendingRequests {
@@ -60,8 +71,29 @@ impl Index<RequestRef> for PendingRequests {
 }
 
 impl PendingRequests {
+    pub fn snapshot(&self) -> Self {
+        let (by_app, bytes_by_user) = (self.by_app.clone(), self.bytes_by_user.clone());
+        Self { by_app, bytes_by_user, ..Self::default() }
+    }
+
     pub fn add_app(&mut self, app: AppId, owner: Identity) {
+        *self.bytes_by_user.entry(owner.user.clone()).or_default() += BYTES_PER_APP;
         self.of(app).owner = Some(owner);
+    }
+
+    pub fn bytes_of_user(&self, user: &UserName) -> usize {
+        self.bytes_by_user.get(user).copied().unwrap_or(0)
+    }
+
+    /// Counts `request` in place of what its ID was `before`.
+    fn count_bytes(&mut self, app: AppId, before: Option<&ResourceRequest>, key: RequestKey) {
+        let AppRequests { footprint, entries, owner, .. } = self.by_app.get_or_default(app);
+        let old = footprint.bytes();
+        footprint.add(&entries[key.0 as usize].request);
+        before.into_iter().for_each(|request| footprint.remove(request));
+        if let Some(bytes) = owner.as_ref().and_then(|it| self.bytes_by_user.get_mut(&it.user)) {
+            *bytes = *bytes + footprint.bytes() - old;
+        }
     }
 
     /// The owner's groups have changed, and with them the nodes that it may use.
@@ -72,12 +104,16 @@ impl PendingRequests {
 
     /// Forgets an application whose requests are all closed.
     pub fn remove_app(&mut self, app: AppId) {
-        self.by_app.remove(&app);
+        if let Some(AppRequests { owner: Some(owner), footprint, .. }) = self.by_app.remove(&app) {
+            let left = self.bytes_of_user(&owner.user) - footprint.bytes() - BYTES_PER_APP;
+            self.bytes_by_user.remove(&owner.user);
+            self.bytes_by_user.extend((left > 0).then_some((owner.user, left)));
+        }
         self.woken_apps.remove(&app);
     }
 
     fn of(&mut self, app: AppId) -> &mut AppRequests {
-        self.by_app.entry(app).or_default()
+        self.by_app.get_or_default(app)
     }
 
     /// Adds or changes a request. The record is `None` if that changes nothing.
@@ -89,6 +125,7 @@ impl PendingRequests {
         now: Timestamp,
     ) -> (RequestKey, Option<RequestRecord>) {
         let requests = self.of(app);
+        let known_ids = requests.all().len();
         let (key, is_redefined) = match requests.get(&request.id) {
             Some(known) if known.request == request => return (known.key, None),
             Some(known) => (
@@ -102,9 +139,11 @@ impl PendingRequests {
         }
         let since = self.close(app, key, nodes).unwrap_or(now);
         let entry = self.of(app).entry_mut(key);
-        entry.request.count = request.count;
         if is_redefined {
-            (entry.request.nodes, entry.request.terms) = (request.nodes, request.terms);
+            let before = std::mem::replace(&mut entry.request, request);
+            self.count_bytes(app, Some(&before).filter(|_| (key.0 as usize) < known_ids), key);
+        } else {
+            entry.request.count = request.count;
         }
         self.open(app, key, since);
         (key, Some(self.revise(app, key, is_redefined)))
@@ -116,11 +155,18 @@ impl PendingRequests {
         self.revise(app, key, false)
     }
 
-    /// Ends all of an application's demand.
-    pub fn close_all(&mut self, app: AppId, nodes: &Nodes) {
-        for key in 0..self[app].all().len() {
-            self.close(app, RequestKey(key as u32), nodes);
-        }
+    /// Ends the demand of up to `most` requests from `first` on. Returns the next, if there is one.
+    pub fn close_some(
+        &mut self,
+        app: AppId,
+        first: RequestKey,
+        most: u32,
+        nodes: &Nodes,
+    ) -> Option<RequestKey> {
+        let all = self[app].all().len() as u32;
+        let end = all.min(first.0 + most);
+        (first.0..end).for_each(|key| _ = self.close(app, RequestKey(key), nodes));
+        (end < all).then_some(RequestKey(end))
     }
 
     /// Ends the requests before `first`, except for the master's own, and frees their IDs.
@@ -140,6 +186,7 @@ impl PendingRequests {
         requests.last_revision = requests.last_revision.max(entry.revision);
         let key = requests.push(entry.request.clone());
         *requests.entry_mut(key) = entry;
+        self.count_bytes(app, None, key);
         if let Some(since) = since {
             self.open(app, key, since);
         }
@@ -277,7 +324,7 @@ impl PendingRequests {
         let was_ready = demand.ready.remove(&waiter.1) || waiting.parking.speaks_for_shape;
         let old = std::mem::replace(&mut waiting.parking, parking);
         match &waiting.parking.places[..] {
-            [] | [Place::NewNode | Place::Ranking] => demand.parked.remove(&waiter.1),
+            [] | [Place::NewNode | Place::Aside] => demand.parked.remove(&waiter.1),
             _ => demand.parked.insert(waiter.1),
         };
         for place in &old.places {
@@ -287,11 +334,11 @@ impl PendingRequests {
             if was_ready
                 && !is_stopped_here
                 && let Some((_, next)) = self.wait_lists.next_after(place, &waiting.shape, waiter)
-                && nodes.has_room(
-                    place,
-                    (&waiting.shape, requests.owner.as_ref()),
-                    &requests.blacklist,
-                )
+                && within(WORK_PER_NODE, || {
+                    let demand = (&*waiting.shape, requests.owner.as_ref());
+                    nodes.has_room(place, demand, &requests.blacklist)
+                })
+                .unwrap_or(true)
             {
                 demand.ready.insert(next);
             }
@@ -336,7 +383,7 @@ impl PendingRequests {
     ) {
         let old = self[app][key].waiting.iter().flat_map(|waiting| &waiting.parking.places);
         let on_nodes =
-            old.filter(|place| !matches!(place, Place::Queue { .. } | Place::Ranking)).cloned();
+            old.filter(|place| !matches!(place, Place::Queue { .. } | Place::Aside)).cloned();
         let places = on_nodes.chain([limit]).collect();
         self.repark(app, key, Parking { places, widens_at: None, speaks_for_shape }, nodes);
     }
@@ -346,10 +393,38 @@ impl PendingRequests {
         self.wait_lists.heads(place, shape).into_iter().for_each(|waiter| self.wake(waiter));
     }
 
+    /// It is [`Self::wake_some`] that does it.
     pub fn wake_all(&mut self, app: AppId) {
-        for key in 0..self[app].all().len() {
-            self.wake_if_waiting(app, RequestKey(key as u32));
+        if self[app].outstanding() > 0 && !std::mem::replace(&mut self.of(app).is_being_woken, true)
+        {
+            self.being_woken.push_back((app, RequestKey(0)));
         }
+    }
+
+    pub fn has_more_to_wake(&self) -> bool {
+        !self.being_woken.is_empty()
+    }
+
+    /// Goes on with what `wake_all` has begun, for about `most` requests. Returns how many it looked at.
+    pub fn wake_some(&mut self, most: usize) -> usize {
+        const REQUESTS_PER_TURN: u32 = 1024;
+        let mut done = 0;
+        while done < most
+            && let Some((app, RequestKey(first))) = self.being_woken.pop_front()
+        {
+            let Some(requests) = self.by_app.get_mut(&app) else { continue };
+            // From here on, those that have been passed would be missed.
+            requests.is_being_woken &= first > 0;
+            let all = requests.all().len() as u32;
+            let end = all.min(first + REQUESTS_PER_TURN);
+            (first..end).for_each(|key| self.wake_if_waiting(app, RequestKey(key)));
+            // A pass that is still to begin will do the rest.
+            if end < all && !self[app].is_being_woken {
+                self.being_woken.push_back((app, RequestKey(end)));
+            }
+            done += 1 + (end - first) as usize;
+        }
+        done
     }
 
     pub fn wake_if_waiting(&mut self, app: AppId, key: RequestKey) {
@@ -366,25 +441,30 @@ impl PendingRequests {
         self.wake_all(app);
     }
 
+    /// The lists that the first of `freed` may serve, and how many of those nodes there was time for.
     pub fn lists_served_by(
         &mut self,
         freed: &[NodeKey],
         nodes: &Nodes,
-    ) -> Vec<(Place, Arc<Shape>)> {
+        budget: usize,
+    ) -> (Vec<(Place, Arc<Shape>)>, usize) {
         if self.wait_lists.is_empty() {
-            return Vec::new();
+            return (Vec::new(), freed.len());
         }
-        self.wait_lists.served_by(freed.iter().map(|key| &nodes[*key]), nodes)
+        let (meter, mut done) = (Meter::start(), 0);
+        let in_time = freed.iter().take_while(|_| meter.attempts() < budget).inspect(|_| done += 1);
+        let lists = self.wait_lists.served_by(in_time.map(|key| &nodes[*key]), nodes);
+        (lists, done)
     }
 
     /// Wakes those whose names or levels may mean something else now that `node` has come, gone
     /// or changed. Call it on each side of a change.
     pub fn wake_for_node(&mut self, node: &Node) {
+        let meter = Meter::start();
         let mut waiters = self.wait_lists.all_at(&Place::Host(node.stem.clone()), |_| true);
         for place in [Place::Rack(node.rack().clone()), Place::NewNode] {
-            waiters.extend(
-                self.wait_lists.all_at(&place, |shape| node.fits(shape, Measure::Capacity)),
-            );
+            let may_fit = |it: &Shape| node.may_fit(it, Measure::Capacity, meter, WORK_PER_NODE);
+            waiters.extend(self.wait_lists.all_at(&place, may_fit));
         }
         waiters.into_iter().for_each(|waiter| self.wake(waiter));
     }

@@ -11,8 +11,13 @@ use foldhash::HashMap;
 use smol_str::SmolStr;
 
 use super::RequestOrder;
+use crate::keys::work::{Meter, charge};
 use crate::keys::{QueueKey, Shape};
 use crate::state::nodes::{Measure, Node, Nodes};
+
+/// In plain attempts: the most that goes into telling whom one node could serve. Beyond that, a
+/// request is woken if the amounts suit, and finds out for itself in its own turn.
+pub const WORK_PER_NODE: usize = 256;
 
 /// Where room would have to appear.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -28,8 +33,8 @@ pub enum Place {
         queue: QueueKey,
         is_master: bool,
     },
-    /// Nowhere: it waits for the nodes to be ranked for it.
-    Ranking,
+    /// Nowhere: it waits for the nodes to be ranked for it, or for an errand.
+    Aside,
 }
 
 /// A request's key in the cross-reference map, ordered as its application wants it served.
@@ -97,7 +102,7 @@ impl WaitLists {
         self.round += 1;
         let mut woken = Vec::new();
         for node in freed {
-            let free_cpu = node.ledger.free().get(&Resource::Cpu);
+            let (free_cpu, meter) = (node.ledger.free().get(&Resource::Cpu), Meter::start());
             for place in
                 [Place::Host(node.stem.clone()), Place::Rack(node.rack().clone()), Place::Anywhere]
             {
@@ -107,13 +112,16 @@ impl WaitLists {
                 for (shape, list) in
                     lists.take_while(|(shape, _)| shape.resources.get(&Resource::Cpu) <= free_cpu)
                 {
+                    charge(1);
                     let constraint = shape.hardware.constraint.as_ref();
                     if list.round == self.round || unmet.is_some() && unmet == constraint {
                         continue;
                     }
-                    if constraint.is_some_and(|it| !nodes.meets(node, it)) {
+                    let has_time = meter.attempts() < WORK_PER_NODE;
+                    if constraint.is_some_and(|it| has_time && !nodes.meets(node, it)) {
                         unmet = constraint;
-                    } else if node.fits(shape, Measure::Free) {
+                    } else if node.may_fit(shape, Measure::Free, meter, WORK_PER_NODE) {
+                        charge(8);
                         list.round = self.round;
                         woken.push((place.clone(), shape.clone()));
                     }

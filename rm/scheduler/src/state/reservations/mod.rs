@@ -29,7 +29,7 @@ pub enum Purpose {
     Preempting { victims: usize, deadline: Option<Timestamp> },
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Reservation {
     pub purpose: Purpose,
     pub partition: Partition,
@@ -54,7 +54,7 @@ impl Reservation {
 }
 
 /// What is remembered of a request whose reservation failed or lapsed.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Backoff {
     pub not_before: Timestamp,
     pub lapses: u32,
@@ -62,7 +62,7 @@ pub struct Backoff {
     pub avoided: BTreeSet<NodeKey>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Reservations {
     held: BTreeMap<RequestRef, Reservation>,
     pub overdue: Overdue,
@@ -73,7 +73,7 @@ pub struct Reservations {
 }
 
 /// The search for requests that masters keep waiting.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct MasterScan {
     /// The last application seen, while it is under way.
     pub resumes_after: Option<AppId>,

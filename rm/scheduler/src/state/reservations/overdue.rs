@@ -17,7 +17,7 @@ use crate::state::requests::PendingRequest;
 const MOST_NODES_INDEXED: usize = 16;
 
 /// Only `needs` is exact. The rest keep what has been removed, until all are found afresh.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Overdue {
     needs: BTreeMap<RequestRef, Resources>,
     /// The most that any needs of each resource.

@@ -1,0 +1,103 @@
+//! Searches that would hold up everyone else, made on a snapshot by another thread.
+
+use creel_common::names::UserName;
+use creel_common::time::Timestamp;
+use foldhash::HashSet;
+
+use crate::decide::attempt::{Attempt, Shortlists};
+use crate::decide::placement::{GrantGroup, Member, Shortlist};
+use crate::keys::RequestRef;
+use crate::keys::work::Meter;
+use crate::records::{AsOf, Finding, Plans, Verdict, Wanted, input};
+use crate::state::State;
+
+/// In plain attempts. It goes on to no further request after this, so that its snapshot stays fresh.
+const WORK_PER_ERRAND: usize = 100_000;
+
+/// One user's.
+pub struct Errand {
+    pub(crate) user: UserName,
+    pub(crate) holders: Vec<RequestRef>,
+    pub(crate) state: Box<State>,
+    pub(crate) now: Timestamp,
+}
+
+impl Errand {
+    pub fn user(&self) -> &UserName {
+        &self.user
+    }
+
+    /// It may take long. Its result is to be applied to the scheduler that it came from.
+    pub fn run(self) -> input::EndErrand {
+        let Self { user, holders, state, now } = self;
+        let (meter, mut findings) = (Meter::start(), Vec::new());
+        for holder in holders {
+            // The next would only find the same room.
+            let has_placed = |last: &Finding| matches!(last.verdict, Verdict::Fits(_));
+            if meter.attempts() > WORK_PER_ERRAND || findings.last().is_some_and(has_placed) {
+                break;
+            }
+            findings.push(state.search_at_length(holder, now));
+        }
+        input::EndErrand { user, as_of: state.as_of(), findings }
+    }
+}
+
+impl State {
+    pub(crate) fn as_of(&self) -> AsOf {
+        AsOf { changes: self.nodes.changes.count(), edition: self.nodes.edition() }
+    }
+
+    /// Empty if it does not wait.
+    pub(crate) fn wanted(&self, holder: RequestRef) -> Wanted {
+        if !self.apps.contains_key(&holder.app) || self.requests[holder].waiting.is_none() {
+            return Wanted::new();
+        }
+        let together = self.requests[holder.app].together_with(holder.request);
+        together.map(|entry| (entry.key, entry.defined_in, entry.at_once())).collect()
+    }
+
+    fn search_at_length(&self, holder: RequestRef, now: Timestamp) -> Finding {
+        let wanted = self.wanted(holder);
+        if wanted.first().is_none_or(|(leader, ..)| *leader != holder.request) {
+            return Finding { holder, wanted, verdict: Verdict::Untried, pool: None };
+        }
+        let app = &self.apps[&holder.app];
+        let verdict = match self.attempt(app, holder, Shortlists::new(), now) {
+            Attempt::One(plan) => Verdict::Fits(vec![(holder.request, plan)]),
+            Attempt::Gang(plans) => Verdict::Fits(plans),
+            Attempt::NoRoom(parkings) => {
+                let reach = |key| {
+                    Some((key, self.placer(app, &self.requests[holder.app][key])?.reach(now)))
+                };
+                Verdict::NoRoom(parkings.into_iter().filter_map(|(key, _)| reach(key)).collect())
+            }
+        };
+        let constraint = self.requests[holder].terms().hardware.constraint.as_ref();
+        let pool = (constraint.filter(|it| !self.nodes.has_pool_for(it)))
+            .map(|it| (it.clone(), self.nodes.meeting(it)));
+        Finding { holder, wanted, verdict, pool }
+    }
+
+    /// What an errand's `plans` come to now. `None` if the room has gone.
+    pub(crate) fn renew(&self, holder: RequestRef, plans: &Plans, as_of: AsOf) -> Option<Attempt> {
+        let changed = self.nodes.changes.since(as_of.changes).map(HashSet::from_iter);
+        let has_changed = |node| changed.as_ref().is_none_or(|changed| changed.contains(&node));
+        let app = &self.apps[&holder.app];
+        // It reaches as far as it did. Working that out again is a search too.
+        let members = self.requests[holder.app].together_with(holder.request).filter_map(|entry| {
+            let own = plans.iter().skip(plans.partition_point(|(key, _)| *key < entry.key));
+            let levels = own.take_while(|(key, _)| *key == entry.key).map(|(_, it)| it.locality);
+            let (placer, count) = (self.placer(app, entry)?, entry.at_once());
+            let (widest, shortlist) = (levels.max()?, Shortlist::new());
+            Some(Member { key: entry.key, placer, count, widest, widens_at: None, shortlist })
+        });
+        let mut plans =
+            GrantGroup::new(self, members.collect()).renew(holder, plans, has_changed)?;
+        if self.requests[holder].is_in_gang() {
+            Some(Attempt::Gang(plans))
+        } else {
+            plans.pop().map(|(_, plan)| Attempt::One(plan))
+        }
+    }
+}

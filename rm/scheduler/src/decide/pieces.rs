@@ -1,0 +1,89 @@
+//! Cuts an allocate call that would hold up everyone else into calls that do not.
+
+use std::mem::take;
+
+use creel_common::ids::AppId;
+use creel_common::launch::LaunchSpec;
+use creel_common::problem::Problem;
+use creel_common::resource_request::Ask;
+use foldhash::HashMap;
+
+use crate::decide::allocation::Warnings;
+use crate::records::Allocation;
+use crate::state::State;
+use crate::state::requests::{bytes_of_ask, bytes_of_spec, bytes_of_terms};
+
+/// These are all in plain attempts.
+const WORK_PER_PIECE: usize = 2048;
+const WORK_PER_ITEM: usize = 2;
+const BYTES_PER_ATTEMPT: usize = 512;
+
+fn work_of_launch(spec: &LaunchSpec) -> usize {
+    WORK_PER_ITEM + bytes_of_spec(spec) / BYTES_PER_ATTEMPT
+}
+
+impl State {
+    fn work_of_ask(&self, app: AppId, ask: &Ask) -> usize {
+        let known = self.requests[app].get(&ask.id).map(|it| bytes_of_terms(it.terms()));
+        WORK_PER_ITEM + (bytes_of_ask(ask) + known.unwrap_or(0)) / BYTES_PER_ATTEMPT
+    }
+
+    /// Whether the call is to go through [`Self::cut_into_pieces`].
+    pub fn is_large_call(&self, app: AppId, call: &Allocation) -> bool {
+        let items = (call.cancel.len() + call.release.len()) * WORK_PER_ITEM;
+        let asks = call.ask.iter().map(|ask| self.work_of_ask(app, ask));
+        let launches = call.launch.iter().map(|(_, spec)| work_of_launch(spec));
+        let mut work = [items].into_iter().chain(asks).chain(launches);
+        let add = |sum, more| Some(sum + more).filter(|sum| *sum <= 2 * WORK_PER_PIECE);
+        self.apps.contains_key(&app) && work.try_fold(0, add).is_none()
+    }
+
+    /// Checks the call whole, which takes long. If the application is granted nothing from when
+    /// this was a snapshot, the pieces then do in turn what the call would.
+    pub fn cut_into_pieces(
+        &self,
+        app: AppId,
+        mut call: Allocation,
+    ) -> Result<Vec<Allocation>, Problem> {
+        let asks = take(&mut call.ask);
+        let checked =
+            self.check_call(app, &call, asks.iter().cloned(), &mut Warnings::default())?;
+        self.check_quota(app, &checked.asks)?;
+        let (cancel, release) = (take(&mut call.cancel), take(&mut call.release));
+        let (launch, mut caps) = (take(&mut call.launch), take(&mut call.caps));
+        let mut pieces = Pieces { all: vec![call], work: 0 };
+        cancel.into_iter().for_each(|id| pieces.next(WORK_PER_ITEM).cancel.push(id));
+        release.into_iter().for_each(|id| pieces.next(WORK_PER_ITEM).release.push(id));
+        let mut gangs = HashMap::default();
+        for (ask, request) in asks.into_iter().zip(checked.asks) {
+            // A gang is the asks of one call, so they all go where its first does.
+            let gang = request.terms.gang.as_ref().map(|gang| gang.name.clone());
+            pieces.next(self.work_of_ask(app, &ask));
+            let last = pieces.all.len() - 1;
+            let piece = &mut pieces.all[gang.map_or(last, |it| *gangs.entry(it).or_insert(last))];
+            piece.caps.extend(caps.remove_entry(&ask.id));
+            piece.ask.push(ask);
+        }
+        launch.into_iter().for_each(|it| pieces.next(work_of_launch(&it.1)).launch.push(it));
+        Ok(pieces.all)
+    }
+}
+
+struct Pieces {
+    all: Vec<Allocation>,
+    /// Of the last.
+    work: usize,
+}
+
+impl Pieces {
+    /// The one that so much more `work` goes into.
+    fn next(&mut self, work: usize) -> &mut Allocation {
+        if self.work > 0 && self.work + work > WORK_PER_PIECE {
+            self.all.push(Allocation::default());
+            self.work = 0;
+        }
+        self.work += work;
+        let last = self.all.len() - 1;
+        &mut self.all[last]
+    }
+}

@@ -1,0 +1,158 @@
+//! Hands out the searches that are too long for a slice, and takes back what they find.
+//!
+//! Each user has one errand at a time. A request keeps its places on the wait lists meanwhile, so
+//! that it hears of any room that the errand's snapshot lacks.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use creel_common::ids::AppId;
+use creel_common::names::UserName;
+use creel_common::time::Timestamp;
+
+use super::Scheduler;
+use crate::decide::attempt::Attempt;
+use crate::decide::errand::Errand;
+use crate::keys::work::within;
+use crate::keys::{RequestKey, RequestRef};
+use crate::records::{AsOf, Finding, Plans, Reach, Verdict, Wanted};
+use crate::state::requests::{Parking, Place};
+
+const REQUESTS_PER_ERRAND: usize = 256;
+/// In plain attempts: what bringing a plan up to date may take for each of its containers.
+const WORK_PER_CONTAINER_RENEWED: usize = 32;
+
+#[derive(Default)]
+pub struct Errands {
+    /// Each user's requests, in order. Those of an errand that has begun are the first.
+    queued: BTreeMap<UserName, VecDeque<RequestRef>>,
+    /// Those users who have no errand under way.
+    turns: VecDeque<UserName>,
+    /// For each of those requests, whether it has been woken since its errand began.
+    is_woken: BTreeMap<RequestRef, bool>,
+    /// Room that has been found, until its request's turn comes.
+    plans: BTreeMap<RequestRef, (Wanted, AsOf, Plans)>,
+}
+
+impl Errands {
+    pub fn forget_plans_of(&mut self, app: AppId) {
+        self.plans.extract_if(RequestRef::all_of(app), |_, _| true).for_each(drop);
+    }
+
+    /// Notes that a request has been woken. False unless it awaits an errand.
+    pub fn note_woken(&mut self, holder: RequestRef) -> bool {
+        self.is_woken.get_mut(&holder).map(|is_woken| *is_woken = true).is_some()
+    }
+}
+
+impl Scheduler {
+    /// Whether `BeginErrand` would give one.
+    pub fn has_errand(&self) -> bool {
+        !self.errands.turns.is_empty()
+    }
+
+    pub(super) fn leave_to_errand(&mut self, holder: RequestRef) {
+        self.stand_aside(holder);
+        let (user, errands) = (&self.state.apps[&holder.app].record.user, &mut self.errands);
+        if !errands.queued.contains_key(user) {
+            errands.turns.push_back(user.clone());
+        }
+        errands.queued.entry(user.clone()).or_default().push_back(holder);
+        errands.is_woken.insert(holder, false);
+    }
+
+    /// Takes it and its gang out of line. They go on waiting for the nodes that they did.
+    pub(super) fn stand_aside(&mut self, holder: RequestRef) {
+        for (key, ..) in self.wanted(holder) {
+            let waiting = self.state.requests[holder.app][key].waiting.iter();
+            let old = waiting.flat_map(|waiting| &waiting.parking.places);
+            let mut places =
+                Vec::from_iter(old.filter(|it| !matches!(it, Place::Queue { .. })).cloned());
+            if places.is_empty() {
+                places.push(Place::Aside);
+            }
+            let parking = Parking { places, ..Parking::default() };
+            self.state.requests.repark(holder.app, key, parking, &self.state.nodes);
+        }
+    }
+
+    pub(super) fn begin_errand(&mut self, now: Timestamp) -> Option<Errand> {
+        let user = self.errands.turns.pop_front()?;
+        let queued = self.errands.queued.get(&user).into_iter().flatten();
+        let holders = Vec::from_iter(queued.take(REQUESTS_PER_ERRAND).copied());
+        self.errands.is_woken.extend(holders.iter().map(|holder| (*holder, false)));
+        Some(Errand { user, holders, state: self.snapshot().into(), now })
+    }
+
+    pub(super) fn end_errand(
+        &mut self,
+        user: &UserName,
+        as_of: AsOf,
+        findings: Vec<Finding>,
+        now: Timestamp,
+    ) {
+        let mut queued = self.errands.queued.remove(user).unwrap_or_default();
+        queued.drain(..findings.len().min(queued.len()));
+        if !queued.is_empty() {
+            self.errands.turns.push_back(user.clone());
+            self.errands.queued.insert(user.clone(), queued);
+        }
+        let mut pool = None;
+        for Finding { holder, wanted, verdict, pool: own } in findings {
+            let is_woken = self.errands.is_woken.remove(&holder).unwrap_or(false);
+            pool = own.or(pool);
+            if !self.state.apps.contains_key(&holder.app) {
+                continue;
+            }
+            let is_settled = match verdict {
+                _ if wanted != self.wanted(holder) => false,
+                Verdict::Untried => false,
+                Verdict::Fits(plans) => {
+                    self.errands.plans.insert(holder, (wanted, as_of, plans));
+                    false
+                }
+                Verdict::NoRoom(reaches) => self.park_as_found(holder, reaches, as_of, now),
+            };
+            if is_woken || !is_settled {
+                self.state.requests.wake_if_waiting(holder.app, holder.request);
+            }
+        }
+        // Each may take a few milliseconds, and a later search will bring the others again.
+        if let Some((constraint, members)) = pool {
+            self.state.nodes.build_pool(&constraint, members, as_of.edition);
+        }
+    }
+
+    /// False if room may have come since the snapshot, in a place where it was not yet waiting.
+    fn park_as_found(
+        &mut self,
+        holder: RequestRef,
+        reaches: Vec<(RequestKey, Reach)>,
+        as_of: AsOf,
+        now: Timestamp,
+    ) -> bool {
+        let (mut is_settled, present) = (true, self.as_of());
+        for (key, reach) in reaches {
+            let requests = &self.state.requests[holder.app];
+            let Some(placer) = self.placer_with(&requests[key], &requests.blacklist, None) else {
+                continue;
+            };
+            let parking = placer.parking(&reach);
+            let is_unchanged =
+                if reach.is_servable { present == as_of } else { present.edition == as_of.edition };
+            is_settled &= !requests.is_ready(&requests[key])
+                && (is_unchanged || parking.places == placer.waiting.parking.places);
+            self.state.requests.repark(holder.app, key, parking, &self.state.nodes);
+        }
+        self.state.requests.touch(holder.app);
+        self.note_failure(holder, None, now);
+        is_settled
+    }
+
+    /// The room that an errand has found for it, if there is any and it is still there.
+    pub(super) fn take_found_room(&mut self, holder: RequestRef) -> Option<Attempt> {
+        let (wanted, as_of, plans) = self.errands.plans.remove(&holder)?;
+        let most = self.longest_search.saturating_add(plans.len() * WORK_PER_CONTAINER_RENEWED);
+        (wanted == self.wanted(holder))
+            .then(|| within(most, || self.renew(holder, &plans, as_of)))??
+    }
+}

@@ -1,0 +1,113 @@
+//! Makes a user whose requests are costly wait for their own work, and nobody else wait for it.
+//!
+//! The fair order is by what is held, so a user who holds nothing and asks for the impossible would
+//! stay first in line. Once their searches have wasted part of a slice, they rest until others are served.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use creel_common::ids::AppId;
+use creel_common::names::UserName;
+use creel_common::time::{Span, Timestamp};
+use foldhash::HashMap;
+
+use super::Scheduler;
+use crate::keys::work::{Meter, within};
+use crate::state::State;
+
+/// Each takes a little work to bring back, and to send away again.
+const APPS_WOKEN_AT_ONCE: usize = 64;
+/// In plain attempts, as are the next two: others have this much before those who rest are tried again.
+const WORK_BETWEEN_TURNS: usize = 16_384;
+/// No plan that a request can do without, such as a reservation, is given more.
+const LONGEST_PLAN: usize = 131_072;
+const HARMLESS_PLAN: usize = 64;
+/// For each millisecond of such plans, their user goes this long without them, after the first few.
+const REST_PER_MILLISECOND: u64 = 200;
+const REST_FORGIVEN: Span = Span::from_secs(1);
+
+#[derive(Default)]
+pub struct Rests {
+    /// In this slice or, for a user who rests, in the one that began it.
+    waste: HashMap<UserName, usize>,
+    resting: BTreeMap<UserName, VecDeque<AppId>>,
+    work_since_turn: usize,
+    no_plans_until: BTreeMap<UserName, Timestamp>,
+}
+
+impl Scheduler {
+    /// Notes work for the application that brought no grant, or far more than a grant takes.
+    pub(super) fn note_waste(&mut self, app: AppId, attempts: usize) {
+        if attempts > 0 && self.is_delegating() {
+            let user = &self.state.apps[&app].record.user;
+            *self.rests.waste.entry(user.clone()).or_default() += attempts;
+        }
+    }
+
+    pub(super) fn is_delegating(&self) -> bool {
+        self.longest_search < usize::MAX
+    }
+
+    /// Takes the application out of line if its user has wasted too much of this slice.
+    pub(super) fn rest_if_due(&mut self, id: AppId) -> bool {
+        if self.rests.waste.is_empty() {
+            return false;
+        }
+        let user = &self.state.apps[&id].record.user;
+        let is_due = self.rests.waste.get(user).is_some_and(|it| *it > self.longest_search / 2);
+        if is_due {
+            self.rests.resting.entry(user.clone()).or_default().push_back(id);
+            self.state.apps.get_mut(&id).into_iter().for_each(|app| app.is_resting = true);
+        }
+        is_due
+    }
+
+    /// At the end of a slice that has done so much `work`.
+    pub(super) fn end_rests(&mut self, work: usize) {
+        self.rests.waste.retain(|_, waste| *waste > self.longest_search / 2);
+        self.rests.work_since_turn += work;
+        if self.rests.resting.is_empty() {
+            self.rests.work_since_turn = 0;
+        } else if self.next_in_line().is_none() || self.rests.work_since_turn >= WORK_BETWEEN_TURNS
+        {
+            self.rests.work_since_turn = 0;
+            self.rests.waste.clear();
+            self.rests.resting.retain(|_, apps| {
+                for id in apps.drain(..apps.len().min(APPS_WOKEN_AT_ONCE)) {
+                    self.state.apps.get_mut(&id).into_iter().for_each(|app| app.is_resting = false);
+                    self.state.requests.touch(id);
+                }
+                !apps.is_empty()
+            });
+        }
+    }
+
+    pub(super) fn is_anyone_resting(&self) -> bool {
+        !self.rests.resting.is_empty()
+    }
+
+    /// Makes a plan that the application can do without for now. `None` if it takes too long, or if
+    /// its user's plans have lately.
+    pub(super) fn plan_if_cheap<T>(
+        &mut self,
+        app: AppId,
+        now: Timestamp,
+        plan: impl FnOnce(&State) -> T,
+    ) -> Option<T> {
+        if !self.is_delegating() {
+            return Some(plan(&self.state));
+        }
+        let user = &self.state.apps.get(&app)?.record.user;
+        let until = self.rests.no_plans_until.get(user).map_or(now, |until| now.max(*until));
+        if until > now + REST_FORGIVEN {
+            return None;
+        }
+        let meter = Meter::start();
+        let planned = within(LONGEST_PLAN, || plan(&self.state));
+        if meter.attempts() > HARMLESS_PLAN {
+            let rest = Span::from_millis(meter.attempts() as u64 * REST_PER_MILLISECOND / 1000);
+            self.rests.no_plans_until.retain(|_, until| *until > now);
+            self.rests.no_plans_until.insert(user.clone(), until + rest);
+        }
+        planned
+    }
+}

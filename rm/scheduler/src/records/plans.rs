@@ -1,0 +1,58 @@
+//! What searches for room find. One that is made on another thread comes back as a [`Finding`].
+
+use std::sync::Arc;
+
+use creel_common::constraint::Constraint;
+use creel_common::resource_request::LocalityLevel;
+use creel_common::resources::Assignment;
+use creel_common::time::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::keys::{NodeKey, RequestKey, RequestRef};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Plan {
+    pub node: NodeKey,
+    pub locality: LocalityLevel,
+    pub assignment: Option<Arc<Assignment>>,
+}
+
+/// Each container, with the request that it is for.
+pub type Plans = Vec<(RequestKey, Plan)>;
+
+/// How far from its named places a request may land.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Reach {
+    pub widest: LocalityLevel,
+    pub widens_at: Option<Timestamp>,
+    /// Whether any present node is able ever to hold the request.
+    pub is_servable: bool,
+}
+
+/// Each request that is granted at once, the revision of its definition, and its containers.
+pub type Wanted = Vec<(RequestKey, u64, u64)>;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Finding {
+    pub holder: RequestRef,
+    /// What it was when it was searched for.
+    pub wanted: Wanted,
+    pub verdict: Verdict,
+    /// Its constraint, with the nodes that meet it, so that later searches are short.
+    pub pool: Option<(Constraint, Vec<NodeKey>)>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Verdict {
+    Fits(Plans),
+    NoRoom(Vec<(RequestKey, Reach)>),
+    /// It was not searched for, and is to be tried again.
+    Untried,
+}
+
+/// How far the nodes had changed, in their room and in their records, when a snapshot was taken.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AsOf {
+    pub changes: u64,
+    pub edition: u64,
+}

@@ -1,0 +1,45 @@
+//! What one user can make the scheduler hold.
+
+use creel_common::problem::Code;
+use creel_scheduler::*;
+use serde_json::json;
+
+use crate::cluster::{Cluster, ask, new_app, user};
+
+fn small() -> Cluster {
+    Cluster::with(Settings { max_state_per_user: 1, ..Settings::default() })
+}
+
+#[test]
+fn the_quota_binds_all_of_a_users_applications_and_nobody_elses() {
+    let mut cluster = small();
+    let avoiding = |id: &str| {
+        let names = Vec::from_iter((0..10_000).map(|at| format!("n{at}")));
+        Allocation { ask: vec![ask(json!({"id": id, "avoid_nodes": names}))], ..Default::default() }
+    };
+    let (first, second) = (cluster.app(), cluster.app());
+    let others = cluster.submit_new(NewApp { owner: user("bob", &[]), ..new_app() }).unwrap();
+    cluster.call(first, avoiding("x")).unwrap();
+    cluster.restart();
+    let refusal = cluster.call(second, avoiding("x")).unwrap_err();
+    assert_eq!(refusal.code, Code::LimitExceeded);
+    assert!(refusal.detail.contains("alice") && refusal.detail.contains("max_state_per_user"));
+    cluster.call(others, avoiding("x")).unwrap();
+    cluster.call(first, avoiding("x")).expect("it adds nothing");
+
+    cluster.ask(first, json!({"id": "x", "avoid_nodes": []}));
+    cluster.call(second, avoiding("x")).expect("a change gave the room back");
+    cluster.kill(second);
+    cluster.call(first, avoiding("y")).expect("an end gave the room back");
+}
+
+#[test]
+fn applications_count_and_shared_terms_count_once() {
+    let mut cluster = small();
+    let (app, spec) = (cluster.app(), json!({"command": ["x".repeat(50_000)]}));
+    for at in 0..100 {
+        cluster.ask(app, json!({"id": format!("r{at}"), "launch": spec}));
+    }
+    let accepted = (0..200).take_while(|_| cluster.submit(None, 0).is_ok()).count();
+    assert!((100..128).contains(&accepted), "{accepted}");
+}

@@ -1,0 +1,75 @@
+//! Applies an allocate call. A large one goes in pieces, with other callers served between them.
+
+use std::sync::Arc;
+
+use creel_common::lifecycle::Warning;
+use creel_common::problem::Problem;
+use creel_scheduler::{Allocated, Allocation, input};
+
+use super::access::AppMaster;
+use super::to_completion;
+use crate::engine::Term;
+use crate::engine::mailboxes::AppMailbox;
+
+pub async fn apply_call(
+    term: &Arc<Term>,
+    mailbox: &Arc<AppMailbox>,
+    master @ AppMaster { app, attempt }: AppMaster,
+    call: Allocation,
+) -> Result<Vec<Warning>, Problem> {
+    let among_others = mailbox.calls.read().await;
+    let tried = term.engine.write(move |scheduler| {
+        scheduler.check_attempt(app, attempt)?;
+        if scheduler.is_large_call(app, &call) {
+            return Ok(Err(Box::new(call)));
+        }
+        scheduler.apply(input::Allocate { app, call }).map(Ok)
+    });
+    let tried = tried.await??;
+    drop(among_others);
+    let Allocated { warnings, unjudged } = match tried {
+        Ok(applied) if applied.unjudged.is_empty() => return Ok(applied.warnings),
+        Ok(applied) => applied,
+        Err(call) => {
+            Box::pin(to_completion(apply_alone(term.clone(), mailbox.clone(), master, call)))
+                .await?
+        }
+    };
+    Box::pin(term.engine.ask(move |it, now| it.warnings_about(app, &unjudged, &warnings, now)))
+        .await
+}
+
+/// Nothing is granted meanwhile, so what was checked still holds, and priorities within the call count.
+async fn apply_alone(
+    term: Arc<Term>,
+    mailbox: Arc<AppMailbox>,
+    master @ AppMaster { app, .. }: AppMaster,
+    call: Box<Allocation>,
+) -> Result<Allocated, Problem> {
+    let _alone = mailbox.calls.write().await;
+    let hold = |is_held| term.engine.write(move |it| it.apply(input::HoldGrants { app, is_held }));
+    hold(true).await??;
+    let applied = apply_in_pieces(&term, master, *call).await;
+    hold(false).await??;
+    applied
+}
+
+async fn apply_in_pieces(
+    term: &Term,
+    AppMaster { app, attempt }: AppMaster,
+    call: Allocation,
+) -> Result<Allocated, Problem> {
+    let mut all = Allocated::default();
+    for call in term.engine.ask_at_length(move |it, _| it.cut_into_pieces(app, call)).await?? {
+        let applied = term.engine.write(move |scheduler| {
+            scheduler.check_attempt(app, attempt)?;
+            scheduler.apply(input::Allocate { app, call })
+        });
+        let Allocated { mut warnings, unjudged } = applied.await??;
+        // One that is about the application comes with every piece.
+        warnings.retain(|warning| all.warnings.first() != Some(warning));
+        all.warnings.extend(warnings);
+        all.unjudged.extend(unjudged);
+    }
+    Ok(all)
+}
