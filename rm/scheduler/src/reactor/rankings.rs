@@ -10,7 +10,7 @@ use super::Scheduler;
 use super::ranking_turns::USERS_AT_ONCE;
 use crate::decide::attempt::Shortlists;
 use crate::decide::placement::{Placer, Ranking, Shortlist};
-use crate::keys::work::within;
+use crate::keys::work::{Meter, within};
 use crate::keys::{RequestRef, Shape};
 
 /// In plain attempts: the most that a request spends on ranking while it keeps its turn.
@@ -21,8 +21,8 @@ const TIME_TRUSTED: Span = Span::from_millis(250);
 const NODES_PER_TRUSTED_USE: usize = 4;
 /// A search passes over about this many nodes in the time that a ranking takes to place one.
 const MISSES_PER_NODE_RANKED: usize = 4;
-/// A node that needs no grade is placed this many times as quickly.
-const PLAIN_NODES_PER_ATTEMPT: usize = 16;
+/// Of nodes that need no grade.
+const PLAIN_NODES_PER_ATTEMPT: usize = 2;
 const HARMLESS_MISSES: usize = 32;
 /// Those used longest ago make way. An entry takes up to 200 bytes.
 const MOST_ENTRIES: usize = 1 << 18;
@@ -32,8 +32,6 @@ const USES_TO_ABANDON: u64 = 1 << 17;
 /// A gang of more asks, or more containers, is searched for afresh.
 const MOST_ASKS_RANKED: usize = 8;
 const LONGEST_SHORTLIST: usize = 256;
-/// One node must not take much of a slice. A costlier request is searched for by errands.
-const MOST_WORK_PER_NODE: usize = WORK_IN_TURN / 4;
 
 /// Requests of one shape share a ranking, unless they have maxima.
 type Key = (Option<(RequestRef, [Option<u32>; 2])>, Arc<Shape>);
@@ -103,23 +101,26 @@ impl Rankings {
     ) -> Search {
         let (each, kept) = (placer.work_per_node(), self.get(holder, placer));
         let (ranking, most) = (&mut kept.ranking, (WORK_IN_TURN / each).max(1));
-        let is_exact = ranking.backlog(placer) <= most;
-        if is_exact || now < kept.trusted_until {
+        if ranking.is_too_costly {
+            return Search::Afresh;
+        }
+        let is_near = ranking.backlog(placer) <= most;
+        if is_near || now < kept.trusted_until {
             ranking.take_note(placer);
-            let allowed = if is_exact { usize::MAX } else { NODES_PER_TRUSTED_USE.min(most) };
-            ranking.refresh(placer, allowed);
-            let best = ranking.best(placer, wanted);
+            let allowed = if is_near { usize::MAX } else { NODES_PER_TRUSTED_USE.min(most) };
+            ranking.refresh(placer, allowed, WORK_IN_TURN);
+            let is_exact = ranking.is_exact();
             kept.nodes_left.take_if(|_| is_exact);
-            if is_exact || best.len() == wanted {
+            let is_trusted = is_exact || now < kept.trusted_until;
+            let best = is_trusted.then(|| ranking.best(placer, wanted, WORK_IN_TURN)).flatten();
+            if let Some(best) = best.filter(|best| is_exact || best.len() == wanted) {
                 return Search::Found(best);
             }
         }
         // In a full cluster, a request must not lose its turn at the little room that there is.
-        if now < kept.trusted_until || placer.nodes_with_room(most + 1) <= most {
-            Search::Afresh
-        } else {
-            Search::Later
-        }
+        let has_little_room = || placer.nodes_with_room(most + 1) <= most;
+        let has_little_room = || within(WORK_IN_TURN, has_little_room).unwrap_or(false);
+        if now < kept.trusted_until || has_little_room() { Search::Afresh } else { Search::Later }
     }
 
     /// It is ranked only once searching afresh has cost as much as that will.
@@ -130,17 +131,14 @@ impl Rankings {
         }
         let Kept { ranking, misses: so_far, .. } = self.get(holder, placer);
         *so_far += misses;
-        if ranking.backlog(placer) * MISSES_PER_NODE_RANKED > *so_far {
+        if ranking.is_too_costly || ranking.backlog(placer) * MISSES_PER_NODE_RANKED > *so_far {
             return Search::Afresh;
         }
         // What it cannot do in this turn, it goes on with in the next.
-        let most = WORK_IN_TURN * PLAIN_NODES_PER_ATTEMPT / placer.work_per_node();
         ranking.take_note(placer);
-        if ranking.refresh(placer, most) == most {
-            return Search::Afresh;
-        }
-        *so_far = 0;
-        Search::Found(ranking.best(placer, 1))
+        ranking.refresh(placer, WORK_IN_TURN * PLAIN_NODES_PER_ATTEMPT, WORK_IN_TURN);
+        let best = ranking.is_exact().then(|| ranking.best(placer, 1, WORK_IN_TURN)).flatten();
+        best.inspect(|_| *so_far = 0).map_or(Search::Afresh, Search::Found)
     }
 
     /// Goes on with a pass. Returns the work done, and whether it is over.
@@ -151,18 +149,17 @@ impl Rankings {
         budget: usize,
         now: Timestamp,
     ) -> (usize, bool) {
-        let (each, kept) = (placer.work_per_node(), self.get(holder, placer));
-        if now < kept.trusted_until {
+        let (kept, meter) = (self.get(holder, placer), Meter::start());
+        if now < kept.trusted_until || kept.ranking.is_too_costly {
             return (1, true);
         }
         let left = *kept.nodes_left.get_or_insert_with(|| kept.ranking.take_note(placer));
-        let wanted = left.min((budget / each).max(1));
-        let done = kept.ranking.refresh(placer, wanted);
-        kept.nodes_left = Some(left - done).filter(|left| *left > 0 && done == wanted);
+        let done = kept.ranking.refresh(placer, left.min(budget), budget);
+        kept.nodes_left = Some(left - done).filter(|left| *left > 0 && !kept.ranking.is_exact());
         if kept.nodes_left.is_none() {
             kept.trusted_until = now + TIME_TRUSTED;
         }
-        (1 + done * each, kept.nodes_left.is_none())
+        (1 + meter.attempts().max(done), kept.nodes_left.is_none())
     }
 }
 
@@ -181,8 +178,8 @@ impl Scheduler {
         if is_gang && (wanted > LONGEST_SHORTLIST || together().nth(MOST_ASKS_RANKED).is_some()) {
             return Some(found);
         }
-        let mut unranked = None;
-        for entry in together() {
+        let (mut unranked, meter) = (None, Meter::start());
+        for entry in together().take_while(|_| meter.attempts() < WORK_IN_TURN) {
             let (member, terms) = (RequestRef { request: entry.key, ..holder }, entry.terms());
             let keeps_to_racks =
                 || terms.max_per_rack.is_some() || terms.gang.iter().any(|it| it.same_rack);
@@ -192,7 +189,6 @@ impl Scheduler {
                     false => it.ranks_all() || it.occupancy.is_some() && it.nodes_to_compare() == 1,
                 };
                 is_ranked
-                    && it.work_per_node() <= MOST_WORK_PER_NODE
                     && (!it.request.has_locality() || it.reach(now).widest == LocalityLevel::Any)
             };
             let placer = || state.placer(app, entry).filter(is_served);

@@ -134,7 +134,7 @@ fn a_costly_ranking_is_made_in_slices_while_others_are_served() {
     let rest = cluster.settle();
     // 83 * 7 is 96, modulo 97.
     assert_eq!(Vec::from_iter(rest.grants.iter().map(|(_, node)| node.as_str())), ["n83"]);
-    assert!(rest.work > 10 * BUDGET && rest.longest_slice.max(first.longest_slice) <= BUDGET);
+    assert!(rest.work > 3 * BUDGET && rest.longest_slice.max(first.longest_slice) <= BUDGET);
 }
 
 #[test]

@@ -13,11 +13,14 @@ use smallvec::SmallVec;
 use super::grades::{Grade, Grader};
 use super::{Placer, Stage};
 use crate::keys::NodeKey;
-use crate::keys::work::charge;
+use crate::keys::work::{Meter, charge, within};
 use crate::state::nodes::{Measure, Node, Nodes, Rank};
 
 /// The best nodes in the whole cluster, best first.
 pub type Shortlist = SmallVec<[Rank; 1]>;
+
+/// In plain attempts. One node must not take much of a slice.
+const MOST_WORK_PER_NODE: usize = 1024;
 
 type Entry = Arc<(Grade, Rank)>;
 
@@ -33,6 +36,8 @@ pub struct Ranking {
     in_full_racks: BTreeMap<Rack, Vec<NodeKey>>,
     /// How many changes to nodes it has heard of, and the policy's prices then.
     known: Option<(u64, u64)>,
+    /// A node took too long, so it is of no use, and its requests are searched for by errands.
+    pub is_too_costly: bool,
 }
 
 impl Ranking {
@@ -69,16 +74,22 @@ impl Ranking {
         }
     }
 
-    /// Looks at up to `most` stale nodes, the oldest first. Returns how many.
-    pub fn refresh(&mut self, placer: &Placer<'_>, most: usize) -> usize {
-        let (mut grader, mut done) = (placer.grader(), 0);
+    /// Looks at up to `most` stale nodes, the oldest first, for about so many `attempts`. Returns how many.
+    pub fn refresh(&mut self, placer: &Placer<'_>, most: usize, attempts: usize) -> usize {
+        let (mut grader, mut done, meter) = (placer.grader(), 0, Meter::start());
         while done < most
+            && meter.attempts() < attempts
             && let Some(key) = self.stale.pop_front()
         {
             self.look_at(&placer.nodes[key], placer, &mut grader);
             done += 1;
         }
         done
+    }
+
+    /// As of when it last took note.
+    pub fn is_exact(&self) -> bool {
+        self.stale.is_empty()
     }
 
     fn look_at(&mut self, node: &Node, placer: &Placer<'_>, grader: &mut Grader<'_>) {
@@ -92,9 +103,14 @@ impl Ranking {
             let reopened = self.in_full_racks.remove(node.rack()).into_iter().flatten();
             reopened.filter(|key| *key != node.key).for_each(|key| self.mark_stale(key));
         }
-        if node.fits(&placer.waiting.shape, Measure::Free) && !placer.has_filled(node) {
-            let grade =
-                if placer.ranks_all() { grader.grade(&node.ledger) } else { Grade::default() };
+        let graded = within(MOST_WORK_PER_NODE, || {
+            let has_room =
+                node.fits(&placer.waiting.shape, Measure::Free) && !placer.has_filled(node);
+            let grade = (has_room && placer.ranks_all()).then(|| grader.grade(&node.ledger));
+            has_room.then(|| grade.unwrap_or_default())
+        });
+        self.is_too_costly |= graded.is_none();
+        if let Some(grade) = graded.flatten() {
             let entry = Arc::new((grade, node.rank()));
             self.order.insert(entry.clone());
             self.entries[at] = Some(entry);
@@ -106,9 +122,15 @@ impl Ranking {
     }
 
     /// The first nodes that the request may use. They have room, even where others are stale.
-    pub fn best(&mut self, placer: &Placer<'_>, wanted: usize) -> Shortlist {
-        let mut grader = placer.grader();
-        loop {
+    /// `None` if telling takes more than about so many `attempts`.
+    pub fn best(
+        &mut self,
+        placer: &Placer<'_>,
+        wanted: usize,
+        attempts: usize,
+    ) -> Option<Shortlist> {
+        let (mut grader, meter) = (placer.grader(), Meter::start());
+        while !self.is_too_costly {
             let ranks = self.order.iter().map(|entry| entry.1).inspect(|_| charge(1));
             let allowed =
                 ranks.filter(|it| placer.allows(&placer.nodes[it.node], Stage::Exclusions));
@@ -116,6 +138,7 @@ impl Ranking {
             for rank in &best {
                 let node = &placer.nodes[rank.node];
                 if self.is_stale[rank.node.0 as usize] {
+                    attempts.checked_sub(meter.attempts())?;
                     self.look_at(node, placer, &mut grader);
                 } else if placer.has_filled_rack(node) {
                     self.leave_out(rank.node);
@@ -129,9 +152,11 @@ impl Ranking {
                 are_sound = false;
             }
             if are_sound {
-                return best;
+                return Some(best);
             }
+            attempts.checked_sub(meter.attempts())?;
         }
+        None
     }
 }
 
@@ -149,7 +174,7 @@ impl Placer<'_> {
         limit.is_some_and(|(most, occupancy)| occupancy.on_rack(node) >= most)
     }
 
-    /// What it costs to grade one node, in plain attempts.
+    /// What it is likely to cost to grade one node, in plain attempts.
     pub fn work_per_node(&self) -> usize {
         const PLAIN_GRADE: usize = 8;
         const BYTES_PER_ATTEMPT: usize = 8;
