@@ -31,7 +31,7 @@ pub async fn run(args: &Args) -> Result<()> {
     let cpu = |it: &Throughput| it.cpu_micros_per_grant.unwrap_or(f64::NAN);
     rows.figure("bare SQLite, containers/s", |it| it.bare_per_second);
     rows.figure("one ID, grants/s", |it| rate(&it.grants));
-    rows.judge("  % of bare SQLite", AtLeast(25.0), |it| {
+    rows.judge("  % of bare SQLite", AtLeast(35.0), |it| {
         100.0 * rate(&it.grants) / it.bare_per_second
     });
     rows.figure("  RM CPU a grant, µs", |it| cpu(&it.grants));
