@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use creel_load::{Churn, Daemon, Layout, LoadTest, Workload};
+use creel_load::{Churn, Daemon, Layout, LoadTest, Plan, Workload};
 
 use crate::baseline::BareSqlite;
 use crate::report::Section;
@@ -79,7 +79,8 @@ async fn sample(args: &Args) -> Result<Sample> {
     test.join_nodes().await?;
     test.pause(POLL_ROUND).await?;
     let with_nodes = resident(manager.daemon())?;
-    let churn = Churn::start(&mut test, Workload::Grants, MASTERS, LIVE / MASTERS, None).await?;
+    let plans = vec![Plan::new(Workload::Grants, LIVE / MASTERS); MASTERS];
+    let churn = Churn::start(&mut test, &plans, None).await?;
     test.pause(TIME_TO_SETTLE).await?;
     let with_containers = resident(manager.daemon())?;
     let mut after_finished = Vec::new();

@@ -16,7 +16,7 @@ use crate::Args;
 use crate::report::Section;
 use crate::report::Target::{AtLeast, AtMost};
 
-const LAYOUT: Layout = Layout { nodes: 100, slots: 8, racks: 5 };
+const LAYOUT: Layout = Layout { nodes: 100, slots: 8, racks: 5, has_gpus: false };
 const MASTERS: usize = 10;
 const ARRIVALS_PER_SECOND: f64 = 128.0;
 /// The tasks that arrive in these seconds count.

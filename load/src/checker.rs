@@ -98,9 +98,14 @@ impl GrantChecker {
 
     /// Raises the count of request 0, which may land anywhere.
     pub fn ask_anywhere(&mut self, more: usize) -> Result<Ask> {
-        let wanted = self.wanted.entry(0).or_default();
+        self.ask_more(0, more)
+    }
+
+    /// Raises the count of a request that names no place.
+    pub fn ask_more(&mut self, request: u64, more: usize) -> Result<Ask> {
+        let wanted = self.wanted.entry(request).or_default();
         wanted.count += more as u64;
-        Ok(Ask { count: Some(wanted.count), ..task_ask(0)? })
+        Ok(Ask { count: Some(wanted.count), ..task_ask(request)? })
     }
 
     /// One container, under a new number.
@@ -177,7 +182,7 @@ mod tests {
 
     /// What a checker that wants two containers anywhere and one near nodes 0 to 2 says of these grants.
     fn verdict(grants: &[(&str, u64, usize, &str)], cursor: usize) -> Result<NewEvents> {
-        let fleet = Arc::new(Fleet::new(Layout { nodes: 4, slots: 1, racks: 1 })?);
+        let fleet = Arc::new(Fleet::new(Layout { slots: 1, ..Layout::of(4) })?);
         let mut checker = GrantChecker::new(fleet.clone(), false);
         checker.ask_anywhere(2)?;
         checker.ask_near(1, [0, 1, 2])?;

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use anyhow::Result;
+use creel_common::ids::ContainerId;
 use creel_common::launch::LaunchSpec;
 use creel_common::resource_request::Ask;
 use creel_common::time::Span;
@@ -17,8 +18,6 @@ use tokio::time::Instant;
 use crate::checker::Granted;
 use crate::{Fleet, GrantChecker, LoadTest, RouteConnection};
 
-/// Released, and asked for again, in each call.
-const SWAPPED: usize = 100;
 /// The most that one call asks for while a master fills up.
 const MOST_OUTSTANDING: usize = 500;
 
@@ -33,11 +32,27 @@ pub enum Workload {
     LifeCycle,
 }
 
-/// What the masters are to do, and what they have got.
+/// What one master is to do.
+#[derive(Clone)]
+pub struct Plan {
+    pub workload: Workload,
+    pub held: usize,
+    /// Released, and asked for again, in each call.
+    pub swapped: usize,
+    /// Fields that each of its asks has, in place of a plain one's.
+    pub terms: Option<Ask>,
+    /// It asks and releases in gangs of this size, which must divide `held` and `swapped`.
+    pub gang: Option<usize>,
+}
+
+impl Plan {
+    pub fn new(workload: Workload, held: usize) -> Self {
+        Self { workload, held, swapped: 100, terms: None, gang: None }
+    }
+}
+
+/// What the masters have got.
 pub struct Churn {
-    workload: Workload,
-    /// By each master.
-    held: usize,
     /// The time between one master's swaps.
     pace: Option<Duration>,
     /// While it is set, they only fill up.
@@ -50,29 +65,30 @@ pub struct Churn {
 }
 
 impl Churn {
-    /// The masters begin at rest. `rate` limits their grants a second, all together.
+    /// Starts a master for each plan, at rest. `rate` limits their grants a second, all together.
     pub async fn start(
         test: &mut LoadTest<'_>,
-        workload: Workload,
-        masters: usize,
-        held: usize,
+        plans: &[Plan],
         rate: Option<f64>,
     ) -> Result<Arc<Self>> {
+        let swapped: usize = plans.iter().map(|plan| plan.swapped).sum();
         let churn = Arc::new(Self {
-            workload,
-            held,
-            pace: rate.map(|rate| Duration::from_secs_f64((masters * SWAPPED) as f64 / rate)),
+            pace: rate.map(|rate| Duration::from_secs_f64(swapped as f64 / rate)),
             is_resting: true.into(),
             grants: 0.into(),
             node_local: 0.into(),
             completions: 0.into(),
             waits: Mutex::default(),
         });
-        for number in 0..masters {
+        for (number, plan) in plans.iter().enumerate() {
             let [connection] = test.submit().await?;
             let master = Master {
                 churn: churn.clone(),
-                checker: GrantChecker::new(test.fleet.clone(), workload == Workload::LifeCycle),
+                plan: plan.clone(),
+                checker: GrantChecker::new(
+                    test.fleet.clone(),
+                    plan.workload == Workload::LifeCycle,
+                ),
                 fleet: test.fleet.clone(),
                 random: fastrand::Rng::with_seed(number as u64),
                 held: Vec::new(),
@@ -81,7 +97,7 @@ impl Churn {
             };
             test.spawn(master.run(connection));
         }
-        let all = (masters * held) as u64;
+        let all = plans.iter().map(|plan| plan.held as u64).sum();
         test.until(|| churn.grants.load(Relaxed) >= all).await?;
         Ok(churn)
     }
@@ -94,6 +110,7 @@ impl Churn {
 
 struct Master {
     churn: Arc<Churn>,
+    plan: Plan,
     fleet: Arc<Fleet>,
     checker: GrantChecker,
     random: fastrand::Rng,
@@ -119,19 +136,21 @@ impl Master {
                 ..AllocateCall::default()
             };
             if !is_resting && self.in_flight == 0 {
-                for _ in 0..SWAPPED.min(self.held.len()) {
-                    let granted = self.held.swap_remove(self.random.usize(..self.held.len()));
-                    call.release.push(self.checker.release(&granted));
-                }
+                call.release = self.release_some();
             }
             call.ask = self.ask_for(self.shortfall(is_resting))?;
+            if let Some(terms) = &self.plan.terms {
+                let on_terms =
+                    |ask: Ask| Ask { id: ask.id.clone(), ..ask.followed_by(terms.clone()) };
+                call.ask = call.ask.into_iter().map(on_terms).collect();
+            }
             let events = self.checker.read(&connection.post(&call).await?)?;
 
             let node_local = events.grants.iter().filter(|grant| grant.is_node_local).count();
             self.churn.grants.fetch_add(events.grants.len() as u64, Relaxed);
             self.churn.node_local.fetch_add(node_local as u64, Relaxed);
             self.churn.completions.fetch_add(events.completions as u64, Relaxed);
-            if self.churn.workload == Workload::LifeCycle {
+            if self.plan.workload == Workload::LifeCycle {
                 self.in_flight -= events.completions;
             } else {
                 self.in_flight -= events.grants.len();
@@ -149,11 +168,26 @@ impl Master {
         next
     }
 
+    /// A gang is granted at once, so its members are neighbours in `held`, and this keeps them so.
+    fn release_some(&mut self) -> Vec<ContainerId> {
+        let (size, mut released) = (self.plan.gang.unwrap_or(1), Vec::new());
+        for _ in 0..self.plan.swapped.min(self.held.len()) / size {
+            let first = self.random.usize(..self.held.len() / size) * size;
+            for at in (first..first + size).rev() {
+                released.push(self.checker.release(&self.held.swap_remove(at)));
+            }
+        }
+        released
+    }
+
     fn shortfall(&self, is_resting: bool) -> usize {
-        let lacking = self.churn.held - self.held.len() - self.in_flight;
-        match self.churn.workload {
+        let lacking = self.plan.held - self.held.len() - self.in_flight;
+        match self.plan.workload {
             Workload::LifeCycle if is_resting && self.asked > 0 => 0,
             Workload::LifeCycle => lacking,
+            // To raise the count of a gang that still waits would make it larger.
+            _ if self.plan.gang.is_some() && self.in_flight > 0 => 0,
+            _ if self.plan.gang.is_some() => lacking.min(self.plan.swapped),
             _ => lacking.min(MOST_OUTSTANDING.saturating_sub(self.in_flight)),
         }
     }
@@ -162,8 +196,15 @@ impl Master {
         let first = self.asked + 1;
         self.asked += containers as u64;
         self.in_flight += containers;
+        if let Some(size) = self.plan.gang {
+            let ask = |number| {
+                let gang = Some(format!("gang-{number}").parse()?);
+                Ok(Ask { gang, ..self.checker.ask_more(number as u64, size)? })
+            };
+            return (0..containers / size).map(ask).collect();
+        }
         let mut host = || self.random.usize(..self.fleet.names.len());
-        match self.churn.workload {
+        match self.plan.workload {
             _ if containers == 0 => Ok(Vec::new()),
             Workload::Hosts => (first..=self.asked)
                 .map(|request| self.checker.ask_near(request, [host(), host(), host()]))

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
 use creel_client::Client;
 use creel_common::credentials::Secret;
@@ -50,8 +50,22 @@ impl RouteConnection {
         self.call(Method::POST, serde_json::to_vec(body)?.into()).await
     }
 
+    /// Returns the refusal, if there is one.
+    pub async fn try_post(&mut self, json: Vec<u8>) -> Result<Option<ProblemDocument>> {
+        Ok(self.try_call(Method::POST, json.into()).await?.err())
+    }
+
     /// A refusal is an error.
     async fn call(&mut self, method: Method, body: Bytes) -> Result<Bytes> {
+        let reply = self.try_call(method, body).await?;
+        reply.map_err(|problem| anyhow!("{} was refused: {}", self.path, problem.detail))
+    }
+
+    async fn try_call(
+        &mut self,
+        method: Method,
+        body: Bytes,
+    ) -> Result<Result<Bytes, ProblemDocument>> {
         let Self { transport, path, authorization } = self;
         let (status, body) = match transport {
             Transport::Tls(client) => {
@@ -76,11 +90,7 @@ impl RouteConnection {
                 }
             }
         };
-        if !status.is_success() {
-            let problem: ProblemDocument = serde_json::from_slice(&body)?;
-            bail!("{path} was refused: {}", problem.detail);
-        }
-        Ok(body)
+        Ok(if status.is_success() { Ok(body) } else { Err(serde_json::from_slice(&body)?) })
     }
 }
 

@@ -5,6 +5,7 @@
 mod checker;
 mod churn;
 mod connection;
+mod gpus;
 mod load_test;
 mod manager;
 mod measure;
@@ -12,7 +13,7 @@ mod nodes;
 mod stats;
 
 pub use checker::{GrantChecker, Granted, task_ask};
-pub use churn::{Churn, Workload};
+pub use churn::{Churn, Plan, Workload};
 pub use connection::RouteConnection;
 pub use load_test::LoadTest;
 pub use manager::{Daemon, ResourceManager, resident_bytes};

@@ -1,5 +1,6 @@
 //! One simulated cluster on one resource manager: its nodes, its masters, and clearing up after them.
 
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,7 +11,7 @@ use creel_common::ids::AppId;
 use creel_common::problem::Code;
 use creel_common::time::Span;
 use creel_common::wire::{DrainCall, Submission, Submitted, TokenCall};
-use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
+use futures_util::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
 use tokio::task::{AbortHandle, JoinSet};
 use uuid::Uuid;
 
@@ -28,7 +29,11 @@ pub struct LoadTest<'a> {
     /// Each runs until it is dropped, or finds a fault.
     load: JoinSet<Result<Infallible>>,
     masters: Vec<AbortHandle>,
+    /// By number, those that still call.
+    nodes: HashMap<usize, AbortHandle>,
     apps: Vec<AppId>,
+    /// How many of `apps` have been killed.
+    ended: usize,
     /// The next application may exist although its ID is unknown, if the trial was interrupted.
     is_submitting: bool,
     token_id: Option<String>,
@@ -53,7 +58,9 @@ impl<'a> LoadTest<'a> {
             id: Uuid::new_v4(),
             load: JoinSet::new(),
             masters: Vec::new(),
+            nodes: HashMap::new(),
             apps: Vec::new(),
+            ended: 0,
             is_submitting: false,
             token_id: None,
         })
@@ -66,11 +73,22 @@ impl<'a> LoadTest<'a> {
         self.token_id = Some(issued.info.id);
         let joiner = self.manager.admin.with_token(issued.token);
         let mut joined = stream::iter(0..self.fleet.names.len())
-            .map(|number| self.fleet.clone().join(&joiner, number))
+            .map(|number| {
+                self.fleet.clone().join(&joiner, number).map_ok(move |life| (number, life))
+            })
             .buffer_unordered(CALLS_AT_ONCE);
-        while let Some(life) = joined.try_next().await? {
-            self.load.spawn(life);
+        while let Some((number, life)) = joined.try_next().await? {
+            self.nodes.insert(number, self.load.spawn(life));
         }
+        Ok(())
+    }
+
+    /// The node makes no more calls, as if it had lost power.
+    pub fn silence_node(&mut self, number: usize) -> Result<()> {
+        self.nodes
+            .remove(&number)
+            .with_context(|| format!("node {number} is not running"))?
+            .abort();
         Ok(())
     }
 
@@ -106,10 +124,17 @@ impl<'a> LoadTest<'a> {
 
     /// Runs `work`, unless a node or a master finds a fault first.
     pub async fn during<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        tokio::select! {
-            biased;
-            Some(ended) = self.load.join_next() => match ended?.context("the load generator found a fault")? {},
-            result = work => result,
+        let mut work = std::pin::pin!(work);
+        loop {
+            tokio::select! {
+                biased;
+                Some(ended) = self.load.join_next() => match ended {
+                    // It was stopped on purpose.
+                    Err(error) if error.is_cancelled() => {}
+                    ended => match ended?.context("the load generator found a fault")? {},
+                },
+                result = &mut work => return result,
+            }
         }
     }
 
@@ -132,7 +157,7 @@ impl<'a> LoadTest<'a> {
 
     /// Has the resource manager recount everything.
     pub async fn check(&mut self) -> Result<()> {
-        let (admin, nodes) = (&self.manager.admin, self.fleet.names.len() as u64);
+        let (admin, nodes) = (&self.manager.admin, self.nodes.len() as u64);
         let (check, cluster) =
             self.during(async { Ok((admin.check().await?, admin.cluster().await?)) }).await?;
         ensure!(check.ok, "the resource manager's check failed: {:?}", check.problems);
@@ -145,16 +170,17 @@ impl<'a> LoadTest<'a> {
         self.load.shutdown().await;
     }
 
-    /// Takes its applications, its nodes and its token out of a resource manager that will be used again.
-    pub async fn clean_up(mut self) -> Result<()> {
-        self.masters.iter().for_each(AbortHandle::abort);
+    /// Stops the masters and kills their applications, which leaves the nodes empty.
+    pub async fn end_apps(&mut self) -> Result<()> {
+        self.masters.drain(..).for_each(|master| master.abort());
         if self.is_submitting {
             // Under the same key, it is the same application.
             self.submit_next().await?;
         }
         let admin = &self.manager.admin;
-        for app in self.apps {
-            admin.kill(app).await?;
+        while let Some(app) = self.apps.get(self.ended) {
+            admin.kill(*app).await?;
+            self.ended += 1;
         }
         // A launched container ends when its node says so, or is lost.
         let deadline = Instant::now() + TIME_TO_END;
@@ -162,7 +188,15 @@ impl<'a> LoadTest<'a> {
             ensure!(Instant::now() < deadline, "its containers have not ended");
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
+        self.fleet.count_all_released();
+        Ok(())
+    }
+
+    /// Takes its applications, its nodes and its token out of a resource manager that will be used again.
+    pub async fn clean_up(mut self) -> Result<()> {
+        self.end_apps().await?;
         self.load.shutdown().await;
+        let admin = &self.manager.admin;
         let remove = async |number| {
             let name = &self.fleet.names[number];
             match admin.drain_node(name, &DrainCall::default()).await {

@@ -55,6 +55,21 @@ impl Daemon {
         resident_bytes(self.pid)
     }
 
+    pub fn peak_resident_bytes(&self) -> Option<u64> {
+        Some(process_figure(self.pid, "status", "VmHWM:")? << 10)
+    }
+
+    /// Lowers the peak to what is resident now.
+    pub fn reset_peak(&self) -> Result<()> {
+        std::fs::write(format!("/proc/{}/clear_refs", self.pid), "5")
+            .context("cannot reset a daemon's peak size")
+    }
+
+    /// To disks. A file system in memory counts for nothing.
+    pub fn written_bytes(&self) -> Option<u64> {
+        process_figure(self.pid, "io", "write_bytes:")
+    }
+
     /// As in a crash.
     pub async fn kill(&mut self) -> Result<()> {
         Ok(self.process.kill().await?)
@@ -63,9 +78,13 @@ impl Daemon {
 
 /// `None` where the system does not tell.
 pub fn resident_bytes(pid: u32) -> Option<u64> {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-    let figure = status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?;
-    Some(figure.split_whitespace().next()?.parse::<u64>().ok()? << 10)
+    Some(process_figure(pid, "status", "VmRSS:")? << 10)
+}
+
+fn process_figure(pid: u32, file: &str, label: &str) -> Option<u64> {
+    let text = std::fs::read_to_string(format!("/proc/{pid}/{file}")).ok()?;
+    let figure = text.lines().find_map(|line| line.strip_prefix(label))?;
+    figure.split_whitespace().next()?.parse().ok()
 }
 
 pub struct ResourceManager {
@@ -90,11 +109,20 @@ impl ResourceManager {
 
     /// Starts one as [`Self::start`] does, on an empty PostgreSQL database. With no URL, it is on SQLite.
     pub async fn start_on(creel: &Path, parent: &Path, database_url: &str) -> Result<Self> {
+        Self::start_with(creel, parent, database_url, "").await
+    }
+
+    /// Starts one as [`Self::start_on`] does, with these tables of TOML beside its queues.
+    pub async fn start_with(
+        creel: &Path,
+        parent: &Path,
+        database_url: &str,
+        settings: &str,
+    ) -> Result<Self> {
         let directory = TempDir::with_prefix_in("creel-bench-", parent)
             .with_context(|| format!("cannot make a folder in {}", parent.display()))?;
         let queues = Vec::from_iter((0..QUEUES).map(|queue| format!("q{queue}")));
-        let config = String::from_iter(queues.iter().map(|queue| format!("[queues.{queue}]\n")));
-        std::fs::write(directory.path().join("creel.toml"), config)?;
+        write_config(directory.path(), &queues, settings)?;
         let (daemon, admin) = run(creel, directory.path(), database_url).await?;
         let (creel, database_url) = (creel.to_owned(), database_url.to_owned());
         Ok(Self { admin, queues, own: Some(OwnDaemon { daemon, creel, directory, database_url }) })
@@ -123,6 +151,14 @@ impl ResourceManager {
         self.own.as_ref().map(|own| own.directory.path())
     }
 
+    /// Reloads it with these tables of TOML beside its queues.
+    pub async fn reload_with(&self, settings: &str) -> Result<()> {
+        let directory = self.directory().context("this resource manager is somebody else's")?;
+        write_config(directory, &self.queues, settings)?;
+        self.admin.reload().await?;
+        Ok(())
+    }
+
     /// Leaves one that was attached to alone.
     pub async fn kill(&mut self) -> Result<()> {
         if let Some(own) = &mut self.own {
@@ -137,6 +173,11 @@ impl ResourceManager {
         (own.daemon, self.admin) = run(&own.creel, own.directory.path(), &own.database_url).await?;
         Ok(())
     }
+}
+
+fn write_config(directory: &Path, queues: &[String], settings: &str) -> Result<()> {
+    let queues = String::from_iter(queues.iter().map(|queue| format!("[queues.{queue}]\n")));
+    Ok(std::fs::write(directory.join("creel.toml"), queues + settings)?)
 }
 
 async fn run(creel: &Path, directory: &Path, database_url: &str) -> Result<(Daemon, Client)> {

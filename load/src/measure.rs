@@ -8,7 +8,7 @@ use creel_common::time::Span;
 use creel_common::wire::AllocateCall;
 use serde::Serialize;
 
-use crate::{Churn, Daemon, GrantChecker, Layout, LoadTest, Workload, percentile};
+use crate::{Churn, Daemon, GrantChecker, Layout, LoadTest, Plan, Workload, percentile};
 
 const HELD: usize = 500;
 
@@ -58,9 +58,20 @@ impl LoadTest<'_> {
         workload: Workload,
         rate: Option<f64>,
     ) -> Result<Throughput> {
-        let churn = Churn::start(self, workload, size.masters as usize, HELD, rate).await?;
-        let (window, daemon) = (Duration::from_secs(size.seconds), self.manager.daemon());
-        let done = if workload == Workload::LifeCycle { &churn.completions } else { &churn.grants };
+        let plans = vec![Plan::new(workload, HELD); size.masters as usize];
+        self.throughput_of(&plans, Duration::from_secs(size.seconds), rate).await
+    }
+
+    /// The same with a master for each plan.
+    pub async fn throughput_of(
+        &mut self,
+        plans: &[Plan],
+        window: Duration,
+        rate: Option<f64>,
+    ) -> Result<Throughput> {
+        let (churn, daemon) = (Churn::start(self, plans, rate).await?, self.manager.daemon());
+        let all_do = |workload| plans.iter().all(|plan| plan.workload == workload);
+        let done = if all_do(Workload::LifeCycle) { &churn.completions } else { &churn.grants };
         let read = || {
             let counts = [done, &churn.node_local].map(|count| count.load(Relaxed) as f64);
             (Instant::now(), daemon.and_then(Daemon::cpu_time), counts, churn.take_waits())
@@ -73,13 +84,12 @@ impl LoadTest<'_> {
         churn.is_resting.store(true, Relaxed);
 
         let grants = done - done_before;
-        ensure!(grants > 0.0, "nothing was granted in {} s", size.seconds);
+        ensure!(grants > 0.0, "nothing was granted in {window:?}");
         Ok(Throughput {
             grants_per_second: grants / (end - start).as_secs_f64(),
             cpu_micros_per_grant: (cpu.zip(cpu_before))
                 .map(|(cpu, before)| (cpu - before).as_micros() as f64 / grants),
-            node_local_share: (workload == Workload::Hosts)
-                .then(|| (local - local_before) / grants),
+            node_local_share: all_do(Workload::Hosts).then(|| (local - local_before) / grants),
             p99_wait_millis: percentile(waits.iter().map(|wait| wait.as_secs_f64() * 1e3), 99),
         })
     }

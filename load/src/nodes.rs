@@ -20,7 +20,7 @@ use parking_lot::Mutex;
 use serde::Deserialize;
 use uuid::Uuid;
 
-use crate::RouteConnection;
+use crate::{RouteConnection, gpus};
 
 #[derive(Clone, Copy)]
 pub struct Layout {
@@ -29,18 +29,29 @@ pub struct Layout {
     pub slots: u32,
     /// Nodes are dealt out to them in turn.
     pub racks: usize,
+    pub has_gpus: bool,
 }
 
 impl Layout {
     /// Nodes of 64 slots, 40 to a rack.
     pub fn of(nodes: usize) -> Self {
-        Self { nodes, slots: 64, racks: nodes.div_ceil(40) }
+        Self { nodes, slots: 64, racks: nodes.div_ceil(40), has_gpus: false }
+    }
+
+    /// The same, each with two NUMA nodes and eight linked GPUs.
+    pub fn with_gpus(nodes: usize) -> Self {
+        Self { has_gpus: true, ..Self::of(nodes) }
     }
 
     pub fn describe(&self, name: HostName, number: usize) -> Result<NodeDescription> {
         let rack = format!("/rack{}", number % self.racks).parse()?;
         let offer = Offer::machine(self.slots.into(), u64::from(self.slots) * 1024);
-        Ok(NodeDescription { rack, ..NodeDescription::new(name, "127.0.0.1".parse()?, 0, offer) })
+        let mut node =
+            NodeDescription { rack, ..NodeDescription::new(name, "127.0.0.1".parse()?, 0, offer) };
+        if self.has_gpus {
+            gpus::equip(&mut node, self.slots, number)?;
+        }
+        Ok(node)
     }
 }
 
@@ -80,13 +91,8 @@ impl Fleet {
         })
     }
 
-    /// Registers one node. The future that is returned is its life.
-    pub(crate) async fn join(
-        self: Arc<Self>,
-        joiner: &Client,
-        number: usize,
-    ) -> Result<impl Future<Output = Result<Infallible>> + use<>> {
-        let registration = NodeRegistration {
+    pub fn registration(&self, number: usize) -> Result<NodeRegistration> {
+        Ok(NodeRegistration {
             receipts: Default::default(),
             node: self.layout.describe(self.names[number].clone(), number)?,
             identity: Secret::generate()?,
@@ -96,7 +102,16 @@ impl Fleet {
             containers: Vec::new(),
             apps: Vec::new(),
             public_key: None,
-        };
+        })
+    }
+
+    /// Registers one node. The future that is returned is its life.
+    pub(crate) async fn join(
+        self: Arc<Self>,
+        joiner: &Client,
+        number: usize,
+    ) -> Result<impl Future<Output = Result<Infallible>> + use<>> {
+        let registration = self.registration(number)?;
         let session = joiner.register_node(&registration).await?;
         let path = format!("/v1/nodes/{}/heartbeat", self.names[number]);
         let mut connection = RouteConnection::open(joiner, &path, &session.token).await?;
@@ -142,5 +157,9 @@ impl Fleet {
 
     pub(crate) fn count_release(&self, node: usize) {
         self.held[node].fetch_sub(1, Relaxed);
+    }
+
+    pub(crate) fn count_all_released(&self) {
+        self.held.iter().for_each(|held| held.store(0, Relaxed));
     }
 }
