@@ -1,16 +1,22 @@
 //! Runs each benchmark beside its baseline. `docs/reference/performance.md` has the workloads.
 
 mod baseline;
+mod caller;
+mod calls;
 mod endurance;
 mod grants;
 mod locality;
+mod losses;
+mod mixed;
 mod postgres;
 mod processes;
 mod report;
 mod scheduler;
+mod stalls;
 mod starts;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
@@ -43,12 +49,26 @@ struct Args {
     /// Only these
     #[arg(long, value_delimiter = ',')]
     only: Vec<Benchmark>,
+    /// Only these heavy calls, in `stalls`
+    #[arg(long, value_delimiter = ',', value_parser = stalls::names())]
+    heavy: Vec<String>,
+    /// Only these kinds of request and the plain one, in `mixed`
+    #[arg(long, value_delimiter = ',', value_parser = mixed::names())]
+    kinds: Vec<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Benchmark {
     /// Grants a second in three workloads, and the time from an ask to its grant
     Grants,
+    /// Grants for GPUs, maxima and gangs, each alone and all at once
+    Mixed,
+    /// A quiet user's time from ask to grant, while another sends heavy calls
+    Stalls,
+    /// What is written when nodes are lost, and when asks change
+    Losses,
+    /// The memory that large calls take
+    Calls,
     /// Grants on PostgreSQL, beside SQLite; it needs scripts/with-postgres.sh around it
     Postgres,
     /// The scheduler alone
@@ -67,6 +87,11 @@ enum Benchmark {
 impl Args {
     async fn start_manager(&self) -> Result<ResourceManager> {
         ResourceManager::start(&self.creel, &self.scratch).await
+    }
+
+    /// The length of a measurement, in a benchmark that makes many.
+    fn short_window(&self) -> Duration {
+        Duration::from_secs(self.size.seconds) * 3 / 5
     }
 
     async fn repeat<T>(&self, run: impl AsyncFn(&Self) -> Result<T>) -> Result<Vec<T>> {
@@ -94,6 +119,10 @@ async fn run(args: &Args) -> Result<()> {
     for benchmark in chosen {
         match benchmark {
             Benchmark::Grants => grants::run(args).await?,
+            Benchmark::Mixed => mixed::run(args).await?,
+            Benchmark::Stalls => stalls::run(args).await?,
+            Benchmark::Losses => losses::run(args).await?,
+            Benchmark::Calls => calls::run(args).await?,
             Benchmark::Postgres => postgres::run(args).await?,
             Benchmark::Scheduler => scheduler::run(args).await?,
             Benchmark::Realistic => scheduler::realistic::run(args).await?,

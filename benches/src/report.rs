@@ -1,5 +1,7 @@
 //! Prints the median of each figure. A ratio is taken within each run, and then its median.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use creel_load::median;
 
@@ -40,6 +42,13 @@ impl<T> Section<T> {
         };
         let verdict = if is_met { "met" } else { "MISSED" };
         println!("{}  {sign} {bound}, {verdict}", self.row(name, figure));
+    }
+
+    /// Prints each different remark of the runs.
+    pub fn remark(&self, remark: impl Fn(&T) -> String) {
+        for remark in BTreeSet::from_iter(self.0.iter().map(remark)) {
+            println!("    {remark}");
+        }
     }
 
     fn row(&self, name: &str, figure: impl Fn(&T) -> f64) -> String {
