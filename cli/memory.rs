@@ -1,8 +1,11 @@
 //! How the binary gets its memory.
 
+use creel_common::server::Metered;
+use mimalloc::MiMalloc;
+
 // One thread allocates what another frees, at which the system's allocator is slow.
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: Metered<MiMalloc> = Metered(MiMalloc);
 
 /// Runs before the allocator's own start, which would take a huge page.
 #[cfg(target_os = "linux")]

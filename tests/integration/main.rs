@@ -41,6 +41,7 @@ mod log_limits;
 mod logs;
 mod lost_tasks;
 mod maintenance;
+mod memory;
 mod monitoring;
 mod names;
 mod node_settings;

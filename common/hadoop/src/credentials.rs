@@ -3,8 +3,9 @@
 use creel_common::credentials::{Secret, Signer};
 use creel_common::ids::{AttemptId, ContainerId};
 use creel_common::problem::Problem;
-use prost::Message;
+use creel_common::server::Allowance;
 
+use crate::decode::within_allowance;
 use crate::messages::{Credential, Credentials, Token};
 
 const MAGIC: &[u8] = b"HDTS";
@@ -45,8 +46,16 @@ impl Credentials {
     /// No bytes are no credentials. Padding after the end is passed over.
     pub fn read(bytes: &[u8]) -> Result<Self, Problem> {
         let read = match bytes.strip_prefix(MAGIC) {
-            Some([0, rest @ ..]) => read_writable(rest),
-            Some([1, rest @ ..]) => Self::decode_length_delimited(rest).ok(),
+            Some([0, rest @ ..]) => {
+                let allowance = Allowance::for_call_of(rest.len());
+                let mut all = Self::default();
+                let read = read_writable(rest, &mut all, &allowance);
+                if allowance.is_spent() {
+                    return Err(allowance.refusal().at("tokens"));
+                }
+                read.map(|()| all)
+            }
+            Some([1, rest @ ..]) => within_allowance(rest).map_err(|it| it.at("tokens"))?.ok(),
             _ => bytes.is_empty().then(Self::default),
         };
         read.ok_or_else(|| Problem::invalid("tokens", "these are not Hadoop's credentials"))
@@ -84,20 +93,20 @@ impl Credentials {
     }
 }
 
-/// Format 0.
-fn read_writable(mut bytes: &[u8]) -> Option<Credentials> {
-    let (input, mut all) = (&mut bytes, Credentials::default());
+/// Format 0. It stops early once `allowance` is spent.
+fn read_writable(mut bytes: &[u8], all: &mut Credentials, allowance: &Allowance) -> Option<()> {
+    let input = &mut bytes;
     let text = |input: &mut &[u8]| String::from_utf8(counted(input)?).ok();
-    for _ in 0..count(input)? {
+    for _ in (0..count(input)?).take_while(|_| !allowance.is_spent()) {
         let (alias, identifier, password) = (text(input)?, counted(input)?, counted(input)?);
         let token = Token { identifier, password, kind: text(input)?, service: text(input)? };
         all.tokens.push(Credential { alias, token: Some(token), secret: None });
     }
-    for _ in 0..count(input)? {
+    for _ in (0..count(input)?).take_while(|_| !allowance.is_spent()) {
         let (alias, secret) = (text(input)?, counted(input)?);
         all.secrets.push(Credential { alias, token: None, secret: Some(secret) });
     }
-    Some(all)
+    Some(())
 }
 
 /// Hadoop's own varint, where it is not negative: a small number, or how many bytes follow.
@@ -133,6 +142,8 @@ fn write_counted(output: &mut Vec<u8>, bytes: &[u8]) {
 
 #[cfg(test)]
 mod tests {
+    use prost::Message;
+
     use super::*;
 
     #[test]

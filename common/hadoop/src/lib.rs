@@ -5,6 +5,7 @@
 mod context;
 mod convert;
 pub mod credentials;
+mod decode;
 pub mod digest;
 mod exception;
 pub mod messages;

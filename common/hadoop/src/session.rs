@@ -5,6 +5,7 @@ use creel_common::text::quoted;
 use prost::Message;
 use prost::encoding::{WireType, decode_key, decode_varint, encode_varint};
 
+use crate::decode::within_allowance;
 use crate::digest::{self, REALM, Response};
 use crate::exception::{Class, Exception};
 use crate::messages::{
@@ -51,7 +52,7 @@ impl Call<'_> {
                 Class::Yarn.saying(format_args!("the limit is {MAX_FIELDS} fields in a call"))
             );
         }
-        next(&mut { self.body })
+        within_allowance(self.body)?.map_err(|error| Class::BadFrame.saying(error))
     }
 
     pub fn unsupported(&self) -> Exception {
@@ -61,8 +62,8 @@ impl Call<'_> {
     }
 }
 
-/// Takes one from `room` for each field, and for each in those that look like messages. Two bytes
-/// can decode to a whole struct, so the size of a frame does not bound its memory.
+/// Takes one from `room` for each field, and for each in those that look like messages. This bounds
+/// the work of answering a call.
 fn count_fields(mut message: &[u8], depth: u8, room: &mut usize) -> Option<()> {
     const DEEPEST: u8 = 6;
     while !message.is_empty() {

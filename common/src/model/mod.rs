@@ -12,6 +12,7 @@ pub mod launch;
 pub mod lifecycle;
 pub mod names;
 pub mod node;
+mod node_limits;
 pub mod preparation;
 pub mod resource_request;
 pub mod resources;

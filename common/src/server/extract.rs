@@ -15,14 +15,17 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use futures_util::StreamExt;
 use serde::de::DeserializeOwned;
 
+use super::Allowance;
 use super::token_share::{Buffered, acquire_permit};
-use crate::text::input::{explain, parse_json};
+use crate::text::input::{explain, parse_json, parse_json_until};
 use crate::text::problem::{Code, Problem};
 
 pub const MAX_BODY_BYTES: usize = 16 << 20;
 const TIME_FOR_BODY: Duration = Duration::from_secs(60);
-/// Parsing more than this would keep other connections waiting.
-const MOST_BYTES_PARSED_IN_PLACE: usize = 256 << 10;
+/// Parsing more than this would keep other connections waiting, and could pass its [`Allowance`].
+const MOST_BYTES_PARSED_IN_PLACE: usize = 128 << 10;
+/// A caller that has sent this much is believed about the rest.
+const BYTES_BEFORE_RESERVING: usize = 1 << 20;
 
 /// A JSON body, whatever its `Content-Type` says.
 pub struct Body<T>(pub T);
@@ -48,6 +51,11 @@ impl<S: Sync, T: DeserializeOwned + Send + 'static> FromRequest<S> for Body<T> {
                 let piece = piece.ok().filter(|piece| bytes.len() + piece.len() <= MAX_BODY_BYTES);
                 let piece = piece.ok_or_else(too_large)?;
                 buffered.add(piece.len())?;
+                if bytes.len() >= BYTES_BEFORE_RESERVING {
+                    bytes.reserve_exact(
+                        declared.unwrap_or(MAX_BODY_BYTES).saturating_sub(bytes.len()),
+                    );
+                }
                 bytes.extend_from_slice(&piece);
             }
             Ok::<_, Problem>(bytes)
@@ -61,8 +69,11 @@ impl<S: Sync, T: DeserializeOwned + Send + 'static> FromRequest<S> for Body<T> {
         if bytes.len() <= MOST_BYTES_PARSED_IN_PLACE {
             return parse_json(&bytes).map(Self);
         }
-        let parsed = tokio::task::spawn_blocking(move || parse_json(&bytes)).await;
-        parsed.map_err(Problem::internal)?.map(Self)
+        let parsed = tokio::task::spawn_blocking(move || {
+            let allowance = Allowance::for_call_of(bytes.len());
+            parse_json_until(&bytes, &|| allowance.is_spent().then(|| allowance.refusal()))
+        });
+        parsed.await.map_err(Problem::internal)?.map(Self)
     }
 }
 

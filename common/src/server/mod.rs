@@ -1,5 +1,6 @@
 //! What the resource manager and the node manager do alike as daemons.
 
+mod allowance;
 pub mod authority;
 mod caller;
 mod connections;
@@ -16,6 +17,7 @@ mod token_share;
 mod upgrade;
 
 pub use caller::{CallerName, caller_name, for_caller, set_caller_name};
+pub use allowance::{Allowance, Metered};
 pub use connections::{Connection, SocketAddrs};
 pub use data_dir::{
     DataDir, check_private, read_own_secret, read_secret, write_private, write_private_bytes,

@@ -20,6 +20,7 @@ use crate::model::resources::Resources;
 use crate::model::time::Span;
 use crate::model::usage::Usage;
 use crate::text::input::parse_json;
+use crate::text::problem::Problem;
 
 /// A node joins, or joins again, and says all that it holds. This opens a session.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -46,6 +47,22 @@ pub struct NodeRegistration {
     /// For the cluster's authority to sign: an uncompressed P-256 point, in Base64.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub public_key: Option<String>,
+}
+
+impl NodeRegistration {
+    const MAX_ITEMS: usize = 250_000;
+
+    /// Refuses what is far larger than any real machine would send.
+    pub fn check_size(&self) -> Result<(), Problem> {
+        for (field, items) in [
+            ("containers", self.containers.len()),
+            ("apps", self.apps.len()),
+            ("receipts", self.receipts.len()),
+        ] {
+            Problem::check_limit(field, items, Self::MAX_ITEMS, "items")?;
+        }
+        self.node.check_size()
+    }
 }
 
 /// An open session. The registration's reports are stored.

@@ -143,6 +143,7 @@ async fn register_node(
     As(registrant): As<Registrant>,
     Body(registration): Body<NodeRegistration>,
 ) -> Reply<NodeSession> {
+    registration.check_size()?;
     service.register_node(registrant, registration).await.map(Json)
 }
 

@@ -99,8 +99,12 @@ impl Rpc {
 
     /// Makes a call, and leaves its reply to be received.
     pub fn begin(&mut self, method: &str, request: &impl Message) {
+        self.begin_encoded(method, request.encode_to_vec());
+    }
+
+    pub fn begin_encoded(&mut self, method: &str, request: Vec<u8>) {
         let header = MethodHeader { method: method.to_owned(), ..MethodHeader::default() };
-        self.send(1, &[header.encode_to_vec(), request.encode_to_vec()]);
+        self.send(1, &[header.encode_to_vec(), request]);
     }
 
     pub fn call<T: Message + Default>(

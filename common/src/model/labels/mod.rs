@@ -18,6 +18,7 @@ use crate::model::names::fold_case;
 use crate::text::{ParseError, check_word, checked_name, quoted, refuse};
 
 const MAX_LABELS: usize = 256;
+const MAX_KEY_BYTES: usize = 128;
 const MAX_VALUE_BYTES: usize = 4096;
 
 /// A label's key in lower case, which is how keys are compared.
@@ -28,7 +29,7 @@ impl FromStr for LabelKey {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        check_word("a label key", text, 128, "/._-")?;
+        check_word("a label key", text, MAX_KEY_BYTES, "/._-")?;
         Ok(Self(fold_case(text).into()))
     }
 }
@@ -193,6 +194,13 @@ impl LabelChanges {
             pairs: &mut Vec<(String, Option<String>)>,
         ) -> Result<(), ParseError> {
             use serde_json::Value::{Array, Null, Object, String};
+            // Early, since every pair repeats the keys above it.
+            if path.len() > MAX_KEY_BYTES {
+                path.parse::<LabelKey>()?;
+            }
+            if pairs.len() > MAX_LABELS {
+                refuse!("the limit is {MAX_LABELS} labels");
+            }
             match value {
                 // The TOML parser hands one over as a table with this key.
                 Object(inner) if inner.contains_key("$__toml_private_datetime") => {

@@ -109,7 +109,11 @@ impl FileSpec {
     pub fn deserialize_list<'de, D: Deserializer<'de>>(
         deserializer: D,
     ) -> Result<Arc<[Self]>, D::Error> {
-        Ok(Vec::<Item>::deserialize(deserializer)?.into_iter().map(|item| item.0).collect())
+        let items = Vec::<Item>::deserialize(deserializer)?;
+        // Before the list is copied.
+        Problem::check_limit("files", items.len(), MAX_FILES, "files")
+            .map_err(|problem| serde::de::Error::custom(problem.detail))?;
+        Ok(items.into_iter().map(|item| item.0).collect())
     }
 
     pub fn at_url(url: &str) -> Self {
