@@ -8,7 +8,7 @@ use creel_common::lifecycle::EventType;
 use creel_common::time::Timestamp;
 use creel_common::wire::EventFacts;
 use creel_scheduler::{
-    ClusterEventRecord, CompletionRecord, GrantRecord, Journal, NodeKey, RequestRecord, Subject,
+    ClusterEventRecord, CompletionRecord, GrantRecord, Journal, NodeKey, Subject,
 };
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -18,6 +18,7 @@ use super::bundles::{Search, read_at, search};
 use super::database::Db;
 use super::documents::{from_json, to_json};
 use super::recovery::ascending;
+use super::requests::StoredRequest;
 use super::tables::{Kind, row, select, write};
 
 /// Reading any event of a run means reading those before it.
@@ -209,10 +210,10 @@ impl Store {
         let numbers = ascending(containers.iter().map(|(number, _)| *number));
         let grants: Vec<GrantRecord> = read_at(db, app, &numbers).await?;
         let revisions = ascending(grants.iter().map(|grant| grant.revision));
-        let requests: Vec<RequestRecord> = read_at(db, app, &revisions).await?;
+        let requests: Vec<StoredRequest> = read_at(db, app, &revisions).await?;
         let event = |(number, end): (u64, Option<CompletionRecord>)| {
             let grant = grants.get(numbers.binary_search(&number).ok()?)?;
-            let request = requests.get(revisions.binary_search(&grant.revision).ok()?)?;
+            let request = &requests.get(revisions.binary_search(&grant.revision).ok()?)?.record;
             let exit = end.map(|end| end.exit);
             let facts = EventFacts {
                 app_id: Some(app),

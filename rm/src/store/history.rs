@@ -7,8 +7,8 @@ use creel_common::ids::{AppId, RequestId};
 use creel_common::lifecycle::AppState;
 use creel_common::names::UserName;
 use creel_scheduler::{
-    AppRecord, ContainerHistory, Cursor, GrantRecord, NodeKey, NodeRecord, RequestKey,
-    RequestRecord, RequestView, is_within,
+    AppRecord, ContainerHistory, Cursor, GrantRecord, NodeKey, NodeRecord, RequestKey, RequestView,
+    is_within,
 };
 
 use super::Store;
@@ -16,6 +16,7 @@ use super::bundles::{Search, read_at, search};
 use super::database::{Db, Statement};
 use super::lines::{completed_container, completion_clue, node_clue, request_clue};
 use super::recovery::{ascending, read_checkpoint, read_progress, records};
+use super::requests::{StoredRequest, with_parts};
 use super::rows::{AppRow, CursorRow, LaunchRow, NodeRow};
 use super::tables::{read_appended, read_keyed, select};
 
@@ -189,7 +190,7 @@ impl Store {
 
     pub async fn request_key(&self, app: AppId, id: &RequestId) -> Result<Option<RequestKey>> {
         let db = &mut self.reader().await?;
-        Ok(revisions_of(db, app, id).await?.last().map(|request| request.key))
+        Ok(revisions_of(db, app, id).await?.last().map(|request| request.record.key))
     }
 
     /// The requests of a settled application, from `first` on.
@@ -203,7 +204,8 @@ impl Store {
         let checkpoint = read_checkpoint(db, app).await?;
         let page = checkpoint.requests.iter().skip(first.0 as usize).take(limit);
         let revisions = ascending(page.flat_map(|request| [request.defined_in, request.revision]));
-        Ok(RequestView::settled(read_at(db, app, &revisions).await?, &checkpoint)?)
+        let requests = read_at(db, app, &revisions).await?;
+        Ok(RequestView::settled(with_parts(db, app, requests).await?, &checkpoint)?)
     }
 
     /// The numbers above `after` of an application's containers, live or not.
@@ -218,7 +220,7 @@ impl Store {
         let db = &mut self.database.snapshot().await?;
         let revisions: Option<BTreeSet<u64>> = match request {
             Some(id) => {
-                Some(revisions_of(db, app, id).await?.iter().map(|it| it.revision).collect())
+                Some(revisions_of(db, app, id).await?.iter().map(|it| it.record.revision).collect())
             }
             None => None,
         };
@@ -243,8 +245,9 @@ impl Store {
             return Ok(Vec::new());
         };
         let mut journal = read_progress(db, app, numbers).await?;
-        journal.requests =
+        let requests =
             read_at(db, app, &ascending(grants.iter().map(|grant| grant.revision))).await?;
+        journal.requests = with_parts(db, app, requests).await?;
         journal.launches = records(read_appended(db, app, numbers).await?, app, LaunchRow::record)?;
 
         let clue = (numbers.len() == 1).then(|| completion_clue(numbers[0]));
@@ -268,8 +271,12 @@ impl Store {
     }
 }
 
-async fn revisions_of(db: &mut Db<'_>, app: AppId, id: &RequestId) -> Result<Vec<RequestRecord>> {
+async fn revisions_of(
+    db: &mut Db<'_>,
+    app: AppId,
+    id: &RequestId,
+) -> Result<Vec<StoredRequest<'static>>> {
     let clue = request_clue(id);
-    let is_wanted = |request: &RequestRecord| request.id == *id;
+    let is_wanted = |request: &StoredRequest| request.record.id == *id;
     search(db, app, Search { clue: Some(&clue), ..Search::ALL }, is_wanted).await
 }

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use super::bundles::Bundled;
 use super::documents::{StoredDefinition, StoredUsage, to_json};
+use super::requests::{Digests, StoredRequest};
 
 /// Declares a struct that is stored as a JSON array of its fields. Lines that were written before
 /// an item under `added` existed end without it, and it then has its type's default.
@@ -43,6 +44,9 @@ array!(RequestLine {
     waiting_since: Option<u64>,
     // Absent where this revision leaves it as it was.
     definition: Option<StoredDefinition>,
+} added {
+    // The fields that the definition leaves out for their size.
+    parts: Cow<'a, Digests>,
 });
 
 /// What every line about the request has.
@@ -50,32 +54,34 @@ pub fn request_clue(id: &RequestId) -> String {
     format!(",{},", to_json(id))
 }
 
-impl Bundled for RequestRecord {
-    const TABLE: &str = "requests";
+impl Bundled for StoredRequest<'_> {
+    const TABLE: &'static str = "requests";
 
     fn app(&self) -> AppId {
-        self.app
+        self.record.app
     }
 
     fn key(&self) -> u64 {
-        self.revision
+        self.record.revision
     }
 
     fn line(&self) -> impl Serialize {
+        let record = &*self.record;
         RequestLine {
-            revision: self.revision,
-            request: self.key.0,
-            request_id: self.id.as_str().into(),
-            total: self.count,
-            cancelled: self.cancelled.into(),
-            waiting_since: self.waiting_since.map(|since| since.0),
-            definition: self.definition.as_ref().map(StoredDefinition::from),
+            revision: record.revision,
+            request: record.key.0,
+            request_id: record.id.as_str().into(),
+            total: record.count,
+            cancelled: record.cancelled.into(),
+            waiting_since: record.waiting_since.map(|since| since.0),
+            definition: record.definition.as_ref().map(StoredDefinition::from),
+            parts: Cow::Borrowed(&self.parts),
         }
     }
 
     fn parse(line: &str, app: AppId) -> Result<Self> {
         let line: RequestLine = serde_json::from_str(line)?;
-        Ok(Self {
+        let record = RequestRecord {
             app,
             revision: line.revision,
             key: RequestKey(line.request),
@@ -84,7 +90,8 @@ impl Bundled for RequestRecord {
             cancelled: line.cancelled != 0,
             waiting_since: line.waiting_since.map(Timestamp),
             definition: line.definition.map(Into::into),
-        })
+        };
+        Ok(Self { record: Cow::Owned(record), parts: line.parts.into_owned() })
     }
 }
 

@@ -18,7 +18,9 @@ mod launches;
 mod lines;
 mod node_leases;
 mod partitions;
+mod parts;
 mod recovery;
+mod requests;
 mod restoration;
 mod restore;
 mod retention;
@@ -59,6 +61,7 @@ pub use transport::PastTransport;
 use database::postgres::Postgres;
 use database::sqlite::Sqlite;
 use database::{Database, Db, Dialect, Statement, Writer, sql};
+use parts::{PartWriter, StoredParts};
 use rewind::Progress;
 use rows::{
     AppEventRow, AppRow, CheckpointRow, CursorRow, GangRow, NodeRow, StartRow, StopRow, TotalsRow,
@@ -77,6 +80,7 @@ pub struct Store {
     epoch: Arc<AtomicU32>,
     last_event: watch::Sender<Position>,
     progress: Arc<Mutex<Progress>>,
+    parts: Arc<Mutex<StoredParts>>,
 }
 
 impl Store {
@@ -106,6 +110,7 @@ impl Store {
             epoch: Arc::default(),
             last_event: watch::Sender::default(),
             progress: Arc::default(),
+            parts: Arc::default(),
         })
     }
 
@@ -185,14 +190,16 @@ impl Store {
         write(db, journal.apps.values().map(AppRow::from)).await?;
         write(db, journal.cursors.iter().map(CursorRow::from)).await?;
         write(db, journal.checkpoints.iter().map(CheckpointRow::from)).await?;
-        bundles::append(db, &journal.requests).await?;
+        let mut parts = PartWriter::new(&self.parts);
+        requests::write_requests(db, &mut parts, &journal.requests).await?;
         bundles::append(db, &journal.grants).await?;
         for grant in &journal.late_grants {
             bundles::insert_late(db, grant).await?;
         }
         write(db, journal.gangs.iter().map(GangRow::from)).await?;
         write(db, journal.app_events.iter().map(AppEventRow::from)).await?;
-        launches::write_launches(db, &journal.launches).await?;
+        launches::write_launches(db, &mut parts, &journal.launches).await?;
+        parts.write(db).await?;
         write(db, journal.starts.iter().map(StartRow::from)).await?;
         write(db, journal.stops.iter().map(StopRow::from)).await?;
         bundles::append(db, &journal.completions).await?;
@@ -207,6 +214,7 @@ impl Store {
         let before = Position { epoch: self.epoch.load(Relaxed), ..*self.last_event.borrow() };
         let number = events::append(db, journal, before, now).await?;
         transaction.commit().await?;
+        parts.committed();
         // A later term may have gone further meanwhile.
         self.note_progress(progress);
         self.last_event.send_if_modified(|last| {

@@ -15,6 +15,7 @@ use super::Store;
 use super::bundles::{Bundled, read_after, read_at};
 use super::database::{Db, READERS};
 use super::launches::with_content;
+use super::requests::with_parts;
 use super::rows::{
     AppEventRow, AppRow, CheckpointRow, CursorRow, GangRow, NodeRow, StartRow, StopRow, TotalsRow,
 };
@@ -96,6 +97,7 @@ async fn read_live_set(db: &mut Db<'_>, app: AppId) -> Result<Journal> {
     let revisions = checkpoint.requests.iter().flat_map(|it| [it.defined_in, it.revision]);
     let revisions = revisions.chain(grants.iter().map(|grant| grant.revision));
     let requests = read_some(db, app, revisions, checkpoint.last_revision).await?;
+    let requests = with_parts(db, app, requests).await?;
 
     let containers: Vec<u64> = grants.iter().map(Bundled::key).collect();
     let mut journal = Journal { grants, requests, ..read_progress(db, app, &containers).await? };

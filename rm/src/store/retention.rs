@@ -11,7 +11,7 @@ use super::{MOST_SKEW, Store};
 const APPS_AT_ONCE: i64 = 100;
 const ROWS_AT_ONCE: u64 = 2000;
 const LOG_ROWS_AT_ONCE: i64 = 1000;
-/// A bundle takes as long to delete as about this many rows.
+/// A bundle or a part takes as long to delete as about this many rows.
 const BUNDLE_WEIGHT: u64 = 16;
 
 /// A start that seems longer than this after the last event may have a wrong clock, which is given as long to be noticed.
@@ -24,7 +24,7 @@ pub(super) const TABLES: [(&str, &str); 11] = [
     ("requests", "last"),
     ("grants", "last"),
     ("launches", "container"),
-    ("file_lists", "digest"),
+    ("parts", "digest"),
     ("starts", "container"),
     ("stops", "container"),
     ("completions", "last"),
@@ -114,7 +114,7 @@ impl Store {
             let deletion = sql(format!(
                 "DELETE FROM {table} WHERE app = ? AND {key} IN (SELECT {key} FROM {table} WHERE app = ? LIMIT ?)"
             ));
-            let weight = if key == "last" { BUNDLE_WEIGHT } else { 1 };
+            let weight = if matches!(key, "last" | "digest") { BUNDLE_WEIGHT } else { 1 };
             let most = budget.div_ceil(weight).cast_signed();
             let deleted = db.execute(deletion.bind(app).bind(app).bind(most)).await?;
             budget = budget.saturating_sub(deleted * weight);

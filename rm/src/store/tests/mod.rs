@@ -3,6 +3,7 @@
 //! These run on SQLite, or on PostgreSQL where `CREEL_TEST_DATABASE_URL` is set.
 
 mod clock;
+mod parts;
 mod postgres;
 mod sqlite;
 
@@ -225,7 +226,7 @@ async fn recovery_is_exact_at_every_point_and_reads_only_the_live_set() {
         run.scheduler.request(run.app, &"bulk".parse().unwrap(), NOW).unwrap().unwrap().granted,
         6000
     );
-    assert_eq!(count(&run.store, "file_lists").await, 3);
+    assert_eq!(count(&run.store, "parts").await, 3);
     // About 200 are live, and a checkpoint is at most about 1,024 events old.
     assert!(run.assert_recovers().await < 1000);
 }

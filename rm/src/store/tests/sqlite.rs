@@ -118,7 +118,7 @@ async fn the_log_shrinks_after_a_slow_reader_whether_or_not_commits_go_on() {
     let store = Store::open(&directory.path().join("test.db"), None).await.unwrap();
     let size = || std::fs::metadata(directory.path().join("test.db-wal")).unwrap().len();
     let write = async |bytes: u32| {
-        let insert = "INSERT INTO file_lists VALUES (1, hex(randomblob(9)), hex(zeroblob(? / 2)))";
+        let insert = "INSERT INTO parts VALUES (1, hex(randomblob(9)), hex(zeroblob(? / 2)))";
         store.execute(sql(insert).bind(bytes)).await.unwrap();
     };
     for is_idle in [false, true] {
