@@ -12,6 +12,7 @@ pub mod log_file;
 pub mod metrics;
 mod process;
 mod respond;
+mod streamed;
 mod tls;
 mod token_share;
 mod upgrade;
@@ -29,6 +30,7 @@ pub use inherited::{
 pub use listen::{Listener, OtherProtocol};
 pub use process::{begin_as_daemon, reloads, termination};
 pub use respond::{json_reply, log_reply, written_json};
+pub use streamed::{Streamed, StreamedJson, page_reply};
 pub use tls::{NodeCertificate, Tls, certificates_in, private_key_in};
 pub use token_share::{acquire_all_permits, acquire_permit, check_room_to_stream, release_permit};
 pub use upgrade::Upgrade;

@@ -45,7 +45,7 @@ pub fn json_reply(body: &impl Serialize, bytes: usize) -> Result<Response, Probl
     Ok(written_json(json))
 }
 
-pub fn written_json(json: Vec<u8>) -> Response {
+pub fn written_json(json: impl Into<Body>) -> Response {
     let mut response = Response::new(json.into());
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
     response

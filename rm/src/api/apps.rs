@@ -6,7 +6,8 @@ use axum::{Extension, Json};
 use creel_common::ids::{AppId, RequestId};
 use creel_common::problem::Problem;
 use creel_common::server::{
-    Body, Query, SocketAddrs, acquire_all_permits, bearer_token, written_json,
+    Body, Query, SocketAddrs, StreamedJson, acquire_all_permits, bearer_token, page_reply,
+    written_json,
 };
 use creel_common::wire::{
     AllocateCall, AllocateReply, App, AppChange, AppsQuery, DryRun, DryRunResult, Explanation,
@@ -60,9 +61,9 @@ async fn list_apps(
     service: State,
     As(reader): As<Reader>,
     Query(query): Query<AppsQuery>,
-) -> Reply<Page<App>> {
+) -> Result<Response, Problem> {
     acquire_all_permits().await?;
-    service.apps(reader, query).await.map(Json)
+    page_reply(service.apps(reader, query).await?)
 }
 
 /// Read an application
@@ -144,9 +145,9 @@ async fn list_requests(
     service: State,
     reader: AppReader,
     Query(query): Query<RequestsQuery>,
-) -> Reply<Page<RequestStatus>> {
+) -> Result<Response, Problem> {
     acquire_all_permits().await?;
-    service.requests(reader, query).await.map(Json)
+    page_reply(service.requests(reader, query).await?)
 }
 
 /// Read a request
@@ -183,7 +184,9 @@ async fn dry_run(
     service: State,
     As(reader): As<Reader>,
     Body(call): Body<DryRun>,
-) -> Reply<DryRunResult> {
+) -> Result<Response, Problem> {
     acquire_all_permits().await?;
-    service.dry_run(reader, call).await.map(Json)
+    let mut result = service.dry_run(reader, call).await?;
+    let placements = std::mem::take(&mut result.placements).into_iter();
+    StreamedJson::new(&result)?.list("placements", placements)?.into_reply()
 }

@@ -5,7 +5,9 @@ use axum::response::Response;
 use axum::{BoxError, Json};
 use creel_common::ids::{AppId, ContainerId};
 use creel_common::problem::Problem;
-use creel_common::server::{Body, Query, Upgrade, acquire_all_permits, bearer_token, log_reply};
+use creel_common::server::{
+    Body, Query, Upgrade, acquire_all_permits, bearer_token, log_reply, page_reply,
+};
 use creel_common::wire::{
     Container, ContainersQuery, LogsQuery, Page, RelayCall, ResolvedTag, SignalCall, StreamLogQuery,
 };
@@ -27,9 +29,9 @@ async fn list_containers(
     service: State,
     reader: AppReader,
     Query(query): Query<ContainersQuery>,
-) -> Reply<Page<Container>> {
+) -> Result<Response, Problem> {
     acquire_all_permits().await?;
-    service.containers(reader, query).await.map(Json)
+    page_reply(service.containers(reader, query).await?)
 }
 
 /// Read a container

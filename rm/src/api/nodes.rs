@@ -5,7 +5,7 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use creel_common::names::HostName;
 use creel_common::problem::Problem;
-use creel_common::server::{Body, Query, acquire_all_permits, json_reply};
+use creel_common::server::{Body, Query, acquire_all_permits, json_reply, page_reply};
 use creel_common::wire::{
     DrainCall, Heartbeat, LabelsCall, Node, NodeRegistration, NodeSession, NodesQuery, Orders,
     Page, PageQuery, RackLoad, Tenant,
@@ -38,9 +38,9 @@ async fn list_nodes(
     service: State,
     As(reader): As<NodeReader>,
     Query(query): Query<NodesQuery>,
-) -> Reply<Page<Node>> {
+) -> Result<Response, Problem> {
     acquire_all_permits().await?;
-    service.nodes(reader, query).await.map(Json)
+    page_reply(service.nodes(reader, query).await?)
 }
 
 /// Read a node

@@ -11,8 +11,8 @@ use creel_scheduler::{AppRecord, AttemptRecord, ContainerHistory};
 use serde_json::{Value, json};
 
 use super::call::{Call, app_id};
-use super::reply::{Fault, Outcome, Reply};
-use super::values::{entries, kinds, listed, mb, merge, vcores, whole};
+use super::reply::{Envelope, Fault, Outcome, Reply};
+use super::values::{entries, kinds, mb, merge, vcores, whole};
 use crate::convert::{SIGNALS, attempt_end, attempt_state, node_id, priority_of};
 
 async fn readable(call: &Call, id: &str) -> Result<(AppRecord, AppReader), Fault> {
@@ -29,9 +29,11 @@ fn find<'a>(record: &'a AppRecord, text: &str) -> Result<&'a AttemptRecord, Faul
     })
 }
 
-pub async fn list(call: &Call, id: &str) -> Outcome {
-    let (record, _) = readable(call, id).await?;
-    let summary = |attempt: &AttemptRecord| {
+pub async fn list(call: Call, id: &str) -> Outcome {
+    let (record, _) = readable(&call, id).await?;
+    let attempts = 0..record.attempts.len();
+    let summary = move |at: usize| {
+        let attempt = &record.attempts[at];
         let is_current = attempt.number == record.attempt;
         let mut summary = json!({
             "id": attempt.number, "appAttemptId": AttemptId { app: record.id, attempt: attempt.number },
@@ -51,7 +53,8 @@ pub async fn list(call: &Call, id: &str) -> Outcome {
         }
         summary
     };
-    Ok(Reply::wrapped("appAttempts", listed("appAttempt", record.attempts.iter().map(summary))))
+    let envelope = Envelope { path: &["appAttempts"], is_wrapped: true, item: "appAttempt" };
+    Ok(Reply::items(envelope, attempts.map(summary)))
 }
 
 pub async fn one(call: &Call, id: &str, attempt: &str) -> Outcome {
@@ -73,12 +76,15 @@ pub async fn one(call: &Call, id: &str, attempt: &str) -> Outcome {
 }
 
 /// The live ones, which all belong to the attempt that is running.
-pub async fn containers(call: &Call, id: &str, attempt: &str) -> Outcome {
-    let (record, reader) = readable(call, id).await?;
+pub async fn containers(call: Call, id: &str, attempt: &str) -> Outcome {
+    let (record, reader) = readable(&call, id).await?;
     let is_running = attempt_end(&record, find(&record, attempt)?).is_none();
     let live = if is_running { call.service.live_containers(reader).await? } else { Vec::new() };
-    let reports = live.iter().rev().map(|(history, node)| report(call, history, node));
-    Ok(Reply::bare("containers", listed("container", reports)))
+    let reports = live.into_iter().rev().map(move |(history, node)| report(&call, &history, &node));
+    Ok(Reply::items(
+        Envelope { path: &["containers"], is_wrapped: false, item: "container" },
+        reports,
+    ))
 }
 
 fn container_id(text: &str) -> Result<ContainerId, Fault> {

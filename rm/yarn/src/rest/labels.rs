@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::call::{Call, UnreadBody};
 use super::nodes;
-use super::reply::{Fault, Outcome, Reply};
+use super::reply::{Envelope, Fault, Outcome, Reply};
 use super::values::{entries, field, items, listed, merge, required, resource, texts};
 use crate::convert::node_id;
 
@@ -52,10 +52,13 @@ pub async fn of_node(call: &Call, id: &str) -> Outcome {
 
 pub async fn by_node(Call { service, reader, .. }: &Call) -> Outcome {
     let known = service.partitions(reader).await?;
-    let nodes = service.node_views(reader.into()).await?;
-    let labelled = nodes.iter().filter(|node| !node.partition.is_default());
-    let pairs = labelled.map(|node| (node_id(&node.description), on_node(&node.partition, &known)));
-    Ok(Reply::bare("nodeToLabelsInfo", json!({"nodeToLabels": entries(pairs)})))
+    let mut nodes = service.node_views(reader.into()).await?;
+    nodes.retain(|node| !node.partition.is_default());
+    let entries = nodes.into_iter().map(move |node| {
+        json!({"key": node_id(&node.description), "value": on_node(&node.partition, &known)})
+    });
+    let path = &["nodeToLabelsInfo", "nodeToLabels"];
+    Ok(Reply::items(Envelope { path, is_wrapped: false, item: "entry" }, entries))
 }
 
 pub async fn mappings(call: &Call) -> Outcome {

@@ -76,9 +76,9 @@ async fn route(service: Arc<Service>, request: Request) -> Outcome {
         ["apps", id, "timeouts"] => { "GET": actions::timeouts(&it, id) }
         ["apps", id, "timeouts", kind] => { "GET": actions::timeout(&it, id, kind) }
         ["apps", id, "timeout"] => { "PUT": actions::set_timeout(&it, id, body) }
-        ["apps", id, "appattempts"] => { "GET": attempts::list(&it, id) }
+        ["apps", id, "appattempts"] => { "GET": attempts::list(it, id) }
         ["apps", id, "appattempts", attempt] => { "GET": attempts::one(&it, id, attempt) }
-        ["apps", id, "appattempts", attempt, "containers"] => { "GET": attempts::containers(&it, id, attempt) }
+        ["apps", id, "appattempts", attempt, "containers"] => { "GET": attempts::containers(it, id, attempt) }
         ["apps", id, "appattempts", attempt, "containers", one] => { "GET": attempts::container(&it, id, attempt, one) }
         ["containers", id, "signal", command] => { "POST": attempts::signal(&it, id, command) }
         ["nodes"] => { "GET": nodes::list(it) }

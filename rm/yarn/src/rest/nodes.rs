@@ -6,25 +6,20 @@ use creel_common::problem::Code;
 use creel_common::resources::{Resource, UNIT};
 use creel_common::text::quoted;
 use creel_scheduler::NodeView;
-use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 
 use super::call::Call;
-use super::reply::{Fault, Outcome, Reply};
+use super::reply::{Envelope, Fault, Outcome, Reply};
 use super::values::{available, listed, mb, merge, percent, resource, vcores};
 use crate::convert::{NODE_STATES, node_id, node_state};
 use crate::shares::ratio;
-
-const SENT_AT_ONCE: usize = 100;
 
 pub async fn list(call: Call) -> Outcome {
     let states = call.enum_values("states", &NODE_STATES)?;
     let mut nodes = call.service.node_views((&call.reader).into()).await?;
     nodes.retain(|node| states.is_empty() || states.contains(&node_state(node.state)));
-    let chunks = stream::iter(nodes).chunks(SENT_AT_ONCE);
-    let chunks =
-        chunks.map(move |chunk| Ok(chunk.iter().map(|node| report(&call, node)).collect()));
-    Reply::list("nodes", "node", chunks).await
+    let envelope = Envelope { path: &["nodes"], is_wrapped: true, item: "node" };
+    Ok(Reply::items(envelope, nodes.into_iter().map(move |node| report(&call, &node))))
 }
 
 pub async fn one(call: &Call, id: &str) -> Outcome {

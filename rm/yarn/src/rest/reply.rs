@@ -7,6 +7,7 @@ use axum::http::header::{ACCEPT, CONTENT_TYPE, LOCATION, RETRY_AFTER, WWW_AUTHEN
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use creel_common::problem::{Code, Problem};
+use creel_common::server::Streamed;
 use creel_common::wire::ProblemDocument;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt, TryStreamExt};
@@ -81,11 +82,68 @@ enum Content {
         is_wrapped: bool,
         value: Value,
     },
+    Items {
+        envelope: Envelope,
+        items: Box<dyn ExactSizeIterator<Item = Value> + Send>,
+    },
     List {
         root: &'static str,
         item: &'static str,
         chunks: BoxStream<'static, Result<Vec<Value>, Problem>>,
     },
+}
+
+/// What surrounds the items of a list.
+pub struct Envelope {
+    /// XML's elements, from the root inwards.
+    pub path: &'static [&'static str],
+    /// Whether JSON has the root too.
+    pub is_wrapped: bool,
+    pub item: &'static str,
+}
+
+impl Envelope {
+    fn keys(&self) -> &[&str] {
+        &self.path[usize::from(!self.is_wrapped)..]
+    }
+
+    /// The text before the items and after them. In JSON, an empty list loses its key.
+    fn ends(&self, format: Format, is_empty: bool) -> (String, String) {
+        let (mut head, mut tail) = match format {
+            Format::Json if is_empty => ("{".to_owned(), "}".to_owned()),
+            Format::Json => (format!(r#"{{"{}":["#, self.item), "]}".to_owned()),
+            Format::Xml => Default::default(),
+        };
+        if format == Format::Json {
+            for key in self.keys().iter().rev() {
+                (head, tail) = (format!(r#"{{"{key}":{head}"#), tail + "}");
+            }
+            return (head, tail);
+        }
+        for name in self.path.iter().rev() {
+            (head, tail) = (format!("<{name}>{head}"), format!("{tail}</{name}>"));
+        }
+        (format!("{XML_HEAD}{head}"), tail)
+    }
+
+    fn around(
+        self,
+        format: Format,
+        items: impl ExactSizeIterator<Item = Value> + Send + 'static,
+    ) -> Result<Body, Problem> {
+        let (head, tail) = self.ends(format, items.len() == 0);
+        let body = Streamed::default().text(head);
+        let body = match format {
+            Format::Json => body.json_items(items),
+            Format::Xml => body.each(items, move |piece, value| {
+                let mut text = String::new();
+                write_xml(&mut text, self.item, &value);
+                piece.extend_from_slice(text.as_bytes());
+                Ok(())
+            }),
+        };
+        body.text(tail).into_body()
+    }
 }
 
 pub struct Reply {
@@ -106,7 +164,15 @@ impl Reply {
         Self { content: Content::Document { root, is_wrapped: false, value }, location: None }
     }
 
-    /// A list that is sent as it is read. A refusal of its first chunk is the reply's.
+    /// A list whose items are made as they are sent.
+    pub fn items(
+        envelope: Envelope,
+        items: impl ExactSizeIterator<Item = Value> + Send + 'static,
+    ) -> Self {
+        Self { content: Content::Items { envelope, items: Box::new(items) }, location: None }
+    }
+
+    /// A list that is sent as it is read from the store. A refusal of its first chunk is the reply's.
     pub async fn list(
         root: &'static str,
         item: &'static str,
@@ -129,6 +195,10 @@ impl Reply {
             Content::Document { root, is_wrapped, value } => {
                 format.respond(status, format.document(root, is_wrapped, value))
             }
+            Content::Items { envelope, items } => match envelope.around(format, items) {
+                Ok(body) => format.respond(status, body),
+                Err(problem) => Fault::from(problem).into_response(format),
+            },
             Content::List { root, item, chunks } => {
                 format.respond(status, streamed(format, root, item, chunks))
             }
