@@ -1,4 +1,4 @@
-//! A call's memory is in proportion to its size, or the call is refused.
+//! A call's memory is in proportion to its size, or the call is refused, and long replies are streamed.
 
 use creel_hadoop::messages::{
     ContainerLaunchContext, Empty, NewApplication, SubmissionContext, SubmitRequest,
@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::harness::rpc::{Rpc, assert_throws};
 use crate::harness::yarn_master::row;
-use crate::harness::{Cluster, Reply, peak_kib, text};
+use crate::harness::{Cluster, Reply, each, items, peak_kib, text};
 
 const TOO_MANY: &str = "too many items for its size";
 
@@ -162,4 +162,34 @@ fn a_node_may_be_larger_than_any_real_one_but_not_without_limit() {
     });
     register(&cluster, largest).json();
     assert_eq!(cluster.admin.get("/v1/nodes/a")["capacity"]["gpu"], 1024);
+}
+
+#[test]
+fn long_replies_are_streamed_whole_and_short_ones_have_their_length() {
+    const CONTAINERS: usize = 5000;
+    let cluster = Cluster::start("[timeouts]\nnode = \"1h\"");
+    register(&cluster, json!({})).json();
+    let mut master = cluster.master();
+    let attempt = master.id.replace("application", "appattempt") + "_000001";
+    let of_yarn = format!("/ws/v1/cluster/apps/{}/appattempts/{attempt}/containers", master.id);
+    let (api, path) = (master.api.clone(), master.path("/register"));
+    let replies = || {
+        let xml = cluster.admin.send_with("GET", &of_yarn, &[("accept", "application/xml")], "");
+        [api.send("POST", &path, "{}"), cluster.admin.send("GET", &of_yarn, ""), xml]
+    };
+    let short = replies();
+    assert!(short.iter().all(|reply| reply.headers.contains_key("content-length")));
+    assert_eq!((&short[0].json()["containers"], short[1].json()), (&json!([]), json!({})));
+
+    master.ask(json!({"id": "many", "count": CONTAINERS}));
+    master.until("all are granted", |it| it.allocated.len() == CONTAINERS);
+    let long = replies();
+    assert!(long.iter().all(|reply| reply.headers["transfer-encoding"] == "chunked"));
+    let (registered, mut granted) = (long[0].json(), each(&master.allocated, "id"));
+    assert_eq!(each(items(&registered["containers"]), "id"), granted);
+    assert_eq!(registered["requests"][0]["granted"], CONTAINERS);
+    granted.reverse();
+    assert_eq!(each(items(&long[1].json()["container"]), "containerId"), granted);
+    assert_eq!(long[2].text.matches("<container>").count(), CONTAINERS);
+    assert!(long[2].text.ends_with("</container></containers>"));
 }

@@ -103,12 +103,12 @@ async fn register(
     master: AppMaster,
     Extension(ends): Extension<SocketAddrs>,
     Body(call): Body<RegisterCall>,
-) -> Reply<Registered> {
+) -> Result<Response, Problem> {
     acquire_all_permits().await?;
     if call.tracking_url.is_some() {
         (service.master_hooks.on_tracking_url)(&service, master, ends).await?;
     }
-    service.register(master, call).await.map(Json)
+    service.register(master, call).await?.into_reply()
 }
 
 /// Ask for containers, and collect events

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use creel_common::ids::AppId;
 use creel_common::problem::{Code, Problem};
-use creel_common::server::release_permit;
+use creel_common::server::{StreamedJson, release_permit};
 use creel_common::time::Span;
-use creel_common::wire::{AllocateCall, RegisterCall, Registered};
+use creel_common::wire::{AllocateCall, RegisterCall};
 use creel_scheduler::{Allocation, Exclusion, attempt_is_over, input};
 
 use super::access::AppMaster;
@@ -21,11 +21,12 @@ const MAX_ITEMS_PER_LIST: usize = 50_000;
 const MAX_URL_BYTES: usize = 2048;
 
 impl Service {
+    /// Returns a `Registered`.
     pub async fn register(
         &self,
         AppMaster { app, attempt }: AppMaster,
         RegisterCall { tracking_url, weight }: RegisterCall,
-    ) -> Result<Registered, Problem> {
+    ) -> Result<StreamedJson, Problem> {
         tracking_url.as_deref().map(check_tracking_url).transpose()?;
         let term = self.term()?;
         let mailbox = self.mailbox(&term, app, attempt).await?;
@@ -49,9 +50,7 @@ impl Service {
             state.inventory(app, now)
         });
         match inventory.await?.zip(warnings) {
-            Some((inventory, warnings)) => {
-                Ok(Registered { warnings, ..present::registered(inventory) })
-            }
+            Some((inventory, warnings)) => present::registered(inventory, warnings),
             None => Err(self.attempt_ended(&term, app, attempt).await),
         }
     }

@@ -2,8 +2,11 @@
 
 use creel_common::ids::AttemptId;
 use creel_common::launch::LaunchSpec;
+use creel_common::lifecycle::Warning;
 use creel_common::node::{Isolation, NodeDescription};
+use creel_common::problem::Problem;
 use creel_common::resource_request::Terms;
+use creel_common::server::StreamedJson;
 use creel_common::task::TaskAttempt;
 use creel_common::time::Timestamp;
 use creel_common::wire::{
@@ -64,21 +67,26 @@ pub fn app(
     }
 }
 
+/// A `Registered`, whose long lists are made as they are sent.
 pub fn registered(
     Inventory { record, cursor, last_event, weight, requests, containers }: Inventory,
-) -> Registered {
-    Registered {
+    warnings: Vec<Warning>,
+) -> Result<StreamedJson, Problem> {
+    let outline = Registered {
         id: record.id,
         attempt: attempt(&record),
         cursor: cursor.acknowledged,
         last_event,
         seq: cursor.seq,
-        requests: requests.into_iter().map(|view| request(view, true)).collect(),
-        containers: containers.into_iter().map(|(it, node)| container(it, &node, false)).collect(),
+        requests: Vec::new(),
+        containers: Vec::new(),
         blacklist: record.blacklist,
         weight,
-        warnings: Vec::new(),
-    }
+        warnings,
+    };
+    let requests = requests.into_iter().map(|view| request(view, true));
+    let containers = containers.into_iter().map(|(it, node)| container(it, &node, false));
+    StreamedJson::new(&outline)?.list("requests", requests)?.list("containers", containers)
 }
 
 pub fn request(
