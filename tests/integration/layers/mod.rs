@@ -68,7 +68,7 @@ const CRATES: &[(&str, &str)] = &[
 ];
 const ON_TOP: [&str; 3] = ["benches", "fuzz", "tests/simulator"];
 /// The only other crates that the scheduler may use, since it must have no I/O and no clock.
-const FOR_THE_SCHEDULER: &str = "foldhash serde smallvec smol_str uuid";
+const FOR_THE_SCHEDULER: &str = "foldhash serde smallvec smol_str triomphe uuid";
 
 /// The text of each file, by its path below `src`.
 type Files = BTreeMap<String, String>;
