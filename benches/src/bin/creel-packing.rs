@@ -91,7 +91,7 @@ fn main() -> Result<()> {
     let (gpus, seeds) = (capacity / UNIT, args.seeds);
     println!("{} nodes, {gpus} GPUs; GPU capacity allocated over {seeds} seeds", nodes.len());
     println!("{:<10}{:>8}{:>8}{:>8}", "placement", "mean", "least", "most");
-    for placement in [PlacementPolicy::Spread, PlacementPolicy::Pack] {
+    for placement in [PlacementPolicy::Spread, PlacementPolicy::Auto, PlacementPolicy::Pack] {
         let mut shares = Vec::new();
         for seed in 0..args.seeds {
             let allocated = allocate(&nodes, &arrivals(&tasks, capacity, seed), placement)?;

@@ -17,8 +17,8 @@ mod tls;
 mod token_share;
 mod upgrade;
 
-pub use caller::{CallerName, caller_name, for_caller, set_caller_name};
 pub use allowance::{Allowance, Metered};
+pub use caller::{CallerName, caller_name, for_caller, set_caller_name};
 pub use connections::{Connection, SocketAddrs};
 pub use data_dir::{
     DataDir, check_private, read_own_secret, read_secret, write_private, write_private_bytes,

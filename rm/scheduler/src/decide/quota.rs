@@ -8,13 +8,20 @@ use creel_common::problem::{Code, Problem};
 use creel_common::resource_request::ResourceRequest;
 use creel_common::resources::Resource;
 
+use crate::records::Allocation;
 use crate::state::State;
-use crate::state::requests::{bytes_of_request, bytes_of_terms};
+use crate::state::requests::{bytes_but_for_files, bytes_of_request, bytes_of_terms};
 
 impl State {
     /// A call that adds nothing is never refused, so a master over its quota can still finish.
-    pub(crate) fn check_quota(&self, app: AppId, asks: &[ResourceRequest]) -> Result<(), Problem> {
-        let (requests, mut last, mut more) = (&self.requests[app], None, 0);
+    pub(crate) fn check_quota(
+        &self,
+        app: AppId,
+        asks: &[ResourceRequest],
+        call: &Allocation,
+    ) -> Result<(), Problem> {
+        let (requests, mut last) = (&self.requests[app], None);
+        let mut more: usize = call.launch.iter().map(|(_, spec)| bytes_but_for_files(spec)).sum();
         for request in asks {
             let known = requests.get(&request.id).map(|known| &known.request);
             more += bytes_of_request(request).saturating_sub(known.map_or(0, bytes_of_request));
@@ -23,7 +30,7 @@ impl State {
                 more += bytes_of_terms(&request.terms).saturating_sub(before);
             }
         }
-        self.check_room_for(&self.apps[&app].record.user, more).map_err(|it| it.at("ask"))
+        self.check_room_for(&self.apps[&app].record.user, more)
     }
 
     pub(crate) fn check_room_for(&self, user: &UserName, bytes: usize) -> Result<(), Problem> {
@@ -34,7 +41,7 @@ impl State {
             return Ok(());
         }
         let detail = format!(
-            "with this, the applications and requests of {user} would take more than {} of the resource manager's memory (scheduler.max_state_per_user); end some applications, or use fewer request IDs or smaller asks",
+            "with this, the applications, requests and launch specs of {user} would take more than {} of the resource manager's memory (scheduler.max_state_per_user); end some applications, or use fewer request IDs or smaller asks and specs",
             Resource::Memory.show(quota)
         );
         Err(Problem::new(Code::LimitExceeded, detail))

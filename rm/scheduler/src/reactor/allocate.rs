@@ -31,7 +31,7 @@ impl Scheduler {
             self.check_call(id, &call, asks.into_iter(), &mut warnings)?;
         // The pieces of a large call have been allowed as a whole.
         if !self.state.apps[&id].is_held {
-            self.check_quota(id, &asks)?;
+            self.check_quota(id, &asks, &call)?;
         }
 
         self.on_register(id, None, now)?;

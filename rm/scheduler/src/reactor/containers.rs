@@ -87,6 +87,9 @@ impl Scheduler {
         if app.is_master_request(container.request) {
             self.state.nodes.add_master(node, id.into());
         }
+        if let Some(spec) = &container.launch {
+            self.state.requests.count_bytes(id.app, |it| it.count_spec(spec, true));
+        }
         app.containers.push(container);
         if self.state.nodes[node].awaits_first_user() {
             let user = app.record.user.clone();
@@ -103,7 +106,11 @@ impl Scheduler {
             Arc::make_mut(&mut spec).files = app.recent_files.share(spec.files.clone());
         }
         let Some(container) = self.live_container_mut(key) else { return };
-        container.launch = Some(spec.clone());
+        let before = container.launch.replace(spec.clone());
+        self.state.requests.count_bytes(key.app, |it| {
+            it.count_spec(&spec, true);
+            before.iter().for_each(|spec| it.count_spec(spec, false));
+        });
         self.output.journal.launches.push(LaunchRecord { container: key, spec });
         self.send_launch(key);
     }
@@ -175,6 +182,9 @@ impl Scheduler {
     pub(super) fn complete(&mut self, key: ContainerKey, mut exit: Exit, now: Timestamp) {
         let Some(app) = self.state.apps.get_mut(&key.app) else { return };
         let Some(container) = app.containers.remove(&key.number) else { return };
+        if let Some(spec) = &container.launch {
+            self.state.requests.count_bytes(key.app, |it| it.count_spec(spec, false));
+        }
         // A node knows that it stopped a container, and only the scheduler knows why.
         if matches!(exit.reason, CompletionReason::Killed | CompletionReason::Unknown) {
             exit.reason = container.stop.unwrap_or(CompletionReason::Killed);

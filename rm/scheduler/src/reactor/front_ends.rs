@@ -30,6 +30,7 @@ impl Scheduler {
     ) -> Result<(), Problem> {
         let call = Allocation { launch: vec![(id, spec.clone())], ..Allocation::default() };
         self.check_containers(self.active_app(id.app)?, &call)?;
+        self.check_quota(id.app, &[], &call)?;
         if !self.is_task(id) {
             return Err(Problem::new(Code::NotRunning, format!("{id} has already ended")));
         }

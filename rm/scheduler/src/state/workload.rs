@@ -19,6 +19,9 @@ const MOST_TASKS_PER_ASK: u64 = 100;
 /// Counts are halved at this, so that old habits fade.
 const MOST_TASKS_REMEMBERED: u64 = 100_000;
 
+/// The commonest sizes are worked out again once their frequencies have moved this much in all.
+const LEAST_DRIFT: f64 = 0.02;
+
 /// CPU, memory and GPU.
 pub type Size = [u64; 3];
 
@@ -66,12 +69,20 @@ impl Workload {
         }
         let total = self.counts.values().sum();
         self.tasks = [0, total];
-        let before = std::mem::take(&mut self.commonest);
+        let frequency = |count: u64| count as f64 / total as f64;
+        // Every node would be priced again, for a mix that is much the same.
+        let drift = |(size, before): &(Size, f64)| {
+            self.counts.get(size).map_or(*before, |count| (frequency(*count) - before).abs())
+        };
+        if !self.commonest.is_empty() && self.commonest.iter().map(drift).sum::<f64>() < LEAST_DRIFT
+        {
+            return;
+        }
         self.commonest =
-            self.counts.iter().map(|(size, count)| (*size, *count as f64 / total as f64)).collect();
+            self.counts.iter().map(|(size, count)| (*size, frequency(*count))).collect();
         self.commonest.sort_by(|a, b| b.1.total_cmp(&a.1));
         self.commonest.truncate(SIZES_WEIGHED);
-        self.edition += u64::from(self.commonest != before);
+        self.edition += 1;
         let mean = |at: usize| {
             self.commonest.iter().map(|(size, frequency)| size[at] as f64 * frequency).sum::<f64>()
         };

@@ -1,5 +1,6 @@
 //! What one user can make the scheduler hold.
 
+use creel_common::launch::LaunchSpec;
 use creel_common::problem::Code;
 use creel_scheduler::*;
 use serde_json::json;
@@ -42,4 +43,21 @@ fn applications_count_and_shared_terms_count_once() {
     }
     let accepted = (0..200).take_while(|_| cluster.submit(None, 0).is_ok()).count();
     assert!((100..128).contains(&accepted), "{accepted}");
+}
+
+#[test]
+fn the_specs_of_live_containers_count() {
+    let mut cluster = small().node("a", "r1", 3);
+    let app = cluster.wanting("default", 3, 1);
+    let launch = |container| {
+        let spec = LaunchSpec::command(["x".repeat(100_000)].into_iter().cycle().take(4));
+        Allocation { launch: vec![(container, spec.into())], ..Default::default() }
+    };
+    let [first, second, third] = cluster.live(app).try_into().unwrap();
+    cluster.call(app, launch(first)).unwrap();
+    cluster.call(app, launch(second)).unwrap();
+    assert_eq!(cluster.call(app, launch(third)).unwrap_err().code, Code::LimitExceeded);
+    cluster.release(first);
+    cluster.confirm_stops();
+    cluster.call(app, launch(third)).unwrap();
 }

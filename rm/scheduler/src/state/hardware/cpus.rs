@@ -4,10 +4,13 @@ use std::cmp::Reverse;
 
 use creel_common::resource_request::Alignment;
 use creel_common::resources::{DomainShare, Resource, UNIT};
+use smallvec::SmallVec;
 
 use super::Chooser;
 use super::machine::{Core, Domain, Thread};
 use super::selection::{Scores, Selection};
+
+pub(super) type ByDomain<T> = SmallVec<[T; 4]>;
 
 #[derive(Debug, Default)]
 pub(super) struct Cpus {
@@ -94,8 +97,13 @@ impl Chooser<'_> {
         (cpu, memory): (u64, u64),
         is_choosy: bool,
         selection: &Selection<'_>,
-    ) -> Vec<Room<'_>> {
+    ) -> ByDomain<Room<'_>> {
         let is_exclusive = self.hardware.exclusive_cpus;
+        let threads_to_score = match self.hardware.prefer.is_empty() {
+            true => 0,
+            false if selection.is_about(&Resource::Cpu) => usize::MAX,
+            false => 1,
+        };
         let room = |(at, domain): (usize, _)| {
             let domain: &Domain = domain;
             let held = self.held.in_domain(domain.numa_node);
@@ -113,7 +121,7 @@ impl Chooser<'_> {
             };
             let holds_all = room.cpu >= cpu && room.memory >= memory;
             let best = threads()
-                .take_while(|_| !self.hardware.prefer.is_empty())
+                .take(threads_to_score)
                 .map(|thread| self.scores_of_thread(thread, selection))
                 .max();
             // Exclusive threads go where they fit most tightly, which keeps other domains whole. Shared ones spread out.
@@ -121,7 +129,7 @@ impl Chooser<'_> {
             let usable = (room.cpu.min(cpu), room.memory.min(memory), room.cpu);
             ((!home.contains(&at), !holds_all, Reverse(best), tightness, Reverse(usable)), room)
         };
-        let mut rooms: Vec<_> = self.machine.domains.iter().enumerate().map(room).collect();
+        let mut rooms: ByDomain<_> = self.machine.domains.iter().enumerate().map(room).collect();
         rooms.sort_by(|a, b| a.0.cmp(&b.0));
         rooms.into_iter().map(|(_, room)| room).collect()
     }
@@ -178,9 +186,9 @@ fn divide(
     rooms: impl Iterator<Item = u64>,
     near: usize,
     step: u64,
-) -> Option<Vec<u64>> {
-    let mut shares: Vec<u64> = rooms.map(|room| room - room % step).collect();
-    let mut order: Vec<usize> = (0..shares.len()).collect();
+) -> Option<ByDomain<u64>> {
+    let mut shares: ByDomain<u64> = rooms.map(|room| room - room % step).collect();
+    let mut order: ByDomain<usize> = (0..shares.len()).collect();
     order.get_mut(..near)?.sort_by_key(|at| shares[*at]);
     let mut left = total;
     for (done, at) in order.into_iter().enumerate() {

@@ -3,21 +3,25 @@
 //! A set is grown from each GPU in turn, so no subsets are enumerated.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use creel_common::resource_request::Alignment;
 use creel_common::resources::{Resource, UNIT};
+use smallvec::{SmallVec, smallvec};
 
 use super::Chooser;
+use super::cpus::ByDomain;
 use super::machine::Link;
 use super::selection::{Scores, Selection};
 use crate::state::nodes::Held;
 
+type ByGpu<T> = SmallVec<[T; 8]>;
+
 #[derive(Debug, Default)]
 pub(super) struct Gpus {
-    pub members: Vec<usize>,
+    pub members: ByGpu<usize>,
     /// The domains that they are near.
-    pub home: Vec<usize>,
+    pub home: ByDomain<usize>,
     /// The weakest of the links that join them, if they are joined.
     pub link: Option<Link>,
     /// They are on more domains than they would be if the node were empty.
@@ -58,28 +62,36 @@ impl Chooser<'_> {
             (self.open_members(&Resource::Gpu, selection), self.size.get(&Resource::Gpu));
         let first = open.get(..amount.div_ceil(UNIT) as usize)?;
         if self.machine.gpu_homes.is_empty() {
-            return Some(Gpus { members: first.to_vec(), ..Gpus::default() });
+            return Some(Gpus { members: first.into(), ..Gpus::default() });
         }
         if first.len() == open.len() {
-            return Some(self.describe(open));
+            return Some(self.describe(first.into()));
         }
         let (numa, gpu_link) = (self.hardware.numa(self.size), self.hardware.gpu_link(self.size));
-        let scores = Vec::from_iter(
-            (0..self.machine.gpu_homes.len())
-                .map(|at| selection.scores_of_part(&Resource::Gpu, at)),
-        );
-        let (mut seen, mut spilling) = (BTreeSet::new(), BTreeMap::new());
+        let (scores, mut spilling) =
+            (selection.gpu_scores(), ByDomain::<(ByDomain<usize>, bool)>::new());
+        // A set is told by a bit for each member, since no more than 64 GPUs are ever aligned.
+        let (mut seen, all) = (SmallVec::<[u64; 16]>::new(), bits(&open));
+        let orders = if first.len() > 1 { &[true, false][..] } else { &[true] };
         let grown = open.iter().flat_map(|seed| {
-            [true, false]
-                .map(|links_first| self.grow(*seed, first.len(), &open, links_first, &scores))
+            orders
+                .iter()
+                .map(|links_first| self.grow(*seed, first.len(), &open, *links_first, scores))
         });
         grown
-            .filter(|members| seen.insert(members.clone()))
+            .filter(|members| {
+                let is_new = !seen.contains(&bits(members));
+                seen.extend(is_new.then(|| bits(members)));
+                is_new
+            })
             .map(|members| self.describe(members))
             .min_by_key(|gpus| {
+                let known = spilling.iter().find(|(home, _)| *home == gpus.home).map(|it| it.1);
                 let spills = numa != Alignment::Ignore
-                    && *spilling.entry(gpus.home.clone()).or_insert_with(|| {
-                        self.cpus(&gpus.home, selection).is_none_or(|cpus| cpus.spills)
+                    && known.unwrap_or_else(|| {
+                        let spills = self.cpus(&gpus.home, selection).is_none_or(|it| it.spills);
+                        spilling.push((gpus.home.clone(), spills));
+                        spills
                     });
                 let domains = if numa == Alignment::Ignore { 0 } else { gpus.home.len() };
                 let strength =
@@ -91,20 +103,10 @@ impl Chooser<'_> {
                 );
                 let scores = gpus.members.iter().map(|at| &scores[*at]).min();
                 // Taking from where least is left keeps larger groups whole.
-                let is_near =
-                    |other: &&usize| gpus.members.iter().any(|at| self.are_near(*at, **other));
-                let left_nearby =
-                    if amount >= UNIT { open.iter().filter(is_near).count() } else { 0 };
+                let near = gpus.members.iter().fold(0, |near, at| near | self.machine.near[*at]);
+                let left_nearby = if amount >= UNIT { (near & all).count_ones() } else { 0 };
                 (breaks, Reverse(scores), Reverse(strength), spills, domains, left_nearby)
             })
-    }
-
-    fn share_a_domain(&self, a: usize, b: usize) -> bool {
-        self.machine.gpu_homes[a].iter().any(|domain| self.machine.gpu_homes[b].contains(domain))
-    }
-
-    fn are_near(&self, a: usize, b: usize) -> bool {
-        a == b || self.machine.link(a, b).is_some() || self.share_a_domain(a, b)
     }
 
     fn grow(
@@ -114,18 +116,18 @@ impl Chooser<'_> {
         open: &[usize],
         links_first: bool,
         scores: &[Scores],
-    ) -> Vec<usize> {
-        let others = open.iter().filter(|at| **at != seed);
-        let mut candidates = Vec::from_iter(others.map(|at| {
+    ) -> ByGpu<usize> {
+        let others = open.iter().filter(|at| **at != seed).take_while(|_| count > 1);
+        let mut candidates = ByGpu::from_iter(others.map(|at| {
             let link = self.machine.link(seed, *at);
             Candidate {
                 at: *at,
                 weakest: link,
                 strongest: link,
-                is_local: self.share_a_domain(seed, *at),
+                is_local: self.machine.share_a_domain(seed, *at),
             }
         }));
-        let mut members = vec![seed];
+        let mut members: ByGpu<usize> = smallvec![seed];
         while members.len() < count {
             let merit = |it: &Candidate| {
                 (
@@ -144,21 +146,23 @@ impl Chooser<'_> {
             };
             let joined = candidates.remove(best).at;
             members.push(joined);
-            for other in &mut candidates {
+            for other in candidates.iter_mut().take_while(|_| members.len() < count) {
                 let link = self.machine.link(joined, other.at);
                 (other.weakest, other.strongest) =
                     (other.weakest.min(link), other.strongest.max(link));
-                other.is_local = other.is_local || self.share_a_domain(joined, other.at);
+                other.is_local = other.is_local || self.machine.share_a_domain(joined, other.at);
             }
         }
         members.sort_unstable();
         members
     }
 
-    fn describe(&self, mut members: Vec<usize>) -> Gpus {
+    fn describe(&self, mut members: ByGpu<usize>) -> Gpus {
         members.sort_unstable();
-        let home: BTreeSet<usize> =
+        let mut home: ByDomain<usize> =
             members.iter().flat_map(|at| &self.machine.gpu_homes[*at]).copied().collect();
+        home.sort_unstable();
+        home.dedup();
         let pairs = members
             .iter()
             .enumerate()
@@ -167,7 +171,7 @@ impl Chooser<'_> {
         let indirect = || pairs.clone().flatten().min().filter(|_| self.are_joined(&members));
         let direct = pairs.clone().min().flatten();
         let link = direct.or_else(|| indirect().map(|link| Link { strength: 1, ..link }));
-        Gpus { home: home.into_iter().collect(), link, is_scattered: false, members }
+        Gpus { home, link, is_scattered: false, members }
     }
 
     fn are_joined(&self, members: &[usize]) -> bool {
@@ -178,4 +182,8 @@ impl Chooser<'_> {
         }
         unreached.is_empty()
     }
+}
+
+fn bits(gpus: &[usize]) -> u64 {
+    gpus.iter().fold(0, |bits, at| bits | 1 << at)
 }

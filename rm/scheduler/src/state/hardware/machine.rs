@@ -58,8 +58,12 @@ pub struct Machine {
     pub threads: usize,
     /// For each GPU, the domains that it is near. Empty, like `links`, if no GPU is in the topology.
     pub gpu_homes: Vec<Vec<usize>>,
-    /// By the two GPUs' places.
-    links: Vec<Vec<Option<Link>>>,
+    /// For each GPU, a bit for each that shares a domain with it.
+    local: Vec<u64>,
+    /// The same, with itself and those that it is linked to.
+    pub near: Vec<u64>,
+    /// By the two GPUs' places, row after row.
+    links: Vec<Option<Link>>,
 }
 
 impl Machine {
@@ -101,6 +105,8 @@ impl Machine {
             domains,
             threads: threads.len(),
             gpu_homes: Vec::new(),
+            local: Vec::new(),
+            near: Vec::new(),
             links: Vec::new(),
             description,
         };
@@ -126,7 +132,8 @@ impl Machine {
             if home.len() == self.domains.len() { Vec::new() } else { home }
         };
         self.gpu_homes = bus_ids.iter().map(home).collect();
-        self.links = vec![vec![None; bus_ids.len()]; bus_ids.len()];
+        let count = bus_ids.len();
+        self.links = vec![None; count * count];
         for link in topology.gpu_links.iter().filter(|link| link.kind != LinkKind::Unknown) {
             let [Some(a), Some(b)] = [&link.a, &link.b]
                 .map(|end| bus_ids.iter().position(|bus_id| *bus_id == Some(end)))
@@ -139,15 +146,27 @@ impl Machine {
             } else {
                 link.bandwidth_mb_s.min(u32::MAX.into()) * 4 + 4
             };
-            let known = self.links[a][b].unwrap_or(Link { strength: 0, kind: link.kind });
+            let known = self.link(a, b).unwrap_or(Link { strength: 0, kind: link.kind });
             let both =
                 Link { strength: known.strength + strength, kind: known.kind.max(link.kind) };
-            (self.links[a][b], self.links[b][a]) = (Some(both), Some(both));
+            (self.links[a * count + b], self.links[b * count + a]) = (Some(both), Some(both));
         }
+        let those = |is_it: &dyn Fn(usize, usize) -> bool| {
+            let of = |a| (0..count).fold(0, |bits, b| bits | u64::from(is_it(a, b)) << b);
+            Vec::from_iter((0..count).map(of))
+        };
+        let homes = &self.gpu_homes;
+        let is_local = |a: usize, b: usize| homes[a].iter().any(|domain| homes[b].contains(domain));
+        let near = those(&|a, b| a == b || self.link(a, b).is_some() || is_local(a, b));
+        (self.local, self.near) = (those(&is_local), near);
     }
 
     pub fn link(&self, a: usize, b: usize) -> Option<Link> {
-        self.links[a][b]
+        self.links[a * self.gpu_homes.len() + b]
+    }
+
+    pub fn share_a_domain(&self, a: usize, b: usize) -> bool {
+        self.local[a] >> b & 1 == 1
     }
 }
 

@@ -75,7 +75,7 @@ impl Chooser<'_> {
         }
         let gpus = self.gpus(&selection)?;
         let cpus = self.cpus(&gpus.home, &selection)?;
-        picks.extend([(Resource::Gpu, gpus.members), (Resource::Cpu, cpus.parts)]);
+        picks.extend([(Resource::Gpu, gpus.members.to_vec()), (Resource::Cpu, cpus.parts)]);
         for (resource, members) in
             offer.sets.iter().filter(|(resource, _)| self.size.get(resource) > 0)
         {

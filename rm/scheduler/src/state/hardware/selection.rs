@@ -1,6 +1,7 @@
 //! Which parts of a node's resources a constraint selects, and how `prefer` ranks them.
 
 use std::borrow::Cow;
+use std::cell::OnceCell;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
@@ -8,6 +9,7 @@ use creel_common::constraint::{Constraint, Key, Preference};
 use creel_common::labels::Labels;
 use creel_common::resource_request::HardwareNeeds;
 use creel_common::resources::Resource;
+use smallvec::SmallVec;
 
 use super::Machine;
 use crate::keys::work::charge;
@@ -16,7 +18,7 @@ use crate::keys::work::charge;
 const MOST_COMBINATIONS: usize = 512;
 
 /// One for each item of `prefer`. Higher is better, and `None` is not met.
-pub type Scores = Vec<Option<i64>>;
+pub type Scores = SmallVec<[Option<i64>; 2]>;
 
 pub fn steps_to_evaluate(bytes: usize) -> usize {
     1 + bytes / 4
@@ -29,6 +31,8 @@ pub struct Selection<'a> {
     prefer: &'a [Preference],
     /// For each resource that the constraint reads, whether each part is selected.
     selected: BTreeMap<&'a Resource, Vec<bool>>,
+    /// Choosing GPUs reads these again and again.
+    gpu_scores: OnceCell<Vec<Scores>>,
 }
 
 impl Machine {
@@ -53,7 +57,7 @@ impl Machine {
     }
 
     /// The resources with parts here that `keys` read.
-    fn read_by<'a>(&'a self, keys: &[Key]) -> Vec<&'a Resource> {
+    fn read_by<'a>(&'a self, keys: &[Key]) -> SmallVec<[&'a Resource; 2]> {
         charge(keys.len() / 8);
         let read = || keys.iter().filter_map(|key| key.of_resource.as_ref());
         self.parts.keys().filter(|resource| read().any(|(it, _)| it == *resource)).collect()
@@ -76,7 +80,12 @@ impl Machine {
             .constraint
             .as_ref()
             .map_or(Some(BTreeMap::new()), |constraint| self.selected_by(constraint))?;
-        Some(Selection { machine: self, prefer: &hardware.prefer, selected })
+        Some(Selection {
+            machine: self,
+            prefer: &hardware.prefer,
+            selected,
+            gpu_scores: OnceCell::new(),
+        })
     }
 
     /// Parts such that the constraint holds whichever of them are taken together. With only `&&`
@@ -168,8 +177,10 @@ impl<'a> Selection<'a> {
 
     pub fn best_first(&self, resource: &Resource) -> Vec<usize> {
         let mut parts: Vec<usize> = self.parts(resource).collect();
-        if !self.prefer.is_empty() {
-            parts.sort_by_cached_key(|at| Reverse(self.scores_of_part(resource, *at)));
+        match resource {
+            _ if self.prefer.is_empty() => {}
+            Resource::Gpu => parts.sort_by_key(|at| Reverse(&self.gpu_scores()[*at])),
+            _ => parts.sort_by_cached_key(|at| Reverse(self.score_part(resource, *at))),
         }
         parts
     }
@@ -182,10 +193,35 @@ impl<'a> Selection<'a> {
         let is_best = |at| self.has(resource, at) && score(at) == best;
         let mut selected = self.selected.clone();
         selected.insert(resource, (0..self.machine.parts[resource].len()).map(is_best).collect());
-        Some(Self { selected, ..*self })
+        Some(Self { selected, gpu_scores: OnceCell::new(), ..*self })
     }
 
     pub fn scores_of_part(&self, resource: &Resource, part: usize) -> Scores {
+        match resource {
+            _ if self.prefer.is_empty() => Scores::new(),
+            Resource::Gpu => self.gpu_scores()[part].clone(),
+            _ => self.score_part(resource, part),
+        }
+    }
+
+    pub fn gpu_scores(&self) -> &[Scores] {
+        self.gpu_scores.get_or_init(|| {
+            let gpus = self.machine.parts.get(&Resource::Gpu).map_or(&[][..], Vec::as_slice);
+            let keys = self.prefer.iter().flat_map(Preference::keys);
+            let read = keys.filter_map(|key| Some(&key.of_resource.as_ref()?.1));
+            let mut scores = Vec::<Scores>::with_capacity(gpus.len());
+            for (at, gpu) in gpus.iter().enumerate() {
+                // A node's GPUs are nearly always alike in all that is read.
+                let is_as_before = |key| gpu.labels.get(key) == gpus[at - 1].labels.get(key);
+                let same =
+                    scores.last().filter(|_| read.clone().inspect(|_| charge(1)).all(is_as_before));
+                scores.push(same.cloned().unwrap_or_else(|| self.score_part(&Resource::Gpu, at)));
+            }
+            scores
+        })
+    }
+
+    fn score_part(&self, resource: &Resource, part: usize) -> Scores {
         self.prefer
             .iter()
             .map(|preference| self.score(preference, Some((resource, part))))
@@ -195,11 +231,14 @@ impl<'a> Selection<'a> {
     /// An item is judged by the worst part taken of the first resource that it reads or, if none
     /// is taken, by the best that is selected. One that is not pinned takes every CPU.
     pub fn scores_of(&self, picks: &BTreeMap<Resource, Vec<usize>>) -> Scores {
-        let score = |preference: &Preference| {
+        let score = |(item, preference): (usize, &Preference)| {
             let Some(resource) = self.machine.read_by(preference.keys()).first().copied() else {
                 return self.score(preference, None);
             };
-            let of = |part: usize| self.score(preference, Some((resource, part)));
+            let of = |part: usize| match resource {
+                Resource::Gpu => self.gpu_scores()[part][item],
+                _ => self.score(preference, Some((resource, part))),
+            };
             picks
                 .get(resource)
                 .and_then(|picks| picks.iter().copied().map(of).min())
@@ -209,7 +248,7 @@ impl<'a> Selection<'a> {
                 })
                 .flatten()
         };
-        self.prefer.iter().map(score).collect()
+        self.prefer.iter().enumerate().map(score).collect()
     }
 
     /// With `fixed` for its resource, and the first selected part of any other.
@@ -222,7 +261,7 @@ impl<'a> Selection<'a> {
                 .or_else(|| self.parts(resource).next())
         };
         let read = self.machine.read_by(preference.keys()).into_iter();
-        let chosen: Vec<_> = read
+        let chosen: SmallVec<[_; 2]> = read
             .filter_map(|resource| {
                 Some((resource, &self.machine.parts[resource][part(resource)?].labels))
             })

@@ -1,9 +1,9 @@
 //! What a node's containers hold: amounts, numbers, shares of members, threads and NUMA domains.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
 use creel_common::resources::{Assignment, Member, Resource, Resources, UNIT};
+use smol_str::SmolStr;
 
 use crate::state::counts::count_down;
 
@@ -25,10 +25,10 @@ pub struct Held {
 /// A member's name can change while it is held, so its bus ID counts wherever both sides know one.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 enum Device {
-    OnBus(Arc<str>),
+    OnBus(SmolStr),
     /// The name that a member on the bus had when it was granted.
-    Alias(Arc<str>),
-    Named(Arc<str>),
+    Alias(SmolStr),
+    Named(SmolStr),
 }
 
 impl Held {
@@ -90,8 +90,8 @@ impl Held {
         }
         let located = member.labels.named("bus_id").map(|bus_id| Device::OnBus(bus_id.into()));
         let devices = [
-            located.unwrap_or_else(|| Device::Alias(member.name.clone())),
-            Device::Named(member.name.clone()),
+            located.unwrap_or_else(|| Device::Alias(SmolStr::new(&member.name))),
+            Device::Named(SmolStr::new(&member.name)),
         ];
         devices.into_iter().filter_map(|device| self.shares.get(&(resource.clone(), device))).sum()
     }
@@ -134,11 +134,11 @@ fn shares_of(
 ) -> impl Iterator<Item = ((Resource, Device), u64)> {
     assignment.members.iter().flat_map(|(resource, members)| {
         let share = amounts.get(resource).min(UNIT);
-        let devices =
-            members.iter().flat_map(|Member { name, labels }| match labels.named("bus_id") {
-                Some(bus_id) => vec![Device::OnBus(bus_id.into()), Device::Alias(name.clone())],
-                None => vec![Device::Named(name.clone())],
-            });
+        let devices = members.iter().flat_map(|Member { name, labels }| {
+            let (name, bus_id) = (SmolStr::new(name), labels.named("bus_id"));
+            let named = if bus_id.is_some() { Device::Alias(name) } else { Device::Named(name) };
+            bus_id.map(|it| Device::OnBus(it.into())).into_iter().chain([named])
+        });
         devices.map(move |device| ((resource.clone(), device), share))
     })
 }

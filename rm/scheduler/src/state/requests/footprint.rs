@@ -1,11 +1,11 @@
-//! Roughly how much memory requests take. It is what a user's quota counts, and it tells what
+//! Roughly how much memory requests and launch specs take. It is what a user's quota counts, and it tells what
 //! copying, comparing and storing them will cost.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use creel_common::constraint::{Constraint, Preference};
-use creel_common::launch::LaunchSpec;
+use creel_common::launch::{FileSpec, LaunchSpec};
 use creel_common::resource_request::{Ask, ResourceRequest, Terms};
 use foldhash::HashMap;
 
@@ -51,24 +51,35 @@ fn bytes_of_expressions(constraint: Option<&Constraint>, prefer: &[Preference]) 
 }
 
 pub fn bytes_of_spec(spec: &LaunchSpec) -> usize {
+    bytes_but_for_files(spec) + bytes_of_files(&spec.files)
+}
+
+/// Many launches have the same files, which they then share.
+pub fn bytes_but_for_files(spec: &LaunchSpec) -> usize {
     let pairs = |map| BTreeMap::iter(map).flat_map(|(name, value)| [name, value]);
-    let files =
-        spec.files.iter().flat_map(|it| [&it.path, &it.content, &it.content_base64, &it.url]);
     let mounts = spec.mounts.iter().flat_map(|it| [&it.source, &it.target]);
     let words = spec.command.iter().chain(spec.entrypoint.iter().flatten());
-    let texts = words.chain(pairs(&spec.env)).chain(pairs(&spec.discovery));
-    texts.chain(files.flatten()).chain(mounts).map(|text| size_of::<String>() + text.len()).sum()
+    bytes_of_texts(words.chain(pairs(&spec.env)).chain(pairs(&spec.discovery)).chain(mounts))
+}
+
+fn bytes_of_files(files: &[FileSpec]) -> usize {
+    let texts = files.iter().flat_map(|it| [&it.path, &it.content, &it.content_base64, &it.url]);
+    size_of_val(files) + bytes_of_texts(texts.flatten())
+}
+
+fn bytes_of_texts<'a>(texts: impl Iterator<Item = &'a String>) -> usize {
+    texts.map(|text| size_of::<String>() + text.len()).sum()
 }
 
 pub fn steps_to_copy(request: &ResourceRequest) -> usize {
     bytes_of_terms(&request.terms) / 256
 }
 
-/// That of one application's requests. Terms that several share count once.
+/// That of one application. What several requests or containers share counts once.
 #[derive(Debug, Clone, Default)]
 pub struct Footprint {
     bytes: usize,
-    /// How many requests have the terms at each address.
+    /// How many have what is at each address.
     uses: HashMap<usize, u32>,
 }
 
@@ -77,24 +88,38 @@ impl Footprint {
         self.bytes
     }
 
-    pub fn add(&mut self, request: &ResourceRequest) {
-        let uses = self.uses.entry(Arc::as_ptr(&request.terms).addr()).or_default();
-        *uses += 1;
-        self.bytes += bytes_of_request(request);
-        if *uses == 1 {
-            self.bytes += bytes_of_terms(&request.terms);
+    pub fn count_request(&mut self, request: &ResourceRequest, is_in: bool) {
+        self.count(bytes_of_request(request), is_in);
+        self.count_shared(&request.terms, bytes_of_terms, is_in);
+    }
+
+    pub fn count_spec(&mut self, spec: &Arc<LaunchSpec>, is_in: bool) {
+        if self.count_shared(spec, bytes_but_for_files, is_in) && !spec.files.is_empty() {
+            self.count_shared(&spec.files, bytes_of_files, is_in);
         }
     }
 
-    pub fn remove(&mut self, request: &ResourceRequest) {
-        let address = Arc::as_ptr(&request.terms).addr();
-        self.bytes -= bytes_of_request(request);
-        match self.uses.get_mut(&address) {
-            Some(uses) if *uses > 1 => *uses -= 1,
-            _ => {
-                self.uses.remove(&address);
-                self.bytes -= bytes_of_terms(&request.terms);
-            }
+    fn count(&mut self, bytes: usize, is_in: bool) {
+        self.bytes = if is_in { self.bytes + bytes } else { self.bytes - bytes };
+    }
+
+    /// True for its first use, or its last.
+    fn count_shared<T: ?Sized>(
+        &mut self,
+        it: &Arc<T>,
+        bytes: fn(&T) -> usize,
+        is_in: bool,
+    ) -> bool {
+        let address = Arc::as_ptr(it).addr();
+        let uses = self.uses.entry(address).or_default();
+        *uses = if is_in { *uses + 1 } else { *uses - 1 };
+        let is_only = *uses == u32::from(is_in);
+        if *uses == 0 {
+            self.uses.remove(&address);
         }
+        if is_only {
+            self.count(bytes(it), is_in);
+        }
+        is_only
     }
 }

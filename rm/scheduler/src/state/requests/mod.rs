@@ -21,7 +21,8 @@ pub use app_requests::{
     AppRequests, GangKey, Parking, PendingRequest, RequestOrder, Waiting, gang_key,
 };
 pub use footprint::{
-    BYTES_PER_APP, bytes_of_ask, bytes_of_request, bytes_of_spec, bytes_of_terms, steps_to_copy,
+    BYTES_PER_APP, bytes_but_for_files, bytes_of_ask, bytes_of_request, bytes_of_spec,
+    bytes_of_terms, steps_to_copy,
 };
 pub use occupancy::Occupancy;
 pub use replay::{ReplayedRequests, replay_requests};
@@ -33,6 +34,7 @@ use crate::records::{Definition, RequestRecord};
 use crate::state::counts::count_down;
 use crate::state::nodes::{Measure, Node, Nodes};
 use crate::state::shared::{Shared, SharedMap};
+use footprint::Footprint;
 use wait_lists::WaitLists;
 
 /// The most request IDs that one application may use in its life.
@@ -85,14 +87,14 @@ impl PendingRequests {
         self.bytes_by_user.get(user).copied().unwrap_or(0)
     }
 
-    /// Counts `request` in place of what its ID was `before`.
-    fn count_bytes(&mut self, app: AppId, before: Option<&ResourceRequest>, key: RequestKey) {
-        let AppRequests { footprint, entries, owner, .. } = self.by_app.get_or_default(app);
-        let old = footprint.bytes();
-        footprint.add(&entries[key.0 as usize].request);
-        before.into_iter().for_each(|request| footprint.remove(request));
-        if let Some(bytes) = owner.as_ref().and_then(|it| self.bytes_by_user.get_mut(&it.user)) {
-            *bytes = *bytes + footprint.bytes() - old;
+    /// Changes what the application counts as taking, and its user with it.
+    pub fn count_bytes(&mut self, app: AppId, count: impl FnOnce(&mut Footprint)) {
+        let AppRequests { footprint, owner, .. } = self.by_app.get_or_default(app);
+        let before = footprint.bytes();
+        count(footprint);
+        let user = owner.as_ref().filter(|_| footprint.bytes() != before).map(|it| &it.user);
+        if let Some(bytes) = user.and_then(|user| self.bytes_by_user.get_mut(user)) {
+            *bytes = *bytes + footprint.bytes() - before;
         }
     }
 
@@ -138,12 +140,14 @@ impl PendingRequests {
             request.terms = requests.recent_terms.share(request.terms);
         }
         let since = self.close(app, key, nodes).unwrap_or(now);
-        let entry = self.of(app).entry_mut(key);
         if is_redefined {
-            let before = std::mem::replace(&mut entry.request, request);
-            self.count_bytes(app, Some(&before).filter(|_| (key.0 as usize) < known_ids), key);
+            self.count_bytes(app, |it| it.count_request(&request, true));
+            let before = std::mem::replace(&mut self.of(app).entry_mut(key).request, request);
+            if (key.0 as usize) < known_ids {
+                self.count_bytes(app, |it| it.count_request(&before, false));
+            }
         } else {
-            entry.request.count = request.count;
+            self.of(app).entry_mut(key).request.count = request.count;
         }
         self.open(app, key, since);
         (key, Some(self.revise(app, key, is_redefined)))
@@ -185,8 +189,8 @@ impl PendingRequests {
         entry.request.terms = requests.recent_terms.share(entry.request.terms);
         requests.last_revision = requests.last_revision.max(entry.revision);
         let key = requests.push(entry.request.clone());
-        *requests.entry_mut(key) = entry;
-        self.count_bytes(app, None, key);
+        self.count_bytes(app, |it| it.count_request(&entry.request, true));
+        *self.of(app).entry_mut(key) = entry;
         if let Some(since) = since {
             self.open(app, key, since);
         }
