@@ -4,6 +4,7 @@ mod baseline;
 mod caller;
 mod calls;
 mod endurance;
+mod failover;
 mod grants;
 mod locality;
 mod losses;
@@ -71,6 +72,8 @@ enum Benchmark {
     Calls,
     /// Grants on PostgreSQL, beside SQLite; it needs scripts/with-postgres.sh around it
     Postgres,
+    /// A change of leader, planned and after a kill; it needs PostgreSQL too
+    Failover,
     /// The scheduler alone
     Scheduler,
     /// The scheduler alone, on requests that are not plain
@@ -124,6 +127,7 @@ async fn run(args: &Args) -> Result<()> {
             Benchmark::Losses => losses::run(args).await?,
             Benchmark::Calls => calls::run(args).await?,
             Benchmark::Postgres => postgres::run(args).await?,
+            Benchmark::Failover => failover::run(args).await?,
             Benchmark::Scheduler => scheduler::run(args).await?,
             Benchmark::Realistic => scheduler::realistic::run(args).await?,
             Benchmark::Processes => processes::run(args).await?,

@@ -45,11 +45,11 @@ async fn measure(args: &Args, database_url: &str) -> Result<Figures> {
     .await
 }
 
-fn variable(name: &str) -> Result<String> {
+pub fn variable(name: &str) -> Result<String> {
     std::env::var(name).with_context(|| format!("{name} is not set; run this with `make bench`"))
 }
 
-async fn psql(server: &str, statement: &str) -> Result<()> {
+pub async fn psql(server: &str, statement: &str) -> Result<()> {
     let mut psql = Command::new(variable("CREEL_TEST_POSTGRES_BIN")? + "/psql");
     let status = psql.args(["--quiet", "--no-psqlrc", "--command", statement, server]).status();
     ensure!(status.await?.success(), "{statement} failed");

@@ -31,6 +31,7 @@ mod input;
 mod isolation;
 mod jobs;
 mod labels;
+mod large_work;
 mod launch;
 mod layers;
 mod leftovers;

@@ -16,7 +16,7 @@ use super::{Clock, Command, Commands, LONGEST_SEARCH, QUEUED_COMMANDS, Reply, Sl
 
 /// A slice takes a few milliseconds, which is the most that it adds to anyone's call.
 const TIME_FOR_COMMANDS: Duration = Duration::from_millis(1);
-const ATTEMPTS_PER_SLICE: usize = 2048;
+const ATTEMPTS_PER_SLICE: usize = 512;
 /// Room that has just been freed is granted while its nodes are still in the processor's cache.
 const CHANGES_PER_SLICE: usize = 64;
 /// Work that no command is waiting for keeps in step with the disk, since the next call's commit

@@ -112,6 +112,23 @@ impl Expression {
 }
 
 impl Constraint {
+    /// The values of which `name` must be one, if it says so and they are only text.
+    pub fn names(&self) -> Option<impl Iterator<Item = &str>> {
+        let parts = match &self.0.root {
+            Expression::All(parts) => parts,
+            other => std::slice::from_ref(other),
+        };
+        let is_text = |it: &Literal| it.number.is_none() && it.truth.is_none();
+        parts.iter().find_map(|part| match part {
+            Expression::In(key, literals)
+                if self.0.keys[*key].whole.as_str() == "name" && literals.iter().all(is_text) =>
+            {
+                Some(literals.iter().map(|literal| literal.text.as_str()))
+            }
+            _ => None,
+        })
+    }
+
     pub fn keys(&self) -> &[Key] {
         &self.0.keys
     }

@@ -14,7 +14,7 @@ use crate::state::State;
 use crate::state::requests::{bytes_of_ask, bytes_of_spec, bytes_of_terms};
 
 /// These are all in plain attempts.
-const WORK_PER_PIECE: usize = 2048;
+const WORK_PER_PIECE: usize = 1024;
 const WORK_PER_ITEM: usize = 2;
 const BYTES_PER_ATTEMPT: usize = 512;
 
@@ -34,7 +34,7 @@ impl State {
         let asks = call.ask.iter().map(|ask| self.work_of_ask(app, ask));
         let launches = call.launch.iter().map(|(_, spec)| work_of_launch(spec));
         let mut work = [items].into_iter().chain(asks).chain(launches);
-        let add = |sum, more| Some(sum + more).filter(|sum| *sum <= 2 * WORK_PER_PIECE);
+        let add = |sum, more| Some(sum + more).filter(|sum| *sum <= 4 * WORK_PER_PIECE);
         self.apps.contains_key(&app) && work.try_fold(0, add).is_none()
     }
 

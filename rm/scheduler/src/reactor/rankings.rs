@@ -24,6 +24,8 @@ const MISSES_PER_NODE_RANKED: usize = 4;
 /// Of nodes that need no grade.
 const PLAIN_NODES_PER_ATTEMPT: usize = 2;
 const HARMLESS_MISSES: usize = 32;
+const TOO_FEW_TO_RANK: usize = 4;
+const MOST_WATCHED: usize = 4096;
 /// Those used longest ago make way. An entry takes up to 200 bytes.
 const MOST_ENTRIES: usize = 1 << 18;
 const MOST_RANKINGS: usize = 512;
@@ -36,6 +38,12 @@ const LONGEST_SHORTLIST: usize = 256;
 /// Requests of one shape share a ranking, unless they have maxima.
 type Key = (Option<(RequestRef, [Option<u32>; 2])>, Arc<Shape>);
 
+fn key_of(holder: RequestRef, placer: &Placer<'_>) -> Key {
+    let terms = &placer.request.terms;
+    let own = placer.occupancy.map(|_| (holder, [terms.max_per_node, terms.max_per_rack]));
+    (own, placer.waiting.shape.clone())
+}
+
 #[derive(Default)]
 struct Kept {
     ranking: Ranking,
@@ -43,14 +51,15 @@ struct Kept {
     trusted_until: Timestamp,
     /// Of a pass that has begun.
     nodes_left: Option<usize>,
-    /// The nodes that searches have passed over since it was last up to date.
-    misses: usize,
 }
 
 #[derive(Default)]
 pub struct Rankings {
     kept: BTreeMap<Key, Kept>,
     uses: u64,
+    /// For a request with maxima: the steps that searching afresh has taken since it last used a
+    /// ranking, and those of its last such search.
+    misses: BTreeMap<RequestRef, (usize, usize)>,
 }
 
 /// How to find a request its best nodes anywhere.
@@ -68,9 +77,7 @@ impl Rankings {
     }
 
     fn get(&mut self, holder: RequestRef, placer: &Placer<'_>) -> &mut Kept {
-        let terms = &placer.request.terms;
-        let own = placer.occupancy.map(|_| (holder, [terms.max_per_node, terms.max_per_rack]));
-        let key = (own, placer.waiting.shape.clone());
+        let key = key_of(holder, placer);
         if !self.kept.contains_key(&key) {
             self.make_way(placer.nodes.count());
         }
@@ -99,6 +106,13 @@ impl Rankings {
         wanted: usize,
         now: Timestamp,
     ) -> Search {
+        let has_room_on_few = |few| within(WORK_IN_TURN, || placer.nodes_with_room(few + 1) <= few);
+        // A new ranking would push out another.
+        if !self.kept.contains_key(&key_of(holder, placer))
+            && has_room_on_few(TOO_FEW_TO_RANK) == Some(true)
+        {
+            return Search::Afresh;
+        }
         let (each, kept) = (placer.work_per_node(), self.get(holder, placer));
         let (ranking, most) = (&mut kept.ranking, (WORK_IN_TURN / each).max(1));
         if ranking.is_too_costly {
@@ -118,27 +132,39 @@ impl Rankings {
             }
         }
         // In a full cluster, a request must not lose its turn at the little room that there is.
-        let has_little_room = || placer.nodes_with_room(most + 1) <= most;
-        let has_little_room = || within(WORK_IN_TURN, has_little_room).unwrap_or(false);
-        if now < kept.trusted_until || has_little_room() { Search::Afresh } else { Search::Later }
+        if now < kept.trusted_until || has_room_on_few(most) == Some(true) {
+            Search::Afresh
+        } else {
+            Search::Later
+        }
     }
 
     /// It is ranked only once searching afresh has cost as much as that will.
     fn search_past_maxima(&mut self, holder: RequestRef, placer: &Placer<'_>) -> Search {
-        let misses = placer.nodes_at_maxima();
-        if misses <= HARMLESS_MISSES {
+        let Some((so_far, last)) = self.misses.get(&holder).copied() else { return Search::Afresh };
+        let backlog = self.kept.get(&key_of(holder, placer)).map(|it| it.ranking.backlog(placer));
+        if backlog.unwrap_or(placer.nodes.count()) * MISSES_PER_NODE_RANKED > so_far + last {
             return Search::Afresh;
         }
-        let Kept { ranking, misses: so_far, .. } = self.get(holder, placer);
-        *so_far += misses;
-        if ranking.is_too_costly || ranking.backlog(placer) * MISSES_PER_NODE_RANKED > *so_far {
-            return Search::Afresh;
-        }
+        let ranking = &mut self.get(holder, placer).ranking;
         // What it cannot do in this turn, it goes on with in the next.
         ranking.take_note(placer);
         ranking.refresh(placer, WORK_IN_TURN * PLAIN_NODES_PER_ATTEMPT, WORK_IN_TURN);
         let best = ranking.is_exact().then(|| ranking.best(placer, 1, WORK_IN_TURN)).flatten();
-        best.inspect(|_| *so_far = 0).map_or(Search::Afresh, Search::Found)
+        let Some(best) = best else { return Search::Afresh };
+        self.misses.insert(holder, (0, last));
+        Search::Found(best)
+    }
+
+    /// A request with maxima has been searched for afresh, in so many `steps`.
+    pub fn note_search(&mut self, holder: RequestRef, steps: usize) {
+        if steps > HARMLESS_MISSES {
+            if self.misses.len() == MOST_WATCHED {
+                self.misses.clear();
+            }
+            let (so_far, last) = self.misses.entry(holder).or_default();
+            (*so_far, *last) = (*so_far + steps, steps);
+        }
     }
 
     /// Goes on with a pass. Returns the work done, and whether it is over.

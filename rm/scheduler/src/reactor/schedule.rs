@@ -199,6 +199,9 @@ impl Scheduler {
         let shortlists = self.shortlists_for(holder, now)?;
         let (app, meter) = (&self.state.apps[&holder.app], Meter::start());
         let attempt = within(self.longest_search, || self.attempt(app, holder, shortlists, now));
+        if self.state.requests[holder].has_maximum() {
+            self.rankings.note_search(holder, meter.steps());
+        }
         match attempt {
             Some(_) => {
                 constraint.iter().for_each(|it| self.state.nodes.note_search(it, meter.steps()))

@@ -8,7 +8,7 @@ use super::Scheduler;
 use crate::keys::{ContainerKey, RequestKey};
 use crate::state::apps::WindingDown;
 
-const ITEMS_PER_STEP: u32 = 512;
+const ITEMS_PER_STEP: u32 = 256;
 
 impl Scheduler {
     /// For most, this does it all.

@@ -213,3 +213,20 @@ fn each_users_headroom_follows_their_own_containers_and_the_queues() {
     cluster.settle();
     assert_eq!(cpus(&cluster), [15, 15]);
 }
+
+#[test]
+fn a_constraint_on_the_name_looks_only_at_those_nodes() {
+    let mut cluster = Large::new(Settings::default(), 600, "cpu:8");
+    let app = cluster.app_of("alice");
+    for (constraint, node) in
+        [("name == N599", "n599"), ("speed > 6 && name in [n0, n598.lan]", "n598")]
+    {
+        let Outcome { grants, work, .. } =
+            cluster.call(app, Some(json!({"id": node, "constraint": constraint})), &[]);
+        assert_eq!((grants[0].1.as_str(), work < 8), (node, true), "it took {work}");
+    }
+    let joining = joining("other", "r0", "cpu:8", &["name=alias"]);
+    cluster.inner.apply(input::RegisterNode { joining }).unwrap();
+    let asked = json!({"id": "alias", "constraint": "name == alias"});
+    assert_eq!(cluster.call(app, Some(asked), &[]).grants[0].1.as_str(), "other");
+}

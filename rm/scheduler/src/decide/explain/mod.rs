@@ -236,6 +236,9 @@ impl State {
     /// Why a gang would not fit even in an empty cluster, if that is so.
     fn gang_obstacle(&self, group: GrantGroup<'_>, now: Timestamp) -> Option<Cause> {
         let group = group.widened();
+        if group.has_a_node_for_each() {
+            return None;
+        }
         let fitting = group.plan(Basis::Empty).err()?.len();
         let mut terms = group.members.iter().map(|member| &member.placer.request.terms);
         let maximum = terms.find_map(|terms| {

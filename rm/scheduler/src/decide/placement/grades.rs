@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use creel_common::resource_request::{Alignment, LocalityLevel};
-use creel_common::resources::Assignment;
+use creel_common::resources::{Assignment, Resource, UNIT};
 
 use super::pack::{Packer, PackingScore};
 use super::{Placer, Stage};
-use crate::state::hardware::FitScore;
+use crate::keys::work::charge;
+use crate::state::hardware::{Fit, FitScore};
 use crate::state::nodes::{Ledger, Measure, Node, Rank};
 
 /// For alignment alone, the search gives up after this many nodes, in order of load.
@@ -99,22 +100,51 @@ impl<'a> Placer<'a> {
 
     /// The particular things that it gets, where it has room.
     pub fn assign(&self, ledger: &Ledger) -> Option<Arc<Assignment>> {
-        let device_with =
-            self.grader().packer.and_then(|mut packer| packer.tightness(ledger).device_with);
+        let is_share = !self.waiting.shape.resources.get(&Resource::Gpu).is_multiple_of(UNIT);
+        let device_with = is_share.then(|| self.grader().tightness(ledger).device_with).flatten();
         ledger.choose(&self.waiting.shape, device_with).map(Arc::new)
     }
 }
 
 impl Grader<'_> {
     pub fn grade(&mut self, ledger: &Ledger) -> Grade {
+        let tightness = self.tightness(ledger);
+        (
+            self.merit(ledger, || ledger.fit(&self.placer.waiting.shape, tightness.device_with)),
+            tightness,
+        )
+    }
+
+    /// `None` unless it has room. `known` is its grade from when its ledger was of the same edition.
+    pub fn grade_if_room(&mut self, node: &Node, known: Option<&Grade>) -> Option<Grade> {
+        let (shape, ledger) = (&*self.placer.waiting.shape, &node.ledger);
+        charge(1);
+        if !(node.is_running() && ledger.free().holds(&shape.resources)) {
+            return None;
+        }
+        let tightness = self.tightness(ledger);
+        let is_good = |(_, before): &&Grade| {
+            before.device_with == tightness.device_with && !shape.hardware.exclusive_cpus
+        };
+        if let Some((merit, _)) = known.filter(is_good) {
+            return Some((merit.clone(), tightness));
+        }
+        let fit =
+            node.is_open_to(shape).then(|| ledger.fit_if_room(shape, tightness.device_with))??;
+        let fit = || fit.or_else(|| ledger.fit(shape, tightness.device_with));
+        Some((self.merit(ledger, fit), tightness))
+    }
+
+    fn tightness(&mut self, ledger: &Ledger) -> PackingScore {
+        self.packer.as_mut().map(|packer| packer.tightness(ledger)).unwrap_or_default()
+    }
+
+    fn merit(&self, ledger: &Ledger, fit: impl FnOnce() -> Option<Fit>) -> FitScore {
         let (placer, shape) = (&self.placer, &self.placer.waiting.shape);
-        let tightness =
-            self.packer.as_mut().map(|packer| packer.tightness(ledger)).unwrap_or_default();
         let may_miss_numa = shape.hardware.numa(&shape.resources) == Alignment::Prefer
             && (ledger.machine().domains.len() > 1 || shape.hardware.numa.is_some());
         let has_preferences =
             may_miss_numa || placer.wants_link() || !shape.hardware.prefer.is_empty();
-        let fit = has_preferences.then(|| ledger.fit(shape, tightness.device_with)).flatten();
-        (fit.map(|fit| fit.merit).unwrap_or_default(), tightness)
+        has_preferences.then(fit).flatten().map(|fit| fit.merit).unwrap_or_default()
     }
 }

@@ -135,6 +135,20 @@ impl<'a> GrantGroup<'a> {
         }
     }
 
+    /// A quick way to tell that most gangs would fit an empty cluster.
+    pub fn has_a_node_for_each(&self) -> bool {
+        let wanted = self.containers() as usize;
+        let has_enough = |Member { placer, .. }: &Member<'a>| {
+            let shape = &*placer.waiting.shape;
+            let demand = (shape, placer.owner);
+            let large = placer.nodes.ranked(None, demand, Measure::Capacity, &shape.resources);
+            placer.final_level() == LocalityLevel::Any
+                && placer.request.terms.max_per_rack.is_none()
+                && large.filter(|node| placer.suits(node)).nth(wanted.saturating_sub(1)).is_some()
+        };
+        !self.is_on_one_rack() && self.members.len() <= 8 && self.members.iter().all(has_enough)
+    }
+
     /// Brings up to date `plans` that were made for it earlier. Containers are placed again only on
     /// the nodes that have `changed` since, and go elsewhere if they must. `None` if some do not fit.
     pub fn renew(
@@ -147,7 +161,7 @@ impl<'a> GrantGroup<'a> {
         let rack =
             plans.first().filter(|_| self.is_on_one_rack()).map(|it| nodes[it.1.node].rack());
         let mut draft = Draft::new(self.state, Basis::Free(Some(holder)), rack, Style::Pack);
-        let (mut renewed, mut short) = (Plans::new(), Vec::new());
+        let (mut renewed, mut short, mut unchanged) = (Plans::new(), Vec::new(), Vec::new());
         for member in &self.members {
             let (placer, before) = (&member.placer, renewed.len());
             let mut occupancy = placer.occupancy.cloned();
@@ -161,7 +175,10 @@ impl<'a> GrantGroup<'a> {
                     && occupancy.as_ref().is_none_or(is_below);
                 let kept = match has_changed(plan.node) {
                     _ if !is_allowed => None,
-                    false => Some(draft.keep(node, member, plan.clone())),
+                    false => {
+                        unchanged.push((member, plan));
+                        Some(plan.clone())
+                    }
                     true if placer.suits(node) && placer.is_at(node, plan.locality) => {
                         draft.take(node, member, plan.locality)
                     }
@@ -175,6 +192,9 @@ impl<'a> GrantGroup<'a> {
             short.push((member, member.count - (renewed.len() - before) as u64, occupancy));
         }
         for (member, count, occupancy) in short.into_iter().filter(|(_, count, _)| *count > 0) {
+            for (member, plan) in unchanged.drain(..) {
+                draft.keep(&nodes[plan.node], member, plan.clone());
+            }
             let rest = Member { count, shortlist: Shortlist::new(), ..*member };
             let placed = draft.fill_beside(&rest, occupancy.unwrap_or_default());
             renewed.extend(placed.into_iter().map(|plan| (member.key, plan)));

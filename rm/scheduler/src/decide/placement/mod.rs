@@ -211,14 +211,6 @@ impl Placer<'_> {
         Self { anywhere, ..self }
     }
 
-    /// Roughly how many nodes its maxima make a search pass over.
-    pub fn nodes_at_maxima(&self) -> usize {
-        let (Some(occupancy), terms) = (self.occupancy, &self.request.terms) else { return 0 };
-        let (nodes, racks) = occupancy.places();
-        let rack_size = || racks.clone().next().map_or(0, |rack| self.nodes.running_in(rack));
-        terms.max_per_rack.map_or(nodes, |_| nodes.max(racks.len() * rack_size()))
-    }
-
     pub fn occupying<'b>(&'b self, occupancy: &'b Occupancy) -> Placer<'b> {
         Placer { occupancy: Some(occupancy), ..*self }
     }

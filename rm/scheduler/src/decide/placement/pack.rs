@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use creel_common::resources::{Resources, UNIT};
 use foldhash::HashMap;
+use smallvec::SmallVec;
 
 use crate::keys::work::charge;
 use crate::state::nodes::Ledger;
@@ -19,24 +20,27 @@ pub struct PackingScore {
     pub device_with: Option<u64>,
 }
 
+/// The free CPU and memory, and what each GPU has free.
+type Room = SmallVec<[u64; 10]>;
+
 /// Scores one container on many nodes. Nodes in the same state are scored once.
 pub struct Packer<'a> {
     workload: &'a Workload,
     size: Size,
-    state: Vec<u64>,
-    known: HashMap<Vec<u64>, (i64, Option<u64>)>,
+    state: Room,
+    known: HashMap<Room, (i64, Option<u64>)>,
 }
 
 impl<'a> Packer<'a> {
     pub fn new(workload: &'a Workload, size: &Resources) -> Self {
-        Self { workload, size: size_of(size), state: Vec::new(), known: HashMap::default() }
+        Self { workload, size: size_of(size), state: Room::new(), known: HashMap::default() }
     }
 
     pub fn tightness(&mut self, ledger: &Ledger) -> PackingScore {
         charge(2);
         let [cpu, memory, free_gpu] = size_of(&ledger.unheld());
         self.state.clear();
-        self.state.extend([cpu, memory].iter().chain(ledger.free_gpus()));
+        self.state.extend([cpu, memory].iter().chain(ledger.free_gpus()).copied());
         let (more_stranded, device_with) = match self.known.get(&self.state) {
             _ if free_gpu == 0 => (0, None),
             Some(known) => *known,

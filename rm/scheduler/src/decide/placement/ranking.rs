@@ -22,11 +22,18 @@ pub type Shortlist = SmallVec<[Rank; 1]>;
 /// In plain attempts. One node must not take much of a slice.
 const MOST_WORK_PER_NODE: usize = 1024;
 
-type Entry = Arc<(Grade, Rank)>;
+#[derive(Clone)]
+struct Entry {
+    grade: Arc<Grade>,
+    rank: Rank,
+    /// Of the node's ledger.
+    edition: u64,
+}
 
 #[derive(Default)]
 pub struct Ranking {
-    order: BTreeSet<Entry>,
+    /// Grades are few, so comparing them reads little memory.
+    order: BTreeMap<Arc<Grade>, BTreeSet<Rank>>,
     /// By node, as is `is_stale`.
     entries: Vec<Option<Entry>>,
     is_stale: Vec<bool>,
@@ -97,28 +104,34 @@ impl Ranking {
         if !std::mem::take(&mut self.is_stale[at]) {
             return;
         }
-        self.leave_out(node.key);
+        let before = self.leave_out(node.key).filter(|it| it.edition == node.ledger.edition());
         // A rack opens only when a container leaves one of its nodes.
         if self.in_full_racks.contains_key(node.rack()) && !placer.has_filled_rack(node) {
             let reopened = self.in_full_racks.remove(node.rack()).into_iter().flatten();
             reopened.filter(|key| *key != node.key).for_each(|key| self.mark_stale(key));
         }
-        let graded = within(MOST_WORK_PER_NODE, || {
-            let has_room =
-                node.fits(&placer.waiting.shape, Measure::Free) && !placer.has_filled(node);
-            let grade = (has_room && placer.ranks_all()).then(|| grader.grade(&node.ledger));
-            has_room.then(|| grade.unwrap_or_default())
+        let graded = within(MOST_WORK_PER_NODE, || match placer.ranks_all() {
+            _ if placer.has_filled(node) => None,
+            true => grader.grade_if_room(node, before.as_ref().map(|it| &*it.grade)),
+            false => node.fits(&placer.waiting.shape, Measure::Free).then(Grade::default),
         });
         self.is_too_costly |= graded.is_none();
         if let Some(grade) = graded.flatten() {
-            let entry = Arc::new((grade, node.rank()));
-            self.order.insert(entry.clone());
-            self.entries[at] = Some(entry);
+            let known = self.order.get_key_value(&grade).map(|(known, _)| known.clone());
+            let (grade, rank) = (known.unwrap_or_else(|| grade.into()), node.rank());
+            self.order.entry(grade.clone()).or_default().insert(rank);
+            self.entries[at] = Some(Entry { grade, rank, edition: node.ledger.edition() });
         }
     }
 
-    fn leave_out(&mut self, key: NodeKey) {
-        self.entries[key.0 as usize].take().inspect(|entry| _ = self.order.remove(entry));
+    fn leave_out(&mut self, key: NodeKey) -> Option<Entry> {
+        let entry = self.entries[key.0 as usize].take()?;
+        let alike = self.order.get_mut(&entry.grade)?;
+        alike.remove(&entry.rank);
+        if alike.is_empty() {
+            self.order.remove(&entry.grade);
+        }
+        Some(entry)
     }
 
     /// The first nodes that the request may use. They have room, even where others are stale.
@@ -131,7 +144,7 @@ impl Ranking {
     ) -> Option<Shortlist> {
         let (mut grader, meter) = (placer.grader(), Meter::start());
         while !self.is_too_costly {
-            let ranks = self.order.iter().map(|entry| entry.1).inspect(|_| charge(1));
+            let ranks = self.order.values().flatten().copied().inspect(|_| charge(1));
             let allowed =
                 ranks.filter(|it| placer.allows(&placer.nodes[it.node], Stage::Exclusions));
             let (best, mut are_sound) = (Shortlist::from_iter(allowed.take(wanted)), true);

@@ -48,7 +48,9 @@ impl Chooser<'_> {
         {
             return Some(gpus);
         }
-        let empty = Chooser { held: &Held::default(), thread_loads: &BTreeMap::new(), ..*self };
+        let gpus_free = &vec![UNIT; self.gpus_free.len()];
+        let empty =
+            Chooser { held: &Held::default(), gpus_free, thread_loads: &BTreeMap::new(), ..*self };
         let fewest = empty.best_gpus(selection, None).map_or(usize::MAX, |best| best.home.len());
         let is_required =
             gpus.home.len() > fewest && self.hardware.numa == Some(Alignment::Require);

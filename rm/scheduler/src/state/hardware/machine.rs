@@ -2,12 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::ops::Deref;
 use std::sync::Arc;
 
 use creel_common::labels::Labels;
 use creel_common::node::NodeDescription;
 use creel_common::resources::{LabelledRange, Resource, Resources, UNIT};
 use creel_common::topology::{LinkKind, Topology, runs};
+
+use crate::state::nodes::Aliases;
+use crate::state::recent::Recent;
 
 /// Beyond this, GPUs are chosen with no regard to links or locality, since that work is cubic.
 const MOST_GPUS_TO_ALIGN: usize = 64;
@@ -19,14 +23,14 @@ pub struct Part {
     pub numbers: Vec<[u32; 2]>,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Thread {
     pub number: u32,
     /// Its place among the parts of `cpu`.
     pub part: usize,
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub struct Core {
     pub threads: Vec<Thread>,
     /// Higher for a more powerful kind.
@@ -34,7 +38,7 @@ pub struct Core {
 }
 
 /// A NUMA node that has CPUs.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub struct Domain {
     pub numa_node: u32,
     pub cpu: u64,
@@ -54,6 +58,22 @@ pub struct Machine {
     pub capacity: Resources,
     /// For every set, and every other resource that has labels.
     pub parts: BTreeMap<Resource, Vec<Part>>,
+    /// What each GPU is known by among those that are held.
+    pub gpu_names: Vec<Aliases>,
+    layout: Arc<Layout>,
+}
+
+impl Deref for Machine {
+    type Target = Layout;
+
+    fn deref(&self) -> &Layout {
+        &self.layout
+    }
+}
+
+/// How its cores and GPUs lie. Like machines share one, which so stays in the processor's cache.
+#[derive(Debug, Default, PartialEq)]
+pub struct Layout {
     pub domains: Vec<Domain>,
     pub threads: usize,
     /// For each GPU, the domains that it is near. Empty, like `links`, if no GPU is in the topology.
@@ -67,7 +87,7 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn new(description: Arc<NodeDescription>) -> Self {
+    pub fn new(description: Arc<NodeDescription>, layouts: &mut Recent<Layout>) -> Self {
         let (offer, topology) = (&description.offer, &description.topology);
         let threads = topology.cpus();
         let mut parts = BTreeMap::new();
@@ -99,27 +119,18 @@ impl Machine {
         let capacity = offer.capacity();
         let domains =
             domains(topology, &capacity, parts.get(&Resource::Cpu).map_or(&[], Vec::as_slice));
-        let mut machine = Self {
-            capacity,
-            parts,
-            domains,
-            threads: threads.len(),
-            gpu_homes: Vec::new(),
-            local: Vec::new(),
-            near: Vec::new(),
-            links: Vec::new(),
-            description,
-        };
-        machine.locate_gpus();
-        machine
+        let mut layout = Layout { domains, threads: threads.len(), ..Layout::default() };
+        layout.locate_gpus(topology, parts.get(&Resource::Gpu));
+        let gpu_names =
+            offer.sets.get(&Resource::Gpu).into_iter().flatten().map(Aliases::of).collect();
+        Self { capacity, parts, gpu_names, layout: layouts.share(layout.into()), description }
     }
+}
 
-    fn locate_gpus(&mut self) {
-        let topology = &self.description.topology;
-        let gpus = self
-            .parts
-            .get(&Resource::Gpu)
-            .filter(|gpus| gpus.len() <= MOST_GPUS_TO_ALIGN && !topology.gpus.is_empty());
+impl Layout {
+    fn locate_gpus(&mut self, topology: &Topology, gpus: Option<&Vec<Part>>) {
+        let gpus =
+            gpus.filter(|gpus| gpus.len() <= MOST_GPUS_TO_ALIGN && !topology.gpus.is_empty());
         let bus_ids: Vec<Option<&str>> =
             gpus.into_iter().flatten().map(|gpu| gpu.labels.named("bus_id")).collect();
         let home = |bus_id: &Option<&str>| {

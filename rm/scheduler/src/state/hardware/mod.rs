@@ -11,11 +11,11 @@ use std::collections::BTreeMap;
 use creel_common::resource_request::{Alignment, HardwareNeeds};
 use creel_common::resources::{Assignment, Member, Resource, Resources, UNIT};
 
-pub use machine::Machine;
+pub use machine::{Layout, Machine};
 pub use selection::steps_to_evaluate;
 
 use crate::keys::work::charge;
-use crate::state::nodes::Held;
+use crate::state::nodes::{Aliases, Held};
 use selection::{Scores, Selection};
 
 /// How well a choice meets a request's preferences. The least is best.
@@ -37,6 +37,8 @@ pub struct Fit {
 pub struct Chooser<'a> {
     pub machine: &'a Machine,
     pub held: &'a Held,
+    /// The thousandths that each GPU has free, in the order of the offer.
+    pub gpus_free: &'a [u64],
     /// As `held` gives them.
     pub thread_loads: &'a BTreeMap<u32, u64>,
     /// The number of each range that was given out last.
@@ -157,9 +159,14 @@ impl Chooser<'_> {
 
     /// The members of a set that it could have, best first. A share goes to the fullest, which keeps others whole.
     fn open_members(&self, resource: &Resource, selection: &Selection<'_>) -> Vec<usize> {
-        let (members, each) =
-            (&self.machine.description.offer.sets[resource], self.size.get(resource).min(UNIT));
-        let free = |at: &usize| UNIT.saturating_sub(self.held.share_of(resource, &members[*at]));
+        let each = self.size.get(resource).min(UNIT);
+        let free = |at: &usize| match resource {
+            Resource::Gpu => self.gpus_free[*at],
+            _ => {
+                let member = &self.machine.description.offer.sets[resource][*at];
+                UNIT.saturating_sub(self.held.share_of(resource, &Aliases::of(member)))
+            }
+        };
         let mut open = selection.best_first(resource);
         open.retain(|at| free(at) >= each);
         if each < UNIT {

@@ -21,7 +21,8 @@ const MOST_COMBINATIONS: usize = 512;
 pub type Scores = SmallVec<[Option<i64>; 2]>;
 
 pub fn steps_to_evaluate(bytes: usize) -> usize {
-    1 + bytes / 4
+    // Reading a node's labels mostly waits for memory.
+    4 + bytes / 4
 }
 
 type Chosen<'a> = [(&'a Resource, &'a Labels)];

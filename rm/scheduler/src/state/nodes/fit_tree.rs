@@ -19,7 +19,7 @@ impl Room {
         Self(amounts.map(|amount| amount.min(i64::MAX as u64) as i64 as f32))
     }
 
-    fn covers(self, need: Self) -> bool {
+    pub fn covers(self, need: Self) -> bool {
         (0..4).fold(true, |covers, at| covers & (self.0[at] >= need.0[at]))
     }
 

@@ -31,6 +31,18 @@ enum Device {
     Named(SmolStr),
 }
 
+/// The two ways in which a member of a set may be known among those that are held.
+#[derive(Debug)]
+pub struct Aliases([Device; 2]);
+
+impl Aliases {
+    pub fn of(Member { name, labels }: &Member) -> Self {
+        let located = labels.named("bus_id").map(|bus_id| Device::OnBus(bus_id.into()));
+        let name = SmolStr::new(name);
+        Self([located.unwrap_or_else(|| Device::Alias(name.clone())), Device::Named(name)])
+    }
+}
+
 impl Held {
     /// False if that gives out a number twice, or more than the whole of a member.
     pub fn add(&mut self, amounts: &Resources, assignment: Option<&Assignment>) -> bool {
@@ -84,16 +96,9 @@ impl Held {
         self.threads
     }
 
-    pub fn share_of(&self, resource: &Resource, member: &Member) -> u64 {
-        if self.shares.is_empty() {
-            return 0;
-        }
-        let located = member.labels.named("bus_id").map(|bus_id| Device::OnBus(bus_id.into()));
-        let devices = [
-            located.unwrap_or_else(|| Device::Alias(SmolStr::new(&member.name))),
-            Device::Named(SmolStr::new(&member.name)),
-        ];
-        devices.into_iter().filter_map(|device| self.shares.get(&(resource.clone(), device))).sum()
+    pub fn share_of(&self, resource: &Resource, Aliases(devices): &Aliases) -> u64 {
+        let share = |device: &Device| self.shares.get(&(resource.clone(), device.clone()));
+        devices.iter().take_while(|_| !self.shares.is_empty()).filter_map(share).sum()
     }
 
     /// What confined containers need of each thread, if each set of them fills its threads from the last.

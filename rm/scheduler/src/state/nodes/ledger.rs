@@ -4,14 +4,16 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use creel_common::node::NodeDescription;
 use creel_common::resource_request::{Alignment, HardwareNeeds};
 use creel_common::resources::{Assignment, Resource, Resources, UNIT};
+use smallvec::SmallVec;
 
 use super::Reserved;
 use super::held::{Held, numbers_of};
 use crate::keys::Shape;
 use crate::state::hardware::{Chooser, Fit, Machine};
+
+type ByGpu = SmallVec<[u64; 8]>;
 
 /// What is held is kept apart from what is offered, so that a node can return with a different
 /// offer while its containers run.
@@ -25,7 +27,11 @@ pub struct Ledger {
     held: Held,
     machine: Arc<Machine>,
     /// The thousandths that each GPU has free, ascending.
-    free_gpus: Vec<u64>,
+    free_gpus: ByGpu,
+    /// The same, in the order of the offer.
+    gpus_free: ByGpu,
+    /// Rises at each change to anything but plain amounts.
+    edition: u64,
     last_numbers: BTreeMap<Resource, u32>,
 }
 
@@ -33,45 +39,61 @@ impl Ledger {
     /// The most numbers from one range that a container may hold: as many as there are ports.
     const MAX_NUMBERS: u64 = 1 << 16;
 
-    pub fn new(description: Arc<NodeDescription>) -> Self {
-        Self::of(Arc::new(Machine::new(description)))
-    }
-
-    fn of(machine: Arc<Machine>) -> Self {
-        let (free, held, reserved, free_gpus, last_numbers) = Default::default();
-        let capacity = machine.capacity.clone();
-        let mut ledger = Self { machine, capacity, free, held, reserved, free_gpus, last_numbers };
+    pub fn new(machine: impl Into<Arc<Machine>>) -> Self {
+        let (free, held, reserved, free_gpus, gpus_free, last_numbers) = Default::default();
+        let machine = machine.into();
+        let (capacity, edition) = (machine.capacity.clone(), 0);
+        let mut ledger = Self {
+            machine,
+            capacity,
+            free,
+            held,
+            reserved,
+            free_gpus,
+            gpus_free,
+            edition,
+            last_numbers,
+        };
         ledger.recount(true);
         ledger
     }
 
-    pub fn describe(&mut self, description: Arc<NodeDescription>) {
-        self.machine = Arc::new(Machine::new(description));
+    pub fn describe(&mut self, machine: Machine) {
+        self.machine = Arc::new(machine);
         self.capacity = self.machine.capacity.clone();
+        self.edition += 1;
         self.recount(true);
     }
 
     pub fn set_reserved(&mut self, reserved: Reserved) {
         self.reserved = reserved;
+        self.edition += 1;
         self.recount(false);
+    }
+
+    /// While it stays the same, so does how well a shared container fits, if its amounts do.
+    pub fn edition(&self) -> u64 {
+        self.edition
     }
 
     /// Counted afresh, since the offer may have shrunk below what is held.
     fn recount(&mut self, with_gpus: bool) {
         self.free = self.capacity().minus(&self.held.amounts.plus(&self.reserved.amounts));
         if with_gpus {
-            let gpus =
-                self.machine.description.offer.sets.get(&Resource::Gpu).into_iter().flatten();
-            self.free_gpus = gpus
-                .map(|gpu| UNIT.saturating_sub(self.held.share_of(&Resource::Gpu, gpu)))
-                .collect();
+            self.gpus_free = self.gpus_free_beside(&self.held);
+            self.free_gpus.clone_from(&self.gpus_free);
             self.free_gpus.sort_unstable();
         }
     }
 
+    fn gpus_free_beside(&self, held: &Held) -> ByGpu {
+        let free = |gpu| UNIT.saturating_sub(held.share_of(&Resource::Gpu, gpu));
+        self.machine.gpu_names.iter().map(free).collect()
+    }
+
     /// The same offer, with nothing held or reserved.
     pub fn emptied(&self) -> Self {
-        Self::of(self.machine.clone())
+        Self::new(self.machine.clone())
     }
 
     pub fn machine(&self) -> &Machine {
@@ -145,6 +167,26 @@ impl Ledger {
 
     /// Free ranges are never fewer than the amounts say, but free shares and threads may be scattered.
     fn has_parts(&self, reserved: &Reserved, shape: &Shape) -> bool {
+        self.has_parts_if(reserved, shape, |taken| self.fit_over(taken, shape, None).is_some())
+    }
+
+    /// `None` without room. With it, the fit, if telling that took one.
+    pub fn fit_if_room(&self, shape: &Shape, device_with: Option<u64>) -> Option<Option<Fit>> {
+        let mut fit = None;
+        let has_room = self.free.holds(&shape.resources)
+            && self.has_parts_if(&self.reserved, shape, |taken| {
+                fit = self.fit_over(taken, shape, device_with);
+                fit.is_some()
+            });
+        has_room.then_some(fit)
+    }
+
+    fn has_parts_if(
+        &self,
+        reserved: &Reserved,
+        shape: &Shape,
+        fits: impl FnOnce(&Held) -> bool,
+    ) -> bool {
         let as_whole = self.judge_as_whole(&shape.hardware);
         let is_simple =
             shape.resources.is_basic() && reserved.parts.is_empty() && self.held.threads() == 0;
@@ -163,8 +205,7 @@ impl Ledger {
         self.divides(size)
             && has_gpus
             && has_thread
-            && (as_whole.is_some() && !has_other_sets && reserved.parts.is_empty()
-                || self.fit_over(&taken, shape, None).is_some())
+            && (as_whole.is_some() && !has_other_sets && reserved.parts.is_empty() || fits(&taken))
     }
 
     /// Ranges are given out in whole numbers, and sets in whole members or a share of one.
@@ -186,7 +227,9 @@ impl Ledger {
     }
 
     fn fit_over(&self, held: &Held, shape: &Shape, device_with: Option<u64>) -> Option<Fit> {
+        let others = (!std::ptr::eq(held, &self.held)).then(|| self.gpus_free_beside(held));
         Chooser {
+            gpus_free: others.as_ref().unwrap_or(&self.gpus_free),
             machine: &self.machine,
             held,
             thread_loads: &held.thread_loads(),
@@ -214,6 +257,7 @@ impl Ledger {
 
     pub fn take(&mut self, amounts: &Resources, assignment: Option<&Assignment>) {
         self.held.add(amounts, assignment);
+        self.edition += u64::from(assignment.is_some());
         if let Some(assignment) = assignment {
             self.last_numbers.extend(numbers_of(assignment));
         }
@@ -222,20 +266,23 @@ impl Ledger {
 
     pub fn give_back(&mut self, amounts: &Resources, assignment: Option<&Assignment>) {
         self.held.remove(amounts, assignment);
+        self.edition += u64::from(assignment.is_some());
         self.recount(amounts.get(&Resource::Gpu) > 0);
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use creel_common::node::NodeDescription;
+
     use super::*;
 
-    fn described(offered: &str) -> Arc<NodeDescription> {
+    fn described(offered: &str) -> Machine {
         let mut description: NodeDescription =
             serde_json::from_str(r#"{"name": "a", "address": "a", "port": 1, "offer": {}}"#)
                 .unwrap();
         description.offer.override_with(offered).unwrap();
-        Arc::new(description)
+        Machine::new(description.into(), &mut Default::default())
     }
 
     fn ledger(offered: &str) -> Ledger {

@@ -32,7 +32,7 @@ pub use caches::Holders;
 pub use claims::{Claim, Reserved};
 pub use directory::Resolution;
 pub use fit_tree::Rank;
-pub use held::Held;
+pub use held::{Aliases, Held};
 pub use ledger::Ledger;
 pub use names::{condition, name_warning};
 pub use pools::Measure;
@@ -40,6 +40,8 @@ pub use pools::Measure;
 use crate::keys::work::{Meter, charge, within};
 use crate::keys::{ContainerKey, Exclusions, NodeKey, Shape};
 use crate::records::{NodeRecord, Session};
+use crate::state::hardware::{Layout, Machine};
+use crate::state::recent::Recent;
 use crate::state::shared::{Shared, SharedList};
 use admission::{Admission, Restrictions};
 use caches::Caches;
@@ -117,8 +119,12 @@ impl Node {
             Measure::Free => self.ledger.has_room(shape),
             Measure::Capacity => self.ledger.could_hold(shape),
         };
-        has_size
-            && self.serves(&shape.partition)
+        has_size && self.is_open_to(shape)
+    }
+
+    /// Whether all but its resources suit `shape`.
+    pub fn is_open_to(&self, shape: &Shape) -> bool {
+        self.serves(&shape.partition)
             && self.has_labels(shape)
             && self.has_capabilities(shape)
             && !self.is_in(&shape.avoided)
@@ -217,6 +223,7 @@ impl Node {
 pub struct Nodes {
     nodes: SharedList<Node, 16>,
     pub directory: Shared<Directory>,
+    layouts: Recent<Layout>,
     pools: Pools,
     constraints: ConstraintPools,
     pub restrictions: Restrictions,
@@ -297,7 +304,7 @@ impl Nodes {
         self.nodes.push(Node {
             key,
             stem: record.description.name.stem().into(),
-            ledger: Ledger::new(record.description.clone()),
+            ledger: Ledger::new(Machine::new(record.description.clone(), &mut self.layouts)),
             record,
             session: None,
             containers: BTreeSet::new(),
@@ -328,7 +335,7 @@ impl Nodes {
         if record.removed {
             self.directory.remove(node.name());
         }
-        node.ledger.describe(record.description.clone());
+        node.ledger.describe(Machine::new(record.description.clone(), &mut self.layouts));
         node.record = record;
         self.index_node(key);
     }

@@ -3,6 +3,7 @@
 use std::iter::once;
 
 use creel_common::access::Identity;
+use creel_common::constraint::Key;
 use creel_common::names::Rack;
 use creel_common::resources::{Resource, Resources};
 use creel_common::sharing::Partition;
@@ -86,6 +87,24 @@ impl Nodes {
         }
     }
 
+    /// Best first, the running nodes that a constraint on `name` leaves, if `shape` has one.
+    fn named_by(&self, shape: &Shape, measure: Measure) -> Option<Vec<&Node>> {
+        let constraint = shape.hardware.constraint.as_ref()?;
+        let names = constraint.names()?;
+        // A label called `name` stands in for a node's own.
+        let is_label = |key: &Key| self.pools.size(&Selector::Label(key.whole.clone())) > 0;
+        if constraint.keys().iter().any(|key| key.whole.as_str() == "name" && is_label(key)) {
+            return None;
+        }
+        let stems = names.flat_map(|name| [name, name.split('.').next().unwrap_or(name)]);
+        let keys = stems.flat_map(|stem| self.directory.with_stem(&stem.to_ascii_lowercase()));
+        let nodes = keys.inspect(|_| charge(4)).map(|key| &self[*key]);
+        let mut nodes = Vec::from_iter(nodes.filter(|node| node.is_running()));
+        nodes.sort_by_key(|node| node.summary(measure).rank);
+        nodes.dedup_by_key(|node| node.key);
+        Some(nodes)
+    }
+
     /// The best node, in `rack` or anywhere, that `shape` fits and `accept` agrees to.
     pub fn best(
         &self,
@@ -97,6 +116,11 @@ impl Nodes {
         let need = Room::new(shape.resources.built_in());
         let accept =
             |key| self[key].fits(shape, measure) && self[key].admits(owner) && accept(&self[key]);
+        if let Some(named) = self.named_by(shape, measure) {
+            let is_there = |node: &&Node| rack.is_none_or(|rack| rack == node.rack());
+            let best = named.into_iter().filter(is_there).find(|node| accept(node.key));
+            return best.map(|node| node.summary(measure).rank);
+        }
         let trees = self.trees(rack, (shape, owner), measure);
         trees.iter().filter_map(|tree| tree.best(need, &accept)).min()
     }
@@ -109,14 +133,22 @@ impl Nodes {
         measure: Measure,
         least: &Resources,
     ) -> impl Iterator<Item = &'a Node> + use<'a> {
-        let trees = match racks {
-            Some(racks) => racks
+        let (least, mut named) = (Room::new(least.built_in()), self.named_by(shape, measure));
+        let trees = match (&mut named, racks) {
+            (Some(named), _) => {
+                named.retain(|node| {
+                    node.summary(measure).room.covers(least)
+                        && racks.is_none_or(|racks| racks.contains(&node.rack()))
+                });
+                Vec::new()
+            }
+            (None, Some(racks)) => racks
                 .iter()
                 .flat_map(|rack| self.trees(Some(rack), (shape, owner), measure))
                 .collect(),
-            None => self.trees(None, (shape, owner), measure).into_vec(),
+            (None, None) => self.trees(None, (shape, owner), measure).into_vec(),
         };
-        let nodes = in_order(trees, Room::new(least.built_in())).map(|key| &self[key]);
+        let nodes = named.into_iter().flatten().chain(in_order(trees, least).map(|key| &self[key]));
         let nodes = nodes.inspect(|_| charge(2));
         // Which pools are built must bear on no decision.
         nodes.filter(move |node| node.admits(owner) && self.is_in_every_pool(node, shape))

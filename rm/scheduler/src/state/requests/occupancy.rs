@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use creel_common::names::Rack;
 
 use crate::keys::NodeKey;
+use crate::keys::work::charge;
 use crate::state::counts::count_down;
 use crate::state::nodes::Node;
 
@@ -20,12 +21,8 @@ impl Occupancy {
     }
 
     pub fn on_rack(&self, node: &Node) -> u32 {
+        charge(2);
         self.by_rack.get(node.rack()).copied().unwrap_or(0)
-    }
-
-    /// How many nodes it is on, and which racks.
-    pub fn places(&self) -> (usize, impl ExactSizeIterator<Item = &Rack> + Clone) {
-        (self.by_node.len(), self.by_rack.keys())
     }
 
     pub fn add(&mut self, node: &Node) {
