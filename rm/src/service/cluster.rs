@@ -231,7 +231,7 @@ impl Service {
     }
 
     pub async fn check(&self, _: Admin) -> Result<Check, Problem> {
-        let problems = self.read(|scheduler, _| scheduler.check()).await?;
+        let problems = self.term()?.engine.ask_at_length(|state, _| state.check()).await?;
         Ok(Check { ok: problems.is_empty(), problems })
     }
 }

@@ -21,8 +21,8 @@ pub enum Pause {
     QueueStopped,
     Queued,
     Unacknowledged,
-    /// Its requests are still being closed.
-    Ended,
+    /// What it or its last attempt had is still being closed or stopped.
+    WindingDown,
 }
 
 impl App {
@@ -65,7 +65,7 @@ impl State {
         // Only a master can acknowledge, so its own container is never held up for that.
         let lacks_master = app.record.master.is_some() && app.master_container.is_none();
         match self.queues[app.queue].state() {
-            _ if app.winding_down.is_some() => Some(Pause::Ended),
+            _ if app.winding_down.is_some() => Some(Pause::WindingDown),
             QueueState::Stopped => Some(Pause::QueueStopped),
             _ if app.record.is_queued => Some(Pause::Queued),
             _ if app.unacknowledged() >= MAX_UNACKNOWLEDGED_EVENTS && !lacks_master => {

@@ -10,11 +10,11 @@ use creel_common::time::Timestamp;
 use super::Scheduler;
 use crate::decide::charging::charge_what_is_usable;
 use crate::decide::submission::master_request;
-use crate::keys::MASTER_REQUEST;
 use crate::keys::work::within;
+use crate::keys::{MASTER_REQUEST, RequestKey};
 use crate::records::{AppRecord, ClusterEventRecord, NewApp};
 use crate::state::State;
-use crate::state::apps::App;
+use crate::state::apps::{App, WindingDown};
 use crate::state::requests::{BYTES_PER_APP, bytes_of_request, bytes_of_terms};
 
 impl Scheduler {
@@ -189,7 +189,7 @@ impl Scheduler {
         });
         self.publish_app(EventType::AppEnded, id);
         self.timers.set_deadlines(&self.state.apps[&id].record);
-        self.begin_winding_down(id, now);
+        self.wind_down(id, WindingDown::Closing(RequestKey(0)), now);
     }
 
     pub(super) fn change_record(&mut self, id: AppId, change: impl FnOnce(&mut AppRecord)) {

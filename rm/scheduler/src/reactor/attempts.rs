@@ -11,7 +11,7 @@ use creel_common::time::{Span, Timestamp};
 use super::Scheduler;
 use crate::keys::{ContainerKey, Exclusion, Exclusions, MASTER_REQUEST, NodeKey, RequestKey};
 use crate::records::{AttemptRecord, Cursor, MasterPlace, RESTORED};
-use crate::state::apps::App;
+use crate::state::apps::{App, WindingDown};
 use crate::state::timers::{Deadline, Timer};
 
 impl Scheduler {
@@ -113,11 +113,6 @@ impl Scheduler {
         self.drop_reservations_of(id);
         let Some(app) = self.state.apps.get_mut(&id) else { return };
         let old_master = app.master_container.take();
-        let unwanted: Vec<u64> = if keeps_containers {
-            Vec::from_iter(old_master)
-        } else {
-            app.containers.numbers().collect()
-        };
         if !keeps_containers {
             let first = RequestKey(self.state.requests[id].all().len() as u32);
             self.change_record(id, |record| {
@@ -126,8 +121,11 @@ impl Scheduler {
             self.state.requests.retire_before(id, first, &self.state.nodes);
             self.state.requests.set_blacklist(id, Exclusions::default());
         }
-        for number in unwanted {
+        if let Some(number) = old_master {
             self.stop(ContainerKey { app: id, number }, CompletionReason::Killed, now);
+        }
+        if !keeps_containers {
+            self.wind_down(id, WindingDown::Stopping(0), now);
         }
 
         // The old master is fenced by its token, so the new one may number its calls afresh.

@@ -21,6 +21,7 @@ use crate::state::requests::Occupancy;
 use crate::state::timers::Timer;
 
 const MAX_DIAGNOSTICS_BYTES: usize = 4096;
+const EXPIRED_AT_ONCE: usize = 256;
 
 impl Scheduler {
     /// The one place where a plan becomes a container.
@@ -250,7 +251,7 @@ impl Scheduler {
             let number = container.grant.id.number;
             // A restart gives every grant its full time again.
             let due = container.grant.at.max(self.state.epoch.started_at) + timeout;
-            if due > now {
+            if due > now || expired.len() == EXPIRED_AT_ONCE {
                 app.expiring_from = Some(number);
                 self.timers.set(Timer::UnlaunchedGrant(id), Some(due));
                 break;

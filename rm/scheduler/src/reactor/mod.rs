@@ -74,7 +74,7 @@ pub struct Scheduler {
     unswept: Vec<NodeKey>,
     /// What is left for that in this slice, in plain attempts.
     work_for_sweeps: usize,
-    /// Applications that have ended, and have more to close or to stop.
+    /// Applications that have more to close or to stop.
     winding_down: VecDeque<AppId>,
     node_news: NodeNews,
     /// Applications whose status must go out with the next output.

@@ -247,7 +247,7 @@ impl Scheduler {
         if app.record.is_queued && !app.record.state.has_ended() {
             self.state.queued_apps.insert(id, id, queue, &app.record.user);
         }
-        if app.record.state.has_ended() && !live.is_empty() {
+        if live.iter().any(|it| it.stop.is_none() && !app.is_current(it.request)) {
             app.winding_down = Some(WindingDown::Stopping(0));
             self.winding_down.push_back(id);
         }

@@ -16,6 +16,8 @@ use crate::state::timers::Timer;
 
 /// In plain attempts. What a search takes beyond this for each container that it places is waste.
 const WORK_PER_CONTAINER: usize = 64;
+/// In one slice.
+const CHANGES_BY_TIMERS: usize = 512;
 /// Wakes are quick, and those that come late are out of the fair order.
 const LEAST_WORK_FOR_WAKES: usize = 4096;
 
@@ -80,7 +82,12 @@ impl Scheduler {
     }
 
     fn run_timers(&mut self, now: Timestamp) {
+        let before = self.changes_in_output();
         for timer in self.timers.due(now) {
+            // The rest stay due.
+            if self.changes_in_output() - before >= CHANGES_BY_TIMERS {
+                break;
+            }
             match timer {
                 // These two follow placement, which may leave them nothing to do.
                 Timer::PreemptionPass | Timer::MasterScan => {}

@@ -1,35 +1,32 @@
-//! An application that has ended closes its requests and stops its containers, so many in each slice.
+//! Closes the requests and stops the containers of an application or an attempt that has ended, so
+//! many in each slice.
 
 use creel_common::ids::AppId;
 use creel_common::lifecycle::CompletionReason;
 use creel_common::time::Timestamp;
 
 use super::Scheduler;
-use crate::keys::{ContainerKey, RequestKey};
+use crate::keys::ContainerKey;
 use crate::state::apps::WindingDown;
 
 const ITEMS_PER_STEP: u32 = 256;
 
 impl Scheduler {
-    /// For most, this does it all.
-    pub(super) fn begin_winding_down(&mut self, id: AppId, now: Timestamp) {
-        self.wind_down(id, WindingDown::Closing(RequestKey(0)), now);
-    }
-
     /// Gives each application its turn, until `budget` is spent. Returns the work done, in plain attempts.
     pub(super) fn go_on_winding_down(&mut self, budget: usize, now: Timestamp) -> usize {
         let mut work = 0;
         while work < budget
             && let Some(id) = self.winding_down.pop_front()
         {
-            let step = self.state.apps[&id].winding_down;
+            let step = self.state.apps.get(&id).and_then(|app| app.winding_down);
             step.into_iter().for_each(|step| self.wind_down(id, step, now));
             work += 2 * ITEMS_PER_STEP as usize;
         }
         work
     }
 
-    fn wind_down(&mut self, id: AppId, step: WindingDown, now: Timestamp) {
+    /// For most, the first step does it all.
+    pub(super) fn wind_down(&mut self, id: AppId, step: WindingDown, now: Timestamp) {
         let next = match step {
             WindingDown::Closing(first) => {
                 match self.state.requests.close_some(id, first, ITEMS_PER_STEP, &self.state.nodes) {
@@ -49,11 +46,18 @@ impl Scheduler {
         let app = &self.state.apps[&id];
         // A master that has called `finish` is still reading the reply.
         let spared = app.master_container.filter(|_| app.record.final_status.is_some());
-        let (numbers, next) = {
-            let mut numbers = app.containers.within(first..u64::MAX).map(|it| it.grant.id.number);
-            (Vec::from_iter(numbers.by_ref().take(ITEMS_PER_STEP as usize)), numbers.next())
+        let (unwanted, next) = {
+            let mut live = app.containers.within(first..u64::MAX);
+            let unwanted = live
+                .by_ref()
+                .take(ITEMS_PER_STEP as usize)
+                .filter(|it| !app.is_current(it.request));
+            (
+                Vec::from_iter(unwanted.map(|it| it.grant.id.number)),
+                live.next().map(|it| it.grant.id.number),
+            )
         };
-        for number in numbers.into_iter().filter(|number| Some(*number) != spared) {
+        for number in unwanted.into_iter().filter(|number| Some(*number) != spared) {
             self.stop(ContainerKey { app: id, number }, CompletionReason::Killed, now);
         }
         next.map(WindingDown::Stopping)

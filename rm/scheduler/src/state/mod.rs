@@ -83,7 +83,7 @@ impl State {
     /// A copy for another thread to look at for as long as it likes. It takes little time, since
     /// nodes, applications and requests are shared until they change.
     ///
-    /// It lacks who is next in line and the wait lists, which only scheduling and [`Self::check`] read.
+    /// It lacks who is next in line and the wait lists, which only scheduling reads.
     pub fn snapshot(&self) -> Self {
         Self {
             settings: self.settings.clone(),

@@ -1,10 +1,10 @@
 //! Work that does not fit one slice: errands, rests, large calls and large ends.
 
-use creel_common::lifecycle::WaitReason;
+use creel_common::lifecycle::{CompletionReason, WaitReason};
 use creel_scheduler::*;
 use serde_json::{Value, json};
 
-use crate::cluster::joining;
+use crate::cluster::{ended, joining, managed};
 use crate::engine::{BUDGET, Engine};
 
 fn engine_of(nodes: usize, resources: &str) -> Engine {
@@ -143,4 +143,27 @@ fn a_gang_of_gpus_is_packed_for_the_cost_of_the_nodes_that_changed() {
     used.dedup();
     assert_eq!((used.len(), engine.errands_begun), (6, 0));
     assert!(engine.most_work < 100, "{}", engine.most_work);
+}
+
+#[test]
+fn many_grants_expire_and_many_of_a_failed_attempt_end_over_several_slices() {
+    for fails in [false, true] {
+        let mut engine = engine_of(100, "cpu:64");
+        let app = engine.apply(input::Submit { new: managed(2, false) }).unwrap().id;
+        engine.settle();
+        engine.ask(app, vec![json!({"id": "x", "count": 5000})]).unwrap();
+        engine.settle();
+        engine.most_changes = 0;
+        if fails {
+            let master = engine.of(app).next().unwrap().container;
+            let (node, reports) =
+                ("n0".parse().unwrap(), vec![ended(master, CompletionReason::Exited)]);
+            engine.apply(input::NodeReports { node, session: 1 << 32 | 1, reports }).unwrap();
+        } else {
+            engine.cluster.now = engine.cluster.now + Settings::default().unlaunched_timeout;
+        }
+        engine.settle();
+        assert_eq!(engine.of(app).count(), 1, "only a master is left");
+        assert!(engine.most_changes < BUDGET, "{}", engine.most_changes);
+    }
 }

@@ -123,7 +123,7 @@ impl State {
                 .queues
                 .running_limit(app.queue, &record.user)
                 .map(|limit| self.running_limit_cause(limit, &record.user)),
-            Pause::Ended => None,
+            Pause::WindingDown => None,
             Pause::Unacknowledged => {
                 let detail = format!(
                     "{} events are unacknowledged, and grants pause at {MAX_UNACKNOWLEDGED_EVENTS}; send `ack`",

@@ -82,7 +82,7 @@ pub struct App {
     pub winding_down: Option<WindingDown>,
 }
 
-/// How far an application that has ended has got with closing its requests and stopping its containers.
+/// How far an application, or an attempt, that has ended has got with closing and stopping what it had.
 #[derive(Debug, Clone, Copy)]
 pub enum WindingDown {
     Closing(RequestKey),

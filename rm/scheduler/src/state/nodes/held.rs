@@ -41,6 +41,11 @@ impl Aliases {
         let name = SmolStr::new(name);
         Self([located.unwrap_or_else(|| Device::Alias(name.clone())), Device::Named(name)])
     }
+
+    /// Whether what is held as `other` may count as held of this one.
+    pub fn overlap(&self, other: &Self) -> bool {
+        self.0.iter().zip(&other.0).any(|(own, other)| own == other)
+    }
 }
 
 impl Held {

@@ -9,7 +9,7 @@ use creel_common::resources::{Assignment, Resource, Resources, UNIT};
 use smallvec::SmallVec;
 
 use super::Reserved;
-use super::held::{Held, numbers_of};
+use super::held::{Aliases, Held, numbers_of};
 use crate::keys::Shape;
 use crate::state::hardware::{Chooser, Fit, Machine};
 
@@ -84,6 +84,22 @@ impl Ledger {
             self.free_gpus.clone_from(&self.gpus_free);
             self.free_gpus.sort_unstable();
         }
+    }
+
+    /// As `recount`, where only that has been taken or given back.
+    fn recount_gpus_of(&mut self, assignment: Option<&Assignment>) {
+        self.recount(false);
+        let Some(members) = assignment.and_then(|it| it.members.get(&Resource::Gpu)) else {
+            return;
+        };
+        for changed in members.iter().map(Aliases::of) {
+            let gpus = self.machine.gpu_names.iter().zip(&mut self.gpus_free);
+            for (gpu, free) in gpus.filter(|(gpu, _)| gpu.overlap(&changed)) {
+                *free = UNIT.saturating_sub(self.held.share_of(&Resource::Gpu, gpu));
+            }
+        }
+        self.free_gpus.clone_from(&self.gpus_free);
+        self.free_gpus.sort_unstable();
     }
 
     fn gpus_free_beside(&self, held: &Held) -> ByGpu {
@@ -261,13 +277,13 @@ impl Ledger {
         if let Some(assignment) = assignment {
             self.last_numbers.extend(numbers_of(assignment));
         }
-        self.recount(amounts.get(&Resource::Gpu) > 0);
+        self.recount_gpus_of(assignment);
     }
 
     pub fn give_back(&mut self, amounts: &Resources, assignment: Option<&Assignment>) {
         self.held.remove(amounts, assignment);
         self.edition += u64::from(assignment.is_some());
-        self.recount(amounts.get(&Resource::Gpu) > 0);
+        self.recount_gpus_of(assignment);
     }
 }
 

@@ -75,7 +75,7 @@ impl Index<RequestRef> for PendingRequests {
 impl PendingRequests {
     pub fn snapshot(&self) -> Self {
         let (by_app, bytes_by_user) = (self.by_app.clone(), self.bytes_by_user.clone());
-        Self { by_app, bytes_by_user, ..Self::default() }
+        Self { by_app, bytes_by_user, wait_lists: self.wait_lists.outline(), ..Self::default() }
     }
 
     pub fn add_app(&mut self, app: AppId, owner: Identity) {

@@ -62,22 +62,29 @@ impl WaitList {
 pub struct WaitLists {
     lists: HashMap<Place, BTreeMap<Arc<Shape>, WaitList>>,
     round: u64,
+    entries: usize,
 }
 
 impl WaitLists {
+    /// With only the count of their entries.
+    pub fn outline(&self) -> Self {
+        Self { entries: self.entries, ..Self::default() }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.lists.is_empty()
     }
 
     pub fn insert(&mut self, place: Place, shape: &Arc<Shape>, waiter: Waiter) {
         let shapes = self.lists.entry(place).or_default();
-        shapes.entry(shape.clone()).or_default().waiters.insert(waiter);
+        self.entries +=
+            usize::from(shapes.entry(shape.clone()).or_default().waiters.insert(waiter));
     }
 
     pub fn remove(&mut self, place: &Place, shape: &Shape, waiter: Waiter) {
         let Some(shapes) = self.lists.get_mut(place) else { return };
         let Some(list) = shapes.get_mut(shape) else { return };
-        list.waiters.remove(&waiter);
+        self.entries -= usize::from(list.waiters.remove(&waiter));
         if list.waiters.is_empty() {
             shapes.remove(shape);
             if shapes.is_empty() {
@@ -162,6 +169,6 @@ impl WaitLists {
     }
 
     pub fn entries(&self) -> usize {
-        self.lists.values().flat_map(BTreeMap::values).map(|list| list.waiters.len()).sum()
+        self.entries
     }
 }
