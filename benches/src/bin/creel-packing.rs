@@ -11,7 +11,7 @@ use creel_common::node::NodeDescription;
 use creel_common::resource_request::Ask;
 use creel_common::resources::{Offer, Resource, UNIT};
 use creel_common::sharing::PlacementPolicy;
-use creel_common::time::Timestamp;
+use creel_common::time::{Span, Timestamp};
 use creel_scheduler::{
     Allocation, Epoch, Journal, NewApp, RegisteringNode, Scheduler, Settings, input,
 };
@@ -30,6 +30,9 @@ struct Args {
     /// Shuffles of the trace
     #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u64).range(1..))]
     seeds: u64,
+    /// Between arrivals. Within a burst, the scheduler ranks the nodes less exactly
+    #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u64).range(..=60_000))]
+    interval_ms: u64,
 }
 
 #[derive(Deserialize)]
@@ -94,7 +97,8 @@ fn main() -> Result<()> {
     for placement in [PlacementPolicy::Spread, PlacementPolicy::Auto, PlacementPolicy::Pack] {
         let mut shares = Vec::new();
         for seed in 0..args.seeds {
-            let allocated = allocate(&nodes, &arrivals(&tasks, capacity, seed), placement)?;
+            let allocated =
+                allocate(&nodes, &arrivals(&tasks, capacity, seed), placement, args.interval_ms)?;
             shares.push(100.0 * allocated as f64 / capacity as f64);
         }
         shares.sort_by(f64::total_cmp);
@@ -123,8 +127,14 @@ fn arrivals(tasks: &[Task], capacity: u64, seed: u64) -> Vec<&Task> {
 }
 
 /// The thousandths of a GPU that are held at the end.
-fn allocate(nodes: &[Node], arrivals: &[&Task], placement: PlacementPolicy) -> Result<u64> {
-    let settings = Settings { placement, ..Settings::default() };
+fn allocate(
+    nodes: &[Node],
+    arrivals: &[&Task],
+    placement: PlacementPolicy,
+    interval: u64,
+) -> Result<u64> {
+    let settings =
+        Settings { placement, unlaunched_timeout: Span::from_secs(1 << 30), ..Settings::default() };
     let mut scheduler =
         Scheduler::recover(settings, Epoch { number: 1, started_at: NOW }, 0, Journal::default())?;
     for node in nodes {
@@ -136,9 +146,10 @@ fn allocate(nodes: &[Node], arrivals: &[&Task], placement: PlacementPolicy) -> R
     for (number, task) in arrivals.iter().enumerate() {
         let ask = vec![task.ask(number)?];
         let call = Allocation { ack, cancel, ask, ..Allocation::default() };
-        scheduler.at(NOW).apply(input::Allocate { app, call })?;
-        while scheduler.next_deadline().is_some_and(|deadline| deadline <= NOW) {
-            scheduler.at(NOW).apply(input::Schedule { budget: 100 })?;
+        let now = NOW + Span::from_millis(number as u64 * interval);
+        scheduler.at(now).apply(input::Allocate { app, call })?;
+        while scheduler.next_deadline().is_some_and(|deadline| deadline <= now) {
+            scheduler.at(now).apply(input::Schedule { budget: 100 })?;
         }
         let grant = scheduler.take_output().messages.events.pop();
         granted += grant.as_ref().map_or(0, |_| task.gpu());

@@ -177,7 +177,7 @@ named_enum! {
 named_enum! {
     /// Which of the nodes that have room is taken.
     PlacementPolicy {
-        /// `pack` for a container with GPUs, and `spread` for any other.
+        /// `pack` for a container that has GPUs or would strand some, and `spread` for any other.
         "auto" => Auto,
         /// The emptiest.
         "spread" => Spread,

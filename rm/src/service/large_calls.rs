@@ -43,11 +43,16 @@ pub async fn apply_call(
 async fn apply_alone(
     term: Arc<Term>,
     mailbox: Arc<AppMailbox>,
-    master @ AppMaster { app, .. }: AppMaster,
+    master @ AppMaster { app, attempt }: AppMaster,
     call: Box<Allocation>,
 ) -> Result<Allocated, Problem> {
     let _alone = mailbox.calls.write().await;
-    let hold = |is_held| term.engine.write(move |it| it.apply(input::HoldGrants { app, is_held }));
+    let hold = |is_held| {
+        term.engine.write(move |it| {
+            it.check_attempt(app, attempt)?;
+            it.apply(input::HoldGrants { app, is_held })
+        })
+    };
     hold(true).await??;
     let applied = apply_in_pieces(&term, master, *call).await;
     hold(false).await??;

@@ -13,12 +13,13 @@ use creel_common::time::Timestamp;
 use foldhash::{HashSet, HashSetExt};
 
 use crate::decide::charging::charge_what_is_usable;
+use crate::decide::quota::Growth;
 use crate::keys::work::within;
 use crate::keys::{ContainerKey, Exclusions, RequestKey};
 use crate::records::{Allocation, Cursor, RESTORED};
 use crate::state::State;
 use crate::state::apps::App;
-use crate::state::requests::{MAX_REQUEST_IDS, PendingRequest};
+use crate::state::requests::{MAX_REQUEST_IDS, PendingRequest, bytes_of_ask};
 
 const MAX_BLACKLIST_ENTRIES: usize = 10_000;
 const MAX_PARTITIONS: usize = 64;
@@ -35,12 +36,13 @@ pub struct CheckedCall {
 }
 
 impl State {
-    /// `asks` stand for the call's own.
+    /// `asks` stand for the call's own. A piece `is_part` of a call that has passed its quota as a whole.
     pub(crate) fn check_call(
         &self,
         id: AppId,
         call: &Allocation,
         asks: impl ExactSizeIterator<Item = Ask>,
+        is_part: bool,
         warnings: &mut Warnings,
     ) -> Result<CheckedCall, Problem> {
         let app = self.active_app(id)?;
@@ -52,7 +54,9 @@ impl State {
         self.check_containers(app, call)?;
         let blacklist = next_blacklist(&self.requests[id].blacklist, call)?;
         warnings.extend(app.restore_warning());
-        let mut asks = self.resolve_asks(app, asks, warnings)?;
+        let mut growth = Growth::new(self, app, !is_part);
+        call.launch.iter().try_for_each(|(id, spec)| growth.add_launch(*id, spec))?;
+        let mut asks = self.resolve_asks(app, asks, &mut growth, warnings)?;
         for request in &mut asks {
             if let Some(caps) = call.caps.get(&request.id) {
                 Arc::make_mut(&mut request.terms).caps = caps.clone().map(Arc::new);
@@ -106,6 +110,7 @@ impl State {
         &self,
         app: &App,
         asks: impl ExactSizeIterator<Item = Ask>,
+        growth: &mut Growth<'_>,
         warnings: &mut Warnings,
     ) -> Result<Vec<ResourceRequest>, Problem> {
         let requests = &self.requests[app.record.id];
@@ -133,8 +138,10 @@ impl State {
             if let Some((_, terms)) =
                 last_new.as_ref().filter(|(last, _)| known.is_none() && ask.has_terms_of(last))
             {
-                return ask.on_terms(terms.clone());
+                let mut request = ask.on_terms(terms.clone())?;
+                return growth.add_request(&mut request, None, usize::MAX).map(|()| request);
             }
+            let sent = bytes_of_ask(&ask);
             let mut model = (known.is_none() && is_one_of_many).then(|| ask.only_terms());
             let mut request = ask.resolve(known.map(|known| &known.request))?;
             // A size that has been granted is fixed, even one that is stored from before it had a floor.
@@ -165,6 +172,7 @@ impl State {
             }) {
                 self.queues.check_terms(app.queue, &request.terms)?;
             }
+            growth.add_request(&mut request, known.map(|known| &known.request), sent)?;
             last_new = model.map(|ask| (ask, request.terms.clone()));
             Ok(request)
         };

@@ -5,7 +5,7 @@ use creel_common::time::Timestamp;
 use foldhash::HashSet;
 
 use crate::decide::attempt::{Attempt, Shortlists};
-use crate::decide::placement::{GrantGroup, Member, Shortlist};
+use crate::decide::placement::{GrantGroup, Member, Placer, Shortlist};
 use crate::keys::RequestRef;
 use crate::keys::work::Meter;
 use crate::records::{AsOf, Finding, Plans, Verdict, Wanted, input};
@@ -60,7 +60,7 @@ impl State {
     fn search_at_length(&self, holder: RequestRef, now: Timestamp) -> Finding {
         let wanted = self.wanted(holder);
         if wanted.first().is_none_or(|(leader, ..)| *leader != holder.request) {
-            return Finding { holder, wanted, verdict: Verdict::Untried, pool: None };
+            return Finding { holder, wanted, rewakes: 0, verdict: Verdict::Untried, pool: None };
         }
         let app = &self.apps[&holder.app];
         let verdict = match self.attempt(app, holder, Shortlists::new(), now) {
@@ -76,7 +76,7 @@ impl State {
         let constraint = self.requests[holder].terms().hardware.constraint.as_ref();
         let pool = (constraint.filter(|it| !self.nodes.has_pool_for(it)))
             .map(|it| (it.clone(), self.nodes.meeting(it)));
-        Finding { holder, wanted, verdict, pool }
+        Finding { holder, wanted, rewakes: self.requests[holder.app].rewakes, verdict, pool }
     }
 
     /// What an errand's `plans` come to now. `None` if the room has gone.
@@ -84,11 +84,13 @@ impl State {
         let changed = self.nodes.changes.since(as_of.changes).map(HashSet::from_iter);
         let has_changed = |node| changed.as_ref().is_none_or(|changed| changed.contains(&node));
         let app = &self.apps[&holder.app];
+        let can_keep_off =
+            |_: &Placer<'_>| plans.iter().all(|(_, it)| !self.nodes[it.node].is_in(&app.avoided));
         // It reaches as far as it did. Working that out again is a search too.
         let members = self.requests[holder.app].together_with(holder.request).filter_map(|entry| {
             let own = plans.iter().skip(plans.partition_point(|(key, _)| *key < entry.key));
             let levels = own.take_while(|(key, _)| *key == entry.key).map(|(_, it)| it.locality);
-            let (placer, count) = (self.placer(app, entry)?, entry.at_once());
+            let (placer, count) = (self.placer_if(app, entry, can_keep_off)?, entry.at_once());
             let (widest, shortlist) = (levels.max()?, Shortlist::new());
             Some(Member { key: entry.key, placer, count, widest, widens_at: None, shortlist })
         });

@@ -52,6 +52,9 @@ impl State {
                 positions.iter().filter_map(|at| asks[*at].terms.gang.as_ref()?.number).min();
             let number = known.or(Some(self.requests[app].last_revision() + 1));
             for at in &positions {
+                if asks[*at].terms.gang.as_ref().is_some_and(|gang| gang.number == number) {
+                    continue;
+                }
                 Arc::make_mut(&mut asks[*at].terms)
                     .gang
                     .iter_mut()

@@ -15,7 +15,7 @@ pub mod order;
 mod pieces;
 pub mod placement;
 pub mod preemption;
-mod quota;
+pub mod quota;
 pub mod reconcile;
 mod resize;
 mod starvation;

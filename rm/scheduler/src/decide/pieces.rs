@@ -47,8 +47,7 @@ impl State {
     ) -> Result<Vec<Allocation>, Problem> {
         let asks = take(&mut call.ask);
         let checked =
-            self.check_call(app, &call, asks.iter().cloned(), &mut Warnings::default())?;
-        self.check_quota(app, &checked.asks, &call)?;
+            self.check_call(app, &call, asks.iter().cloned(), false, &mut Warnings::default())?;
         let (cancel, release) = (take(&mut call.cancel), take(&mut call.release));
         let (launch, mut caps) = (take(&mut call.launch), take(&mut call.caps));
         let mut pieces = Pieces { all: vec![call], work: 0 };

@@ -1,43 +1,94 @@
-//! How much of the resource manager's memory one user's applications and requests may take.
+//! How much of the resource manager's memory one user, and one call, may take.
 
 use std::sync::Arc;
 
-use creel_common::ids::AppId;
+use creel_common::ids::ContainerId;
+use creel_common::launch::LaunchSpec;
 use creel_common::names::UserName;
 use creel_common::problem::{Code, Problem};
-use creel_common::resource_request::ResourceRequest;
+use creel_common::resource_request::{ResourceRequest, Terms};
 use creel_common::resources::Resource;
 
-use crate::records::Allocation;
 use crate::state::State;
-use crate::state::requests::{bytes_but_for_files, bytes_of_request, bytes_of_terms};
+use crate::state::apps::App;
+use crate::state::requests::{
+    bytes_but_for_files, bytes_of_lists, bytes_of_request, bytes_of_terms,
+};
 
-impl State {
-    /// A call that adds nothing is never refused, so a master over its quota can still finish.
-    pub(crate) fn check_quota(
-        &self,
-        app: AppId,
-        asks: &[ResourceRequest],
-        call: &Allocation,
-    ) -> Result<(), Problem> {
-        let (requests, mut last) = (&self.requests[app], None);
-        let mut more: usize = call.launch.iter().map(|(_, spec)| bytes_but_for_files(spec)).sum();
-        for request in asks {
-            let known = requests.get(&request.id).map(|known| &known.request);
-            more += bytes_of_request(request).saturating_sub(known.map_or(0, bytes_of_request));
-            if !last.replace(&request.terms).is_some_and(|it| Arc::ptr_eq(it, &request.terms)) {
-                let before = known.map_or(0, |known| bytes_of_terms(&known.terms));
-                more += bytes_of_terms(&request.terms).saturating_sub(before);
-            }
-        }
-        self.check_room_for(&self.apps[&app].record.user, more)
+/// A change to one term of a request copies its lists, which the call need not have sent.
+const MOST_BYTES_COPIED: usize = 32 << 20;
+
+/// Adds up what a call would add, item by item, so that it is refused before much has been built.
+///
+/// One that adds nothing is never refused, so a master that is over its quota can still finish.
+pub struct Growth<'a> {
+    state: &'a State,
+    app: &'a App,
+    /// False for a piece of a call that has been allowed as a whole.
+    is_limited: bool,
+    bytes: usize,
+    copied: usize,
+    last_terms: Option<Arc<Terms>>,
+}
+
+impl<'a> Growth<'a> {
+    pub fn new(state: &'a State, app: &'a App, is_limited: bool) -> Self {
+        Self { state, app, is_limited, bytes: 0, copied: 0, last_terms: None }
     }
 
+    /// Has `request` share its terms where it can. `known` is what its ID is now, and `sent` is the
+    /// size of its ask.
+    pub fn add_request(
+        &mut self,
+        request: &mut ResourceRequest,
+        known: Option<&ResourceRequest>,
+        sent: usize,
+    ) -> Result<(), Problem> {
+        let mut more = bytes_of_request(request).saturating_sub(known.map_or(0, bytes_of_request));
+        // A new member of a gang is about to get a number, and with it a copy.
+        let may_share = request.terms.gang.as_ref().is_none_or(|gang| gang.number.is_some());
+        let mut held = known.map(|known| &known.terms).into_iter().chain(&self.last_terms);
+        match held.find(|terms| {
+            may_share && (Arc::ptr_eq(terms, &request.terms) || **terms == request.terms)
+        }) {
+            Some(same) => request.terms = same.clone(),
+            None => {
+                let footprint = &self.state.requests[self.app.record.id].footprint;
+                let freed = known.map(|known| &known.terms).filter(|it| !footprint.is_shared(it));
+                let freed = freed.map_or(0, |terms| bytes_of_terms(terms));
+                more += bytes_of_terms(&request.terms).saturating_sub(freed);
+                self.copied += bytes_of_lists(&request.terms).saturating_sub(sent);
+                self.last_terms = Some(request.terms.clone());
+            }
+        }
+        if self.is_limited && self.copied > MOST_BYTES_COPIED {
+            let detail = format!(
+                "this call changes too many requests that have long lists, which would take over {} MiB to copy; change fewer in a call",
+                MOST_BYTES_COPIED >> 20
+            );
+            return Err(Problem::new(Code::LimitExceeded, detail));
+        }
+        self.add(more)
+    }
+
+    pub fn add_launch(&mut self, id: ContainerId, spec: &LaunchSpec) -> Result<(), Problem> {
+        let is_new = self.app.container(id).is_some_and(|container| container.launch.is_none());
+        self.add(if is_new { bytes_but_for_files(spec) } else { 0 })
+    }
+
+    fn add(&mut self, bytes: usize) -> Result<(), Problem> {
+        self.bytes += bytes;
+        if bytes == 0 || !self.is_limited {
+            return Ok(());
+        }
+        self.state.check_room_for(&self.app.record.user, self.bytes)
+    }
+}
+
+impl State {
     pub(crate) fn check_room_for(&self, user: &UserName, bytes: usize) -> Result<(), Problem> {
         let quota = self.settings.max_state_per_user;
-        if bytes == 0
-            || (self.requests.bytes_of_user(user) + bytes) as u64 <= quota.saturating_mul(1 << 20)
-        {
+        if (self.requests.bytes_of_user(user) + bytes) as u64 <= quota.saturating_mul(1 << 20) {
             return Ok(());
         }
         let detail = format!(

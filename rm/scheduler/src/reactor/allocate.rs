@@ -27,12 +27,9 @@ impl Scheduler {
         now: Timestamp,
     ) -> Result<Allocated, Problem> {
         let (mut warnings, asks) = (Warnings::default(), std::mem::take(&mut call.ask));
+        let is_part = self.state.apps.get(&id).is_some_and(|app| app.is_held);
         let CheckedCall { cursor, blacklist, asks } =
-            self.check_call(id, &call, asks.into_iter(), &mut warnings)?;
-        // The pieces of a large call have been allowed as a whole.
-        if !self.state.apps[&id].is_held {
-            self.check_quota(id, &asks, &call)?;
-        }
+            self.check_call(id, &call, asks.into_iter(), is_part, &mut warnings)?;
 
         self.on_register(id, None, now)?;
         self.set_cursor(id, cursor);

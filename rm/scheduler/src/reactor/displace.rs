@@ -16,6 +16,7 @@ const SCAN_DELAY: Span = Span::from_secs(1);
 const CONTAINERS_PER_SLICE: u64 = 128;
 /// In plain attempts.
 const WORK_PER_SLICE: usize = 4096;
+const WORK_PER_MILLISECOND_OF_REST: usize = 10;
 const REST_AFTER_SLICE: Span = Span::from_millis(100);
 /// Of each application's most urgent waiting requests.
 const REQUESTS_PER_APP: usize = 8;
@@ -50,7 +51,9 @@ impl Scheduler {
             self.state.reservations.scan.resumes_after = Some(id);
             work += self.scan_app(id, now);
             if work >= CONTAINERS_PER_SLICE || meter.attempts() >= WORK_PER_SLICE {
-                return self.timers.set(Timer::MasterScan, Some(now + REST_AFTER_SLICE));
+                let rest =
+                    Span::from_millis((meter.attempts() / WORK_PER_MILLISECOND_OF_REST) as u64);
+                return self.timers.set(Timer::MasterScan, Some(now + rest.max(REST_AFTER_SLICE)));
             }
         }
         let scan = std::mem::take(&mut self.state.reservations.scan);
@@ -68,11 +71,11 @@ impl Scheduler {
         let leaders = parked.take(REQUESTS_PER_APP).map(|urgency| requests.leader(urgency.key));
         let mut holders = Vec::from_iter(leaders.map(|request| RequestRef { app: id, request }));
         holders.dedup();
-        let mut work = 0;
-        for holder in holders {
+        let (mut work, meter) = (0, Meter::start());
+        for holder in holders.into_iter().take_while(|_| meter.attempts() < 4 * WORK_PER_SLICE) {
             let together = self.state.requests[id].together_with(holder.request);
             work += together.map(|entry| entry.at_once()).sum::<u64>();
-            match self.plan_if_cheap(id, now, |it| it.displacement_for(holder, now)).flatten() {
+            match self.plan_if_cheap(|it| it.displacement_for(holder, now)).flatten() {
                 Some((_, due)) if due > now => self.scan_for_masters_at(due),
                 Some((displacement, _)) => {
                     self.displace(holder, displacement, now);

@@ -3,7 +3,7 @@
 //! Each user has one errand at a time. A request keeps its places on the wait lists meanwhile, so
 //! that it hears of any room that the errand's snapshot lacks.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use creel_common::ids::AppId;
 use creel_common::names::UserName;
@@ -62,7 +62,10 @@ impl Scheduler {
 
     /// Takes it and its gang out of line. They go on waiting for the nodes that they did.
     pub(super) fn stand_aside(&mut self, holder: RequestRef) {
-        for (key, ..) in self.wanted(holder) {
+        // Each wakes the next on its lists, so in any other order one would be left awake.
+        let together = self.state.requests[holder.app].together_with(holder.request);
+        let members = BTreeSet::from_iter(together.map(|entry| entry.urgency()));
+        for key in members.into_iter().map(|urgency| urgency.key) {
             let waiting = self.state.requests[holder.app][key].waiting.iter();
             let old = waiting.flat_map(|waiting| &waiting.parking.places);
             let mut places =
@@ -97,7 +100,7 @@ impl Scheduler {
             self.errands.queued.insert(user.clone(), queued);
         }
         let mut pool = None;
-        for Finding { holder, wanted, verdict, pool: own } in findings {
+        for Finding { holder, wanted, rewakes, verdict, pool: own } in findings {
             let is_woken = self.errands.is_woken.remove(&holder).unwrap_or(false);
             pool = own.or(pool);
             if !self.state.apps.contains_key(&holder.app) {
@@ -110,9 +113,14 @@ impl Scheduler {
                     self.errands.plans.insert(holder, (wanted, as_of, plans));
                     false
                 }
-                Verdict::NoRoom(reaches) => self.park_as_found(holder, reaches, as_of, now),
+                Verdict::NoRoom(reaches) => {
+                    // A wake that was only passed down a list is no news.
+                    let is_current =
+                        as_of == self.as_of() && rewakes == self.state.requests[holder.app].rewakes;
+                    self.park_as_found(holder, reaches, as_of, now) && !is_woken || is_current
+                }
             };
-            if is_woken || !is_settled {
+            if !is_settled {
                 self.state.requests.wake_if_waiting(holder.app, holder.request);
             }
         }

@@ -96,7 +96,7 @@ impl Scheduler {
             // What it holds is no longer what it lacks.
             Some(held) if matches!(held.purpose, Purpose::Starved { .. }) && held.under != cap => {
                 self.drop_reservation(holder);
-                self.reserve(holder, now);
+                self.reserve_if(holder, now, |_| true);
             }
             Some(_) => {}
         }
@@ -134,8 +134,7 @@ impl Scheduler {
             let mut in_time = larger.into_iter().take_while(|_| meter.attempts() / 2 < most);
             if in_time.any(|holder| {
                 let is_starved = |it: &State| it.is_starved_by(holder, taker, &it.nodes[node], now);
-                self.plan_if_cheap(holder.app, now, is_starved) == Some(true)
-                    && self.reserve(holder, now)
+                self.reserve_if(holder, now, is_starved)
             }) {
                 return true;
             }
@@ -144,9 +143,24 @@ impl Scheduler {
         false
     }
 
+    fn reserve_if(
+        &mut self,
+        holder: RequestRef,
+        now: Timestamp,
+        is_due: impl FnOnce(&State) -> bool,
+    ) -> bool {
+        if !self.state.apps.contains_key(&holder.app) || !self.may_plan_for(holder.app, now) {
+            return false;
+        }
+        let meter = Meter::start();
+        let has_reserved = self.plan_if_cheap(is_due) == Some(true) && self.reserve(holder, now);
+        self.note_plans(holder.app, meter, now);
+        has_reserved
+    }
+
     /// Holds room for all of the request's next grant, or for none. Behind a limit it holds only headroom.
     fn reserve(&mut self, holder: RequestRef, now: Timestamp) -> bool {
-        let room = self.plan_if_cheap(holder.app, now, |it| it.room_to_reserve(holder, now));
+        let room = self.plan_if_cheap(|it| it.room_to_reserve(holder, now));
         let Some((claims, under)) = room.flatten() else {
             self.back_off(holder, now);
             return false;

@@ -85,29 +85,26 @@ impl Scheduler {
         !self.rests.resting.is_empty()
     }
 
-    /// Makes a plan that the application can do without for now. `None` if it takes too long, or if
-    /// its user's plans have lately.
-    pub(super) fn plan_if_cheap<T>(
-        &mut self,
-        app: AppId,
-        now: Timestamp,
-        plan: impl FnOnce(&State) -> T,
-    ) -> Option<T> {
-        if !self.is_delegating() {
-            return Some(plan(&self.state));
-        }
-        let user = &self.state.apps.get(&app)?.record.user;
-        let until = self.rests.no_plans_until.get(user).map_or(now, |until| now.max(*until));
-        if until > now + REST_FORGIVEN {
-            return None;
-        }
-        let meter = Meter::start();
-        let planned = within(LONGEST_PLAN, || plan(&self.state));
-        if meter.attempts() > HARMLESS_PLAN {
+    /// Whether its user's plans for reservations have been cheap enough lately for another.
+    pub(super) fn may_plan_for(&self, app: AppId, now: Timestamp) -> bool {
+        let user = self.state.apps.get(&app).map(|app| &app.record.user);
+        let until = user.and_then(|user| self.rests.no_plans_until.get(user));
+        until.is_none_or(|until| *until <= now + REST_FORGIVEN)
+    }
+
+    /// Makes a plan that a request can do without. `None` if it takes too long.
+    pub(super) fn plan_if_cheap<T>(&self, plan: impl FnOnce(&State) -> T) -> Option<T> {
+        within(if self.is_delegating() { LONGEST_PLAN } else { usize::MAX }, || plan(&self.state))
+    }
+
+    /// Puts down to the application's user the plans that were made since `meter` was started.
+    pub(super) fn note_plans(&mut self, app: AppId, meter: Meter, now: Timestamp) {
+        if self.is_delegating() && meter.attempts() > HARMLESS_PLAN {
             let rest = Span::from_millis(meter.attempts() as u64 * REST_PER_MILLISECOND / 1000);
+            let user = self.state.apps[&app].record.user.clone();
             self.rests.no_plans_until.retain(|_, until| *until > now);
-            self.rests.no_plans_until.insert(user.clone(), until + rest);
+            let until = self.rests.no_plans_until.entry(user).or_insert(now);
+            *until = *until + rest;
         }
-        planned
     }
 }

@@ -37,6 +37,8 @@ pub struct Finding {
     pub holder: RequestRef,
     /// What it was when it was searched for.
     pub wanted: Wanted,
+    /// How often all its application's requests had been woken by then.
+    pub rewakes: u64,
     pub verdict: Verdict,
     /// Its constraint, with the nodes that meet it, so that later searches are short.
     pub pool: Option<(Constraint, Vec<NodeKey>)>,

@@ -272,12 +272,16 @@ fn pack_keeps_gpus_whole_and_fed_where_spread_strands_them() {
 }
 
 #[test]
-fn by_default_containers_with_gpus_are_packed_and_others_spread() {
+fn by_default_containers_with_gpus_are_packed_and_others_spread_unless_that_strands_gpus() {
     let nodes = ["a", "b", "c"].map(|name| joining(name, "r1", "cpu:8;gpu:2", &[]));
     let (mut cluster, app) = with(Cluster::new(), nodes);
     cluster.ask(app, json!({"id": "gpu", "count": 2, "resources": {"gpu": 1}}));
     cluster.ask(app, json!({"id": "plain", "count": 2}));
     assert_eq!(cluster.grants(app), ["gpu a any", "gpu a any", "plain b any", "plain c any"]);
+
+    // On either of the emptier nodes, it would leave two GPUs with no CPU.
+    cluster.ask(app, json!({"id": "large", "resources": {"cpu": 6}}));
+    assert_eq!(cluster.grants(app)[4], "large a any");
 }
 
 #[test]

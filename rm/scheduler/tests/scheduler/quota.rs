@@ -2,6 +2,7 @@
 
 use creel_common::launch::LaunchSpec;
 use creel_common::problem::Code;
+use creel_common::resource_request::Ask;
 use creel_scheduler::*;
 use serde_json::json;
 
@@ -57,7 +58,30 @@ fn the_specs_of_live_containers_count() {
     cluster.call(app, launch(first)).unwrap();
     cluster.call(app, launch(second)).unwrap();
     assert_eq!(cluster.call(app, launch(third)).unwrap_err().code, Code::LimitExceeded);
+    cluster.call(app, launch(second)).expect("a repeat adds nothing");
     cluster.release(first);
     cluster.confirm_stops();
     cluster.call(app, launch(third)).unwrap();
+}
+
+#[test]
+fn a_change_that_copies_shared_lists_is_counted_and_bounded() {
+    let names = Vec::from_iter((0..5000).map(|at| format!("n{at}")));
+    for (quota, cause) in [(1, "max_state_per_user"), (2048, "to copy")] {
+        let mut cluster =
+            Cluster::with(Settings { max_state_per_user: quota, ..Settings::default() });
+        let app = cluster.app();
+        let each = |fields: &dyn Fn(i32) -> Ask| Allocation {
+            ask: (0..120)
+                .map(|at| Ask { id: format!("r{at}").parse().unwrap(), ..fields(at) })
+                .collect(),
+            ..Default::default()
+        };
+        let avoiding = ask(json!({"id": "x", "avoid_nodes": names}));
+        cluster.call(app, each(&|_| avoiding.clone())).unwrap();
+        cluster.call(app, each(&|_| ask(json!({"id": "x", "count": 2})))).unwrap();
+        cluster.call(app, each(&|_| ask(json!({"id": "x", "priority": 1})))).unwrap();
+        let refusal = cluster.call(app, each(&|at| ask(json!({"id": "x", "priority": at}))));
+        assert!(refusal.unwrap_err().detail.contains(cause), "{cause}");
+    }
 }

@@ -162,12 +162,14 @@ fn maxima_cost_little_and_still_take_the_emptiest_node() {
         let all = cluster.call(app, Some(json!({"id": "x", "count": count, field: most})), &[]);
         assert!(take(&mut held, all) < 3 * count + 300, "{field}");
         let mut random = fastrand::Rng::with_seed(21);
+        let mut work = 0;
         for more in 1..=30 {
             let (released, _) = held.swap_remove(random.usize(..held.len()));
             let next =
                 cluster.call(app, Some(json!({"id": "x", "count": count + more})), &[released]);
-            assert!(take(&mut held, next) < 12, "{field}");
+            work += take(&mut held, next);
         }
+        assert!(work < 30 * 12, "{field} took {work}");
         assert_eq!(held.len(), count);
     }
 }

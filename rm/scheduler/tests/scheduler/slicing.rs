@@ -167,3 +167,41 @@ fn many_grants_expire_and_many_of_a_failed_attempt_end_over_several_slices() {
         assert!(engine.most_changes < BUDGET, "{}", engine.most_changes);
     }
 }
+
+#[test]
+fn costly_gangs_that_do_not_fit_come_to_rest() {
+    let mut engine = engine_of(300, "cpu:8");
+    let (app, other) = (engine.app_of("alice"), engine.app_of("bob"));
+    let member = |(at, priority): (usize, i32)| {
+        let gang = ["first", "second"][at % 2];
+        json!({"id": format!("r{at}"), "gang": gang, "count": 1000, "priority": priority})
+    };
+    engine.ask(app, [0, 0, 2, 2, 1, 1].into_iter().enumerate().map(member).collect()).unwrap();
+    engine.ask(other, vec![json!({"id": "x"})]).unwrap();
+    engine.settle();
+    let release = Vec::from_iter(engine.of(other).map(|it| it.container));
+    engine.call(other, Allocation { release, ..Allocation::default() }).unwrap();
+    engine.settle();
+    assert!((2..20).contains(&engine.errands_begun), "{}", engine.errands_begun);
+}
+
+#[test]
+fn a_master_whose_search_is_costly_starts_again_off_the_node_where_it_failed() {
+    let node =
+        |at| joining(&format!("n{at}"), "r0", "cpu:8", if at < 200 { &["ssd"] } else { &[] });
+    let mut engine = Engine::new(Settings::default(), (0..600).map(node));
+    let (mut new, elsewhere) =
+        (managed(2, false), Vec::from_iter((200..450).map(|at| format!("n{at}"))));
+    let (ask, _) = new.master.as_mut().unwrap();
+    let names = Vec::from_iter(elsewhere.iter().map(|it| format!("name=={it}")));
+    ask.constraint = Some(format!("{}||name==n198||name==n199", names.join("||")).parse().unwrap());
+    ask.needs_labels = Some(vec!["ssd".parse().unwrap()]);
+    let app = engine.apply(input::Submit { new }).unwrap().id;
+    engine.settle();
+    assert_eq!(nodes_of(&engine, app), ["n198"]);
+    let reports = vec![ended(engine.of(app).next().unwrap().container, CompletionReason::Exited)];
+    let (node, session) = ("n198".parse().unwrap(), 1 << 32 | 199);
+    engine.apply(input::NodeReports { node, session, reports }).unwrap();
+    engine.settle();
+    assert_eq!(nodes_of(&engine, app), ["n199"]);
+}

@@ -12,8 +12,6 @@ mod ranking;
 use creel_common::access::Identity;
 use creel_common::ids::AppId;
 use creel_common::resource_request::{LocalityLevel, PlaceCounts, ResourceRequest};
-use creel_common::resources::Resource;
-use creel_common::sharing::PlacementPolicy;
 use creel_common::time::{Span, Timestamp};
 
 pub use draft::Basis;
@@ -73,15 +71,27 @@ impl State {
         app: &'a App,
         entry: &'a PendingRequest,
     ) -> Option<Placer<'a>> {
+        self.placer_if(app, entry, |placer| {
+            // The containers that it keeps may be what fills the other nodes.
+            let keeps = app.record.master.is_some_and(|policy| policy.keep_containers);
+            let stage = if keeps { Stage::Room } else { Stage::Exclusions };
+            placer.any_node_passes(&placer.waiting.shape, stage)
+        })
+    }
+
+    /// A master keeps off the nodes where it has failed if `can_keep_off` says so.
+    pub(crate) fn placer_if<'a>(
+        &'a self,
+        app: &'a App,
+        entry: &'a PendingRequest,
+        can_keep_off: impl FnOnce(&Placer<'_>) -> bool,
+    ) -> Option<Placer<'a>> {
         let requests = &self.requests[app.record.id];
         let mut placer = self.placer_with(entry, &requests.blacklist, requests.owner.as_ref())?;
         placer.app = Some(app.record.id);
         if app.is_master_request(entry.key) {
             placer.blacklist = &app.avoided;
-            // The containers that it keeps may be what fills the other nodes.
-            let keeps = app.record.master.is_some_and(|policy| policy.keep_containers);
-            let stage = if keeps { Stage::Room } else { Stage::Exclusions };
-            if !placer.any_node_passes(&placer.waiting.shape, stage) {
+            if app.avoided != NO_EXCLUSIONS && !can_keep_off(&placer) {
                 placer.blacklist = &NO_EXCLUSIONS;
             }
         }
@@ -94,10 +104,11 @@ impl State {
         blacklist: &'a Exclusions,
         owner: Option<&'a Identity>,
     ) -> Option<Placer<'a>> {
+        let waiting = entry.waiting.as_deref()?;
         Some(Placer {
             nodes: &self.nodes,
             request: &entry.request,
-            waiting: entry.waiting.as_deref()?,
+            waiting,
             blacklist,
             owner,
             occupancy: entry.occupancy.as_deref(),
@@ -105,10 +116,7 @@ impl State {
             app: None,
             anywhere: None,
             turn: entry.granted + u64::from(entry.key.0),
-            workload: self.workload.as_ref().filter(|_| {
-                self.settings.placement == PlacementPolicy::Pack
-                    || entry.terms().resources.get(&Resource::Gpu) > 0
-            }),
+            workload: self.workload_to_pack_by(&waiting.shape, owner),
             locality_wait: entry.request.terms.locality_wait.unwrap_or(self.settings.locality_wait),
         })
     }

@@ -2,12 +2,16 @@
 
 use std::cmp::Reverse;
 
-use creel_common::resources::{Resources, UNIT};
+use creel_common::access::Identity;
+use creel_common::resources::{Resource, Resources, UNIT};
+use creel_common::sharing::PlacementPolicy;
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
+use crate::keys::Shape;
 use crate::keys::work::charge;
-use crate::state::nodes::Ledger;
+use crate::state::State;
+use crate::state::nodes::{Ledger, Measure};
 use crate::state::workload::{Size, Workload, size_of};
 
 /// The least goes first.
@@ -29,6 +33,35 @@ pub struct Packer<'a> {
     size: Size,
     state: Room,
     known: HashMap<Room, (i64, Option<u64>)>,
+}
+
+impl State {
+    /// `None` if a container of `shape` is to be spread.
+    ///
+    /// Under `auto`, one with no GPUs is spread for as long as that strands none. Spread over the
+    /// emptiest nodes regardless, such containers would undo all that packing the others gains.
+    pub(super) fn workload_to_pack_by(
+        &self,
+        shape: &Shape,
+        owner: Option<&Identity>,
+    ) -> Option<&Workload> {
+        let workload = self.workload.as_ref()?;
+        let would_strand = || {
+            let plain = Shape {
+                resources: shape.resources.clone(),
+                partition: shape.partition.clone(),
+                ..Shape::default()
+            };
+            let emptiest = self.nodes.best(None, (&plain, owner), Measure::Free, |_| true);
+            let mut packer = Packer::new(workload, &shape.resources);
+            emptiest
+                .is_some_and(|it| packer.tightness(&self.nodes[it.node].ledger).more_stranded > 0)
+        };
+        let is_packed = self.settings.placement == PlacementPolicy::Pack
+            || shape.resources.get(&Resource::Gpu) > 0
+            || workload.edition() > 0 && (!shape.hardware.prefer.is_empty() || would_strand());
+        is_packed.then_some(workload)
+    }
 }
 
 impl<'a> Packer<'a> {

@@ -180,9 +180,11 @@ pub struct AppRequests {
     pub(super) delayed: BTreeSet<RequestOrder>,
     pub(super) outstanding: u64,
     pub(super) last_revision: u64,
-    pub(super) footprint: Footprint,
+    pub footprint: Footprint,
     /// A pass that wakes all its requests is about to begin.
     pub(super) is_being_woken: bool,
+    /// How often one has been called for, by a change that no node shows.
+    pub rewakes: u64,
     /// So that a million IDs of a few kinds hold a few terms.
     pub(super) recent_terms: Recent<Terms>,
     /// The last that was made, which the next request of the same terms shares.

@@ -24,12 +24,17 @@ pub fn bytes_of_request(request: &ResourceRequest) -> usize {
     BYTES_PER_ID + request.nodes.len() * BYTES_PER_NAME
 }
 
+/// What a copy of them does not share.
+pub fn bytes_of_lists(terms: &Terms) -> usize {
+    let needs = terms.needs_labels.len() + terms.needs_capabilities.len();
+    (terms.racks.len() + terms.avoid_nodes.len() + needs) * BYTES_PER_NAME
+}
+
 pub fn bytes_of_terms(terms: &Terms) -> usize {
     let caps = terms.caps.as_ref().map_or(0, |caps| caps.nodes.len() + caps.racks.len());
-    let needs = terms.needs_labels.len() + terms.needs_capabilities.len();
-    let names = terms.racks.len() + terms.avoid_nodes.len() + needs + caps;
     BYTES_PER_TERMS
-        + names * BYTES_PER_NAME
+        + bytes_of_lists(terms)
+        + caps * BYTES_PER_NAME
         + bytes_of_expressions(terms.hardware.constraint.as_ref(), &terms.hardware.prefer)
         + terms.launch.as_deref().map_or(0, bytes_of_spec)
 }
@@ -86,6 +91,10 @@ pub struct Footprint {
 impl Footprint {
     pub fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    pub fn is_shared(&self, terms: &Arc<Terms>) -> bool {
+        self.uses.get(&Arc::as_ptr(terms).addr()).is_some_and(|uses| *uses > 1)
     }
 
     pub fn count_request(&mut self, request: &ResourceRequest, is_in: bool) {

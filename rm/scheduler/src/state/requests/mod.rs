@@ -21,8 +21,8 @@ pub use app_requests::{
     AppRequests, GangKey, Parking, PendingRequest, RequestOrder, Waiting, gang_key,
 };
 pub use footprint::{
-    BYTES_PER_APP, bytes_but_for_files, bytes_of_ask, bytes_of_request, bytes_of_spec,
-    bytes_of_terms, steps_to_copy,
+    BYTES_PER_APP, bytes_but_for_files, bytes_of_ask, bytes_of_lists, bytes_of_request,
+    bytes_of_spec, bytes_of_terms, steps_to_copy,
 };
 pub use occupancy::Occupancy;
 pub use replay::{ReplayedRequests, replay_requests};
@@ -399,6 +399,7 @@ impl PendingRequests {
 
     /// It is [`Self::wake_some`] that does it.
     pub fn wake_all(&mut self, app: AppId) {
+        self.of(app).rewakes += 1;
         if self[app].outstanding() > 0 && !std::mem::replace(&mut self.of(app).is_being_woken, true)
         {
             self.being_woken.push_back((app, RequestKey(0)));
