@@ -245,7 +245,9 @@ impl State {
             };
             (history, self.nodes[container.grant.node].description().clone())
         };
-        all.filter(|container| container.request >= first).map(joined).collect()
+        let mut live = Vec::with_capacity(self.apps.get(&id).map_or(0, |app| app.containers.len()));
+        live.extend(all.filter(|container| container.request >= first).map(joined));
+        live
     }
 
     /// Refuses a master whose attempt is over. `None` is the owner or an admin.

@@ -107,7 +107,7 @@ pub async fn container(call: &Call, id: &str, attempt: &str, container: &str) ->
 
 fn report(call: &Call, history: &ContainerHistory, node: &NodeDescription) -> Value {
     let (grant, terms, end) =
-        (&history.container.grant, &history.request.terms, history.completion.as_ref());
+        (&history.container.grant, &history.request.terms, history.completion.as_deref());
     let size = &terms.resources;
     let mut report = json!({
         "containerId": grant.id, "allocatedMB": mb(size), "allocatedVCores": vcores(size),

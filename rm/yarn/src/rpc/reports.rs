@@ -228,7 +228,7 @@ fn container_report(
     history: &ContainerHistory,
     node: &NodeDescription,
 ) -> YarnContainerReport {
-    let (grant, end) = (&history.container.grant, history.completion.as_ref());
+    let (grant, end) = (&history.container.grant, history.completion.as_deref());
     let (status, id) = (status_of(grant.id, end.map(|it| &it.exit)), grant.id);
     let origin = client.origin(client.service.ports.scheme, client.service.ports.http);
     YarnContainerReport {

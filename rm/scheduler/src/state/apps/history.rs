@@ -20,7 +20,7 @@ pub struct ContainerHistory {
     pub container: Container,
     /// Its request as it was defined at the grant.
     pub request: ResourceRequest,
-    pub completion: Option<CompletionRecord>,
+    pub completion: Option<Box<CompletionRecord>>,
     /// Its events other than its grant, start and completion, in order and with their numbers.
     pub events: Vec<(u64, EventKind)>,
 }
@@ -80,7 +80,7 @@ impl Journal {
             let Ok(at) = place(completion.container) else { continue };
             let start = &mut histories[at].container.start;
             *start = completion.start.take().or(start.take());
-            histories[at].completion = Some(completion);
+            histories[at].completion = Some(completion.into());
         }
         Ok(histories)
     }
