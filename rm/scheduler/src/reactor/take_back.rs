@@ -74,6 +74,7 @@ impl Scheduler {
                 && container.launch.is_none()
             {
                 let spec = container.launch.insert(forgotten_spec()).clone();
+                self.state.requests.count_bytes(id.app, |it| it.count_spec(&spec, true));
                 self.output.journal.launches.push(LaunchRecord { container: id.into(), spec });
             }
         }

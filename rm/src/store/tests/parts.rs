@@ -83,6 +83,7 @@ async fn parts_are_read_in_history_and_from_a_backup_and_go_with_their_applicati
     let (store, app) = (&original, run.app);
     let finish = input::Finish { app, status: FinalStatus::Succeeded, diagnostics: String::new() };
     run.scheduler.at(NOW).apply(finish).unwrap();
+    run.scheduler.at(NOW).apply(input::Schedule { budget: usize::MAX }).unwrap();
     let end = |id| ContainerReport {
         id,
         started: None,

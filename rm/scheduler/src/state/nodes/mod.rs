@@ -11,6 +11,7 @@ mod held;
 mod ledger;
 mod masters;
 mod names;
+mod node;
 mod partitions;
 mod pools;
 mod prefetch;
@@ -18,15 +19,12 @@ mod search;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
-use std::sync::Arc;
 
 use creel_common::lifecycle::NodeState;
 use creel_common::names::{HostName, Rack};
-use creel_common::node::NodeDescription;
 use creel_common::resources::{Assignment, Resources};
 use creel_common::sharing::Partition;
 use smallvec::SmallVec;
-use smol_str::SmolStr;
 
 pub use caches::Holders;
 pub use claims::{Claim, Reserved};
@@ -35,10 +33,10 @@ pub use fit_tree::Rank;
 pub use held::{Aliases, Held};
 pub use ledger::Ledger;
 pub use names::{condition, name_warning};
+pub use node::Node;
 pub use pools::Measure;
 
-use crate::keys::work::{Meter, charge, within};
-use crate::keys::{ContainerKey, Exclusions, NodeKey, Shape};
+use crate::keys::{ContainerKey, NodeKey};
 use crate::records::{NodeRecord, Session};
 use crate::state::hardware::{Layout, Machine};
 use crate::state::recent::Recent;
@@ -48,176 +46,8 @@ use caches::Caches;
 use changes::Changes;
 use constraints::ConstraintPools;
 use directory::Directory;
-use fit_tree::{Room, Summary};
 use partitions::Totals;
-use pools::{PoolSlot, Pools, Selector};
-
-/// What every grant reads comes first, so that it shares few cache lines.
-#[derive(Debug, Clone)]
-#[repr(C, align(64))]
-pub struct Node {
-    pub key: NodeKey,
-    /// Its partition lends it to requests that name none.
-    pub is_shared: bool,
-    is_freed: bool,
-    is_running: bool,
-    /// Its admission is not `Everyone`.
-    is_restricted: bool,
-    pub partition: Partition,
-    slots: SmallVec<[PoolSlot; 4]>,
-    pub containers: BTreeSet<ContainerKey>,
-    /// What is reserved on it, in order of precedence.
-    pub claims: Vec<Claim>,
-    pub ledger: Ledger,
-    /// The first label of its name, under which requests wait for it.
-    pub stem: SmolStr,
-    admission: Admission,
-    pub record: NodeRecord,
-    pub session: Option<Session>,
-    /// The cluster's [`Nodes::edition`] when its record last changed.
-    edition: u64,
-}
-
-impl Node {
-    pub fn description(&self) -> &Arc<NodeDescription> {
-        &self.record.description
-    }
-
-    pub fn name(&self) -> &HostName {
-        &self.record.description.name
-    }
-
-    pub fn rack(&self) -> &Rack {
-        &self.record.description.rack
-    }
-
-    /// Whether it takes work.
-    pub fn is_running(&self) -> bool {
-        self.is_running
-    }
-
-    /// Whether it may have containers.
-    pub fn is_alive(&self) -> bool {
-        self.record.state == NodeState::Running
-    }
-
-    pub fn state(&self) -> NodeState {
-        match self.record.effective_state() {
-            NodeState::Draining if self.containers.is_empty() => NodeState::Drained,
-            state => state,
-        }
-    }
-
-    pub fn fits(&self, shape: &Shape, measure: Measure) -> bool {
-        self.is_running() && self.would_fit(shape, measure)
-    }
-
-    /// Whether `shape` would fit, if the node were running.
-    pub fn would_fit(&self, shape: &Shape, measure: Measure) -> bool {
-        charge(1);
-        let has_size = match measure {
-            Measure::Free => self.ledger.has_room(shape),
-            Measure::Capacity => self.ledger.could_hold(shape),
-        };
-        has_size && self.is_open_to(shape)
-    }
-
-    /// Whether all but its resources suit `shape`.
-    pub fn is_open_to(&self, shape: &Shape) -> bool {
-        self.serves(&shape.partition)
-            && self.has_labels(shape)
-            && self.has_capabilities(shape)
-            && !self.is_in(&shape.avoided)
-    }
-
-    pub fn is_in(&self, exclusions: &Exclusions) -> bool {
-        exclusions.covers(self.name(), &self.stem, self.rack())
-    }
-
-    pub fn serves(&self, partition: &Partition) -> bool {
-        self.partition == *partition || self.is_shared && partition.is_default()
-    }
-
-    pub fn has_labels(&self, shape: &Shape) -> bool {
-        let mut keys = shape.labels.iter().inspect(|_| charge(1));
-        keys.all(|key| self.description().labels.get(key).is_some())
-    }
-
-    pub fn has_capabilities(&self, shape: &Shape) -> bool {
-        shape.capabilities.iter().all(|it| self.description().capabilities.contains(it))
-    }
-
-    pub fn rank(&self) -> Rank {
-        self.rank_with(const { &Resources::NONE })
-    }
-
-    /// Its rank if it held `more` as well.
-    #[inline]
-    pub fn rank_with(&self, more: &Resources) -> Rank {
-        let (held, reserved) = (&self.ledger.held().amounts, self.ledger.reserved());
-        let share = match reserved.is_zero() && more.is_zero() {
-            true => held.dominant_share(self.ledger.capacity()),
-            false => held.plus(reserved).plus(more).dominant_share(self.ledger.capacity()),
-        };
-        let load = (share.min(3.0) * f64::from(1 << 29)) as u32;
-        Rank { load: load | u32::from(!self.partition.is_default()) << 31, node: self.key }
-    }
-
-    fn summary(&self, measure: Measure) -> Summary {
-        match measure {
-            Measure::Free => {
-                Summary { rank: self.rank(), room: Room::new(self.ledger.free().built_in()) }
-            }
-            Measure::Capacity => Summary {
-                rank: Rank { load: 0, node: self.key },
-                room: Room::new(self.ledger.capacity().built_in()),
-            },
-        }
-    }
-
-    fn partition_pool(&self) -> Selector {
-        Selector::Partition(self.partition.clone(), self.admission.clone())
-    }
-
-    fn selectors(&self) -> Vec<Selector> {
-        let labels = self.description().labels.keys().cloned().map(Selector::Label);
-        let resources = self.ledger.capacity().custom_names().cloned().map(Selector::Resource);
-        let capabilities = self.description().capabilities.iter().cloned();
-        let places = [self.partition_pool(), Selector::Rack(self.rack().clone())].into_iter();
-        places
-            .chain(labels)
-            .chain(capabilities.map(Selector::Capability))
-            .chain(resources)
-            .collect()
-    }
-
-    /// For a label, a capability or a resource.
-    fn offers(&self, selector: &Selector) -> bool {
-        match selector {
-            Selector::Label(key) => self.description().labels.get(key).is_some(),
-            Selector::Capability(it) => self.description().capabilities.contains(it),
-            Selector::Resource(name) => self.ledger.capacity().custom_names().any(|it| it == name),
-            _ => false,
-        }
-    }
-
-    /// Whether `shape` fits, unless telling would take `meter` past so many `attempts`. Then only
-    /// the amounts are compared.
-    pub fn may_fit(&self, shape: &Shape, measure: Measure, meter: Meter, attempts: usize) -> bool {
-        let left = attempts.checked_sub(meter.attempts());
-        left.and_then(|left| within(left, || self.fits(shape, measure))).unwrap_or_else(|| {
-            let room =
-                if measure == Measure::Free { self.ledger.free() } else { self.ledger.capacity() };
-            room.holds(&shape.resources)
-        })
-    }
-
-    fn join_pool(&mut self, pools: &mut Pools, selector: &Selector) {
-        let slot =
-            pools.insert(selector, self.summary(Measure::Free), self.summary(Measure::Capacity));
-        self.slots.extend(slot);
-    }
-}
+use pools::{Pools, Selector};
 
 #[derive(Debug, Clone, Default)]
 pub struct Nodes {
