@@ -104,7 +104,9 @@ impl Scheduler {
     ) -> Vec<RequestId> {
         self.drop_reservations_of(id);
         let waiting = self.state.requests[id].all().iter().filter(|entry| {
-            entry.waiting.is_some() && (!only_launching || entry.request.terms.launch.is_some())
+            // The master's request of an application that was taken back has lost its spec.
+            let launches = entry.request.terms.launch.is_some() || entry.request.id.is_master();
+            entry.waiting.is_some() && (!only_launching || launches)
         });
         let paused = Vec::from_iter(
             waiting.map(|entry| ResourceRequest { count: entry.granted, ..entry.request.clone() }),

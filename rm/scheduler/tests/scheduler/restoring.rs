@@ -171,3 +171,25 @@ fn a_master_that_hangs_after_a_restore_is_stopped_once_its_tasks_have_ended() {
     assert_eq!(cluster.record(app).state, AppState::Failed);
     assert_eq!(cluster.orders.last().unwrap().1, Order::Stop(master));
 }
+
+#[test]
+fn a_later_attempts_master_is_awaited_when_its_task_comes_back_first() {
+    let mut cluster = two_nodes().node("c", "r1", 2);
+    let backup = cluster.journal.clone();
+    let app = cluster.submit_new(managed(3, true)).unwrap();
+    for node in ["b", "c"] {
+        cluster.ask(app, json!({"id": node, "nodes": [node], "launch": {"command": ["true"]}}));
+    }
+    let [mut master, earlier, mut task] = ["a", "b", "c"].map(|it| returning(&cluster, it));
+    for joining in [&mut master, &mut task] {
+        let (id, receipt) = joining.receipts.pop_first().unwrap();
+        let id = ContainerId { attempt: 2, ..id };
+        (joining.containers, joining.receipts) = (vec![running(id)], [(id, receipt)].into());
+    }
+    let real = master.containers[0].id;
+    cluster.restore(backup);
+    for joining in [earlier, task, master] {
+        assert_eq!(cluster.join(joining).unwrap().disowned, []);
+    }
+    assert_eq!((cluster.view(app).master_container, live(&cluster, app).len()), (Some(real), 3));
+}
