@@ -13,24 +13,37 @@ fn begin(api: &Api, text: &str) -> TcpStream {
     connection
 }
 
-fn begin_post(api: &Api, path: &str, length: usize, body: &str) -> TcpStream {
+fn begin_call(api: &Api, call: &str, length: usize, body: &str) -> TcpStream {
     let token = api.token.as_ref().unwrap();
     begin(
         api,
         &format!(
-            "POST {path} HTTP/1.1\r\nhost: rm\r\nauthorization: Bearer {token}\r\ncontent-length: {length}\r\n\r\n{body}"
+            "{call} HTTP/1.1\r\nhost: rm\r\nconnection: close\r\nauthorization: Bearer {token}\r\ncontent-length: {length}\r\n\r\n{body}"
         ),
     )
 }
 
-/// Holds connections with parked polls until `is_enough`.
-fn park(master: &Master, is_enough: impl Fn() -> bool) -> Vec<TcpStream> {
+fn begin_post(api: &Api, path: &str, length: usize, body: &str) -> TcpStream {
+    begin_call(api, &format!("POST {path}"), length, body)
+}
+
+/// Holds connections with parked polls, of each master in turn, until `is_enough`.
+fn park(masters: &[&Master], is_enough: impl Fn() -> bool) -> Vec<TcpStream> {
     let (body, mut parked) = (r#"{"wait": "10m"}"#, Vec::new());
     until("it is full", || {
+        let master = masters[parked.len() % masters.len()];
         parked.push(begin_post(&master.api, &master.path("/allocate"), body.len(), body));
         is_enough()
     });
     parked
+}
+
+/// The whole reply, on a new connection: one that is kept open would be served however full the
+/// server is. It is empty if the connection gave way to another.
+fn probe(api: &Api) -> String {
+    let (mut connection, mut reply) = (begin_call(api, "GET /v1/nodes", 0, ""), String::new());
+    let _ = connection.read_to_string(&mut reply);
+    reply
 }
 
 #[test]
@@ -45,28 +58,19 @@ fn connections_that_say_nothing_give_way_to_those_that_call() {
 fn one_token_gets_half_of_the_connections_and_a_full_server_says_so() {
     let cluster = Cluster::start_with("", &["--max-connections", "16"]);
     let [first, second, third, fourth] = [(); 4].map(|()| cluster.master());
-    let refusal = |api: &Api| {
-        Some(api.send("GET", "/v1/nodes", ""))
-            .filter(|reply| reply.status != 200)
-            .inspect(|reply| assert!(reply.headers.contains_key("x-request-id")))
-            .map(|reply| reply.problem(503))
-    };
+    let is_served = |api: &Api| probe(api).starts_with("HTTP/1.1 200");
     let says = |api: &Api, limit: &str| {
-        refusal(api).is_some_and(|problem| text(&problem["detail"]).contains(limit))
+        let reply = probe(api);
+        reply.starts_with("HTTP/1.1 503") && reply.contains("x-request-id") && reply.contains(limit)
     };
-    let parked = park(&first, || says(&first.api, "8 calls in progress for one token"));
-    until("another is served", || refusal(&second.api).is_none());
+    let parked = park(&[&first], || says(&first.api, "8 calls in progress for one token"));
+    until("another is served", || is_served(&second.api));
 
-    let _more = park(&second, || says(&second.api, "three quarters"));
-    until("the admin is served", || refusal(&cluster.admin).is_none());
-    let _all = [&third, &fourth].map(|master| {
-        park(master, || {
-            says(&master.api, "three quarters") || says(&master.api, "16 connections (")
-        })
-    });
-    until("it is full", || says(&cluster.admin, "16 connections ("));
+    let _more = park(&[&second], || says(&second.api, "three quarters"));
+    until("the admin is served", || is_served(&cluster.admin));
+    let _all = park(&[&third, &fourth], || says(&cluster.admin, "16 connections ("));
     drop(parked);
-    until("there is room again", || refusal(&cluster.admin).is_none());
+    until("there is room again", || is_served(&cluster.admin));
 }
 
 #[test]
