@@ -1,6 +1,7 @@
 //! Work that does not fit one slice: errands, rests, large calls and large ends.
 
 use creel_common::lifecycle::{CompletionReason, WaitReason};
+use creel_common::resource_request::LocalityLevel;
 use creel_scheduler::*;
 use serde_json::{Value, json};
 
@@ -204,4 +205,25 @@ fn a_master_whose_search_is_costly_starts_again_off_the_node_where_it_failed() {
     engine.apply(input::NodeReports { node, session, reports }).unwrap();
     engine.settle();
     assert_eq!(nodes_of(&engine, app), ["n199"]);
+}
+
+#[test]
+fn room_on_the_rack_of_a_named_node_is_not_rack_local_once_that_node_has_moved() {
+    let mut engine = engine_of(300, "cpu:8");
+    let app = engine.app_of("alice");
+    let ask = json!({
+        "id": "x", "nodes": ["n280"], "relax_locality": true, "locality_wait": "0s",
+        "constraint": one_of(&["n299"]),
+    });
+    engine.apply(input::Delegate { above: 1 }).unwrap();
+    engine.ask(app, vec![ask]).unwrap();
+    engine.slice();
+    assert_eq!(engine.errands.len(), 1);
+    engine.apply(input::RegisterNode { joining: joining("n280", "r0", "cpu:8", &[]) }).unwrap();
+    engine.settle();
+    let grants = Vec::from_iter(engine.of(app).map(|it| (it.node.name.as_str(), &it.kind)));
+    assert!(
+        matches!(grants[..], [("n299", EventKind::Granted { locality: LocalityLevel::Any, .. })]),
+        "{grants:?}"
+    );
 }

@@ -171,6 +171,8 @@ impl<'a> GrantGroup<'a> {
                 let is_below = |it: &Occupancy| placer.is_below_maxima(it, node, Stage::Room);
                 let is_allowed = node.serves(&placer.request.terms.partition)
                     && placer.allows(node, Stage::Exclusions)
+                    // A node that it names may have moved to another rack.
+                    && placer.is_at(node, plan.locality)
                     && rack.is_none_or(|rack| rack == node.rack())
                     && occupancy.as_ref().is_none_or(is_below);
                 let kept = match has_changed(plan.node) {
@@ -179,9 +181,7 @@ impl<'a> GrantGroup<'a> {
                         unchanged.push((member, plan));
                         Some(plan.clone())
                     }
-                    true if placer.suits(node) && placer.is_at(node, plan.locality) => {
-                        draft.take(node, member, plan.locality)
-                    }
+                    true if placer.suits(node) => draft.take(node, member, plan.locality),
                     true => None,
                 };
                 if let Some(plan) = kept {
