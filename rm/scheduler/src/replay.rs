@@ -119,7 +119,10 @@ impl<F: FnMut(Timestamp, Output)> Rerun<F> {
         match &mut input {
             Input::Schedule(_) | Input::Reload(_) => return,
             // Its searches are made at once, on its own nodes.
-            Input::Delegate(_) | Input::BeginErrand(_) | Input::EndErrand(_) => return,
+            Input::Delegate(_)
+            | Input::BeginErrand(_)
+            | Input::EndErrand(_)
+            | Input::EndPreemptionPass(_) => return,
             Input::Launch(it) if !is_inherited(&it.container) => return,
             Input::Resize(it) if !is_inherited(&it.container) => return,
             Input::Stop(it) if !is_inherited(&it.container) => return,

@@ -125,7 +125,7 @@ impl Decider {
         let Ok(Some(errand)) = begun else { return };
         let (took, own, counted) = (began.elapsed(), self.own.clone(), self.errands.clone());
         let spawned = aside::spawn(move || {
-            let caller = CallerName::from(errand.user().as_str());
+            let caller = errand.user().map(|it| CallerName::from(it.as_str())).unwrap_or_default();
             let outcome = catch_unwind(AssertUnwindSafe(|| errand.run()));
             aside::rest(took, began.elapsed());
             let end: Command = Box::new(move |scheduler| {

@@ -8,28 +8,50 @@ use crate::decide::attempt::{Attempt, Shortlists};
 use crate::decide::placement::{GrantGroup, Member, Placer, Shortlist};
 use crate::keys::RequestRef;
 use crate::keys::work::Meter;
-use crate::records::{AsOf, Finding, Plans, Verdict, Wanted, input};
+use crate::records::input::{self, Input};
+use crate::records::{AsOf, Finding, Plans, Verdict, Wanted};
 use crate::state::State;
 
 /// In plain attempts. It goes on to no further request after this, so that its snapshot stays fresh.
 const WORK_PER_ERRAND: usize = 100_000;
 
-/// One user's.
 pub struct Errand {
-    pub(crate) user: UserName,
-    pub(crate) holders: Vec<RequestRef>,
+    pub(crate) task: Task,
     pub(crate) state: Box<State>,
     pub(crate) now: Timestamp,
 }
 
+pub(crate) enum Task {
+    Search { user: UserName, holders: Vec<RequestRef> },
+    PlanPreemption,
+}
+
 impl Errand {
-    pub fn user(&self) -> &UserName {
-        &self.user
+    /// Whose it is, unless it is for everyone.
+    pub fn user(&self) -> Option<&UserName> {
+        match &self.task {
+            Task::Search { user, .. } => Some(user),
+            Task::PlanPreemption => None,
+        }
     }
 
     /// It may take long. Its result is to be applied to the scheduler that it came from.
-    pub fn run(self) -> input::EndErrand {
-        let Self { user, holders, state, now } = self;
+    pub fn run(self) -> Input {
+        let Self { task, state, now } = self;
+        match task {
+            Task::Search { user, holders } => {
+                let findings = state.search_in_turn(holders, now);
+                input::EndErrand { user, as_of: state.as_of(), findings }.into()
+            }
+            Task::PlanPreemption => {
+                input::EndPreemptionPass { plan: state.plan_preemption(now) }.into()
+            }
+        }
+    }
+}
+
+impl State {
+    fn search_in_turn(&self, holders: Vec<RequestRef>, now: Timestamp) -> Vec<Finding> {
         let (meter, mut findings) = (Meter::start(), Vec::new());
         for holder in holders {
             // The next would only find the same room.
@@ -37,13 +59,11 @@ impl Errand {
             if meter.attempts() > WORK_PER_ERRAND || findings.last().is_some_and(has_placed) {
                 break;
             }
-            findings.push(state.search_at_length(holder, now));
+            findings.push(self.search_at_length(holder, now));
         }
-        input::EndErrand { user, as_of: state.as_of(), findings }
+        findings
     }
-}
 
-impl State {
     pub(crate) fn as_of(&self) -> AsOf {
         AsOf { changes: self.nodes.changes.count(), edition: self.nodes.edition() }
     }

@@ -50,7 +50,7 @@ impl RequestRef {
 }
 
 /// Names a container among the records, where its grant has the rest of its ID.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ContainerKey {
     pub app: AppId,
     pub number: u64,

@@ -88,6 +88,7 @@ handlers! { |it, now|
     Delegate { above } -> () = it.longest_search = above;
     BeginErrand {} -> Option<Errand> = it.begin_errand(now);
     EndErrand { user, as_of, findings } -> () = it.end_errand(&user, as_of, findings, now);
+    EndPreemptionPass { plan } -> () = it.end_preemption_pass(plan, now);
 
     ReserveAppId {} -> AppId = it.reserve_app_id()?;
     ClaimAppId { app } -> () = it.claim_app_id(app)?;

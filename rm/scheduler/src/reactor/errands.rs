@@ -11,7 +11,7 @@ use creel_common::time::Timestamp;
 
 use super::Scheduler;
 use crate::decide::attempt::Attempt;
-use crate::decide::errand::Errand;
+use crate::decide::errand::{Errand, Task};
 use crate::keys::work::within;
 use crate::keys::{RequestKey, RequestRef};
 use crate::records::{AsOf, Finding, Plans, Reach, Verdict, Wanted};
@@ -47,7 +47,7 @@ impl Errands {
 impl Scheduler {
     /// Whether `BeginErrand` would give one.
     pub fn has_errand(&self) -> bool {
-        !self.errands.turns.is_empty()
+        self.preemption_pass.needs_errand() || !self.errands.turns.is_empty()
     }
 
     pub(super) fn leave_to_errand(&mut self, holder: RequestRef) {
@@ -79,11 +79,14 @@ impl Scheduler {
     }
 
     pub(super) fn begin_errand(&mut self, now: Timestamp) -> Option<Errand> {
+        if self.preemption_pass.needs_errand() {
+            return Some(self.begin_preemption_pass(now));
+        }
         let user = self.errands.turns.pop_front()?;
         let queued = self.errands.queued.get(&user).into_iter().flatten();
         let holders = Vec::from_iter(queued.take(REQUESTS_PER_ERRAND).copied());
         self.errands.is_woken.extend(holders.iter().map(|holder| (*holder, false)));
-        Some(Errand { user, holders, state: self.snapshot().into(), now })
+        Some(Errand { task: Task::Search { user, holders }, state: self.snapshot().into(), now })
     }
 
     pub(super) fn end_errand(

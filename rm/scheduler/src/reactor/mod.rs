@@ -13,6 +13,7 @@ mod displace;
 mod drain;
 mod errands;
 mod events;
+mod evict;
 mod front_ends;
 mod images;
 mod labels;
@@ -51,6 +52,7 @@ use crate::state::timers::Timers;
 use errands::Errands;
 use node_news::NodeNews;
 use openings::Opening;
+use preempt::PreemptionPass;
 use ranking_turns::RankingTurns;
 use rankings::Rankings;
 use rests::Rests;
@@ -68,6 +70,7 @@ pub struct Scheduler {
     /// In plain attempts. A longer one is left to an errand.
     longest_search: usize,
     errands: Errands,
+    preemption_pass: PreemptionPass,
     rests: Rests,
     openings: Vec<Opening>,
     /// Nodes that have gained room, whose waiters there has been no time to wake.

@@ -22,6 +22,7 @@ impl Scheduler {
     pub(super) fn on_reload(&mut self, settings: Settings, now: Timestamp) -> Vec<Warning> {
         let apps = self.app_ids();
         apps.iter().for_each(|id| self.drop_reservations_of(*id));
+        self.preemption_pass.abandon();
         self.state.settings = settings;
         self.configure();
         for id in apps {

@@ -52,7 +52,7 @@ impl Scheduler {
         self.end_rests(work);
         work += self.rank_for_those_aside(now, budget.div_ceil(2));
         let meter = Meter::start();
-        self.preempt(now);
+        self.preempt(work > 0 || !self.output.journal.is_empty(), now);
         self.displace_masters(now);
         chores + work + meter.attempts()
     }
@@ -74,6 +74,7 @@ impl Scheduler {
             && self.winding_down.is_empty()
             && self.unswept.is_empty())
             || self.state.requests.has_more_to_wake()
+            || self.preemption_pass.has_more_to_evict()
             || self.is_anyone_resting();
         if self.next_in_line().is_some() || self.is_behind() || has_chores {
             return Some(Timestamp::default());

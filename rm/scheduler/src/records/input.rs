@@ -16,7 +16,9 @@ use creel_common::sharing::{Partition, Weight};
 use creel_common::time::{Span, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{Allocation, AsOf, AuditRecord, Change, Finding, NewApp, RegisteringNode};
+use super::{
+    Allocation, AsOf, AuditRecord, Change, Finding, NewApp, PreemptionPlan, RegisteringNode,
+};
 use crate::keys::{Actor, Settings};
 
 /// Declares a struct for each input, and the enum of them all.
@@ -51,10 +53,12 @@ inputs! {
     /// From now on, a search that takes more than `above` plain attempts is left to an errand, which
     /// the owner must see to. Until then, every search is made at once, however long it takes.
     Delegate { above: usize }
-    /// Takes the next user's costly searches, to be made on another thread.
+    /// Takes a long pass of preemption, or else the next user's costly searches, for another thread.
     BeginErrand {}
-    /// What came of one.
+    /// What came of a user's searches.
     EndErrand { user: UserName, as_of: AsOf, findings: Vec<Finding> }
+    /// What came of a pass.
+    EndPreemptionPass { plan: PreemptionPlan }
 
     /// Hands out an ID for a submission that is still to come.
     ReserveAppId {}

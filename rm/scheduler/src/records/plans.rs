@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use creel_common::constraint::Constraint;
+use creel_common::names::UserName;
 use creel_common::resource_request::LocalityLevel;
 use creel_common::resources::Assignment;
 use creel_common::time::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::keys::{NodeKey, RequestKey, RequestRef};
+use crate::keys::{ContainerKey, NodeKey, RequestKey, RequestRef};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Plan {
@@ -57,4 +58,24 @@ pub enum Verdict {
 pub struct AsOf {
     pub changes: u64,
     pub edition: u64,
+}
+
+/// What must go for one container, or one gang, to run.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Eviction {
+    pub holder: RequestRef,
+    /// What it was when it was planned for.
+    pub wanted: Wanted,
+    /// Where each of its containers will run, and on which parts.
+    pub placements: Vec<(NodeKey, RequestKey, Option<Arc<Assignment>>)>,
+    pub victims: Vec<ContainerKey>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct PreemptionPlan {
+    pub made_at: Timestamp,
+    pub evictions: Vec<Eviction>,
+    pub work: usize,
+    /// The pass was given up at a request of this user's, and is of no use.
+    pub too_costly: Option<UserName>,
 }

@@ -20,6 +20,7 @@ mod hardware;
 mod life_cycle;
 mod limits;
 mod locality;
+mod long_passes;
 mod masters;
 mod node_news;
 mod partitions;

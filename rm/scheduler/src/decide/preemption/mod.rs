@@ -20,38 +20,25 @@ use creel_common::sharing::Partition;
 use creel_common::time::Timestamp;
 
 use crate::keys::work::{Meter, STEPS_PER_ATTEMPT, within};
-use crate::keys::{ContainerKey, RequestKey, RequestRef};
+use crate::keys::{RequestKey, RequestRef};
+use crate::records::{Eviction, PreemptionPlan};
 use crate::state::State;
 use crate::state::apps::App;
 use crate::state::requests::Occupancy;
-use crate::state::reservations::Claims;
 use crate::state::shares::{AppShare, ShareTree};
 use ledger::PreemptionLedger;
 use ranking::{Ranking, Within};
 use search::Search;
 
-/// A pass stops once it has looked at about this many containers. The rest wait for the next.
-const MOST_WORK: usize = 1_000_000;
-/// In plain attempts: the most that one user's requests may take of a pass.
+/// A unit of a pass's work is a look at one container.
+const STEPS_PER_WORK: usize = 4;
+/// A pass stops after so much work, or so many containers placed. The rest wait for the next.
+const MOST_WORK: usize = 8_000_000;
+const MOST_PLACEMENTS: usize = 10_000;
+/// In plain attempts: the most that fitting one user's requests to nodes may take of a pass.
 const MOST_WORK_PER_USER: usize = 1_000_000;
 /// An application's further requests are not tried after this many have found no victims.
 const MOST_FAILURES: usize = 256;
-
-/// What must go for one container, or one gang, to run.
-#[derive(Debug)]
-pub struct Eviction {
-    pub holder: RequestRef,
-    pub victims: Vec<ContainerKey>,
-}
-
-#[derive(Debug, Default)]
-pub struct PreemptionPlan {
-    pub claims: BTreeMap<RequestRef, Claims>,
-    pub evictions: Vec<Eviction>,
-    pub work: usize,
-    /// The pass was given up at a request of this user's, and is of no use.
-    pub too_costly: Option<UserName>,
-}
 
 impl PreemptionPlan {
     /// Whom each grant is for.
@@ -73,12 +60,14 @@ struct StarvedApp<'a> {
 
 impl State {
     pub(crate) fn plan_preemption(&self, now: Timestamp) -> PreemptionPlan {
-        let mut plan = PreemptionPlan::default();
+        let mut plan = PreemptionPlan { made_at: now, ..PreemptionPlan::default() };
+        let meter = Meter::start();
         for partition in self.shares.keys() {
             let mut best = self.plan_partition(partition, None, now);
             plan.work += best.work;
             if best.too_costly.is_some() {
-                return best;
+                (plan.too_costly, plan.evictions) = (best.too_costly, Vec::new());
+                break;
             }
             for scope in [Within::Queue, Within::User] {
                 let mut victims = best.evictions.iter().flat_map(|it| &it.victims).peekable();
@@ -93,9 +82,9 @@ impl State {
                     best = ranked;
                 }
             }
-            plan.claims.append(&mut best.claims);
             plan.evictions.append(&mut best.evictions);
         }
+        plan.work = plan.work.max(meter.steps() / STEPS_PER_WORK);
         plan
     }
 
@@ -129,15 +118,22 @@ impl State {
         }
         starved_apps.iter_mut().for_each(|(id, starved)| enter(&mut line, *id, Some(starved)));
         let mut steps_by_user = BTreeMap::<&UserName, usize>::new();
-        while let Some(id) = line.next_app().filter(|_| search.work < MOST_WORK) {
+        while let Some(id) = line.next_app()
+            && search.work < MOST_WORK
+            && search.placed < MOST_PLACEMENTS
+        {
             if let Some(starved) = starved_apps.get_mut(&id) {
                 let (user, meter) = (&self.apps[&id].record.user, Meter::start());
                 let steps = steps_by_user.entry(user).or_default();
-                let left = MOST_WORK_PER_USER.saturating_sub(*steps / STEPS_PER_ATTEMPT);
-                if within(left, || starved.serve(self, &mut search, &mut plan)).is_none() {
+                // Looking over the cluster's containers falls to whoever is first, and is not their doing.
+                let (looked, most) = (search.work, MOST_WORK * STEPS_PER_WORK / STEPS_PER_ATTEMPT);
+                let served = within(MOST_WORK_PER_USER + most, || {
+                    plan.evictions.extend(starved.serve(self, &mut search))
+                });
+                *steps += meter.steps() - (search.work - looked) * STEPS_PER_WORK;
+                if served.is_none() || *steps / STEPS_PER_ATTEMPT > MOST_WORK_PER_USER {
                     return PreemptionPlan { too_costly: Some(user.clone()), ..plan };
                 }
-                *steps += meter.steps();
             }
             enter(&mut line, id, starved_apps.get_mut(&id));
         }
@@ -191,18 +187,15 @@ impl<'a> StarvedApp<'a> {
     }
 
     /// Finds room for the next grant of its current request, or gives that request up.
-    fn serve(&mut self, state: &'a State, search: &mut Search<'a>, plan: &mut PreemptionPlan) {
-        let Some((key, wanted)) = self.current.take() else { return };
+    fn serve(&mut self, state: &'a State, search: &mut Search<'a>) -> Option<Eviction> {
+        let (key, wanted) = self.current.take()?;
         let holder = RequestRef { app: self.app.record.id, request: key };
-        let Some(room) = search.make_room(self.app, holder, &mut self.occupancies) else {
+        let Some(eviction) = search.make_room(self.app, holder, &mut self.occupancies) else {
             self.failures += 1;
-            return;
+            return None;
         };
-        for (node, request, parts) in room.placements {
-            plan.claims.entry(holder).or_default().entry((node, request)).or_default().push(parts);
-        }
-        plan.evictions.push(Eviction { holder, victims: room.victims });
         self.allocated.add(&state.requests[holder.app].need(key));
         self.current = (wanted > 1).then_some((key, wanted - 1));
+        Some(eviction)
     }
 }

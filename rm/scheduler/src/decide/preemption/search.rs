@@ -9,13 +9,16 @@ use std::sync::Arc;
 use creel_common::ids::AppId;
 use creel_common::names::Rack;
 use creel_common::resource_request::LocalityLevel;
-use creel_common::resources::{Assignment, Resources};
+use creel_common::resources::Resources;
 use creel_common::time::Timestamp;
 
+use super::STEPS_PER_WORK;
 use super::ledger::{Entry, PreemptionLedger};
 use super::victims::{Candidate, Cost, Victim, VictimSet};
 use crate::decide::placement::{Basis, GrantGroup, Member, Stage};
+use crate::keys::work::charge;
 use crate::keys::{ContainerKey, NodeKey, QueueKey, RequestKey, RequestRef, Shape};
+use crate::records::Eviction;
 use crate::state::apps::App;
 use crate::state::nodes::{Measure, Node};
 use crate::state::queues::{CapKind, Requester};
@@ -29,11 +32,6 @@ pub(super) struct Preemptor<'a> {
     pub entitled: Vec<QueueKey>,
 }
 
-pub(super) struct Room {
-    pub placements: Vec<(NodeKey, RequestKey, Option<Arc<Assignment>>)>,
-    pub victims: Vec<ContainerKey>,
-}
-
 /// Preemptors that agree in these find the same cost on each node.
 type CostKey<'a> = (QueueKey, Vec<QueueKey>, Arc<Shape>, Option<&'a Rack>, Option<RequestRef>);
 
@@ -41,6 +39,8 @@ pub(super) struct Search<'a> {
     pub ledger: PreemptionLedger<'a>,
     pub now: Timestamp,
     pub work: usize,
+    /// Containers that have been found room.
+    pub placed: usize,
     pub victims: BTreeMap<ContainerKey, Rc<Victim<'a>>>,
     pub candidates: BTreeMap<NodeKey, Rc<[Vec<Candidate<'a>>; 2]>>,
     /// The applications that have been found room.
@@ -54,7 +54,12 @@ pub(super) struct Search<'a> {
 impl<'a> Search<'a> {
     pub fn new(ledger: PreemptionLedger<'a>, now: Timestamp) -> Self {
         let (victims, candidates, served, costs, under_limit) = Default::default();
-        Self { ledger, now, work: 0, victims, candidates, served, costs, under_limit }
+        Self { ledger, now, work: 0, placed: 0, victims, candidates, served, costs, under_limit }
+    }
+
+    pub fn count_work(&mut self, work: usize) {
+        self.work += work;
+        charge(work * STEPS_PER_WORK);
     }
 
     /// Enters in the ledger all that one grant needs, or nothing.
@@ -63,12 +68,12 @@ impl<'a> Search<'a> {
         app: &'a App,
         holder: RequestRef,
         occupancies: &mut BTreeMap<RequestKey, Occupancy>,
-    ) -> Option<Room> {
+    ) -> Option<Eviction> {
         let state = self.ledger.state;
         let (group, need) = (state.group(app, holder.request, self.now), state.need(holder));
         let who = app.requester(holder.request, self.ledger.partition);
         let preemptor = Preemptor { holder, who, entitled: self.ledger.entitled(app.queue, &need) };
-        self.work += group.members.len();
+        self.count_work(group.members.len());
         // While it may yet widen, room elsewhere could serve it for nothing.
         let must_wait = |member: &Member<'a>| {
             member.widens_at.is_some()
@@ -94,18 +99,19 @@ impl<'a> Search<'a> {
         }
         self.ledger.charge(who, &need);
         self.served.insert(holder.app);
-        let mut room = Room { placements: Vec::new(), victims: Vec::new() };
+        let (mut placements, mut victims) = (Vec::new(), Vec::new());
         for entry in &self.ledger.entries {
             match entry {
                 Entry::Evict(victim) => {
-                    room.victims.extend(victim.containers.iter().map(|held| held.key()))
+                    victims.extend(victim.containers.iter().map(|held| held.key()))
                 }
                 Entry::Place { node, request, assignment, .. } => {
-                    room.placements.push((*node, *request, assignment.clone()))
+                    placements.push((*node, *request, assignment.clone()))
                 }
             }
         }
-        Some(room)
+        self.placed += placements.len();
+        Some(Eviction { holder, wanted: state.wanted(holder), placements, victims })
     }
 
     fn undo(&mut self, kept: usize) {
@@ -141,7 +147,7 @@ impl<'a> Search<'a> {
                     && self.may_evict(preemptor, victim, &BTreeMap::new())
                     && self.ledger.may_lose(victim, std::iter::empty())
             });
-            self.work += candidates.len() - found.unwrap_or(0);
+            self.count_work(candidates.len() - found.unwrap_or(0));
             let victim = found.map(|at| candidates.remove(at));
             self.under_limit.insert(cap.queue, candidates);
             self.evict(victim?);
@@ -158,7 +164,7 @@ impl<'a> Search<'a> {
             .filter(|held| !held.is_stopping() && held.terms.partition == *partition)
             .map(|held| self.victim(held))
             .collect();
-        self.work += victims.len();
+        self.count_work(victims.len());
         victims.sort_by_key(|victim| Reverse(victim.order()));
         victims.dedup_by_key(|victim| victim.id);
         victims
@@ -302,7 +308,7 @@ impl<'a> Search<'a> {
             && let Some(offer @ (known_cost, key)) = costs.range((from, Unbounded)).next().copied()
         {
             let node = &nodes[key];
-            self.work += 1;
+            self.count_work(1);
             if !is_allowed(node) || rack.is_some_and(|rack| rack != node.rack()) {
                 from = Excluded(offer);
                 continue;

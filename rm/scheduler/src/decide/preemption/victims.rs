@@ -187,7 +187,7 @@ impl<'a> Search<'a> {
         node: &'a Node,
         shape: &Shape,
     ) -> Option<VictimSet<'a>> {
-        self.work += 1;
+        self.count_work(1);
         let withheld = self.withheld(preemptor, node).into();
         if self.ledger.of_node(node).has_room_beside(&withheld, shape) {
             return Some(VictimSet { node: node.key, cost: Cost::default(), victims: Vec::new() });
@@ -212,7 +212,7 @@ impl<'a> Search<'a> {
         if let Some(known) = self.candidates.get(&node.key) {
             return known.clone();
         }
-        self.work += 4 * node.containers.len();
+        self.count_work(4 * node.containers.len());
         let mut by_victim: BTreeMap<ContainerKey, Candidate<'a>> = BTreeMap::new();
         let on_node = self.ledger.state.containers_on(node);
         for held in on_node.filter(|held| !held.is_stopping() && node.serves(&held.terms.partition))
@@ -244,7 +244,7 @@ impl<'a> Search<'a> {
         for candidate @ (victim, here) in
             candidates.iter().filter(|(victim, _)| !victim.is_gone.get())
         {
-            self.work += 1;
+            self.count_work(1);
             if ledger.has_room(shape) {
                 break;
             }

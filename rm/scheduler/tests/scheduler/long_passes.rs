@@ -1,0 +1,78 @@
+//! Preemption on a cluster so large that an errand plans it.
+
+use creel_common::ids::AppId;
+use creel_common::time::Span;
+use creel_scheduler::*;
+use serde_json::json;
+
+use crate::cluster::{joining, new_app, settings, user};
+use crate::engine::{BUDGET, Engine};
+
+const NODES: usize = 300;
+const HALF: usize = NODES * 32;
+
+/// Queue `b` has borrowed the whole cluster, and `a` has just asked for `count` containers.
+fn reclaiming(count: usize) -> (Engine, AppId, AppId) {
+    let halves = settings(json!({"a": {"guaranteed": "50%"}, "b": {"guaranteed": "50%"}}));
+    let node = |at| joining(&format!("n{at}"), &format!("r{}", at / 20), "cpu:64", &[]);
+    let mut engine = Engine::new(halves, (0..NODES).map(node));
+    let [borrower, owner] = ["b", "a"].map(|queue| {
+        let new = NewApp { owner: user(queue, &[]), queue: Some(queue.into()), ..new_app() };
+        engine.apply(input::Submit { new }).unwrap().id
+    });
+    engine.ask(borrower, vec![json!({"id": "x", "count": 2 * HALF})]).unwrap();
+    engine.settle();
+    (engine.most_work, engine.most_changes) = (0, 0);
+    engine.ask(owner, vec![json!({"id": "x", "count": count})]).unwrap();
+    (engine, borrower, owner)
+}
+
+/// Returns with the pass that is due at the end of the grace still being planned.
+fn reach_the_deadline(engine: &mut Engine) {
+    engine.settle();
+    engine.cluster.now = engine.cluster.now + engine.cluster.settings.preemption_grace;
+    engine.slice();
+    assert_eq!(engine.errands.len(), 1);
+}
+
+#[test]
+fn half_a_cluster_is_taken_back_in_one_grace_and_no_slice_is_long() {
+    let (mut engine, borrower, owner) = reclaiming(2 * HALF);
+    reach_the_deadline(&mut engine);
+    assert_eq!([borrower, owner].map(|app| engine.of(app).count()), [2 * HALF, 0]);
+    engine.settle();
+    assert_eq!([borrower, owner].map(|app| engine.of(app).count()), [HALF, HALF]);
+    assert!(engine.most_work < 3 * BUDGET, "{}", engine.most_work);
+    assert!(engine.most_changes < 3 * BUDGET, "{}", engine.most_changes);
+}
+
+#[test]
+fn nothing_is_stopped_for_what_was_withdrawn_while_it_was_planned() {
+    let (mut engine, borrower, owner) = reclaiming(10);
+    reach_the_deadline(&mut engine);
+    engine.ask(owner, vec![json!({"id": "x", "count": 3})]).unwrap();
+    engine.settle();
+    assert_eq!([borrower, owner].map(|app| engine.of(app).count()), [2 * HALF - 3, 3]);
+}
+
+#[test]
+fn nothing_is_stopped_for_a_guarantee_that_a_reload_has_taken_away() {
+    let (mut engine, borrower, _) = reclaiming(10);
+    reach_the_deadline(&mut engine);
+    let settings = settings(json!({"a": {}, "b": {"guaranteed": "50%"}}));
+    engine.apply(input::Reload { settings }).unwrap();
+    engine.settle();
+    assert_eq!(engine.of(borrower).count(), 2 * HALF);
+}
+
+#[test]
+fn a_request_that_comes_during_a_pass_gets_the_next() {
+    let (mut engine, _, owner) = reclaiming(10);
+    reach_the_deadline(&mut engine);
+    engine.ask(owner, vec![json!({"id": "late", "count": 5})]).unwrap();
+    for wait in [Span::ZERO, Span::from_secs(1), engine.cluster.settings.preemption_grace] {
+        engine.cluster.now = engine.cluster.now + wait;
+        engine.settle();
+    }
+    assert_eq!(engine.of(owner).count(), 15);
+}
