@@ -56,7 +56,11 @@ impl Caller {
     }
 
     pub async fn submit(&self) -> Result<App> {
-        let (name, queue) = ("bench".to_owned(), Some(QUEUE.to_owned()));
+        self.submit_to(QUEUE).await
+    }
+
+    pub async fn submit_to(&self, queue: &str) -> Result<App> {
+        let (name, queue) = ("bench".to_owned(), Some(queue.to_owned()));
         let app =
             self.client.submit(&Submission { name, queue, ..Submission::default() }, None).await?;
         Ok(App { id: app.id, master: Self::with_token(&self.client, app.token) })

@@ -26,6 +26,9 @@ impl<'a> HeavyUser<'a> {
     ) -> Result<Self> {
         let user = Caller::user(manager, "heavy").await?;
         let app = user.start((kind.holds)(Round::new(fleet, 0))).await?;
+        if matches!(kind.call, Call::Preempt(_)) {
+            manager.reload_with("[queues.owed]\nguaranteed = \"50%\"\n").await?;
+        }
         Ok(Self { manager, fleet, kind, user, app })
     }
 
@@ -43,6 +46,16 @@ impl<'a> HeavyUser<'a> {
                 Call::Explain => drop(app.connect("explain?limit=1000").await?.get().await?),
                 Call::Register => drop(app.connect("register").await?.post(&json!({})).await?),
                 Call::Kill => user.kill(&app).await?,
+                Call::Preempt(asks) => {
+                    app = user.submit_to("owed").await?;
+                    let mut call = json!({"ask": asks(round).asks, "wait": "100ms"});
+                    let mut explain = app.connect("explain").await?;
+                    let mut allocate = app.connect("allocate").await?;
+                    while !String::from_utf8_lossy(&explain.get().await?).contains("preempting") {
+                        allocate.post(&call).await?;
+                        call = json!({"wait": "100ms"});
+                    }
+                }
                 Call::Reload => {
                     let weight = 2 + round.number % 2;
                     manager.reload_with(&format!("[queues.extra]\nweight = {weight}\n")).await?;
@@ -51,7 +64,7 @@ impl<'a> HeavyUser<'a> {
             *completed += 1;
             // It gets ready for the next.
             match kind.call {
-                Call::Allocate(_) => user.kill(&app).await?,
+                Call::Allocate(_) | Call::Preempt(_) => user.kill(&app).await?,
                 Call::Kill => app = user.start((kind.holds)(round)).await?,
                 _ => {}
             }

@@ -25,6 +25,8 @@ pub enum Call {
     Register,
     /// Another application then takes its place.
     Kill,
+    /// By a new application in a queue that is owed room, which is killed once its victims have notice.
+    Preempt(fn(Round) -> Asks),
     /// By the admin, with a queue's weight changed.
     Reload,
 }
@@ -111,6 +113,14 @@ pub const KINDS: &[Kind] = &[
         title: "killing 100,000 containers",
         holds: many_containers,
         call: Call::Kill,
+    },
+    Kind {
+        name: "preempt",
+        title: "preempting 10,000 of 100,000 containers",
+        holds: many_containers,
+        call: Call::Preempt(|round| {
+            Asks::one(round.scaled(1000), json!({"resources": {"cpu": 64}}))
+        }),
     },
     Kind {
         name: "register",
