@@ -126,8 +126,9 @@ impl Assigned {
         if Self::is_nothing(assignment, offer) {
             return Self::default();
         }
-        let held = assignment.cloned().unwrap_or_default();
-        let (mut ranges, mut sets) = (held.numbers, held.members);
+        let nothing = Assignment::default();
+        let held = assignment.unwrap_or(&nothing);
+        let (ranges, sets) = (&held.numbers, &held.members);
         let labelled = offer.labels.keys().chain(offer.range_labels.keys());
         let numbers = |resource: &Resource| match resource {
             Resource::Cpu => &held.cpus[..],
@@ -138,24 +139,29 @@ impl Assigned {
             .map(|resource| (resource.clone(), offer.labels_of(resource, numbers(resource))))
             .filter(|(_, labels)| !labels.is_empty())
             .collect();
-        let gpu = |Member { name, labels }| {
+        let gpu = |Member { name, labels }: &Member| {
             let [bus_id, uuid] = ["bus_id", "uuid"].map(|key| labels.named(key).map(str::to_owned));
-            AssignedGpu { name, bus_id, uuid, labels }
+            AssignedGpu { name: name.clone(), bus_id, uuid, labels: labels.clone() }
         };
         let bound_to = held.domains.iter().filter(|_| held.is_bound);
         Self {
-            cpus: held.cpus,
+            cpus: held.cpus.clone(),
             exclusive: held.is_exclusive,
             numa_nodes: bound_to.map(|share| share.numa_node).collect(),
-            gpus: sets.remove(&Resource::Gpu).into_iter().flatten().map(gpu).collect(),
+            gpus: sets.get(&Resource::Gpu).into_iter().flatten().map(gpu).collect(),
             gpu_link: held.gpu_link,
-            ports: ranges.remove(&Resource::Ports).unwrap_or_default(),
-            ranges,
-            sets,
+            ports: held.ports().to_vec(),
+            ranges: all_but(&Resource::Ports, ranges),
+            sets: all_but(&Resource::Gpu, sets),
             labels,
-            missed: held.missed,
+            missed: held.missed.clone(),
         }
     }
+}
+
+fn all_but<T: Clone>(left_out: &Resource, all: &BTreeMap<Resource, T>) -> BTreeMap<Resource, T> {
+    let others = all.iter().filter(|(resource, _)| *resource != left_out);
+    others.map(|(resource, held)| (resource.clone(), held.clone())).collect()
 }
 
 named_enum! {

@@ -227,3 +227,16 @@ fn room_on_the_rack_of_a_named_node_is_not_rack_local_once_that_node_has_moved()
         "{grants:?}"
     );
 }
+
+#[test]
+fn ending_a_large_gang_takes_work_in_proportion_to_its_size() {
+    let mut engine = engine_of(100, "cpu:64");
+    let app = engine.app_of("alice");
+    engine.ask(app, vec![json!({"id": "x", "count": 6400, "gang": "all"})]).unwrap();
+    engine.settle();
+    let meter = Meter::start();
+    engine.apply(input::Kill { app, by: String::new() }).unwrap();
+    engine.settle();
+    assert_eq!(engine.of(app).count(), 0);
+    assert!(meter.attempts() < 6400, "{}", meter.attempts());
+}

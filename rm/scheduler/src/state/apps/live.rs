@@ -3,6 +3,7 @@
 use std::ops::{Index, Range};
 
 use super::Container;
+use crate::keys::work::charge;
 
 /// Numbers only rise, so a grant is a push. An end leaves a gap, until half are gaps.
 #[derive(Debug, Clone, Default)]
@@ -95,8 +96,23 @@ impl LiveContainers {
     }
 
     pub fn within(&self, numbers: Range<u64>) -> impl Iterator<Item = &Container> + use<'_> {
+        self.places(numbers).iter().flatten()
+    }
+
+    /// Whether any of `numbers` is live. It looks both ways from one that has just ended, so that
+    /// ending them all does not pass the same gaps again and again.
+    pub fn has_any_beside(&self, ended: u64, numbers: Range<u64>) -> bool {
+        let (before, after) = (self.places(numbers.start..ended), self.places(ended..numbers.end));
+        let (mut before, mut after) = (before.iter().rev(), after.iter());
+        let steps = 0..before.len().max(after.len());
+        steps
+            .inspect(|_| charge(1))
+            .any(|_| [before.next(), after.next()].into_iter().flatten().any(Option::is_some))
+    }
+
+    fn places(&self, numbers: Range<u64>) -> &[Option<Container>] {
         let [from, to] =
             [numbers.start, numbers.end].map(|end| self.numbers.partition_point(|it| *it < end));
-        self.containers[from..to].iter().flatten()
+        &self.containers[from..to]
     }
 }

@@ -194,7 +194,7 @@ impl App {
             .for_each(|held| self.held_before_resizes.subtract(held));
         self.live_masters -= u64::from(self.is_master_request(container.request));
         if let Some((numbers, _)) = self.gang_of(container.grant.id.number)
-            && self.containers.within(numbers.clone()).next().is_none()
+            && !self.containers.has_any_beside(container.grant.id.number, numbers.clone())
         {
             self.gangs.remove(&numbers.start);
         }

@@ -1,16 +1,16 @@
 //! A node's description, laid out for choosing: labelled parts, NUMA domains, cores and GPU links.
 
-use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;
 use std::sync::Arc;
 
-use creel_common::labels::Labels;
+use creel_common::labels::{LabelKey, Labels};
 use creel_common::node::NodeDescription;
 use creel_common::resources::{LabelledRange, Resource, Resources, UNIT};
 use creel_common::topology::{LinkKind, Topology, runs};
 
-use crate::state::nodes::Aliases;
+use crate::state::nodes::Device;
 use crate::state::recent::Recent;
 
 /// Beyond this, GPUs are chosen with no regard to links or locality, since that work is cubic.
@@ -59,7 +59,7 @@ pub struct Machine {
     /// For every set, and every other resource that has labels.
     pub parts: BTreeMap<Resource, Vec<Part>>,
     /// What each GPU is known by among those that are held.
-    pub gpu_names: Vec<Aliases>,
+    pub gpu_names: Vec<Device>,
     layout: Arc<Layout>,
 }
 
@@ -78,6 +78,8 @@ pub struct Layout {
     pub threads: usize,
     /// For each GPU, the domains that it is near. Empty, like `links`, if no GPU is in the topology.
     pub gpu_homes: Vec<Vec<usize>>,
+    /// The labels that its GPUs do not all have alike. Nearly always, those are only their IDs.
+    pub keys_that_tell_gpus_apart: BTreeSet<LabelKey>,
     /// For each GPU, a bit for each that shares a domain with it.
     local: Vec<u64>,
     /// The same, with itself and those that it is linked to.
@@ -120,9 +122,14 @@ impl Machine {
         let domains =
             domains(topology, &capacity, parts.get(&Resource::Cpu).map_or(&[], Vec::as_slice));
         let mut layout = Layout { domains, threads: threads.len(), ..Layout::default() };
+        for [one, next] in parts.get(&Resource::Gpu).into_iter().flat_map(|it| it.array_windows()) {
+            let keys = one.labels.keys().chain(next.labels.keys());
+            let differing = keys.filter(|key| one.labels.get(key) != next.labels.get(key));
+            layout.keys_that_tell_gpus_apart.extend(differing.cloned());
+        }
         layout.locate_gpus(topology, parts.get(&Resource::Gpu));
         let gpu_names =
-            offer.sets.get(&Resource::Gpu).into_iter().flatten().map(Aliases::of).collect();
+            offer.sets.get(&Resource::Gpu).into_iter().flatten().map(Device::of).collect();
         Self { capacity, parts, gpu_names, layout: layouts.share(layout.into()), description }
     }
 }

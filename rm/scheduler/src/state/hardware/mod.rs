@@ -15,7 +15,7 @@ pub use machine::{Layout, Machine};
 pub use selection::steps_to_evaluate;
 
 use crate::keys::work::charge;
-use crate::state::nodes::{Aliases, Held};
+use crate::state::nodes::{Device, Held};
 use selection::{Scores, Selection};
 
 /// How well a choice meets a request's preferences. The least is best.
@@ -164,7 +164,7 @@ impl Chooser<'_> {
             Resource::Gpu => self.gpus_free[*at],
             _ => {
                 let member = &self.machine.description.offer.sets[resource][*at];
-                UNIT.saturating_sub(self.held.share_of(resource, &Aliases::of(member)))
+                UNIT.saturating_sub(self.held.share_of(resource, &Device::of(member)))
             }
         };
         let mut open = selection.best_first(resource);

@@ -51,7 +51,12 @@ impl Machine {
                 name => {
                     let resource: Resource = name.parse().ok()?;
                     let amount = Some(self.capacity.get(&resource)).filter(|amount| *amount > 0)?;
-                    Some((amount as f64 / resource.scale() as f64).to_string().into())
+                    let scale = resource.scale();
+                    // Writing a fraction takes far longer.
+                    Some(Cow::Owned(match amount % scale {
+                        0 => (amount / scale).to_string(),
+                        _ => (amount as f64 / scale as f64).to_string(),
+                    }))
                 }
             }
         })
@@ -207,18 +212,16 @@ impl<'a> Selection<'a> {
 
     pub fn gpu_scores(&self) -> &[Scores] {
         self.gpu_scores.get_or_init(|| {
-            let gpus = self.machine.parts.get(&Resource::Gpu).map_or(&[][..], Vec::as_slice);
-            let keys = self.prefer.iter().flat_map(Preference::keys);
-            let read = keys.filter_map(|key| Some(&key.of_resource.as_ref()?.1));
-            let mut scores = Vec::<Scores>::with_capacity(gpus.len());
-            for (at, gpu) in gpus.iter().enumerate() {
-                // A node's GPUs are nearly always alike in all that is read.
-                let is_as_before = |key| gpu.labels.get(key) == gpus[at - 1].labels.get(key);
-                let same =
-                    scores.last().filter(|_| read.clone().inspect(|_| charge(1)).all(is_as_before));
-                scores.push(same.cloned().unwrap_or_else(|| self.score_part(&Resource::Gpu, at)));
+            let gpus = 0..self.machine.parts.get(&Resource::Gpu).map_or(0, Vec::len);
+            let keys = self.prefer.iter().flat_map(Preference::keys).inspect(|_| charge(1));
+            let mut read = keys.filter_map(|key| Some(&key.of_resource.as_ref()?.1));
+            if gpus.is_empty()
+                || read.any(|key| self.machine.keys_that_tell_gpus_apart.contains(key))
+            {
+                gpus.map(|at| self.score_part(&Resource::Gpu, at)).collect()
+            } else {
+                vec![self.score_part(&Resource::Gpu, 0); gpus.len()]
             }
-            scores
         })
     }
 

@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use creel_common::resources::{Assignment, Member, Resource, Resources, UNIT};
+use creel_common::resources::{Assignment, DomainShare, Member, Resource, Resources, UNIT};
+use smallvec::SmallVec;
 use smol_str::SmolStr;
 
 use crate::state::counts::count_down;
@@ -14,37 +15,32 @@ pub struct Held {
     threads: usize,
     /// With the exclusive threads, under `cpu`.
     numbers: BTreeSet<(Resource, u32)>,
-    /// Thousandths of each member.
-    shares: BTreeMap<(Resource, Device), u64>,
+    /// Thousandths of each member, in order. A flat list, since a GPU's grant mostly waits for memory.
+    shares: Vec<(Resource, Device, u64)>,
     /// The CPU of containers that share only some threads, by those threads.
     confined: BTreeMap<Vec<u32>, u64>,
-    /// CPU and memory, by NUMA node.
-    in_domains: BTreeMap<(u32, Resource), u64>,
+    /// In order of NUMA node.
+    in_domains: SmallVec<[DomainShare; 2]>,
 }
 
-/// A member's name can change while it is held, so its bus ID counts wherever both sides know one.
+/// What a member of a set is known by.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-enum Device {
-    OnBus(SmolStr),
-    /// The name that a member on the bus had when it was granted.
-    Alias(SmolStr),
-    Named(SmolStr),
+pub struct Device {
+    bus_id: Option<SmolStr>,
+    name: SmolStr,
 }
 
-/// The two ways in which a member of a set may be known among those that are held.
-#[derive(Debug)]
-pub struct Aliases([Device; 2]);
-
-impl Aliases {
+impl Device {
     pub fn of(Member { name, labels }: &Member) -> Self {
-        let located = labels.named("bus_id").map(|bus_id| Device::OnBus(bus_id.into()));
-        let name = SmolStr::new(name);
-        Self([located.unwrap_or_else(|| Device::Alias(name.clone())), Device::Named(name)])
+        Self { name: SmolStr::new(name), bus_id: labels.named("bus_id").map(SmolStr::new) }
     }
 
-    /// Whether what is held as `other` may count as held of this one.
-    pub fn overlap(&self, other: &Self) -> bool {
-        self.0.iter().zip(&other.0).any(|(own, other)| own == other)
+    /// A member's name can change while it is held, so its bus ID counts wherever both sides know one.
+    pub fn is(&self, other: &Self) -> bool {
+        match (&self.bus_id, &other.bus_id) {
+            (Some(own), Some(other)) => own == other,
+            _ => self.name == other.name,
+        }
     }
 }
 
@@ -59,17 +55,25 @@ impl Held {
             self.threads += usize::from(is_thread && is_new);
             is_sound &= is_new;
         }
-        for (member, share) in shares_of(amounts, assignment) {
-            let is_alias = matches!(member.1, Device::Alias(_));
-            let held = self.shares.entry(member).or_default();
-            *held += share;
-            is_sound &= is_alias || *held <= UNIT;
+        for (resource, device, share) in shares_of(amounts, assignment) {
+            is_sound &= self.share_as_known(resource, &device) + share <= UNIT;
+            match self.find_share(resource, &device) {
+                Ok(at) => self.shares[at].2 += share,
+                Err(at) => self.shares.insert(at, (resource.clone(), device, share)),
+            }
         }
         if let Some((threads, cpu)) = confinement_of(amounts, assignment) {
             *self.confined.entry(threads.clone()).or_default() += cpu;
         }
-        domains_of(assignment)
-            .for_each(|(key, amount)| *self.in_domains.entry(key).or_default() += amount);
+        for share in domains_of(assignment) {
+            match self.find_domain(share.numa_node) {
+                Ok(at) => {
+                    self.in_domains[at].cpu += share.cpu;
+                    self.in_domains[at].memory += share.memory;
+                }
+                Err(at) => self.in_domains.insert(at, *share),
+            }
+        }
         is_sound
     }
 
@@ -82,10 +86,29 @@ impl Held {
         if let Some((threads, cpu)) = confinement_of(amounts, assignment) {
             count_down(&mut self.confined, threads, cpu);
         }
-        shares_of(amounts, assignment)
-            .for_each(|(member, share)| count_down(&mut self.shares, &member, share));
-        domains_of(assignment)
-            .for_each(|(key, amount)| count_down(&mut self.in_domains, &key, amount));
+        for (resource, device, share) in shares_of(amounts, assignment) {
+            match self.find_share(resource, &device) {
+                Ok(at) if self.shares[at].2 > share => self.shares[at].2 -= share,
+                Ok(at) => _ = self.shares.remove(at),
+                Err(_) => {}
+            }
+        }
+        for share in domains_of(assignment) {
+            if let Ok(at) = self.find_domain(share.numa_node) {
+                let held = &mut self.in_domains[at];
+                held.cpu = held.cpu.saturating_sub(share.cpu);
+                held.memory = held.memory.saturating_sub(share.memory);
+            }
+        }
+        self.in_domains.retain(|held| held.cpu > 0 || held.memory > 0);
+    }
+
+    fn find_share(&self, resource: &Resource, device: &Device) -> Result<usize, usize> {
+        self.shares.binary_search_by(|it| (&it.0, &it.1).cmp(&(resource, device)))
+    }
+
+    fn find_domain(&self, numa_node: u32) -> Result<usize, usize> {
+        self.in_domains.binary_search_by_key(&numa_node, |held| held.numa_node)
     }
 
     pub fn has_number(&self, resource: &Resource, number: u32) -> bool {
@@ -101,9 +124,29 @@ impl Held {
         self.threads
     }
 
-    pub fn share_of(&self, resource: &Resource, Aliases(devices): &Aliases) -> u64 {
-        let share = |device: &Device| self.shares.get(&(resource.clone(), device.clone()));
-        devices.iter().take_while(|_| !self.shares.is_empty()).filter_map(share).sum()
+    /// What is held of all that [`Device::is`] it.
+    pub fn share_of(&self, resource: &Resource, device: &Device) -> u64 {
+        let by_name = match device.bus_id {
+            Some(_) => self.share_as_known(resource, &Device { bus_id: None, ..device.clone() }),
+            None => {
+                let first = self
+                    .shares
+                    .partition_point(|it| (&it.0, it.1.bus_id.is_some()) < (resource, true));
+                let located = self.shares[first..].iter().take_while(|it| it.0 == *resource);
+                located.filter(|it| it.1.name == device.name).map(|it| it.2).sum()
+            }
+        };
+        self.share_as_known(resource, device) + by_name
+    }
+
+    /// What is held under its bus ID or, if it has none, under its name alone.
+    fn share_as_known(&self, resource: &Resource, device: &Device) -> u64 {
+        if device.bus_id.is_none() {
+            return self.find_share(resource, device).map_or(0, |at| self.shares[at].2);
+        }
+        let key = (resource, &device.bus_id);
+        let from = &self.shares[self.shares.partition_point(|it| (&it.0, &it.1.bus_id) < key)..];
+        from.iter().take_while(|it| (&it.0, &it.1.bus_id) == key).map(|it| it.2).sum()
     }
 
     /// What confined containers need of each thread, if each set of them fills its threads from the last.
@@ -123,9 +166,8 @@ impl Held {
 
     /// Its CPU and its memory.
     pub fn in_domain(&self, numa_node: u32) -> (u64, u64) {
-        [Resource::Cpu, Resource::Memory]
-            .map(|resource| self.in_domains.get(&(numa_node, resource)).copied().unwrap_or(0))
-            .into()
+        let held = self.find_domain(numa_node).map(|at| self.in_domains[at]);
+        held.map_or((0, 0), |held| (held.cpu, held.memory))
     }
 }
 
@@ -138,18 +180,13 @@ pub(super) fn numbers_of(assignment: &Assignment) -> impl Iterator<Item = (Resou
         .flat_map(|(resource, numbers)| numbers.iter().map(|number| (resource.clone(), *number)))
 }
 
-fn shares_of(
+fn shares_of<'a>(
     amounts: &Resources,
-    assignment: &Assignment,
-) -> impl Iterator<Item = ((Resource, Device), u64)> {
+    assignment: &'a Assignment,
+) -> impl Iterator<Item = (&'a Resource, Device, u64)> {
     assignment.members.iter().flat_map(|(resource, members)| {
         let share = amounts.get(resource).min(UNIT);
-        let devices = members.iter().flat_map(|Member { name, labels }| {
-            let (name, bus_id) = (SmolStr::new(name), labels.named("bus_id"));
-            let named = if bus_id.is_some() { Device::Alias(name) } else { Device::Named(name) };
-            bus_id.map(|it| Device::OnBus(it.into())).into_iter().chain([named])
-        });
-        devices.map(move |device| ((resource.clone(), device), share))
+        members.iter().map(move |member| (resource, Device::of(member), share))
     })
 }
 
@@ -162,12 +199,6 @@ fn confinement_of<'a>(
         .then_some((&assignment.cpus, cpu))
 }
 
-fn domains_of(assignment: &Assignment) -> impl Iterator<Item = ((u32, Resource), u64)> {
-    let amounts = assignment.domains.iter().flat_map(|share| {
-        [
-            ((share.numa_node, Resource::Cpu), share.cpu),
-            ((share.numa_node, Resource::Memory), share.memory),
-        ]
-    });
-    amounts.filter(|(_, amount)| *amount > 0)
+fn domains_of(assignment: &Assignment) -> impl Iterator<Item = &DomainShare> {
+    assignment.domains.iter().filter(|share| share.cpu > 0 || share.memory > 0)
 }

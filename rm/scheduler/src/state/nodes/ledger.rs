@@ -9,7 +9,7 @@ use creel_common::resources::{Assignment, Resource, Resources, UNIT};
 use smallvec::SmallVec;
 
 use super::Reserved;
-use super::held::{Aliases, Held, numbers_of};
+use super::held::{Device, Held, numbers_of};
 use crate::keys::Shape;
 use crate::state::hardware::{Chooser, Fit, Machine};
 
@@ -92,9 +92,9 @@ impl Ledger {
         let Some(members) = assignment.and_then(|it| it.members.get(&Resource::Gpu)) else {
             return;
         };
-        for changed in members.iter().map(Aliases::of) {
+        for changed in members.iter().map(Device::of) {
             let gpus = self.machine.gpu_names.iter().zip(&mut self.gpus_free);
-            for (gpu, free) in gpus.filter(|(gpu, _)| gpu.overlap(&changed)) {
+            for (gpu, free) in gpus.filter(|(gpu, _)| gpu.is(&changed)) {
                 *free = UNIT.saturating_sub(self.held.share_of(&Resource::Gpu, gpu));
             }
         }

@@ -30,7 +30,7 @@ pub use caches::Holders;
 pub use claims::{Claim, Reserved};
 pub use directory::Resolution;
 pub use fit_tree::Rank;
-pub use held::{Aliases, Held};
+pub use held::{Device, Held};
 pub use ledger::Ledger;
 pub use names::{condition, name_warning};
 pub use node::Node;

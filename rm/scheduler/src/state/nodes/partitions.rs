@@ -74,8 +74,13 @@ impl Nodes {
     }
 
     pub fn set_shared(&mut self, shared: BTreeSet<Partition>) {
-        self.nodes.iter_mut().for_each(|node| node.is_shared = shared.contains(&node.partition));
-        self.shared = shared;
+        // Any change to a node copies it, if a snapshot has it.
+        if shared != self.shared {
+            self.nodes
+                .iter_mut()
+                .for_each(|node| node.is_shared = shared.contains(&node.partition));
+            self.shared = shared;
+        }
     }
 
     pub fn is_shared(&self, partition: &Partition) -> bool {
