@@ -122,7 +122,8 @@ impl<F: FnMut(Timestamp, Output)> Rerun<F> {
             Input::Delegate(_)
             | Input::BeginErrand(_)
             | Input::EndErrand(_)
-            | Input::EndPreemptionPass(_) => return,
+            | Input::EndPreemptionPass(_)
+            | Input::EndHelpErrand(_) => return,
             Input::Launch(it) if !is_inherited(&it.container) => return,
             Input::Resize(it) if !is_inherited(&it.container) => return,
             Input::Stop(it) if !is_inherited(&it.container) => return,

@@ -5,15 +5,17 @@ use creel_common::time::Timestamp;
 use foldhash::HashSet;
 
 use crate::decide::attempt::{Attempt, Shortlists};
-use crate::decide::placement::{GrantGroup, Member, Placer, Shortlist};
+use crate::decide::placement::{Basis, GrantGroup, Member, Placer, Shortlist};
 use crate::keys::RequestRef;
-use crate::keys::work::Meter;
+use crate::keys::work::{Meter, within};
 use crate::records::input::{self, Input};
-use crate::records::{AsOf, Finding, Plans, Verdict, Wanted};
+use crate::records::{AsOf, Finding, Help, PlannedHelp, Plans, Verdict, Wanted};
 use crate::state::State;
 
 /// In plain attempts. It goes on to no further request after this, so that its snapshot stays fresh.
 const WORK_PER_ERRAND: usize = 100_000;
+/// A request does without a reservation or a displacement that takes more to plan.
+const WORK_FOR_HELP: usize = 1_000_000;
 
 pub struct Errand {
     pub(crate) task: Task,
@@ -23,6 +25,7 @@ pub struct Errand {
 
 pub(crate) enum Task {
     Search { user: UserName, holders: Vec<RequestRef> },
+    PlanHelp { user: UserName, holder: RequestRef, help: Help },
     PlanPreemption,
 }
 
@@ -30,7 +33,7 @@ impl Errand {
     /// Whose it is, unless it is for everyone.
     pub fn user(&self) -> Option<&UserName> {
         match &self.task {
-            Task::Search { user, .. } => Some(user),
+            Task::Search { user, .. } | Task::PlanHelp { user, .. } => Some(user),
             Task::PlanPreemption => None,
         }
     }
@@ -43,6 +46,10 @@ impl Errand {
                 let findings = state.search_in_turn(holders, now);
                 input::EndErrand { user, as_of: state.as_of(), findings }.into()
             }
+            Task::PlanHelp { holder, help, .. } => {
+                let (wanted, help) = (state.wanted(holder), state.plan_help(holder, help, now));
+                input::EndHelpErrand { holder, wanted, as_of: state.as_of(), help }.into()
+            }
             Task::PlanPreemption => {
                 input::EndPreemptionPass { plan: state.plan_preemption(now) }.into()
             }
@@ -51,6 +58,26 @@ impl Errand {
 }
 
 impl State {
+    fn plan_help(&self, holder: RequestRef, help: Help, now: Timestamp) -> PlannedHelp {
+        let waits = !self.wanted(holder).is_empty();
+        match help {
+            Help::Reservation => {
+                let room = || waits.then(|| self.room_to_reserve(holder, now))?;
+                let room = within(WORK_FOR_HELP, room).flatten();
+                PlannedHelp::Reservation(room.map(|(plans, _)| plans))
+            }
+            Help::Displacement => {
+                let found = || waits.then(|| self.displacement_for(holder, now))?;
+                PlannedHelp::Displacement(within(WORK_FOR_HELP, found).flatten().map(
+                    |(it, due)| {
+                        let masters = self.masters_to_restart(&it, holder);
+                        (it, due, masters)
+                    },
+                ))
+            }
+        }
+    }
+
     fn search_in_turn(&self, holders: Vec<RequestRef>, now: Timestamp) -> Vec<Finding> {
         let (meter, mut findings) = (Meter::start(), Vec::new());
         for holder in holders {
@@ -99,8 +126,14 @@ impl State {
         Finding { holder, wanted, rewakes: self.requests[holder.app].rewakes, verdict, pool }
     }
 
-    /// What an errand's `plans` come to now. `None` if the room has gone.
-    pub(crate) fn renew(&self, holder: RequestRef, plans: &Plans, as_of: AsOf) -> Option<Attempt> {
+    /// What an errand's `plans` come to now, on the same `basis`. `None` if the room has gone.
+    pub(crate) fn renew(
+        &self,
+        holder: RequestRef,
+        basis: Basis<'_>,
+        plans: &Plans,
+        as_of: AsOf,
+    ) -> Option<Plans> {
         let changed = self.nodes.changes.since(as_of.changes).map(HashSet::from_iter);
         let has_changed = |node| changed.as_ref().is_none_or(|changed| changed.contains(&node));
         let app = &self.apps[&holder.app];
@@ -114,12 +147,6 @@ impl State {
             let (widest, shortlist) = (levels.max()?, Shortlist::new());
             Some(Member { key: entry.key, placer, count, widest, widens_at: None, shortlist })
         });
-        let mut plans =
-            GrantGroup::new(self, members.collect()).renew(holder, plans, has_changed)?;
-        if self.requests[holder].is_in_gang() {
-            Some(Attempt::Gang(plans))
-        } else {
-            plans.pop().map(|(_, plan)| Attempt::One(plan))
-        }
+        GrantGroup::new(self, members.collect()).renew(basis, plans, has_changed)
     }
 }

@@ -3,13 +3,12 @@
 use creel_common::resources::Resources;
 use creel_common::time::Timestamp;
 
-use crate::decide::placement::{Basis, Stage};
+use crate::decide::placement::{Basis, Plans, Stage};
 use crate::keys::{QueueKey, RequestRef};
 use crate::state::State;
 use crate::state::apps::App;
 use crate::state::nodes::Node;
 use crate::state::queues::CapKind;
-use crate::state::reservations::Claims;
 
 impl State {
     /// Whether any overdue request could be short of headroom once `taker` has had its grant.
@@ -139,26 +138,23 @@ impl State {
         &self,
         holder: RequestRef,
         now: Timestamp,
-    ) -> Option<(Claims, Option<(QueueKey, CapKind)>)> {
-        let (app, mut claims) = (&self.apps[&holder.app], Claims::new());
+    ) -> Option<(Plans, Option<(QueueKey, CapKind)>)> {
+        let app = &self.apps[&holder.app];
         if !self.could_get_under_limits(app, holder) {
             return None;
         }
         if let Some(block) = self.block_if(app, holder, true) {
-            return block.cap_id().map(|under| (claims, Some(under)));
+            return block.cap_id().map(|under| (Plans::new(), Some(under)));
         }
         let (group, nowhere) = (self.group(app, holder.request, now), Default::default());
         let avoided = self.reservations.backoffs.get(&holder).map(|backoff| &backoff.avoided);
         let mut choices = avoided.into_iter().chain([&nowhere]);
         let plans = choices.find_map(|avoided| group.plan(Basis::Lasting { avoided, now }).ok())?;
-        for (key, plan) in plans {
-            claims.entry((plan.node, key)).or_default().push(plan.assignment);
-        }
-        Some((claims, None))
+        Some((plans, None))
     }
 
     /// Whether its limits will have headroom for it once tasks have ended. Masters and earlier reservations stay.
-    fn could_get_under_limits(&self, app: &App, holder: RequestRef) -> bool {
+    pub(crate) fn could_get_under_limits(&self, app: &App, holder: RequestRef) -> bool {
         let own_master =
             app.master().map_or(const { &Resources::NONE }, |master| self.held(app, master).size());
         self.queues.caps(self.requester(holder)).all(|cap| {

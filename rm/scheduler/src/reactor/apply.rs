@@ -89,6 +89,7 @@ handlers! { |it, now|
     BeginErrand {} -> Option<Errand> = it.begin_errand(now);
     EndErrand { user, as_of, findings } -> () = it.end_errand(&user, as_of, findings, now);
     EndPreemptionPass { plan } -> () = it.end_preemption_pass(plan, now);
+    EndHelpErrand { holder, wanted, as_of, help } -> () = it.end_help(holder, &wanted, as_of, help, now);
 
     ReserveAppId {} -> AppId = it.reserve_app_id()?;
     ClaimAppId { app } -> () = it.claim_app_id(app)?;

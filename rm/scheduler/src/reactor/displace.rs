@@ -4,10 +4,10 @@ use creel_common::ids::AppId;
 use creel_common::time::{Span, Timestamp};
 
 use super::Scheduler;
-use crate::decide::placement::Displacement;
-use crate::keys::work::Meter;
+use crate::keys::work::{Meter, within};
 use crate::keys::{MASTER_REQUEST, RequestRef};
-use crate::state::reservations::{Claims, Purpose};
+use crate::records::{Displacement, Help};
+use crate::state::reservations::{Purpose, claims_of};
 use crate::state::timers::Timer;
 
 /// A scan follows a change after this long, so that a busy cluster pays for few of them.
@@ -75,20 +75,29 @@ impl Scheduler {
         for holder in holders.into_iter().take_while(|_| meter.attempts() < 4 * WORK_PER_SLICE) {
             let together = self.state.requests[id].together_with(holder.request);
             work += together.map(|entry| entry.at_once()).sum::<u64>();
-            match self.plan_if_cheap(|it| it.displacement_for(holder, now)).flatten() {
-                Some((_, due)) if due > now => self.scan_for_masters_at(due),
-                Some((displacement, _)) => {
+            if self.help_errands.has(holder, Help::Displacement) {
+                continue;
+            }
+            match within(self.longest_search, || self.displacement_for(holder, now)) {
+                Some(Some((_, due))) if due > now => self.scan_for_masters_at(due),
+                Some(Some((displacement, _))) => {
                     self.displace(holder, displacement, now);
                     break;
                 }
-                None => {}
+                Some(None) => {}
+                None => self.leave_help_to_errand(holder, Help::Displacement),
             }
         }
         work
     }
 
     /// The room is held on both sides, so that nothing else takes it, and no master comes back to it.
-    fn displace(&mut self, holder: RequestRef, displacement: Displacement, now: Timestamp) {
+    pub(super) fn displace(
+        &mut self,
+        holder: RequestRef,
+        displacement: Displacement,
+        now: Timestamp,
+    ) {
         let purpose = Purpose::Displacing { lapses_at: now + self.state.settings.reserve_for };
         for (app, node) in displacement.masters {
             let cause =
@@ -99,10 +108,6 @@ impl Scheduler {
                 self.hold_room(RequestRef { app, request: MASTER_REQUEST }, purpose, claims, None);
             }
         }
-        let mut claims = Claims::new();
-        for (key, plan) in displacement.plans {
-            claims.entry((plan.node, key)).or_default().push(plan.assignment);
-        }
-        self.hold_room(holder, purpose, claims, None);
+        self.hold_room(holder, purpose, claims_of(displacement.plans), None);
     }
 }

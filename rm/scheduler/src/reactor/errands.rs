@@ -3,15 +3,17 @@
 //! Each user has one errand at a time. A request keeps its places on the wait lists meanwhile, so
 //! that it hears of any room that the errand's snapshot lacks.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 
 use creel_common::ids::AppId;
 use creel_common::names::UserName;
 use creel_common::time::Timestamp;
 
 use super::Scheduler;
+use super::user_turns::UserTurns;
 use crate::decide::attempt::Attempt;
 use crate::decide::errand::{Errand, Task};
+use crate::decide::placement::Basis;
 use crate::keys::work::within;
 use crate::keys::{RequestKey, RequestRef};
 use crate::records::{AsOf, Finding, Plans, Reach, Verdict, Wanted};
@@ -23,10 +25,8 @@ const WORK_PER_CONTAINER_RENEWED: usize = 32;
 
 #[derive(Default)]
 pub struct Errands {
-    /// Each user's requests, in order. Those of an errand that has begun are the first.
-    queued: BTreeMap<UserName, VecDeque<RequestRef>>,
-    /// Those users who have no errand under way.
-    turns: VecDeque<UserName>,
+    /// Those of an errand that has begun are the first of their user's, who is then out of the order.
+    turns: UserTurns<RequestRef>,
     /// For each of those requests, whether it has been woken since its errand began.
     is_woken: BTreeMap<RequestRef, bool>,
     /// Room that has been found, until its request's turn comes.
@@ -47,17 +47,15 @@ impl Errands {
 impl Scheduler {
     /// Whether `BeginErrand` would give one.
     pub fn has_errand(&self) -> bool {
-        self.preemption_pass.needs_errand() || !self.errands.turns.is_empty()
+        self.preemption_pass.needs_errand()
+            || self.help_errands.has_one_to_begin()
+            || !self.errands.turns.order.is_empty()
     }
 
     pub(super) fn leave_to_errand(&mut self, holder: RequestRef) {
         self.stand_aside(holder);
-        let (user, errands) = (&self.state.apps[&holder.app].record.user, &mut self.errands);
-        if !errands.queued.contains_key(user) {
-            errands.turns.push_back(user.clone());
-        }
-        errands.queued.entry(user.clone()).or_default().push_back(holder);
-        errands.is_woken.insert(holder, false);
+        self.errands.turns.push(&self.state.apps[&holder.app].record.user, holder);
+        self.errands.is_woken.insert(holder, false);
     }
 
     /// Takes it and its gang out of line. They go on waiting for the nodes that they did.
@@ -82,8 +80,11 @@ impl Scheduler {
         if self.preemption_pass.needs_errand() {
             return Some(self.begin_preemption_pass(now));
         }
-        let user = self.errands.turns.pop_front()?;
-        let queued = self.errands.queued.get(&user).into_iter().flatten();
+        if let Some(task) = self.help_errands.begin() {
+            return Some(Errand { task, state: self.snapshot().into(), now });
+        }
+        let user = self.errands.turns.order.pop_front()?;
+        let queued = self.errands.turns.of(&user);
         let holders = Vec::from_iter(queued.take(REQUESTS_PER_ERRAND).copied());
         self.errands.is_woken.extend(holders.iter().map(|holder| (*holder, false)));
         Some(Errand { task: Task::Search { user, holders }, state: self.snapshot().into(), now })
@@ -96,12 +97,7 @@ impl Scheduler {
         findings: Vec<Finding>,
         now: Timestamp,
     ) {
-        let mut queued = self.errands.queued.remove(user).unwrap_or_default();
-        queued.drain(..findings.len().min(queued.len()));
-        if !queued.is_empty() {
-            self.errands.turns.push_back(user.clone());
-            self.errands.queued.insert(user.clone(), queued);
-        }
+        self.errands.turns.end_turn(user, findings.len());
         let mut pool = None;
         for Finding { holder, wanted, rewakes, verdict, pool: own } in findings {
             let is_woken = self.errands.is_woken.remove(&holder).unwrap_or(false);
@@ -162,8 +158,25 @@ impl Scheduler {
     /// The room that an errand has found for it, if there is any and it is still there.
     pub(super) fn take_found_room(&mut self, holder: RequestRef) -> Option<Attempt> {
         let (wanted, as_of, plans) = self.errands.plans.remove(&holder)?;
+        if wanted != self.wanted(holder) {
+            return None;
+        }
+        let mut plans = self.renew_if_quick(holder, Basis::Free(Some(holder)), &plans, as_of)?;
+        if self.state.requests[holder].is_in_gang() {
+            Some(Attempt::Gang(plans))
+        } else {
+            plans.pop().map(|(_, plan)| Attempt::One(plan))
+        }
+    }
+
+    pub(super) fn renew_if_quick(
+        &self,
+        holder: RequestRef,
+        basis: Basis<'_>,
+        plans: &Plans,
+        as_of: AsOf,
+    ) -> Option<Plans> {
         let most = self.longest_search.saturating_add(plans.len() * WORK_PER_CONTAINER_RENEWED);
-        (wanted == self.wanted(holder))
-            .then(|| within(most, || self.renew(holder, &plans, as_of)))??
+        within(most, || self.renew(holder, basis, plans, as_of))?
     }
 }

@@ -15,6 +15,7 @@ mod errands;
 mod events;
 mod evict;
 mod front_ends;
+mod help_errands;
 mod images;
 mod labels;
 mod node_news;
@@ -35,6 +36,7 @@ mod rests;
 mod schedule;
 mod shares;
 mod take_back;
+mod user_turns;
 mod wind_down;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -50,6 +52,7 @@ use crate::records::Output;
 use crate::state::State;
 use crate::state::timers::Timers;
 use errands::Errands;
+use help_errands::HelpErrands;
 use node_news::NodeNews;
 use openings::Opening;
 use preempt::PreemptionPass;
@@ -70,6 +73,7 @@ pub struct Scheduler {
     /// In plain attempts. A longer one is left to an errand.
     longest_search: usize,
     errands: Errands,
+    help_errands: HelpErrands,
     preemption_pass: PreemptionPass,
     rests: Rests,
     openings: Vec<Opening>,

@@ -46,6 +46,7 @@ impl Recovery {
             ranking_turns: Default::default(),
             longest_search: usize::MAX,
             errands: Default::default(),
+            help_errands: Default::default(),
             preemption_pass: Default::default(),
             rests: Default::default(),
             openings: Vec::new(),

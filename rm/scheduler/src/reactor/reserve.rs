@@ -13,11 +13,12 @@ use foldhash::HashMap;
 use super::Scheduler;
 use crate::keys::work::{Meter, within};
 use crate::keys::{NodeKey, QueueKey, RequestRef};
+use crate::records::{Help, Plans};
 use crate::state::State;
 use crate::state::nodes::{Claim, Reserved};
 use crate::state::queues::CapKind;
 use crate::state::requests::gang_key;
-use crate::state::reservations::{Claims, Purpose, Reservation};
+use crate::state::reservations::{Claims, Purpose, Reservation, claims_of};
 use crate::state::timers::Timer;
 
 /// Only an application's most urgent waiting requests are looked at, and a few sizes of those.
@@ -149,32 +150,49 @@ impl Scheduler {
         now: Timestamp,
         is_due: impl FnOnce(&State) -> bool,
     ) -> bool {
-        if !self.state.apps.contains_key(&holder.app) || !self.may_plan_for(holder.app, now) {
+        if !self.state.apps.contains_key(&holder.app)
+            || !self.may_plan_for(holder.app, now)
+            || self.help_errands.has(holder, Help::Reservation)
+        {
             return false;
         }
-        let meter = Meter::start();
-        let has_reserved = self.plan_if_cheap(is_due) == Some(true) && self.reserve(holder, now);
+        let (meter, most) = (Meter::start(), self.longest_search.max(LEAST_WORK_TO_GIVE_WAY));
+        // Only the last of its tests can take long, so it has passed the others.
+        let is_due = within(most, || is_due(&self.state)).unwrap_or(true);
+        let has_reserved = is_due && self.reserve(holder, now);
         self.note_plans(holder.app, meter, now);
         has_reserved
     }
 
     /// Holds room for all of the request's next grant, or for none. Behind a limit it holds only headroom.
     fn reserve(&mut self, holder: RequestRef, now: Timestamp) -> bool {
-        let room = self.plan_if_cheap(|it| it.room_to_reserve(holder, now));
-        let Some((claims, under)) = room.flatten() else {
-            self.back_off(holder, now);
-            return false;
-        };
+        match within(self.longest_search, || self.room_to_reserve(holder, now)) {
+            Some(Some((plans, under))) => {
+                self.hold_for_starved(holder, plans, under, now);
+                return true;
+            }
+            Some(None) => self.back_off(holder, now),
+            None => self.leave_help_to_errand(holder, Help::Reservation),
+        }
+        false
+    }
+
+    pub(super) fn hold_for_starved(
+        &mut self,
+        holder: RequestRef,
+        plans: Plans,
+        under: Option<(QueueKey, CapKind)>,
+        now: Timestamp,
+    ) {
         // Doubling means that it outlasts the tasks in its way in the end, however long they are.
         let backoff = self.state.reservations.backoffs.get(&holder);
         let factor = 2_u64.saturating_pow(backoff.map_or(0, |backoff| backoff.lapses));
         let patience = self.state.settings.reserve_for.millis().saturating_mul(factor);
         let purpose = Purpose::Starved { lapses_at: now + Span::from_millis(patience) };
-        self.hold_room(holder, purpose, claims, under);
-        true
+        self.hold_room(holder, purpose, claims_of(plans), under);
     }
 
-    fn back_off(&mut self, holder: RequestRef, now: Timestamp) {
+    pub(super) fn back_off(&mut self, holder: RequestRef, now: Timestamp) {
         self.state.reservations.overdue.remove(holder);
         self.state.reservations.backoffs.entry(holder).or_default().not_before =
             now + self.state.settings.reserve_after.max(SHORTEST_BACKOFF);

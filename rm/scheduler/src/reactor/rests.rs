@@ -11,17 +11,14 @@ use creel_common::time::{Span, Timestamp};
 use foldhash::HashMap;
 
 use super::Scheduler;
-use crate::keys::work::{Meter, within};
-use crate::state::State;
+use crate::keys::work::Meter;
 
 /// Each takes a little work to bring back, and to send away again.
 const APPS_WOKEN_AT_ONCE: usize = 64;
-/// In plain attempts, as are the next two: others have this much before those who rest are tried again.
+/// In plain attempts, as is the next: others have this much before those who rest are tried again.
 const WORK_BETWEEN_TURNS: usize = 16_384;
-/// No plan that a request can do without, such as a reservation, is given more.
-const LONGEST_PLAN: usize = 131_072;
 const HARMLESS_PLAN: usize = 64;
-/// For each millisecond of such plans, their user goes this long without them, after the first few.
+/// For each millisecond of plans for reservations, their user goes this long without them, after the first few.
 const REST_PER_MILLISECOND: u64 = 200;
 const REST_FORGIVEN: Span = Span::from_secs(1);
 
@@ -90,11 +87,6 @@ impl Scheduler {
         let user = self.state.apps.get(&app).map(|app| &app.record.user);
         let until = user.and_then(|user| self.rests.no_plans_until.get(user));
         until.is_none_or(|until| *until <= now + REST_FORGIVEN)
-    }
-
-    /// Makes a plan that a request can do without. `None` if it takes too long.
-    pub(super) fn plan_if_cheap<T>(&self, plan: impl FnOnce(&State) -> T) -> Option<T> {
-        within(if self.is_delegating() { LONGEST_PLAN } else { usize::MAX }, || plan(&self.state))
     }
 
     /// Puts down to the application's user the plans that were made since `meter` was started.

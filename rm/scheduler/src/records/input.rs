@@ -17,9 +17,10 @@ use creel_common::time::{Span, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Allocation, AsOf, AuditRecord, Change, Finding, NewApp, PreemptionPlan, RegisteringNode,
+    Allocation, AsOf, AuditRecord, Change, Finding, NewApp, PlannedHelp, PreemptionPlan,
+    RegisteringNode, Wanted,
 };
-use crate::keys::{Actor, Settings};
+use crate::keys::{Actor, RequestRef, Settings};
 
 /// Declares a struct for each input, and the enum of them all.
 macro_rules! inputs {
@@ -53,12 +54,14 @@ inputs! {
     /// From now on, a search that takes more than `above` plain attempts is left to an errand, which
     /// the owner must see to. Until then, every search is made at once, however long it takes.
     Delegate { above: usize }
-    /// Takes a long pass of preemption, or else the next user's costly searches, for another thread.
+    /// Takes the next costly plan or searches, to be made on another thread.
     BeginErrand {}
     /// What came of a user's searches.
     EndErrand { user: UserName, as_of: AsOf, findings: Vec<Finding> }
     /// What came of a pass.
     EndPreemptionPass { plan: PreemptionPlan }
+    /// What came of planning help for a request, which then was as `wanted` says.
+    EndHelpErrand { holder: RequestRef, wanted: Wanted, as_of: AsOf, help: PlannedHelp }
 
     /// Hands out an ID for a submission that is still to come.
     ReserveAppId {}

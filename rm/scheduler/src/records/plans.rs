@@ -1,8 +1,10 @@
 //! What searches for room find. One that is made on another thread comes back as a [`Finding`].
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use creel_common::constraint::Constraint;
+use creel_common::ids::AppId;
 use creel_common::names::UserName;
 use creel_common::resource_request::LocalityLevel;
 use creel_common::resources::Assignment;
@@ -78,4 +80,27 @@ pub struct PreemptionPlan {
     pub work: usize,
     /// The pass was given up at a request of this user's, and is of no use.
     pub too_costly: Option<UserName>,
+}
+
+/// The room for one grant, and the masters that must restart for it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Displacement {
+    pub plans: Plans,
+    /// Where each goes. One with no node has no task running, and waits until there is room again.
+    pub masters: BTreeMap<AppId, Option<NodeKey>>,
+}
+
+/// What may be done for a request that finds no room.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Help {
+    Reservation,
+    Displacement,
+}
+
+/// What an errand found could be done.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum PlannedHelp {
+    Reservation(Option<Plans>),
+    /// With the time from which it may be carried out, and the containers of its masters.
+    Displacement(Option<(Displacement, Timestamp, Vec<ContainerKey>)>),
 }

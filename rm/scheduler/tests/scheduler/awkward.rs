@@ -11,6 +11,7 @@ use creel_scheduler::*;
 use fastrand::Rng;
 use serde_json::{Value, json};
 
+use crate::cluster::settings;
 use crate::engine::{BUDGET, Engine};
 use crate::hardware::two_sockets;
 
@@ -197,7 +198,14 @@ fn run(seed: u64) -> usize {
     let mut generator = Generator { random: Rng::with_seed(seed), ids: 0 };
     let placement = [Auto, Spread, Pack][seed as usize % 3];
     let nodes = (0..NODES).map(node);
-    let mut engine = Engine::new(Settings { placement, ..Settings::default() }, nodes);
+    let guaranteed = json!({"guaranteed": "40%"});
+    let queues =
+        json!({"first": guaranteed, "second": guaranteed, "quiet": {"preemptible": false}});
+    let queues = if seed % 2 == 0 { Settings::default() } else { settings(queues) };
+    // Short enough for some to come due.
+    let [preemption_grace, reserve_after] = [Span::from_secs(1); 2];
+    let mut engine =
+        Engine::new(Settings { placement, preemption_grace, reserve_after, ..queues }, nodes);
     let mut apps = Vec::from_iter((0..4).map(|at| engine.app_of(USERS[at % USERS.len()])));
     // It holds more than the others begin with, so they are ahead of it in line.
     let (quiet, mut asked) = (engine.app_of("quiet"), 0);

@@ -43,8 +43,10 @@ impl Engine {
         outcome
     }
 
+    /// In the queue of that name, if there is one.
     pub fn app_of(&mut self, name: &str) -> AppId {
-        let new = NewApp { owner: user(name, &[]), ..new_app() };
+        let queue = self.cluster.settings.queues.contains_key(name).then(|| name.to_owned());
+        let new = NewApp { owner: user(name, &[]), queue, ..new_app() };
         self.apply(input::Submit { new }).unwrap().id
     }
 

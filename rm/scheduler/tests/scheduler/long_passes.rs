@@ -1,25 +1,27 @@
-//! Preemption on a cluster so large that an errand plans it.
+//! Preemption, reservations and displacements on a cluster so large that errands plan them.
 
 use creel_common::ids::AppId;
+use creel_common::launch::LaunchSpec;
+use creel_common::lifecycle::WaitReason;
 use creel_common::time::Span;
 use creel_scheduler::*;
 use serde_json::json;
 
-use crate::cluster::{joining, new_app, settings, user};
+use crate::cluster::{ask, joining, managed, settings};
 use crate::engine::{BUDGET, Engine};
 
 const NODES: usize = 300;
 const HALF: usize = NODES * 32;
 
+fn node(at: usize) -> RegisteringNode {
+    joining(&format!("n{at}"), &format!("r{}", at / 20), "cpu:64", &[])
+}
+
 /// Queue `b` has borrowed the whole cluster, and `a` has just asked for `count` containers.
 fn reclaiming(count: usize) -> (Engine, AppId, AppId) {
     let halves = settings(json!({"a": {"guaranteed": "50%"}, "b": {"guaranteed": "50%"}}));
-    let node = |at| joining(&format!("n{at}"), &format!("r{}", at / 20), "cpu:64", &[]);
     let mut engine = Engine::new(halves, (0..NODES).map(node));
-    let [borrower, owner] = ["b", "a"].map(|queue| {
-        let new = NewApp { owner: user(queue, &[]), queue: Some(queue.into()), ..new_app() };
-        engine.apply(input::Submit { new }).unwrap().id
-    });
+    let [borrower, owner] = ["b", "a"].map(|name| engine.app_of(name));
     engine.ask(borrower, vec![json!({"id": "x", "count": 2 * HALF})]).unwrap();
     engine.settle();
     (engine.most_work, engine.most_changes) = (0, 0);
@@ -75,4 +77,53 @@ fn a_request_that_comes_during_a_pass_gets_the_next() {
         engine.settle();
     }
     assert_eq!(engine.of(owner).count(), 15);
+}
+
+#[test]
+fn a_large_gang_reserves_without_holding_up_a_slice_and_starts_once_its_room_is_free() {
+    const MANY: usize = 3000;
+    let mut engine = Engine::new(Settings::default(), (0..MANY).map(node));
+    let (small, large) = (engine.app_of("alice"), engine.app_of("bob"));
+    let halves = |count| json!({"id": "x", "count": count, "resources": {"cpu": 32}});
+    engine.ask(small, vec![halves(2 * MANY)]).unwrap();
+    engine.settle();
+    let gang = json!({"id": "x", "count": MANY, "resources": {"cpu": 64}, "gang": "all"});
+    engine.ask(large, vec![gang]).unwrap();
+    engine.ask(small, vec![halves(10 * MANY)]).unwrap();
+    engine.settle();
+    engine.cluster.now = engine.cluster.now + engine.cluster.settings.reserve_after;
+    engine.most_work = 0;
+    let release = |engine: &mut Engine, count| {
+        let release = engine.of(small).map(|it| it.container).take(count).collect();
+        engine.call(small, Allocation { release, ..Allocation::default() }).unwrap();
+        engine.settle();
+    };
+    release(&mut engine, 1);
+    assert_eq!(engine.reasons(large, 1), [WaitReason::Reserving]);
+    assert!(engine.most_work < 3 * BUDGET, "{}", engine.most_work);
+    release(&mut engine, 2 * MANY);
+    assert_eq!([small, large].map(|app| engine.of(app).count()), [0, MANY]);
+}
+
+#[test]
+fn a_master_makes_way_for_a_large_gang_without_holding_up_a_slice() {
+    const MANY: usize = 3000;
+    let mut engine = Engine::new(Settings::default(), (0..MANY).map(node));
+    let jobs = ["n0", "n1"].map(|node| {
+        let (mut new, launch) =
+            (managed(5, true), json!({"command": LaunchSpec::JOB_MASTER_COMMAND}));
+        new.master.as_mut().unwrap().0 = ask(json!({"id": "x", "nodes": [node], "launch": launch}));
+        engine.apply(input::Submit { new }).unwrap().id
+    });
+    engine.settle();
+    let large = engine.app_of("bob");
+    let gang = json!({"id": "x", "count": MANY - 1, "resources": {"cpu": 64}, "gang": "all"});
+    engine.ask(large, vec![gang]).unwrap();
+    engine.settle();
+    engine.most_work = 0;
+    engine.cluster.now = engine.cluster.now + Span::from_secs(2);
+    engine.settle();
+    assert!(engine.most_work < 3 * BUDGET, "{}", engine.most_work);
+    let attempts = jobs.map(|id| engine.cluster.journal.apps[&id].attempt);
+    assert_eq!(attempts.iter().sum::<u32>(), 3, "one of the two starts again");
 }

@@ -153,14 +153,14 @@ impl<'a> GrantGroup<'a> {
     /// the nodes that have `changed` since, and go elsewhere if they must. `None` if some do not fit.
     pub fn renew(
         &self,
-        holder: RequestRef,
+        basis: Basis<'a>,
         plans: &Plans,
         has_changed: impl Fn(NodeKey) -> bool,
     ) -> Option<Plans> {
         let nodes = &self.state.nodes;
         let rack =
             plans.first().filter(|_| self.is_on_one_rack()).map(|it| nodes[it.1.node].rack());
-        let mut draft = Draft::new(self.state, Basis::Free(Some(holder)), rack, Style::Pack);
+        let mut draft = Draft::new(self.state, basis, rack, Style::Pack);
         let (mut renewed, mut short, mut unchanged) = (Plans::new(), Vec::new(), Vec::new());
         for member in &self.members {
             let (placer, before) = (&member.placer, renewed.len());

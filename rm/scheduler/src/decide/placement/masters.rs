@@ -13,7 +13,8 @@ use creel_common::resources::Resources;
 use creel_common::time::Timestamp;
 
 use super::{Basis, GrantGroup, Placer, Plans, Stage};
-use crate::keys::{MASTER_REQUEST, NO_EXCLUSIONS, NodeKey, RequestRef};
+use crate::keys::{ContainerKey, MASTER_REQUEST, NO_EXCLUSIONS, NodeKey, RequestRef};
+use crate::records::Displacement;
 use crate::state::State;
 use crate::state::apps::App;
 use crate::state::containers::HeldContainer;
@@ -25,13 +26,6 @@ use crate::state::requests::{PendingRequest, Waiting};
 const MOST_TRIES: usize = 8;
 /// Of the nodes that hold nothing but masters, or that have room for one.
 const NODES_TO_CONSIDER: usize = 64;
-
-/// The room for one grant, and the masters that must restart for it.
-pub struct Displacement {
-    pub plans: Plans,
-    /// Where each goes. One with no node has no task running, and waits until there is room again.
-    pub masters: BTreeMap<AppId, Option<NodeKey>>,
-}
 
 impl Placer<'_> {
     /// For a master: the node with room that has most masters already.
@@ -255,6 +249,24 @@ impl State {
             Some(key)
         };
         masters.iter().map(|held| (held.key().app, home_of(held))).collect()
+    }
+
+    /// The present containers of the masters that it would restart, but for those that no longer may be.
+    pub(crate) fn masters_to_restart(
+        &self,
+        displacement: &Displacement,
+        favoured: RequestRef,
+    ) -> Vec<ContainerKey> {
+        let restartable = displacement.masters.iter().filter_map(|(id, node)| {
+            let app = self.apps.get(id)?;
+            let master = self.held(app, app.master()?);
+            let may_go = match node {
+                Some(node) => master.is_movable() && self.nodes[*node].is_running(),
+                None => self.can_wait(&master, favoured),
+            };
+            may_go.then(|| master.key())
+        });
+        restartable.collect()
     }
 
     /// With the time from which it may be carried out.

@@ -16,7 +16,6 @@ use creel_common::time::{Span, Timestamp};
 
 pub use draft::Basis;
 pub use group::{GrantGroup, Member};
-pub use masters::Displacement;
 pub use ranking::{Ranking, Shortlist};
 
 use crate::keys::{Exclusions, NO_EXCLUSIONS, RequestRef, Shape};

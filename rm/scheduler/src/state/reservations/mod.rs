@@ -13,11 +13,20 @@ use creel_common::sharing::Partition;
 use creel_common::time::Timestamp;
 
 use crate::keys::{NodeKey, QueueKey, RequestKey, RequestRef};
+use crate::records::Plans;
 use crate::state::queues::CapKind;
 use overdue::Overdue;
 
 /// The containers of each request that have their room on each node, with the parts that they would get.
 pub type Claims = BTreeMap<(NodeKey, RequestKey), Vec<Option<Arc<Assignment>>>>;
+
+pub fn claims_of(plans: Plans) -> Claims {
+    let mut claims = Claims::new();
+    for (key, plan) in plans {
+        claims.entry((plan.node, key)).or_default().push(plan.assignment);
+    }
+    claims
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
