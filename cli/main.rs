@@ -119,6 +119,7 @@ fn main() -> ExitCode {
     let first = std::env::args_os().nth(1).unwrap_or_default();
     if first == "rm" || first == "node" || first == "dev" {
         creel_common::server::begin_as_daemon();
+        creel_common::server::trim_memory_with(memory::trim);
     }
     // Before anything starts a thread, because the spawner forks.
     #[cfg(feature = "node")]

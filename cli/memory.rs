@@ -7,6 +7,15 @@ use mimalloc::MiMalloc;
 #[global_allocator]
 static ALLOCATOR: Metered<MiMalloc> = Metered(MiMalloc);
 
+// SAFETY: mimalloc declares it so, and it may be called at any time on any thread.
+unsafe extern "C" {
+    safe fn mi_collect(force: bool);
+}
+
+pub fn trim() {
+    mi_collect(true);
+}
+
 /// Runs before the allocator's own start, which would take a huge page.
 #[cfg(target_os = "linux")]
 #[used]

@@ -16,6 +16,7 @@ pub mod yarn;
 // Other crates name these at the top, as in `creel_client::model::launch::LaunchSpec`.
 pub use model::{
     access, cache_key, capabilities, constraint, credentials, ids, labels, launch, lifecycle,
-    names, node, preparation, resource_request, resources, sharing, task, time, topology, usage,
+    names, node, packed_ask, preparation, resource_request, resources, sharing, sparse, task, time,
+    topology, usage,
 };
 pub use text::{document, input, problem};

@@ -105,23 +105,44 @@ fn a_hadoop_message_that_swells_is_refused_and_the_connection_goes_on() {
     assert_throws(client.call::<Empty>("submitApplication", &request), "YarnException", TOO_MANY);
 }
 
+/// The reply to a call of so many asks, which must keep within the bound, and then the number that wait.
+fn ask_within_bound(count: usize, fields: fn(usize) -> Value) -> (Reply, Value) {
+    let cluster = Cluster::start("");
+    let master = cluster.master();
+    let ask = |at| {
+        let mut ask = fields(at);
+        ask["id"] = at.to_string().into();
+        ask
+    };
+    let body = json!({"ask": Value::from_iter((0..count).map(ask))}).to_string();
+    let send = || master.api.send("POST", &master.path("/allocate"), &body);
+    (within_bound(&cluster, body.len(), send), master.get("")["outstanding"].clone())
+}
+
 #[test]
-fn the_most_asks_that_a_call_may_have_are_accepted() {
-    let shapes: [fn(usize) -> Value; 3] = [
+fn the_most_asks_that_a_call_may_have_are_accepted_within_the_bound() {
+    let shapes: [fn(usize) -> Value; 4] = [
         |_| json!({}),
+        |at| json!({"priority": at}),
         |at| json!({"nodes": ([0, 1, 2].map(|it| format!("n{}", (at + it) % 1000)))}),
         |_| json!({"constraint": "ssd", "prefer": ["fast"], "launch": {"command": ["a"], "env": {"A": "b"}}}),
     ];
-    let cluster = Cluster::start("");
     for shape in shapes {
-        let ask = |at| {
-            let mut ask = shape(at);
-            ask["id"] = at.to_string().into();
-            ask
-        };
-        let reply =
-            cluster.master().allocate(json!({"ask": Value::from_iter((0..50_000).map(ask))}));
-        assert_eq!(reply["outstanding"], 50_000);
+        assert_eq!(ask_within_bound(50_000, shape).1, 50_000);
+    }
+}
+
+#[test]
+fn asks_whose_requests_would_pass_the_bound_are_refused_whole_and_fewer_are_not() {
+    let shapes: [fn(usize) -> Value; 3] = [
+        |at| json!({"resources": {"memory": 1024 + at}}),
+        |at| json!({"launch": {"command": ["run", at.to_string()]}}),
+        |at| json!({"avoid_nodes": [format!("n{at}")]}),
+    ];
+    for shape in shapes {
+        let (reply, waiting) = ask_within_bound(50_000, shape);
+        assert!(text(&reply.problem(422)["detail"]).contains(TOO_MANY) && waiting == 0);
+        assert_eq!(ask_within_bound(15_000, shape).1, 15_000);
     }
 }
 

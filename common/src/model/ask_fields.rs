@@ -3,6 +3,8 @@
 //! Flattening a shared struct would lose the path and the suggestion from every error.
 
 /// Declares a struct that has the fields given, and then those of an ask but `id` and `launch`.
+///
+/// Given `enum Name`, it declares one whose variants are the fields of an ask but `id`.
 #[macro_export]
 macro_rules! with_ask_fields {
     ($($declaration:tt)*) => {
@@ -62,6 +64,32 @@ macro_rules! with_ask_fields {
 #[doc(hidden)]
 #[macro_export]
 macro_rules! with_optional_fields {
+    ([$($(#[$attribute:meta])* $field:ident: $type:ty,)+] enum $name:ident) => {
+        $crate::with_optional_fields! {
+            @enum $name, $($field: $type,)+ launch: std::sync::Arc<$crate::launch::LaunchSpec>,
+        }
+    };
+    (@enum $name:ident, $($field:ident: $type:ty,)+) => {
+        #[derive(Debug, Clone)]
+        #[allow(non_camel_case_types, reason = "each has the name of its field")]
+        enum $name {
+            $($field($type),)+
+        }
+
+        impl $name {
+            fn take_all(ask: &mut $crate::resource_request::Ask) -> Box<[Self]> {
+                let mut all = Vec::with_capacity(0 $(+ usize::from(ask.$field.is_some()))+);
+                $(all.extend(ask.$field.take().map(Self::$field));)+
+                all.into()
+            }
+
+            fn put_in(self, ask: &mut $crate::resource_request::Ask) {
+                match self {
+                    $(Self::$field(value) => ask.$field = Some(value),)+
+                }
+            }
+        }
+    };
     (
         [$($(#[$attribute:meta])* $field:ident: $type:ty,)+]
         $(#[$struct_attribute:meta])*

@@ -16,6 +16,7 @@ use crate::model::names::{GangName, HostName, Rack};
 use crate::model::node::NodeDescription;
 use crate::model::resources::{Resource, Resources, UNIT};
 use crate::model::sharing::Partition;
+use crate::model::sparse::Sparse;
 use crate::model::time::Span;
 use crate::text::named_enum;
 use crate::text::problem::Problem;
@@ -75,7 +76,7 @@ named_enum! {
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct HardwareNeeds {
     pub constraint: Option<Constraint>,
-    pub prefer: Vec<Preference>,
+    pub prefer: Sparse<Vec<Preference>>,
     pub exclusive_cpus: bool,
     pub numa: Option<Alignment>,
     pub gpu_link: Option<Alignment>,
@@ -146,24 +147,24 @@ pub struct ResourceRequest {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Terms {
     pub resources: Resources,
-    pub racks: Vec<Rack>,
+    pub racks: Sparse<Vec<Rack>>,
     pub relax_locality: bool,
     pub relax_to: LocalityLevel,
     /// `None` follows the cluster's setting.
     pub locality_wait: Option<Span>,
     pub priority: i32,
-    pub avoid_nodes: Vec<HostName>,
-    pub needs_labels: Vec<LabelKey>,
-    pub needs_capabilities: Vec<Capability>,
+    pub avoid_nodes: Sparse<Vec<HostName>>,
+    pub needs_labels: Sparse<Vec<LabelKey>>,
+    pub needs_capabilities: Sparse<Vec<Capability>>,
     pub max_per_node: Option<u32>,
     pub max_per_rack: Option<u32>,
     /// A node or a rack is named only until it has had this many of the grants that were made
     /// under any caps. Only YARN's ask table gives them.
     pub caps: Option<Arc<PlaceCounts>>,
     pub hardware: HardwareNeeds,
-    pub prefer_cached: Vec<CacheKey>,
+    pub prefer_cached: Sparse<Vec<CacheKey>>,
     pub partition: Partition,
-    pub gang: Option<GangTerms>,
+    pub gang: Option<Box<GangTerms>>,
     pub launch: Option<Arc<LaunchSpec>>,
 }
 
@@ -179,19 +180,19 @@ impl Default for Terms {
     fn default() -> Self {
         Self {
             resources: Resources::task_default(),
-            racks: Vec::new(),
+            racks: Sparse::default(),
             relax_locality: true,
             relax_to: LocalityLevel::Any,
             locality_wait: None,
             priority: 0,
-            avoid_nodes: Vec::new(),
-            needs_labels: Vec::new(),
-            needs_capabilities: Vec::new(),
+            avoid_nodes: Sparse::default(),
+            needs_labels: Sparse::default(),
+            needs_capabilities: Sparse::default(),
             max_per_node: None,
             max_per_rack: None,
             caps: None,
             hardware: HardwareNeeds::default(),
-            prefer_cached: Vec::new(),
+            prefer_cached: Sparse::default(),
             partition: Partition::DEFAULT,
             gang: None,
             launch: None,
@@ -271,11 +272,11 @@ impl Ask {
     /// The request that results from this ask, given what is `known` under its ID.
     pub fn resolve(self, known: Option<&ResourceRequest>) -> Result<ResourceRequest, Problem> {
         let old = known.map_or_else(Terms::default, |known| Terms::clone(&known.terms));
-        let prefer_cached = self.cache_keys().unwrap_or(old.prefer_cached);
+        let prefer_cached = self.cache_keys().map_or(old.prefer_cached, Sparse::from);
         let gang = match (self.gang, old.gang) {
             (Some(name), old) if old.as_ref().is_none_or(|old| old.name != name) => {
                 let same_rack = old.is_some_and(|old| old.same_rack);
-                Some(GangTerms { name, number: None, same_rack })
+                Some(Box::new(GangTerms { name, number: None, same_rack }))
             }
             (_, old) => old,
         };
@@ -286,29 +287,31 @@ impl Ask {
         let constraint = self.constraint.or(old.hardware.constraint);
         let terms = Terms {
             resources: self.resources.unwrap_or(old.resources),
-            racks: self.racks.unwrap_or(old.racks),
+            racks: self.racks.map_or(old.racks, Sparse::from),
             relax_locality: self.relax_locality.unwrap_or(old.relax_locality),
             relax_to: self.relax_to.unwrap_or(old.relax_to),
             locality_wait: self.locality_wait.or(old.locality_wait),
             priority: self.priority.unwrap_or(old.priority),
-            avoid_nodes: self.avoid_nodes.unwrap_or(old.avoid_nodes),
-            needs_labels: self.needs_labels.unwrap_or(old.needs_labels),
-            needs_capabilities: self.needs_capabilities.unwrap_or(old.needs_capabilities),
+            avoid_nodes: self.avoid_nodes.map_or(old.avoid_nodes, Sparse::from),
+            needs_labels: self.needs_labels.map_or(old.needs_labels, Sparse::from),
+            needs_capabilities: self
+                .needs_capabilities
+                .map_or(old.needs_capabilities, Sparse::from),
             max_per_node: self.max_per_node.or(old.max_per_node),
             max_per_rack: self.max_per_rack.or(old.max_per_rack),
             caps: old.caps,
             hardware: HardwareNeeds {
                 constraint: constraint.filter(|constraint| !constraint.keys().is_empty()),
-                prefer: self.prefer.unwrap_or(old.hardware.prefer),
+                prefer: self.prefer.map_or(old.hardware.prefer, Sparse::from),
                 exclusive_cpus: self.exclusive_cpus.unwrap_or(old.hardware.exclusive_cpus),
                 numa: self.numa.or(old.hardware.numa),
                 gpu_link: self.gpu_link.or(old.hardware.gpu_link),
             },
             prefer_cached,
             partition: self.partition.unwrap_or(old.partition),
-            gang: gang.map(|gang| GangTerms {
-                same_rack: self.same_rack.unwrap_or(gang.same_rack),
-                ..gang
+            gang: gang.map(|mut gang| {
+                gang.same_rack = self.same_rack.unwrap_or(gang.same_rack);
+                gang
             }),
             launch: self.launch.or(old.launch),
         };

@@ -14,6 +14,8 @@ use crate::text::problem::{Code, Problem};
 /// With the call itself and the allocator's slack, these come to under 8 times its size plus 32 MiB.
 const TIMES_ITS_SIZE: usize = 6;
 const BYTES_FOR_ANY_CALL: usize = 26 << 20;
+/// Of those 32 MiB, what is left once threads, the database and the allocator have had theirs.
+const BYTES_TO_WORK_WITH: usize = 22 << 20;
 /// A multiple of every size of page.
 const BYTES_MOVED_AT_ONCE: usize = 256 << 10;
 
@@ -26,6 +28,7 @@ thread_local! {
 /// What this thread may still allocate for one call. It binds only under a [`Metered`] allocator.
 pub struct Allowance {
     began_at: usize,
+    call_bytes: usize,
     bytes: usize,
     on_one_thread: PhantomData<*const ()>,
 }
@@ -34,11 +37,20 @@ impl Allowance {
     pub fn for_call_of(call_bytes: usize) -> Self {
         OPEN_ALLOWANCES.set(OPEN_ALLOWANCES.get() + 1);
         let bytes = call_bytes * TIMES_ITS_SIZE + BYTES_FOR_ANY_CALL;
-        Self { began_at: NET_BYTES.get(), bytes, on_one_thread: PhantomData }
+        Self { began_at: NET_BYTES.get(), call_bytes, bytes, on_one_thread: PhantomData }
     }
 
     pub fn is_spent(&self) -> bool {
-        NET_BYTES.get().wrapping_sub(self.began_at).cast_signed() > self.bytes.cast_signed()
+        self.spent() > self.bytes.cast_signed()
+    }
+
+    fn spent(&self) -> isize {
+        NET_BYTES.get().wrapping_sub(self.began_at).cast_signed()
+    }
+
+    /// What acting on the call may take, beside what it has been decoded to.
+    pub fn room_to_act(&self) -> usize {
+        (8 * self.call_bytes + BYTES_TO_WORK_WITH).saturating_sub_signed(self.spent())
     }
 
     pub fn refusal(&self) -> Problem {

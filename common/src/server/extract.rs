@@ -33,6 +33,21 @@ pub struct Body<T>(pub T);
 impl<S: Sync, T: DeserializeOwned + Send + 'static> FromRequest<S> for Body<T> {
     type Rejection = Problem;
 
+    async fn from_request(request: Request, state: &S) -> Result<Self, Problem> {
+        MeteredBody::from_request(request, state).await.map(|body| Self(body.value))
+    }
+}
+
+/// The same, for a call that builds much from it.
+pub struct MeteredBody<T> {
+    pub value: T,
+    /// See [`Allowance::room_to_act`].
+    pub room: usize,
+}
+
+impl<S: Sync, T: DeserializeOwned + Send + 'static> FromRequest<S> for MeteredBody<T> {
+    type Rejection = Problem;
+
     async fn from_request(request: Request, _: &S) -> Result<Self, Problem> {
         let too_large = || {
             let detail =
@@ -67,13 +82,15 @@ impl<S: Sync, T: DeserializeOwned + Send + 'static> FromRequest<S> for Body<T> {
         let bytes = tokio::time::timeout(TIME_FOR_BODY, read).await.map_err(too_slow)??;
         acquire_permit(bytes.len()).await;
         if bytes.len() <= MOST_BYTES_PARSED_IN_PLACE {
-            return parse_json(&bytes).map(Self);
+            let allowance = Allowance::for_call_of(bytes.len());
+            return parse_json(&bytes).map(|value| Self { value, room: allowance.room_to_act() });
         }
         let parsed = tokio::task::spawn_blocking(move || {
             let allowance = Allowance::for_call_of(bytes.len());
             parse_json_until(&bytes, &|| allowance.is_spent().then(|| allowance.refusal()))
+                .map(|value| Self { value, room: allowance.room_to_act() })
         });
-        parsed.await.map_err(Problem::internal)?.map(Self)
+        parsed.await.map_err(Problem::internal)?
     }
 }
 

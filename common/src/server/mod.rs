@@ -15,6 +15,7 @@ mod respond;
 mod streamed;
 mod tls;
 mod token_share;
+mod trim;
 mod upgrade;
 
 pub use allowance::{Allowance, Metered};
@@ -23,7 +24,9 @@ pub use connections::{Connection, SocketAddrs};
 pub use data_dir::{
     DataDir, check_private, read_own_secret, read_secret, write_private, write_private_bytes,
 };
-pub use extract::{Body, MAX_BODY_BYTES, Query, bearer_token, path_parameter, presented_token};
+pub use extract::{
+    Body, MAX_BODY_BYTES, MeteredBody, Query, bearer_token, path_parameter, presented_token,
+};
 pub use inherited::{
     USUAL_UMASK, allow_huge_pages, raise_open_file_limit, restore_inherited_state, set_umask,
 };
@@ -33,4 +36,5 @@ pub use respond::{json_reply, log_reply, written_json};
 pub use streamed::{Streamed, StreamedJson, page_reply};
 pub use tls::{NodeCertificate, Tls, certificates_in, private_key_in};
 pub use token_share::{acquire_all_permits, acquire_permit, check_room_to_stream, release_permit};
+pub use trim::{trim_memory, trim_memory_with};
 pub use upgrade::Upgrade;

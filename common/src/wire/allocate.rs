@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use serde::de::{SeqAccess, Visitor};
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::Assigned;
@@ -32,7 +31,7 @@ pub struct AllocateCall {
     /// How long to wait for an event, 10m at most. By default the reply comes at once.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub wait: Option<Span>,
-    #[serde(deserialize_with = "asks_that_share", skip_serializing_if = "Vec::is_empty")]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub ask: Vec<Ask>,
     /// Requests to end for good. Their containers go on.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -50,44 +49,6 @@ pub struct AllocateCall {
     /// Shown on the application's record.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tasks: Option<TaskCounts>,
-}
-
-/// A spec or an expression takes many times the memory of its text, so an ask that repeats one
-/// from the ask before shares it. A call of many like asks then stays within its allowance.
-fn asks_that_share<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Ask>, D::Error> {
-    const LONG_LIST: usize = 16_384;
-    fn share<T: Clone + PartialEq>(own: &mut Option<T>, earlier: &Option<T>) {
-        if own.is_some() && own == earlier {
-            *own = earlier.clone();
-        }
-    }
-    struct Asks;
-    impl<'de> Visitor<'de> for Asks {
-        type Value = Vec<Ask>;
-
-        fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-            f.write_str("a list")
-        }
-
-        fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Vec<Ask>, A::Error> {
-            let mut asks: Vec<Ask> = Vec::new();
-            while let Some(mut ask) = items.next_element::<Ask>()? {
-                if let Some(last) = asks.last() {
-                    share(&mut ask.launch, &last.launch);
-                    share(&mut ask.resources, &last.resources);
-                    share(&mut ask.constraint, &last.constraint);
-                    share(&mut ask.prefer, &last.prefer);
-                }
-                // Doubling would use up much of the allowance on room that stays empty.
-                if asks.len() == asks.capacity() && asks.len() >= LONG_LIST {
-                    asks.reserve_exact(asks.len() / 4);
-                }
-                asks.push(ask);
-            }
-            Ok(asks)
-        }
-    }
-    deserializer.deserialize_seq(Asks)
 }
 
 /// Starts a container that was granted without a launch spec. The first spec wins.

@@ -23,6 +23,7 @@ pub use decide::explain::{
     Cause, DryRun, DryRunPlacement, Explained, NodeCounts, RoomHolder, RoomHolders, Wait,
 };
 pub use decide::order::MAX_UNACKNOWLEDGED_EVENTS;
+pub use decide::pieces::{LargeCall, MOST_ASKS_AT_ONCE, Piece};
 pub use keys::work::{Meter, within};
 pub use keys::{
     Actor, ContainerKey, Epoch, Exclusion, GuaranteeBase, NodeKey, PartitionSettings, QueueKey,

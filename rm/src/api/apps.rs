@@ -6,8 +6,8 @@ use axum::{Extension, Json};
 use creel_common::ids::{AppId, RequestId};
 use creel_common::problem::Problem;
 use creel_common::server::{
-    Body, Query, SocketAddrs, StreamedJson, acquire_all_permits, bearer_token, page_reply,
-    written_json,
+    Body, MeteredBody, Query, SocketAddrs, StreamedJson, acquire_all_permits, bearer_token,
+    page_reply, written_json,
 };
 use creel_common::wire::{
     AllocateCall, AllocateReply, App, AppChange, AppsQuery, DryRun, DryRunResult, Explanation,
@@ -18,6 +18,7 @@ use creel_common::wire::{
 use super::extract::{As, IdempotencyKey, RequestInPath};
 use super::route::routes;
 use super::{Reply, Route, State};
+use crate::service::ReceivedCall;
 use crate::service::access::{AppManager, AppMaster, AppReader, Caller, Reader, Submitter};
 
 pub fn routes() -> Vec<Route> {
@@ -121,7 +122,7 @@ async fn allocate(
     service: State,
     master: AppMaster,
     headers: HeaderMap,
-    Body(call): Body<AllocateCall>,
+    call: MeteredBody<ReceivedCall>,
 ) -> Result<Response, Problem> {
     let reply = service.allocate(master, call).await?;
     // The token may have stopped working during the wait.

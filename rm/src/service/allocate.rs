@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use creel_common::ids::AppId;
 use creel_common::problem::{Code, Problem};
-use creel_common::server::{StreamedJson, release_permit};
+use creel_common::server::{MeteredBody, StreamedJson, release_permit};
 use creel_common::time::Span;
-use creel_common::wire::{AllocateCall, RegisterCall};
-use creel_scheduler::{Allocation, Exclusion, attempt_is_over, input};
+use creel_common::wire::RegisterCall;
+use creel_scheduler::{Allocation, Exclusion, LargeCall, attempt_is_over, input};
 
 use super::access::AppMaster;
 use super::allocate_reply::PartlyWritten;
 use super::large_calls::apply_call;
-use super::{Service, present};
+use super::{ReceivedCall, Service, present};
 use crate::engine::mailboxes::{AppMailbox, Closed};
 use crate::engine::{Term, recovering};
 
@@ -59,22 +59,22 @@ impl Service {
     pub async fn allocate(
         &self,
         AppMaster { app, attempt }: AppMaster,
-        call: AllocateCall,
+        MeteredBody { value: call, room }: MeteredBody<ReceivedCall>,
     ) -> Result<Vec<u8>, Problem> {
         let wait = call.wait.unwrap_or_default();
         if wait > LONGEST_WAIT {
             let detail = format!("wait must be at most {LONGEST_WAIT}");
             return Err(Problem::new(Code::LimitExceeded, detail).at("wait"));
         }
-        let allocation = allocation(call)?;
+        let whole = allocation(call, room)?;
         let term = self.term()?;
         let mailbox = self.mailbox(&term, app, attempt).await?;
         let _call = mailbox.liveness.begin_call();
 
-        let warnings = if allocation.is_heartbeat() && mailbox.already_has(&allocation) {
+        let warnings = if whole.call.is_heartbeat() && mailbox.already_has(&whole.call) {
             Vec::new()
         } else {
-            match apply_call(&term, &mailbox, AppMaster { app, attempt }, allocation).await {
+            match apply_call(&term, &mailbox, AppMaster { app, attempt }, whole).await {
                 Err(problem) if problem.code == Code::AppEnded => {
                     return Err(self.ended(app).await);
                 }
@@ -130,9 +130,9 @@ pub fn check_tracking_url(text: &str) -> Result<reqwest::Url, Problem> {
     })
 }
 
-fn allocation(call: AllocateCall) -> Result<Allocation, Problem> {
+fn allocation(call: ReceivedCall, room: usize) -> Result<LargeCall, Problem> {
     for (field, items) in [
-        ("ask", call.ask.len()),
+        ("ask", call.ask.first.len() + call.ask.more.len()),
         ("cancel", call.cancel.len()),
         ("release", call.release.len()),
         ("launch", call.launch.len()),
@@ -140,7 +140,7 @@ fn allocation(call: AllocateCall) -> Result<Allocation, Problem> {
         Problem::check_limit(field, items, MAX_ITEMS_PER_LIST, "items in a call")?;
     }
     let blacklist = call.blacklist.unwrap_or_default();
-    Ok(Allocation {
+    let allocation = Allocation {
         ack: call.ack,
         seq: call.seq,
         progress: call.progress,
@@ -149,10 +149,11 @@ fn allocation(call: AllocateCall) -> Result<Allocation, Problem> {
         release: call.release,
         blacklist_add: exclusions("blacklist.add", &blacklist.add)?,
         blacklist_remove: exclusions("blacklist.remove", &blacklist.remove)?,
-        ask: call.ask,
+        ask: call.ask.first,
         caps: Default::default(),
         launch: call.launch.into_iter().map(|launch| (launch.container_id, launch.spec)).collect(),
-    })
+    };
+    Ok(LargeCall { call: allocation, more_asks: call.ask.more, room })
 }
 
 fn exclusions(field: &str, entries: &[String]) -> Result<Vec<Exclusion>, Problem> {

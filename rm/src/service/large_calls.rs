@@ -4,26 +4,30 @@ use std::sync::Arc;
 
 use creel_common::lifecycle::Warning;
 use creel_common::problem::Problem;
-use creel_scheduler::{Allocated, Allocation, input};
+use creel_common::server::trim_memory;
+use creel_scheduler::{Allocated, LargeCall, input};
 
 use super::access::AppMaster;
 use super::to_completion;
 use crate::engine::Term;
 use crate::engine::mailboxes::AppMailbox;
 
+/// A call with fewer frees too little to matter.
+const PIECES_PER_TRIM: usize = 16;
+
 pub async fn apply_call(
     term: &Arc<Term>,
     mailbox: &Arc<AppMailbox>,
     master @ AppMaster { app, attempt }: AppMaster,
-    call: Allocation,
+    whole: LargeCall,
 ) -> Result<Vec<Warning>, Problem> {
     let among_others = mailbox.calls.read().await;
     let tried = term.engine.write(move |scheduler| {
         scheduler.check_attempt(app, attempt)?;
-        if scheduler.is_large_call(app, &call) {
-            return Ok(Err(Box::new(call)));
+        if !whole.more_asks.is_empty() || scheduler.is_large_call(app, &whole.call) {
+            return Ok(Err(Box::new(whole)));
         }
-        scheduler.apply(input::Allocate { app, call }).map(Ok)
+        scheduler.apply(input::Allocate { app, call: whole.call }).map(Ok)
     });
     let tried = tried.await??;
     drop(among_others);
@@ -44,7 +48,7 @@ async fn apply_alone(
     term: Arc<Term>,
     mailbox: Arc<AppMailbox>,
     master @ AppMaster { app, attempt }: AppMaster,
-    call: Box<Allocation>,
+    call: Box<LargeCall>,
 ) -> Result<Allocated, Problem> {
     let _alone = mailbox.calls.write().await;
     let hold = |is_held| {
@@ -62,19 +66,21 @@ async fn apply_alone(
 async fn apply_in_pieces(
     term: &Term,
     AppMaster { app, attempt }: AppMaster,
-    call: Allocation,
+    call: LargeCall,
 ) -> Result<Allocated, Problem> {
     let mut all = Allocated::default();
-    for call in term.engine.ask_at_length(move |it, _| it.cut_into_pieces(app, call)).await?? {
+    let pieces = term.engine.ask_at_length(move |it, _| it.cut_into_pieces(app, call)).await??;
+    let count = pieces.len();
+    for (at, piece) in pieces.into_iter().enumerate() {
+        if count > PIECES_PER_TRIM && (at % PIECES_PER_TRIM == 0 || at + 1 == count) {
+            let _ = tokio::task::spawn_blocking(trim_memory).await;
+        }
         let applied = term.engine.write(move |scheduler| {
             scheduler.check_attempt(app, attempt)?;
-            scheduler.apply(input::Allocate { app, call })
+            // Here, since the thread that frees its memory is the one to reuse it.
+            scheduler.apply(input::Allocate { app, call: piece.into() })
         });
-        let Allocated { mut warnings, unjudged } = applied.await??;
-        // One that is about the application comes with every piece.
-        warnings.retain(|warning| all.warnings.first() != Some(warning));
-        all.warnings.extend(warnings);
-        all.unjudged.extend(unjudged);
+        all.add(applied.await??);
     }
     Ok(all)
 }

@@ -27,6 +27,7 @@ mod partitions;
 mod present;
 pub(crate) mod published_files;
 mod queues;
+mod received_call;
 mod reload;
 mod requests;
 mod revocation;
@@ -62,6 +63,7 @@ pub use events::Subscription;
 pub(crate) use leadership::TermRunner;
 pub use master_hooks::MasterHooks;
 pub use master_session::MasterSession;
+pub use received_call::ReceivedCall;
 pub use submit::submit_audited;
 pub use tokens::{Tokens, YARN_USER_SCOPE};
 

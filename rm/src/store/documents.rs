@@ -20,6 +20,7 @@ use creel_common::resource_request::{
 };
 use creel_common::resources::Resources;
 use creel_common::sharing::{Partition, Weight};
+use creel_common::sparse::Sparse;
 use creel_common::time::Span;
 use creel_common::usage::{Level, LogBytes, Usage};
 use creel_scheduler::{Definition, Restored};
@@ -120,7 +121,7 @@ pub struct StoredDefinition {
     #[serde(skip_serializing_if = "is_default")]
     nodes: Arc<[HostName]>,
     #[serde(skip_serializing_if = "is_default")]
-    racks: Vec<Rack>,
+    racks: Sparse<Vec<Rack>>,
     #[serde(skip_serializing_if = "is_default")]
     strict: bool,
     #[serde(skip_serializing_if = "is_default")]
@@ -130,11 +131,11 @@ pub struct StoredDefinition {
     #[serde(skip_serializing_if = "is_default")]
     priority: i32,
     #[serde(skip_serializing_if = "is_default")]
-    avoid_nodes: Vec<HostName>,
+    avoid_nodes: Sparse<Vec<HostName>>,
     #[serde(skip_serializing_if = "is_default")]
-    needs_labels: Vec<LabelKey>,
+    needs_labels: Sparse<Vec<LabelKey>>,
     #[serde(skip_serializing_if = "is_default")]
-    needs_capabilities: Vec<Capability>,
+    needs_capabilities: Sparse<Vec<Capability>>,
     #[serde(skip_serializing_if = "is_default")]
     max_per_node: Option<u32>,
     #[serde(skip_serializing_if = "is_default")]
@@ -146,9 +147,9 @@ pub struct StoredDefinition {
     #[serde(skip_serializing_if = "is_default")]
     constraint: Option<Constraint>,
     #[serde(skip_serializing_if = "is_default")]
-    prefer: Vec<Preference>,
+    prefer: Sparse<Vec<Preference>>,
     #[serde(skip_serializing_if = "is_default")]
-    prefer_cached: Vec<CacheKey>,
+    prefer_cached: Sparse<Vec<CacheKey>>,
     #[serde(skip_serializing_if = "is_default")]
     exclusive_cpus: bool,
     #[serde(skip_serializing_if = "is_default")]
@@ -204,7 +205,10 @@ impl From<&Definition> for StoredDefinition {
             numa,
             gpu_link,
             partition,
-            gang: gang.map(|GangTerms { name, number, same_rack }| (name, number, same_rack)),
+            gang: gang.map(|gang| {
+                let GangTerms { name, number, same_rack } = *gang;
+                (name, number, same_rack)
+            }),
             launch,
         }
     }
@@ -212,7 +216,7 @@ impl From<&Definition> for StoredDefinition {
 
 impl From<StoredDefinition> for Definition {
     fn from(stored: StoredDefinition) -> Self {
-        let gang = |(name, number, same_rack)| GangTerms { name, number, same_rack };
+        let gang = |(name, number, same_rack)| Box::new(GangTerms { name, number, same_rack });
         let terms = Terms {
             resources: stored.resources,
             racks: stored.racks,

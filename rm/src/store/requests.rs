@@ -9,6 +9,7 @@ use creel_common::constraint::Constraint;
 use creel_common::ids::AppId;
 use creel_common::launch::LaunchSpec;
 use creel_common::resource_request::Terms;
+use creel_common::sparse::Sparse;
 use creel_scheduler::{Definition, RequestRecord};
 use serde::Serialize;
 
@@ -41,7 +42,7 @@ fn add_if_large(value: &impl Serialize, app: AppId, writer: &mut PartWriter<'_>)
     is_large(value).then(|| writer.add(app, value))
 }
 
-impl<T: Serialize> Field for Vec<T> {
+impl<T: Serialize + PartialEq + 'static> Field for Sparse<Vec<T>> {
     fn set_apart(&self, app: AppId, writer: &mut PartWriter<'_>) -> Option<String> {
         self.first().and_then(|_| add_if_large(self, app, writer))
     }

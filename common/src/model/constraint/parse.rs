@@ -43,7 +43,9 @@ fn compile<T>(
     text: &str,
     read: impl FnOnce(&mut Parser<'_>) -> Result<T, ParseError>,
 ) -> Result<Compiled<T>, ParseError> {
-    let mut parser = Parser { scanner: Scanner::new(text, MAX_BYTES)?, keys: Vec::new() };
+    // Most have one key, and a call may have thousands of them.
+    let mut parser =
+        Parser { scanner: Scanner::new(text, MAX_BYTES)?, keys: Vec::with_capacity(1) };
     let root = read(&mut parser)?;
     match parser.scanner.rest() {
         "" => Ok(Compiled { source: text.trim().to_owned(), keys: parser.keys, root }),

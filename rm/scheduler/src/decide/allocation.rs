@@ -13,7 +13,7 @@ use creel_common::time::Timestamp;
 use foldhash::{HashSet, HashSetExt};
 
 use crate::decide::charging::charge_what_is_usable;
-use crate::decide::quota::Growth;
+use crate::decide::quota::{Growth, Limits};
 use crate::keys::work::within;
 use crate::keys::{ContainerKey, Exclusions, RequestKey};
 use crate::records::{Allocation, Cursor, RESTORED};
@@ -36,13 +36,13 @@ pub struct CheckedCall {
 }
 
 impl State {
-    /// `asks` stand for the call's own. A piece `is_part` of a call that has passed its quota as a whole.
+    /// `asks` stand for the call's own.
     pub(crate) fn check_call(
         &self,
         id: AppId,
         call: &Allocation,
         asks: impl ExactSizeIterator<Item = Ask>,
-        is_part: bool,
+        limits: Limits,
         warnings: &mut Warnings,
     ) -> Result<CheckedCall, Problem> {
         let app = self.active_app(id)?;
@@ -54,7 +54,7 @@ impl State {
         self.check_containers(app, call)?;
         let blacklist = next_blacklist(&self.requests[id].blacklist, call)?;
         warnings.extend(app.restore_warning());
-        let mut growth = Growth::new(self, app, !is_part);
+        let mut growth = Growth::new(self, app, limits);
         call.launch.iter().try_for_each(|(id, spec)| growth.add_launch(*id, spec))?;
         let mut asks = self.resolve_asks(app, asks, &mut growth, warnings)?;
         for request in &mut asks {
@@ -176,9 +176,11 @@ impl State {
             last_new = model.map(|ask| (ask, request.terms.clone()));
             Ok(request)
         };
-        let resolved = asks.map(resolve).enumerate();
-        let within = |at| move |problem: Problem| problem.within(format_args!("ask[{at}]"));
-        resolved.map(|(at, request)| request.map_err(within(at))).collect()
+        let mut resolved = Vec::with_capacity(asks.len());
+        for (at, request) in asks.map(resolve).enumerate() {
+            resolved.push(request.map_err(|problem| problem.within(format_args!("ask[{at}]")))?);
+        }
+        Ok(resolved)
     }
 
     /// A node that has yet to report may be running the very tasks that such a request would start.

@@ -5,6 +5,7 @@
 
 pub mod allocation;
 pub mod attempt;
+pub mod call_memory;
 pub mod charging;
 mod check_settings;
 pub mod errand;
@@ -12,7 +13,7 @@ pub mod explain;
 pub mod gangs;
 mod headroom;
 pub mod order;
-mod pieces;
+pub mod pieces;
 pub mod placement;
 pub mod preemption;
 pub mod quota;

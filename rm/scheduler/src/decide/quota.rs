@@ -9,6 +9,7 @@ use creel_common::problem::{Code, Problem};
 use creel_common::resource_request::{ResourceRequest, Terms};
 use creel_common::resources::Resource;
 
+use crate::decide::call_memory::CallMemory;
 use crate::state::State;
 use crate::state::apps::App;
 use crate::state::requests::{
@@ -18,22 +19,37 @@ use crate::state::requests::{
 /// A change to one term of a request copies its lists, which the call need not have sent.
 const MOST_BYTES_COPIED: usize = 32 << 20;
 
+/// What binds a call, beside the limits on each of its items.
+#[derive(Clone, Copy)]
+pub enum Limits {
+    /// It is a piece of a call that has been allowed as a whole.
+    None,
+    Quota,
+    /// It may also take only so many bytes.
+    QuotaAndRoom(usize),
+}
+
 /// Adds up what a call would add, item by item, so that it is refused before much has been built.
 ///
 /// One that adds nothing is never refused, so a master that is over its quota can still finish.
 pub struct Growth<'a> {
     state: &'a State,
     app: &'a App,
-    /// False for a piece of a call that has been allowed as a whole.
     is_limited: bool,
+    memory: Option<CallMemory>,
     bytes: usize,
     copied: usize,
     last_terms: Option<Arc<Terms>>,
 }
 
 impl<'a> Growth<'a> {
-    pub fn new(state: &'a State, app: &'a App, is_limited: bool) -> Self {
-        Self { state, app, is_limited, bytes: 0, copied: 0, last_terms: None }
+    pub fn new(state: &'a State, app: &'a App, limits: Limits) -> Self {
+        let (is_limited, memory) = match limits {
+            Limits::None => (false, None),
+            Limits::Quota => (true, None),
+            Limits::QuotaAndRoom(room) => (true, Some(CallMemory::new(room))),
+        };
+        Self { state, app, is_limited, memory, bytes: 0, copied: 0, last_terms: None }
     }
 
     /// Has `request` share its terms where it can. `known` is what its ID is now, and `sent` is the
@@ -48,6 +64,7 @@ impl<'a> Growth<'a> {
         // A new member of a gang is about to get a number, and with it a copy.
         let may_share = request.terms.gang.as_ref().is_none_or(|gang| gang.number.is_some());
         let mut held = known.map(|known| &known.terms).into_iter().chain(&self.last_terms);
+        let mut adds_terms = false;
         match held.find(|terms| {
             may_share && (Arc::ptr_eq(terms, &request.terms) || **terms == request.terms)
         }) {
@@ -55,6 +72,8 @@ impl<'a> Growth<'a> {
             None => {
                 let footprint = &self.state.requests[self.app.record.id].footprint;
                 let freed = known.map(|known| &known.terms).filter(|it| !footprint.is_shared(it));
+                adds_terms =
+                    freed.is_none_or(|it| bytes_of_lists(it) < bytes_of_lists(&request.terms));
                 let freed = freed.map_or(0, |terms| bytes_of_terms(terms));
                 more += bytes_of_terms(&request.terms).saturating_sub(freed);
                 self.copied += bytes_of_lists(&request.terms).saturating_sub(sent);
@@ -68,7 +87,8 @@ impl<'a> Growth<'a> {
             );
             return Err(Problem::new(Code::LimitExceeded, detail));
         }
-        self.add(more)
+        self.add(more)?;
+        self.memory.as_mut().map_or(Ok(()), |memory| memory.add(request, known, adds_terms))
     }
 
     pub fn add_launch(&mut self, id: ContainerId, spec: &LaunchSpec) -> Result<(), Problem> {

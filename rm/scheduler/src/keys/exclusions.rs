@@ -5,6 +5,7 @@ use std::ops::Bound::{Included, Unbounded};
 use std::str::FromStr;
 
 use creel_common::names::{HostName, Rack};
+use creel_common::sparse::MayBeEmpty;
 use creel_common::text::ParseError;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
@@ -38,6 +39,10 @@ pub struct Exclusions {
 
 pub static NO_EXCLUSIONS: Exclusions =
     Exclusions { hosts: BTreeSet::new(), racks: BTreeSet::new() };
+
+impl MayBeEmpty for Exclusions {
+    const EMPTY: &'static Self = &NO_EXCLUSIONS;
+}
 
 impl Exclusions {
     pub fn add(&mut self, exclusion: Exclusion) {
@@ -91,8 +96,15 @@ impl Exclusions {
 
 impl FromIterator<Exclusion> for Exclusions {
     fn from_iter<I: IntoIterator<Item = Exclusion>>(entries: I) -> Self {
-        let mut exclusions = Self::default();
-        entries.into_iter().for_each(|entry| exclusions.add(entry));
-        exclusions
+        // A set that is built at once has full nodes, and so half the size.
+        let mut racks = BTreeSet::new();
+        let hosts = entries.into_iter().filter_map(|entry| match entry {
+            Exclusion::Node(name) => Some(name.folded().into()),
+            Exclusion::Rack(rack) => {
+                racks.insert(rack);
+                None
+            }
+        });
+        Self { hosts: hosts.collect(), racks }
     }
 }

@@ -7,6 +7,7 @@ use creel_common::labels::LabelKey;
 use creel_common::resource_request::HardwareNeeds;
 use creel_common::resources::Resources;
 use creel_common::sharing::Partition;
+use creel_common::sparse::Sparse;
 
 use super::exclusions::Exclusions;
 
@@ -15,9 +16,9 @@ use super::exclusions::Exclusions;
 pub struct Shape {
     /// First, so that shapes sort by CPU.
     pub resources: Resources,
-    pub labels: BTreeSet<LabelKey>,
-    pub capabilities: Capabilities,
-    pub avoided: Exclusions,
+    pub labels: Sparse<BTreeSet<LabelKey>>,
+    pub capabilities: Sparse<Capabilities>,
+    pub avoided: Sparse<Exclusions>,
     pub partition: Partition,
     pub hardware: HardwareNeeds,
 }

@@ -11,6 +11,7 @@ use creel_common::time::{Span, Timestamp};
 
 use super::Scheduler;
 use crate::decide::allocation::{CheckedCall, Warnings};
+use crate::decide::quota::Limits;
 use crate::keys::{Exclusion, Exclusions, RequestKey, RequestRef};
 use crate::records::{Allocated, Allocation, Cursor};
 use crate::state::nodes::name_warning;
@@ -28,8 +29,9 @@ impl Scheduler {
     ) -> Result<Allocated, Problem> {
         let (mut warnings, asks) = (Warnings::default(), std::mem::take(&mut call.ask));
         let is_part = self.state.apps.get(&id).is_some_and(|app| app.is_held);
+        let limits = if is_part { Limits::None } else { Limits::Quota };
         let CheckedCall { cursor, blacklist, asks } =
-            self.check_call(id, &call, asks.into_iter(), is_part, &mut warnings)?;
+            self.check_call(id, &call, asks.into_iter(), limits, &mut warnings)?;
 
         self.on_register(id, None, now)?;
         self.set_cursor(id, cursor);

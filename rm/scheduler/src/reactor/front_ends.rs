@@ -9,7 +9,7 @@ use creel_common::problem::{Code, Problem};
 use creel_common::time::Timestamp;
 
 use super::Scheduler;
-use crate::decide::quota::Growth;
+use crate::decide::quota::{Growth, Limits};
 use crate::records::{Allocation, Cursor};
 
 impl Scheduler {
@@ -31,7 +31,7 @@ impl Scheduler {
     ) -> Result<(), Problem> {
         let call = Allocation { launch: vec![(id, spec.clone())], ..Allocation::default() };
         self.check_containers(self.active_app(id.app)?, &call)?;
-        Growth::new(self, self.active_app(id.app)?, true).add_launch(id, &spec)?;
+        Growth::new(self, self.active_app(id.app)?, Limits::Quota).add_launch(id, &spec)?;
         if !self.is_task(id) {
             return Err(Problem::new(Code::NotRunning, format!("{id} has already ended")));
         }

@@ -14,6 +14,7 @@ pub mod requests;
 pub mod reservations;
 pub mod shared;
 pub mod shares;
+pub mod small_map;
 pub mod timers;
 pub mod workload;
 

@@ -62,9 +62,9 @@ impl Engine {
         let mut all = Allocated::default();
         if self.cluster.scheduler.is_large_call(app, &call) {
             self.apply(input::HoldGrants { app, is_held: true })?;
-            let pieces = self.cluster.scheduler.snapshot().cut_into_pieces(app, call);
-            for call in pieces.clone().unwrap_or_default() {
-                let piece = self.apply(input::Allocate { app, call });
+            let pieces = self.cluster.scheduler.snapshot().cut_into_pieces(app, call.into());
+            for piece in pieces.clone().unwrap_or_default() {
+                let piece = self.apply(input::Allocate { app, call: piece.into() });
                 let piece = piece.expect("a call that was checked whole is refused in part");
                 all.warnings.extend(piece.warnings);
                 all.unjudged.extend(piece.unjudged);

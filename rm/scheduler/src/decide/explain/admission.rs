@@ -1,9 +1,12 @@
 //! Nodes that could hold a request and would not run it: they are too old, or serve other users.
 
+use creel_common::capabilities::Capabilities;
 use creel_common::capabilities::Capability;
 use creel_common::lifecycle::WaitReason;
 
 use super::Cause;
+use creel_common::sparse::Sparse;
+
 use crate::decide::placement::{Placer, Stage};
 use crate::keys::{SHOWN, Shape, listed};
 use crate::state::nodes::{Measure, Node, Rank};
@@ -35,9 +38,12 @@ impl Placer<'_> {
     pub(super) fn lack_of_capability(&self) -> Option<Cause> {
         let shape = &self.waiting.shape;
         let with = |capabilities| {
-            self.any_node_passes(&Shape { capabilities, ..Shape::clone(shape) }, Stage::Shape)
+            self.any_node_passes(
+                &Shape { capabilities: Sparse::from(capabilities), ..Shape::clone(shape) },
+                Stage::Shape,
+            )
         };
-        if with(shape.capabilities.clone()) || !with(Default::default()) {
+        if with(Capabilities::clone(&shape.capabilities)) || !with(Default::default()) {
             return None;
         }
         let lacked = shape.capabilities.iter().filter(|it| !with([(*it).clone()].into()));

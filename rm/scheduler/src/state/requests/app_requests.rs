@@ -125,8 +125,8 @@ impl Waiting {
             since,
             shape: Arc::new(Shape {
                 resources: terms.resources.clone(),
-                labels: terms.required_labels(),
-                capabilities: terms.required_capabilities(),
+                labels: terms.required_labels().into(),
+                capabilities: terms.required_capabilities().into(),
                 avoided: terms.avoid_nodes.iter().cloned().map(Exclusion::Node).collect(),
                 partition: terms.partition.clone(),
                 hardware: terms.hardware.clone(),
@@ -187,7 +187,7 @@ pub struct AppRequests {
     pub rewakes: u64,
     /// So that a million IDs of a few kinds hold a few terms.
     pub(super) recent_terms: Recent<Terms>,
-    /// The last that was made, which the next request of the same terms shares.
+    /// The last that was made, which the next request of the same shape shares.
     last_shape: Option<(Arc<Terms>, Arc<Shape>)>,
 }
 
@@ -297,7 +297,12 @@ impl AppRequests {
                 Waiting { since, shape: shape.clone(), parking: Parking::default() }
             }
             _ => {
-                let waiting = Waiting::new(terms, since);
+                let mut waiting = Waiting::new(terms, since);
+                // Terms often differ only in a command or a priority.
+                if let Some((_, shape)) = self.last_shape.take().filter(|it| it.1 == waiting.shape)
+                {
+                    waiting.shape = shape;
+                }
                 self.last_shape = Some((terms.clone(), waiting.shape.clone()));
                 waiting
             }

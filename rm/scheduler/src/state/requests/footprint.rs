@@ -6,37 +6,65 @@ use std::sync::Arc;
 
 use creel_common::constraint::{Constraint, Preference};
 use creel_common::launch::{FileSpec, LaunchSpec};
-use creel_common::resource_request::{Ask, ResourceRequest, Terms};
+use creel_common::resource_request::{Ask, HardwareNeeds, ResourceRequest, Terms};
 use foldhash::HashMap;
 
 /// With its record, its mailbox and its place in line.
 pub const BYTES_PER_APP: usize = 8 << 10;
-const BYTES_PER_ID: usize = 256;
-/// With its shape, and that shape's wait list.
-const BYTES_PER_TERMS: usize = 1024;
-/// With its place in a set or on a wait list.
+/// With its place on a wait list.
+const BYTES_PER_ID: usize = 336;
+pub const BYTES_PER_TERMS: usize = 256;
+/// With its wait list, and its size's count in the demand.
+pub const BYTES_PER_SHAPE: usize = 336;
+/// A node or a rack that a request names, and its place on that one's wait list.
+const BYTES_PER_PLACE: usize = 104;
+/// The wait lists of a node, which all who name it share.
+pub const BYTES_PER_HOST: usize = 192;
+/// In a list of the terms, and again in a set of the shape.
 const BYTES_PER_NAME: usize = 64;
-/// Of an expression as it is written, once it is compiled.
+/// The least that a set of names takes, and a map of texts twice that.
+const BYTES_PER_SET: usize = 368;
+/// The least that one takes once it is compiled, and what each character of it adds.
+const BYTES_PER_EXPRESSION: usize = 512;
 const BYTES_PER_CHARACTER: usize = 24;
 
 /// Without its terms, which it may share.
 pub fn bytes_of_request(request: &ResourceRequest) -> usize {
-    BYTES_PER_ID + request.nodes.len() * BYTES_PER_NAME
+    BYTES_PER_ID + (request.nodes.len() + request.terms.racks.len()) * BYTES_PER_PLACE
 }
 
-/// What a copy of them does not share.
+/// What a changed copy of them must compare, store, or sort into a shape again.
 pub fn bytes_of_lists(terms: &Terms) -> usize {
     let needs = terms.needs_labels.len() + terms.needs_capabilities.len();
     (terms.racks.len() + terms.avoid_nodes.len() + needs) * BYTES_PER_NAME
 }
 
+fn lengths_of_sets(terms: &Terms) -> impl Iterator<Item = usize> {
+    let lengths =
+        [terms.avoid_nodes.len(), terms.needs_labels.len(), terms.needs_capabilities.len()];
+    lengths.into_iter().filter(|length| *length > 0)
+}
+
+/// Of the sets that their shape has.
+pub fn bytes_of_sets(terms: &Terms) -> usize {
+    lengths_of_sets(terms).map(|length| BYTES_PER_SET + length * BYTES_PER_NAME / 2).sum()
+}
+
+/// With a shape of their own.
 pub fn bytes_of_terms(terms: &Terms) -> usize {
     let caps = terms.caps.as_ref().map_or(0, |caps| caps.nodes.len() + caps.racks.len());
-    BYTES_PER_TERMS
+    let HardwareNeeds { constraint, prefer, .. } = &terms.hardware;
+    BYTES_PER_TERMS * (1 + usize::from(terms.gang.is_some()))
+        + BYTES_PER_SHAPE
+        + lengths_of_sets(terms).count() * BYTES_PER_SET
         + bytes_of_lists(terms)
         + caps * BYTES_PER_NAME
-        + bytes_of_expressions(terms.hardware.constraint.as_ref(), &terms.hardware.prefer)
-        + terms.launch.as_deref().map_or(0, bytes_of_spec)
+        + (usize::from(constraint.is_some()) + prefer.len()) * BYTES_PER_EXPRESSION
+        + bytes_of_expressions(constraint.as_ref(), prefer)
+        + terms
+            .launch
+            .as_deref()
+            .map_or(0, |it| bytes_but_for_files(it) + bytes_of_files(&it.files))
 }
 
 /// Of its lists, its expressions and its spec.
@@ -55,12 +83,18 @@ fn bytes_of_expressions(constraint: Option<&Constraint>, prefer: &[Preference]) 
     written.sum::<usize>() * BYTES_PER_CHARACTER
 }
 
+/// Of its texts and files, which is what the work on it grows with.
 pub fn bytes_of_spec(spec: &LaunchSpec) -> usize {
-    bytes_but_for_files(spec) + bytes_of_files(&spec.files)
+    bytes_of_own_texts(spec) + bytes_of_files(&spec.files)
 }
 
 /// Many launches have the same files, which they then share.
 pub fn bytes_but_for_files(spec: &LaunchSpec) -> usize {
+    let maps = [&spec.env, &spec.discovery].into_iter().filter(|map| !map.is_empty()).count();
+    size_of::<LaunchSpec>() + maps * 2 * BYTES_PER_SET + bytes_of_own_texts(spec)
+}
+
+fn bytes_of_own_texts(spec: &LaunchSpec) -> usize {
     let pairs = |map| BTreeMap::iter(map).flat_map(|(name, value)| [name, value]);
     let mounts = spec.mounts.iter().flat_map(|it| [&it.source, &it.target]);
     let words = spec.command.iter().chain(spec.entrypoint.iter().flatten());

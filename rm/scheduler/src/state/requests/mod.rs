@@ -21,8 +21,9 @@ pub use app_requests::{
     AppRequests, GangKey, Parking, PendingRequest, RequestOrder, Waiting, gang_key,
 };
 pub use footprint::{
-    BYTES_PER_APP, bytes_but_for_files, bytes_of_ask, bytes_of_lists, bytes_of_request,
-    bytes_of_spec, bytes_of_terms, steps_to_copy,
+    BYTES_PER_APP, BYTES_PER_HOST, BYTES_PER_SHAPE, BYTES_PER_TERMS, bytes_but_for_files,
+    bytes_of_ask, bytes_of_lists, bytes_of_request, bytes_of_sets, bytes_of_spec, bytes_of_terms,
+    steps_to_copy,
 };
 pub use occupancy::Occupancy;
 pub use replay::{ReplayedRequests, replay_requests};

@@ -46,7 +46,7 @@ impl PendingRequests {
                 self.wait_lists.remove(place, &waiting.shape, waiter);
             }
             for place in &waiting.parking.places {
-                self.wait_lists.insert(place.clone(), &waiting.shape, waiter);
+                self.wait_lists.insert(place.clone(), &mut waiting.shape, waiter);
             }
         }
         if let Some(time) = old.widens_at {

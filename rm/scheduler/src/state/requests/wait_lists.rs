@@ -1,7 +1,6 @@
 //! Where requests that found no room wait, so that freed space wakes only those it could serve.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Bound::{Excluded, Unbounded};
+use std::ops::Bound::{self, Excluded, Included, Unbounded};
 use std::sync::Arc;
 
 use creel_common::ids::AppId;
@@ -14,6 +13,7 @@ use super::RequestOrder;
 use crate::keys::work::{Meter, charge};
 use crate::keys::{QueueKey, Shape};
 use crate::state::nodes::{Measure, Node, Nodes};
+use crate::state::small_map::SmallMap;
 
 /// In plain attempts: the most that goes into telling whom one node could serve. Beyond that, a
 /// request is woken if the amounts suit, and finds out for itself in its own turn.
@@ -42,16 +42,20 @@ pub type Waiter = (AppId, RequestOrder);
 
 #[derive(Debug, Default)]
 struct WaitList {
-    waiters: BTreeSet<Waiter>,
+    waiters: SmallMap<Waiter, ()>,
     /// The last round in which it was woken.
     round: u64,
 }
 
 impl WaitList {
+    fn first_from(&self, start: Bound<Waiter>) -> Option<Waiter> {
+        self.waiters.first_from(start).copied()
+    }
+
     /// The most urgent waiter of each application.
     fn heads(&self) -> impl Iterator<Item = Waiter> {
-        std::iter::successors(self.waiters.first().copied(), |(app, _)| {
-            self.waiters.range((Excluded((*app, RequestOrder::LEAST)), Unbounded)).next().copied()
+        std::iter::successors(self.first_from(Unbounded), |(app, _)| {
+            self.first_from(Excluded((*app, RequestOrder::LEAST)))
         })
     }
 }
@@ -60,7 +64,7 @@ impl WaitList {
 /// it wakes the next, if there is still room. A long list therefore costs no more than a short one.
 #[derive(Debug, Default)]
 pub struct WaitLists {
-    lists: HashMap<Place, BTreeMap<Arc<Shape>, WaitList>>,
+    lists: HashMap<Place, SmallMap<Arc<Shape>, WaitList>>,
     round: u64,
     entries: usize,
 }
@@ -75,10 +79,12 @@ impl WaitLists {
         self.lists.is_empty()
     }
 
-    pub fn insert(&mut self, place: Place, shape: &Arc<Shape>, waiter: Waiter) {
-        let shapes = self.lists.entry(place).or_default();
-        self.entries +=
-            usize::from(shapes.entry(shape.clone()).or_default().waiters.insert(waiter));
+    /// `shape` comes to share its memory with the others on the list.
+    pub fn insert(&mut self, place: Place, shape: &mut Arc<Shape>, mut waiter: Waiter) {
+        let waiters = &mut self.lists.entry(place).or_default().get_or_default(shape).waiters;
+        let before = waiters.len();
+        waiters.get_or_default(&mut waiter);
+        self.entries += waiters.len() - before;
     }
 
     pub fn remove(&mut self, place: &Place, shape: &Shape, waiter: Waiter) {
@@ -95,9 +101,7 @@ impl WaitLists {
 
     /// The next waiter of the same application.
     pub fn next_after(&self, place: &Place, shape: &Shape, waiter: Waiter) -> Option<Waiter> {
-        let list = self.list(place, shape)?;
-        let next = list.waiters.range((Excluded(waiter), Unbounded)).next();
-        next.copied().filter(|next| next.0 == waiter.0)
+        self.list(place, shape)?.first_from(Excluded(waiter)).filter(|next| next.0 == waiter.0)
     }
 
     /// The lists to wake, now that the nodes in `freed` have more room.
@@ -113,7 +117,7 @@ impl WaitLists {
             for place in
                 [Place::Host(node.stem.clone()), Place::Rack(node.rack().clone()), Place::Anywhere]
             {
-                let lists = self.lists.get_mut(&place).into_iter().flatten();
+                let lists = self.lists.get_mut(&place).into_iter().flat_map(SmallMap::iter_mut);
                 // Many sizes may wait under one constraint, which is then read once.
                 let mut unmet = None;
                 for (shape, list) in
@@ -139,7 +143,11 @@ impl WaitLists {
     }
 
     pub fn shapes_at(&self, place: &Place) -> Vec<Arc<Shape>> {
-        self.lists.get(place).into_iter().flat_map(BTreeMap::keys).cloned().collect()
+        self.at(place).map(|(shape, _)| shape.clone()).collect()
+    }
+
+    fn at(&self, place: &Place) -> impl Iterator<Item = (&Arc<Shape>, &WaitList)> + use<'_> {
+        self.lists.get(place).into_iter().flat_map(SmallMap::iter)
     }
 
     fn list(&self, place: &Place, shape: &Shape) -> Option<&WaitList> {
@@ -152,8 +160,8 @@ impl WaitLists {
     }
 
     pub fn head_of(&self, place: &Place, shape: &Shape, app: AppId) -> Option<Waiter> {
-        let first = self.list(place, shape)?.waiters.range((app, RequestOrder::MOST)..).next();
-        first.copied().filter(|first| first.0 == app)
+        let first = self.list(place, shape)?.first_from(Included((app, RequestOrder::MOST)));
+        first.filter(|first| first.0 == app)
     }
 
     /// `None` unless it has more applications than `few`.
@@ -164,8 +172,8 @@ impl WaitLists {
 
     /// Everyone at `place` whose shape passes `filter`.
     pub fn all_at(&self, place: &Place, filter: impl Fn(&Shape) -> bool) -> Vec<Waiter> {
-        let lists = self.lists.get(place).into_iter().flatten().filter(|(shape, _)| filter(shape));
-        lists.flat_map(|(_, list)| list.waiters.iter().copied()).collect()
+        let lists = self.at(place).filter(|(shape, _)| filter(shape));
+        lists.flat_map(|(_, list)| list.waiters.iter().map(|(waiter, ())| *waiter)).collect()
     }
 
     pub fn entries(&self) -> usize {
