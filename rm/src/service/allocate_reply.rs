@@ -3,6 +3,7 @@
 //! Grants, starts and completions are nearly all of it. Making a value of each, only to write that
 //! out, took an eighth of a busy resource manager's time, so those three go straight to text.
 
+use std::hint::black_box;
 use std::sync::Arc;
 
 use creel_common::node::Exit;
@@ -40,6 +41,11 @@ impl PartlyWritten {
         let mut json = Vec::with_capacity((delivery.events.len() + 1) * BYTES_PER_EVENT);
         let events = delivery.events.clone().filter_map(AppEvent::of_container);
         let shown = || events.clone().filter(|event| !event.is_hidden);
+        // Another thread used these nodes last. In a loop of nothing but reads, the waits for them overlap.
+        for ContainerEvent { node, .. } in shown() {
+            let names = [node.name.as_str(), node.address.as_str()].map(str::len);
+            black_box((names, node.labels.is_empty(), Assigned::is_nothing(None, &node.offer)));
+        }
         let mut alike = LastGrant::default();
         json.extend_from_slice(b"{\"cursor\":");
         write(&mut json, &delivery.cursor);
