@@ -7,7 +7,7 @@ use creel_common::launch::LaunchSpec;
 use creel_common::lifecycle::{CompletionReason, Warning};
 use creel_common::problem::Problem;
 use creel_common::resource_request::ResourceRequest;
-use creel_common::time::{Span, Timestamp};
+use creel_common::time::Timestamp;
 
 use super::Scheduler;
 use crate::decide::allocation::{CheckedCall, Warnings};
@@ -15,10 +15,6 @@ use crate::decide::quota::Limits;
 use crate::keys::{Exclusion, Exclusions, RequestKey, RequestRef};
 use crate::records::{Allocated, Allocation, Cursor};
 use crate::state::nodes::name_warning;
-use crate::state::timers::Timer;
-
-/// In case whoever holds an application's grants is never heard from again.
-const LONGEST_HOLD: Span = Span::from_secs(60);
 
 impl Scheduler {
     pub(super) fn on_allocate(
@@ -80,8 +76,7 @@ impl Scheduler {
         Ok(Allocated { warnings: warnings.0, unjudged })
     }
 
-    pub(super) fn on_hold_grants(&mut self, id: AppId, is_held: bool, now: Timestamp) {
-        self.timers.set(Timer::HoldLapse(id), is_held.then(|| now + LONGEST_HOLD));
+    pub(super) fn on_hold_grants(&mut self, id: AppId, is_held: bool) {
         if let Some(app) = self.state.apps.get_mut(&id) {
             app.is_held = is_held;
             self.state.requests.touch(id);

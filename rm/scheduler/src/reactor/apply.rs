@@ -101,7 +101,7 @@ handlers! { |it, now|
     Register { app, tracking_url } -> () = it.on_register(app, tracking_url, now)?;
     OwnWeight { app, weight } -> Vec<Warning> = it.on_own_weight(app, weight)?;
     Allocate { app, call } -> Allocated = it.on_allocate(app, call, now)?;
-    HoldGrants { app, is_held } -> () = it.on_hold_grants(app, is_held, now);
+    HoldGrants { app, is_held } -> () = it.on_hold_grants(app, is_held);
     Finish { app, status, diagnostics } -> () = it.on_finish(app, status, diagnostics, now);
     Resize { container, size } -> () = it.on_resize(container, size, now)?;
     MasterSilent { app, attempt, timeout } -> () = it.on_master_silent(app, attempt, timeout, now);

@@ -111,7 +111,7 @@ impl Scheduler {
 
     pub(super) fn begin_attempt(&mut self, id: AppId, keeps_containers: bool, now: Timestamp) {
         self.drop_reservations_of(id);
-        self.on_hold_grants(id, false, now);
+        self.on_hold_grants(id, false);
         let Some(app) = self.state.apps.get_mut(&id) else { return };
         let old_master = app.master_container.take();
         if !keeps_containers {

@@ -97,7 +97,6 @@ impl Scheduler {
                 Timer::AppDeadline(app, _) => self.enforce_deadlines(app, now),
                 Timer::DrainDeadline(node) => self.enforce_drain(node, now),
                 Timer::UnlaunchedGrant(app) => self.expire_unlaunched(app, now),
-                Timer::HoldLapse(app) => self.on_hold_grants(app, false, now),
                 Timer::NodeNews => self.announce_news(now),
                 Timer::ReservationLapse(holder) => self.lapse(holder, now),
             }

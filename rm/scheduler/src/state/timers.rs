@@ -15,8 +15,6 @@ pub enum Timer {
     /// The application may have a grant that has gone unlaunched too long.
     UnlaunchedGrant(AppId),
     ReservationLapse(RequestRef),
-    /// A large call has held up its application's grants for too long.
-    HoldLapse(AppId),
     /// Masters are told of the nodes that have changed.
     NodeNews,
     PreemptionPass,

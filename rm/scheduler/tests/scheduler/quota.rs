@@ -85,3 +85,22 @@ fn a_change_that_copies_shared_lists_is_counted_and_bounded() {
         assert!(refusal.unwrap_err().detail.contains(cause), "{cause}");
     }
 }
+
+#[test]
+fn a_large_call_that_has_been_checked_is_applied_whole_however_long_it_takes() {
+    let mut cluster = small().node("a", "r1", 1);
+    let (app, other) = (cluster.app(), cluster.app());
+    let asks = (0..2500).map(|at| ask(json!({"id": format!("r{at}"), "priority": -(at / 2499)})));
+    let call = Allocation { ask: asks.collect(), ..Default::default() };
+    cluster.apply(input::HoldGrants { app, is_held: true }).unwrap();
+    let pieces = cluster.scheduler.snapshot().cut_into_pieces(app, call.into()).unwrap();
+    let names = Vec::from_iter((0..10_000).map(|at| format!("n{at}")));
+    cluster.ask(other, json!({"id": "x", "count": 0, "avoid_nodes": names}));
+    for piece in pieces {
+        cluster.apply(input::Allocate { app, call: piece.into() }).unwrap();
+        cluster.advance(100_000);
+    }
+    cluster.apply(input::HoldGrants { app, is_held: false }).unwrap();
+    cluster.settle();
+    assert_eq!(cluster.request(app, "r2499").granted, 1, "the most urgent, which came last");
+}

@@ -77,7 +77,7 @@ pub struct App {
     pub recent_sizes: Recent<Resources>,
     /// It is out of line for the moment, since its user's searches have been costly.
     pub is_resting: bool,
-    /// It is out of line while a large call of its is applied.
+    /// It is out of line while a large call of its is applied, until that or its attempt ends.
     pub is_held: bool,
     pub winding_down: Option<WindingDown>,
 }
