@@ -1,5 +1,6 @@
 //! A call's memory is in proportion to its size, or the call is refused, and long replies are streamed.
 
+use creel_common::wire::AllocateReply;
 use creel_hadoop::messages::{
     ContainerLaunchContext, Empty, NewApplication, SubmissionContext, SubmitRequest,
 };
@@ -8,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::harness::rpc::{Rpc, assert_throws};
 use crate::harness::yarn_master::row;
-use crate::harness::{Cluster, Reply, each, items, peak_kib, text};
+use crate::harness::{Cluster, Reply, each, items, peak_kib, text, until};
 
 const TOO_MANY: &str = "too many items for its size";
 
@@ -213,4 +214,27 @@ fn long_replies_are_streamed_whole_and_short_ones_have_their_length() {
     assert_eq!(each(items(&long[1].json()["container"]), "containerId"), granted);
     assert_eq!(long[2].text.matches("<container>").count(), CONTAINERS);
     assert!(long[2].text.ends_with("</container></containers>"));
+}
+
+#[test]
+fn an_allocate_reply_that_is_far_longer_than_the_bound_is_streamed_whole() {
+    const CONTAINERS: usize = 1000;
+    let cluster = Cluster::start("[timeouts]\nnode = \"1h\"");
+    let labels = Value::from_iter((0..16).map(|at| (format!("k{at}"), "v".repeat(4000))));
+    register(&cluster, json!({"labels": labels})).json();
+    let (mut master, mut other) = (cluster.master(), cluster.master());
+    let (api, path) = (master.api.clone(), master.path("/allocate"));
+    other.allocate(json!({}));
+    // It matches no node yet, so that this call's own reply is short.
+    master.ask(json!({"id": "many", "count": CONTAINERS, "needs_labels": ["ready"]}));
+    cluster.admin.send("PUT", "/v1/nodes/a/labels", json!({"labels": {"ready": "yes"}})).json();
+    until("all are granted", || master.get("")["outstanding"] == 0);
+    other.until("masters have word of the label", |it| !it.updated_nodes.is_empty());
+    let reply = within_bound(&cluster, 0, || api.send("POST", &path, "{}"));
+    assert!(reply.text.len() > 60_000_000 && reply.headers["transfer-encoding"] == "chunked");
+    let typed: AllocateReply = serde_json::from_str(&reply.text).unwrap();
+    assert!(serde_json::to_string(&typed).unwrap() == reply.text);
+    assert_eq!((typed.allocated.len(), typed.updated_nodes.len()), (CONTAINERS, 1));
+    master.cursor = typed.cursor;
+    assert_eq!(master.allocate(json!({}))["allocated"], json!([]));
 }

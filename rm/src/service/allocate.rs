@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use axum::body::Body;
 use creel_common::ids::AppId;
 use creel_common::problem::{Code, Problem};
 use creel_common::server::{MeteredBody, StreamedJson, release_permit};
@@ -60,7 +61,7 @@ impl Service {
         &self,
         AppMaster { app, attempt }: AppMaster,
         MeteredBody { value: call, room }: MeteredBody<ReceivedCall>,
-    ) -> Result<Vec<u8>, Problem> {
+    ) -> Result<Body, Problem> {
         let wait = call.wait.unwrap_or_default();
         if wait > LONGEST_WAIT {
             let detail = format!("wait must be at most {LONGEST_WAIT}");
@@ -82,12 +83,8 @@ impl Service {
             }
         };
         release_permit();
-        match mailbox.poll(wait, PartlyWritten::of).await {
-            Ok(mut reply) => {
-                (reply.rest.warnings, reply.rest.headroom) =
-                    (warnings, term.mailboxes.headroom(&mailbox));
-                Ok(reply.finish())
-            }
+        match mailbox.poll(wait, |delivery| PartlyWritten::of(delivery, &mailbox)).await {
+            Ok(reply) => reply.finish(warnings, term.mailboxes.headroom(&mailbox)),
             Err(Closed::Ended) => Err(self.attempt_ended(&term, app, mailbox.attempt).await),
             Err(Closed::TermOver) => Err(recovering()),
         }

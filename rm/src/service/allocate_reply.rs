@@ -6,16 +6,24 @@
 use std::hint::black_box;
 use std::sync::Arc;
 
+use axum::body::Body;
+use creel_common::lifecycle::Warning;
 use creel_common::node::Exit;
+use creel_common::problem::Problem;
 use creel_common::resource_request::Terms;
+use creel_common::resources::Resources;
+use creel_common::server::Streamed;
 use creel_common::wire::{AllocateReply, Assigned};
 use creel_scheduler::{AppEvent, ContainerEvent, EventKind};
 use serde::Serialize;
 
+use super::long_reply::streamed_events;
 use super::present;
-use crate::engine::mailboxes::Delivery;
+use crate::engine::mailboxes::{AppMailbox, Delivery};
 
 const BYTES_PER_EVENT: usize = 288;
+/// The most events that a reply may have fit in this, if they are plain.
+const MOST_BYTES_AT_ONCE: usize = 8 << 20;
 
 /// Adds `,"name":value` for each.
 macro_rules! fields {
@@ -29,53 +37,93 @@ fn write(json: &mut Vec<u8>, value: &impl Serialize) {
     serde_json::to_writer(json, value).expect("the API's types have only string keys");
 }
 
-/// A reply whose cursor and three long lists have been written.
+/// A reply whose cursor and events have been written, or will be as it is sent.
 pub struct PartlyWritten {
-    json: Vec<u8>,
-    /// It has none of those.
-    pub rest: AllocateReply,
+    events: Events,
+    outstanding: u64,
+}
+
+enum Events {
+    Written(Vec<u8>),
+    Streamed(Streamed),
 }
 
 impl PartlyWritten {
-    pub fn of(delivery: Delivery<'_>) -> Self {
-        let mut json = Vec::with_capacity((delivery.events.len() + 1) * BYTES_PER_EVENT);
-        let events = delivery.events.clone().filter_map(AppEvent::of_container);
-        let shown = || events.clone().filter(|event| !event.is_hidden);
-        // Another thread used these nodes last. In a loop of nothing but reads, the waits for them overlap.
-        for ContainerEvent { node, .. } in shown() {
-            let names = [node.name.as_str(), node.address.as_str()].map(str::len);
-            black_box((names, node.labels.is_empty(), Assigned::is_nothing(None, &node.offer)));
-        }
-        let mut alike = LastGrant::default();
-        json.extend_from_slice(b"{\"cursor\":");
-        write(&mut json, &delivery.cursor);
-        json.extend_from_slice(b",\"allocated\":[");
-        shown().for_each(|event| write_grant(&mut json, event, &mut alike));
-        json.extend_from_slice(b"],\"started\":[");
-        shown().for_each(|event| write_start(&mut json, event));
-        json.extend_from_slice(b"],\"completed\":[");
-        shown().for_each(|event| write_completion(&mut json, event));
-        json.push(b']');
-        Self { json, rest: present::delivery(delivery) }
+    pub fn of(delivery: Delivery<'_>, mailbox: &Arc<AppMailbox>) -> Self {
+        let outstanding = delivery.outstanding;
+        let events = match written_events(delivery.clone()) {
+            Some(json) => Events::Written(json),
+            None => Events::Streamed(streamed_events(delivery, mailbox)),
+        };
+        Self { events, outstanding }
     }
 
-    pub fn finish(mut self) -> Vec<u8> {
-        let AllocateReply {
-            cursor: _,
-            allocated: _,
-            started: _,
-            completed: _,
-            preempt,
-            updated_nodes,
-            warnings,
-            outstanding,
-            headroom,
-        } = self.rest;
-        fields!(&mut self.json, preempt: preempt, updated_nodes: updated_nodes);
-        fields!(&mut self.json, warnings: warnings, outstanding: outstanding, headroom: headroom);
-        self.json.push(b'}');
-        self.json
+    pub fn finish(self, warnings: Vec<Warning>, headroom: Resources) -> Result<Body, Problem> {
+        let ended = |mut json: Vec<u8>| {
+            fields!(&mut json, warnings: warnings, outstanding: self.outstanding, headroom: headroom);
+            json.push(b'}');
+            json
+        };
+        match self.events {
+            Events::Written(json) => Ok(ended(json).into()),
+            Events::Streamed(events) => events.text(ended(Vec::new())).into_body(),
+        }
     }
+}
+
+pub(super) fn shown<'a>(
+    delivery: &Delivery<'a>,
+) -> impl Iterator<Item = &'a ContainerEvent> + use<'a> {
+    delivery.events.clone().filter_map(AppEvent::of_container).filter(|event| !event.is_hidden)
+}
+
+/// `None` if they are too long.
+fn written_events(delivery: Delivery<'_>) -> Option<Vec<u8>> {
+    let mut json = Vec::with_capacity((delivery.events.len() + 1) * BYTES_PER_EVENT);
+    // Another thread used these nodes last. In a loop of nothing but reads, the waits for them overlap.
+    for ContainerEvent { node, .. } in shown(&delivery) {
+        let names = [node.name.as_str(), node.address.as_str()].map(str::len);
+        black_box((names, node.labels.is_empty(), Assigned::is_nothing(None, &node.offer)));
+    }
+    let mut alike = LastGrant::default();
+    json.extend_from_slice(b"{\"cursor\":");
+    write(&mut json, &delivery.cursor);
+    list(&mut json, "allocated", shown(&delivery), |json, it| write_grant(json, it, &mut alike))?;
+    list(&mut json, "started", shown(&delivery), write_start)?;
+    list(&mut json, "completed", shown(&delivery), write_completion)?;
+    let AllocateReply {
+        cursor: _,
+        allocated: _,
+        started: _,
+        completed: _,
+        preempt,
+        updated_nodes,
+        warnings: _,
+        outstanding: _,
+        headroom: _,
+    } = present::delivery(delivery);
+    list(&mut json, "preempt", preempt.iter(), write_item)?;
+    list(&mut json, "updated_nodes", updated_nodes.iter(), write_item)?;
+    Some(json)
+}
+
+fn list<T>(
+    json: &mut Vec<u8>,
+    name: &str,
+    mut items: impl Iterator<Item = T>,
+    mut write: impl FnMut(&mut Vec<u8>, T),
+) -> Option<()> {
+    [",\"", name, "\":["].iter().for_each(|text| json.extend_from_slice(text.as_bytes()));
+    let fits = items.all(|item| {
+        write(json, item);
+        json.len() <= MOST_BYTES_AT_ONCE
+    });
+    fits.then(|| json.push(b']'))
+}
+
+fn write_item(json: &mut Vec<u8>, item: &impl Serialize) {
+    json.extend((json.last() != Some(&b'[')).then_some(b','));
+    write(json, item);
 }
 
 /// Opens an item of a list, with the fields that all three have.
@@ -91,13 +139,17 @@ fn begin(json: &mut Vec<u8>, event: &ContainerEvent) {
 
 /// The text of what plain grants on the same terms have in common.
 #[derive(Default)]
-struct LastGrant<'a> {
+pub(super) struct LastGrant<'a> {
     terms: Option<&'a Arc<Terms>>,
     resources: Vec<u8>,
     assigned: Vec<u8>,
 }
 
-fn write_grant<'a>(json: &mut Vec<u8>, event: &'a ContainerEvent, last: &mut LastGrant<'a>) {
+pub(super) fn write_grant<'a>(
+    json: &mut Vec<u8>,
+    event: &'a ContainerEvent,
+    last: &mut LastGrant<'a>,
+) {
     let (EventKind::Granted { locality, terms, assignment }, node) = (&event.kind, &event.node)
     else {
         return;
@@ -118,14 +170,14 @@ fn write_grant<'a>(json: &mut Vec<u8>, event: &'a ContainerEvent, last: &mut Las
     json.push(b'}');
 }
 
-fn write_start(json: &mut Vec<u8>, event: &ContainerEvent) {
+pub(super) fn write_start(json: &mut Vec<u8>, event: &ContainerEvent) {
     let EventKind::Started(discovery) = &event.kind else { return };
     begin(json, event);
     fields!(json, discovery: discovery);
     json.push(b'}');
 }
 
-fn write_completion(json: &mut Vec<u8>, event: &ContainerEvent) {
+pub(super) fn write_completion(json: &mut Vec<u8>, event: &ContainerEvent) {
     let EventKind::Completed(Exit { reason, exit_code, diagnostics, usage }) = &event.kind else {
         return;
     };
@@ -145,8 +197,8 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn it_is_just_what_the_apis_own_type_reads_and_writes() {
+    #[tokio::test]
+    async fn it_is_just_what_the_apis_own_type_reads_and_writes() {
         let node = json!({"name": "a", "address": "::1", "port": 1, "labels": {"zone": "\"é\""}, "offer": {}});
         let (node, terms) =
             (Arc::new(serde_json::from_value(node).unwrap()), Arc::<Terms>::default());
@@ -177,7 +229,9 @@ mod tests {
             })
         }));
         let delivery = Delivery { events: events.iter(), cursor: 7, outstanding: 1 };
-        let text = PartlyWritten::of(delivery).finish();
+        let events = Events::Written(written_events(delivery).unwrap());
+        let body = PartlyWritten { events, outstanding: 1 }.finish(Vec::new(), Resources::NONE);
+        let text = axum::body::to_bytes(body.unwrap(), usize::MAX).await.unwrap().to_vec();
         let reply: AllocateReply = serde_json::from_slice(&text).unwrap();
         assert_eq!(serde_json::to_string(&reply).unwrap(), String::from_utf8(text).unwrap());
         let cpus =

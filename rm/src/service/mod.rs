@@ -15,6 +15,7 @@ mod groups;
 mod large_calls;
 mod leadership;
 mod logs;
+mod long_reply;
 mod maintenance;
 mod master_hooks;
 mod master_session;

@@ -7,7 +7,7 @@ use creel_common::lifecycle::AppState;
 use creel_common::names::UserName;
 use creel_common::time::Span;
 use creel_scheduler::{
-    Allocation, AppEvent, AppStatus, Cursor, MAX_UNACKNOWLEDGED_EVENTS, QueueKey,
+    Allocation, AppEvent, AppStatus, ContainerEvent, Cursor, MAX_UNACKNOWLEDGED_EVENTS, QueueKey,
 };
 use tokio::sync::{RwLock, watch};
 
@@ -51,6 +51,7 @@ impl Contents {
 }
 
 /// What a poll found.
+#[derive(Clone)]
 pub struct Delivery<'a> {
     pub events: vec_deque::Iter<'a, AppEvent>,
     /// The last of the events, or else the last one acknowledged.
@@ -114,6 +115,13 @@ impl AppMailbox {
             && seq.is_none_or(|seq| seq == cursor.seq)
             && progress.is_none_or(|progress| progress == cursor.progress)
             && (tasks.is_none() || tasks == cursor.tasks)
+    }
+
+    /// `None` once it has been acknowledged, or handed over.
+    pub fn container_event(&self, number: u64) -> Option<ContainerEvent> {
+        let contents = self.contents.borrow();
+        let event = contents.events.get(contents.count_up_to(number).checked_sub(1)?)?;
+        event.of_container().filter(|it| it.number == number).cloned()
     }
 
     /// Shows `read` the unacknowledged events, as soon as there are any or when `wait` is over.

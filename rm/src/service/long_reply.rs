@@ -1,0 +1,46 @@
+//! Streams the reply to an allocate call whose events are too long to write at once.
+//!
+//! Labels, discovery and diagnostics can make it gigabytes. Each event is read from the mailbox in its
+//! turn, since copies of them all would be nearly as large.
+
+use std::sync::Arc;
+
+use creel_common::server::Streamed;
+use creel_scheduler::{ContainerEvent, EventKind};
+
+use super::allocate_reply::{LastGrant, shown, write_completion, write_grant, write_start};
+use super::present;
+use crate::engine::mailboxes::{AppMailbox, Delivery};
+
+/// The cursor and the lists of events.
+pub fn streamed_events(delivery: Delivery<'_>, mailbox: &Arc<AppMailbox>) -> Streamed {
+    let list = |so_far: Streamed,
+                is_of: fn(&EventKind) -> bool,
+                write: fn(&mut Vec<u8>, &ContainerEvent)| {
+        let numbers = shown(&delivery).filter(|it| is_of(&it.kind)).map(|it| it.number);
+        let (mailbox, mut is_first) = (mailbox.clone(), true);
+        so_far.each(Vec::from_iter(numbers).into_iter(), move |piece, number| {
+            // One that has gone was acknowledged by a later call, or is the next attempt's.
+            if let Some(event) = mailbox.container_event(number) {
+                let mut item = vec![b'['];
+                write(&mut item, &event);
+                piece.extend((!std::mem::take(&mut is_first)).then_some(b','));
+                piece.extend_from_slice(&item[1..]);
+            }
+            Ok(())
+        })
+    };
+    let mut all =
+        Streamed::default().text(format!(r#"{{"cursor":{},"allocated":["#, delivery.cursor));
+    all = list(
+        all,
+        |it| matches!(it, EventKind::Granted { .. }),
+        |json, event| write_grant(json, event, &mut LastGrant::default()),
+    );
+    all = list(all.text(r#"],"started":["#), |it| matches!(it, EventKind::Started(_)), write_start);
+    all = all.text(r#"],"completed":["#);
+    all = list(all, |it| matches!(it, EventKind::Completed(_)), write_completion);
+    let rest = present::delivery(delivery);
+    all = all.text(r#"],"preempt":["#).json_items(rest.preempt.into_iter());
+    all.text(r#"],"updated_nodes":["#).json_items(rest.updated_nodes.into_iter()).text("]")
+}
