@@ -370,3 +370,32 @@ fn an_unmanaged_master_that_keeps_containers_can_be_replaced() {
     assert_eq!(master.register(Default::default()).unwrap().inherited, held[..1]);
     assert_eq!((master.ask([]), granted(&cluster, &master)), (vec![], 1));
 }
+
+#[test]
+fn a_large_call_is_refused_whole_or_applied_whole_and_its_priorities_count() {
+    let cluster = Cluster::with_yarn("");
+    let mut master = YarnMaster::unmanaged(&cluster, RegisterRequest::default());
+    let numbered = |at: i32| AskRow {
+        request_id: at.into(),
+        priority: Priority { value: 10_000 - at },
+        ..row("*", 1, true)
+    };
+    let rows = Vec::from_iter((0..10_000).map(numbered));
+    let path = format!("/v1/apps/{}", master.app);
+    let mut faulty = AllocateRequest { ask: rows.clone(), ..Default::default() };
+    faulty.ask[0].size.vcores = 1000;
+    assert_throws(
+        master.allocate(faulty),
+        "InvalidResourceRequestException",
+        "greater than the max",
+    );
+    assert_eq!(cluster.admin.get(&path)["outstanding"], 0);
+
+    let mut containers = master.ask(rows);
+    until("both nodes are full", || {
+        containers.extend(master.ask([]));
+        containers.len() == 8
+    });
+    assert!(containers.iter().all(|it| it.request_id >= 10_000 - 8));
+    assert_eq!(cluster.admin.get(&path)["outstanding"], 10_000 - 8);
+}

@@ -24,7 +24,7 @@ pub use decide::explain::{
 };
 pub use decide::order::MAX_UNACKNOWLEDGED_EVENTS;
 pub use decide::pieces::{LargeCall, MOST_ASKS_AT_ONCE, Piece};
-pub use keys::work::{Meter, within};
+pub use keys::work::{Meter, STEPS_PER_ATTEMPT, charge, within};
 pub use keys::{
     Actor, ContainerKey, Epoch, Exclusion, GuaranteeBase, NodeKey, PartitionSettings, QueueKey,
     QueueRule, QueueSettings, RequestKey, Settings, is_within, queue_field,

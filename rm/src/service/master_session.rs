@@ -14,6 +14,7 @@ use creel_scheduler::{State, Writer, attempt_is_over, input};
 
 use super::Service;
 use super::access::{AppMaster, JoinedNode};
+use super::large_calls::alone;
 use crate::engine::mailboxes::{AppMailbox, Closed, Delivery};
 use crate::engine::{Term, recovering};
 
@@ -22,6 +23,8 @@ pub struct MasterSession {
     pub attempt: AttemptId,
     term: Arc<Term>,
     mailbox: Arc<AppMailbox>,
+    /// It is the one that [`Self::alone`] gave.
+    is_alone: bool,
 }
 
 impl MasterSession {
@@ -32,6 +35,8 @@ impl MasterSession {
     ) -> Result<T, Problem> {
         let AttemptId { app, attempt } = self.attempt;
         let _call = self.mailbox.liveness.begin_call();
+        let _among_others =
+            if self.is_alone { None } else { Some(self.mailbox.calls.read().await) };
         let fenced = move |scheduler: &mut Writer<'_>| {
             scheduler.check_attempt(app, Some(attempt))?;
             Ok(command(scheduler))
@@ -45,6 +50,30 @@ impl MasterSession {
         question: impl Fn(&State) -> T + Send + 'static,
     ) -> Result<T, Problem> {
         self.term.engine.ask(move |state, _| question(state)).await
+    }
+
+    /// Reads a snapshot, on another thread.
+    pub async fn ask_at_length<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(&State) -> T + Send + 'static,
+    ) -> Result<T, Problem> {
+        self.term.engine.ask_at_length(move |state, _| question(state)).await
+    }
+
+    /// Does `work` to its end, while the application makes no other call and is granted nothing.
+    pub async fn alone<F: Future<Output: Send + 'static> + Send + 'static>(
+        &self,
+        work: impl FnOnce(Self) -> F,
+    ) -> Result<F::Output, Problem> {
+        let Self { attempt, term, mailbox, .. } = self;
+        let _call = mailbox.liveness.begin_call();
+        let own = Self {
+            attempt: *attempt,
+            term: term.clone(),
+            mailbox: mailbox.clone(),
+            is_alone: true,
+        };
+        alone(term.clone(), mailbox.clone(), attempt.app, work(own)).await
     }
 
     /// Shows `read` the unacknowledged events.
@@ -73,7 +102,8 @@ impl Service {
     pub async fn master_session(&self, master: AppMaster) -> Result<MasterSession, Problem> {
         let (AppMaster { app, attempt }, term) = (master, self.term()?);
         let mailbox = self.mailbox(&term, app, attempt).await?;
-        Ok(MasterSession { attempt: AttemptId { app, attempt: mailbox.attempt }, term, mailbox })
+        let attempt = AttemptId { app, attempt: mailbox.attempt };
+        Ok(MasterSession { attempt, term, mailbox, is_alone: false })
     }
 
     /// Signs what only that node takes. For one that is gone, nothing takes it.

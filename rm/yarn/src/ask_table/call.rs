@@ -4,6 +4,8 @@
 //! which is the response ID, and the last event of the last reply. Both are stored with what the
 //! call did, so a reply that was lost is sent again as it was, even after a restart.
 
+use std::collections::BTreeSet;
+
 use creel_common::ids::{AppId, AttemptId, ContainerId};
 use creel_common::lifecycle::{AppState, CompletionReason};
 use creel_common::problem::Problem;
@@ -11,7 +13,8 @@ use creel_common::text::quoted;
 use creel_hadoop::messages::BlacklistRequest;
 use creel_hadoop::{Class, Exception};
 use creel_scheduler::{
-    Allocation, Cursor, Exclusion, MAX_UNACKNOWLEDGED_EVENTS, Progress, Scheduler, Writer, input,
+    Allocation, ContainerEvent, Cursor, Exclusion, MAX_UNACKNOWLEDGED_EVENTS, Progress, State,
+    Writer, charge, input, within,
 };
 
 use super::hosts::Hosts;
@@ -23,6 +26,8 @@ use crate::notes;
 
 /// So that a quiet cluster answers an ask in its own reply.
 const PLACEMENTS_IN_A_CALL: usize = 1024;
+/// In plain attempts. A longer one is begun again on a snapshot.
+const LONGEST_TRANSLATION: usize = 2048;
 
 pub struct AllocateCall {
     pub response_id: i32,
@@ -35,18 +40,104 @@ pub struct AllocateCall {
     pub mail: Mail,
 }
 
+/// What a large call comes to. Its application must be granted nothing until the last is applied.
+pub struct InPieces {
+    /// If the call is cut short among these, its master sends it again, and they do no more than once.
+    pub first: Vec<Allocation>,
+    /// For [`AllocateCall::apply_last`]. It has the acknowledgement, and the asks that make up for
+    /// grants that ended unseen, since these are counted from the events that it drops.
+    pub last: Allocation,
+}
+
 /// The `responseId` of the reply to a master's call number `seq`.
 pub fn response_id(seq: u64) -> i32 {
     (seq % (1 << 31)) as i32
 }
 
 impl AllocateCall {
-    /// A repeated call changes nothing, whatever it holds.
+    /// In one step, however large it is.
     pub fn apply_once(
-        self,
+        &self,
         scheduler: &mut Writer<'_>,
         attempt: AttemptId,
     ) -> Result<(), Exception> {
+        let call = self.allocation(scheduler, attempt)?;
+        call.map_or(Ok(()), |call| self.apply_whole(scheduler, attempt.app, call))
+    }
+
+    /// False, with nothing changed, if it is to go through [`Self::cut_into_pieces`].
+    pub fn apply_if_small(
+        &self,
+        scheduler: &mut Writer<'_>,
+        attempt: AttemptId,
+    ) -> Result<bool, Exception> {
+        match within(LONGEST_TRANSLATION, || self.allocation(scheduler, attempt)).transpose()? {
+            Some(None) => Ok(true),
+            Some(Some(call)) if !scheduler.is_large_call(attempt.app, &call) => {
+                self.apply_whole(scheduler, attempt.app, call).map(|()| true)
+            }
+            _ => Ok(false),
+        }
+    }
+
+    /// Checks it whole, which takes long. `None` for a repeated call.
+    pub fn cut_into_pieces(
+        &self,
+        state: &State,
+        attempt: AttemptId,
+    ) -> Result<Option<InPieces>, Exception> {
+        let Some(call) = self.allocation(state, attempt)? else { return Ok(None) };
+        let renewed =
+            BTreeSet::from_iter(self.unseen(call.ack.unwrap_or(0)).map(|it| &it.request_id));
+        let mut last = Allocation { ack: call.ack, ..Allocation::default() };
+        let pieces = state.cut_into_pieces(attempt.app, call.into()).map_err(refused)?;
+        let first = Vec::from_iter(pieces.into_iter().map(|piece| {
+            let mut piece = Allocation { ack: None, ..piece.into() };
+            last.ask.extend(piece.ask.extract_if(.., |ask| renewed.contains(&ask.id)));
+            last.caps.extend(piece.caps.extract_if(.., |id, _| renewed.contains(id)));
+            piece
+        }));
+        Ok(Some(InPieces { first, last }))
+    }
+
+    /// Lifts the hold on the application's grants with it, so that the reply can have some.
+    pub fn apply_last(
+        &self,
+        scheduler: &mut Writer<'_>,
+        app: AppId,
+        call: Allocation,
+    ) -> Result<(), Exception> {
+        scheduler.apply(input::Allocate { app, call }).map_err(refused)?;
+        scheduler.apply(input::HoldGrants { app, is_held: false })?;
+        self.settle_reply(scheduler, app)
+    }
+
+    fn apply_whole(
+        &self,
+        scheduler: &mut Writer<'_>,
+        app: AppId,
+        call: Allocation,
+    ) -> Result<(), Exception> {
+        scheduler.apply(input::Allocate { app, call }).map_err(refused)?;
+        self.settle_reply(scheduler, app)
+    }
+
+    fn settle_reply(&self, scheduler: &mut Writer<'_>, app: AppId) -> Result<(), Exception> {
+        let tracking_url = self.tracking_url.clone();
+        scheduler.apply(input::Register { app, tracking_url }).map_err(attempt_exception)?;
+        scheduler.apply(input::Schedule { budget: PLACEMENTS_IN_A_CALL })?;
+        let Progress { cursor, last_event, .. } =
+            scheduler.progress(app).map_err(attempt_exception)?;
+        let delivered = last_event.min(cursor.acknowledged + MAX_UNACKNOWLEDGED_EVENTS);
+        Ok(scheduler.apply(input::Reply { app, seq: cursor.seq + 1, delivered })?)
+    }
+
+    /// `None` for a repeated call, which changes nothing, whatever it holds.
+    fn allocation(
+        &self,
+        scheduler: &State,
+        attempt: AttemptId,
+    ) -> Result<Option<Allocation>, Exception> {
         let Progress { record, cursor, restored_at_event, .. } =
             scheduler.progress(attempt.app).map_err(attempt_exception)?;
         if record.state != AppState::Running || restored_at_event.is_some() {
@@ -54,7 +145,7 @@ impl AllocateCall {
         }
         let (sent, expected) = (self.response_id, response_id(cursor.seq));
         if cursor.seq.checked_sub(1).map(response_id) == Some(sent) {
-            return Ok(());
+            return Ok(None);
         }
         if sent != expected {
             let detail = format!("the responseId of {attempt} should be {expected}, and is {sent}");
@@ -65,31 +156,24 @@ impl AllocateCall {
             let detail = "the resource manager was restored from a backup, and is hearing from the nodes; try again shortly";
             return Err(Class::Retriable.saying(detail));
         }
-        let tracking_url = self.tracking_url.clone();
-        let allocation = self.translate(scheduler, attempt, cursor)?;
-        let refused = |problem: Problem| {
-            let is_blacklist = problem.field.as_ref().is_some_and(|it| it.starts_with("blacklist"));
-            if is_blacklist { Class::InvalidBlacklist } else { Class::InvalidResourceRequest }
-                .saying(problem.detail)
-        };
-        let app = attempt.app;
-        scheduler.apply(input::Allocate { app, call: allocation }).map_err(refused)?;
-        scheduler.apply(input::Register { app, tracking_url }).map_err(attempt_exception)?;
-        scheduler.apply(input::Schedule { budget: PLACEMENTS_IN_A_CALL })?;
-        let Progress { cursor, last_event, .. } =
-            scheduler.progress(attempt.app).map_err(attempt_exception)?;
-        let delivered = last_event.min(cursor.acknowledged + MAX_UNACKNOWLEDGED_EVENTS);
-        Ok(scheduler.apply(input::Reply { app, seq: cursor.seq + 1, delivered })?)
+        self.translate(scheduler, attempt, cursor).map(Some)
+    }
+
+    /// The grants that the last reply left out. One that was released was given up on purpose.
+    fn unseen(&self, ack: u64) -> impl Iterator<Item = &ContainerEvent> {
+        let ended = self.mail.ended_unseen(ack, |exit| exit.reason != CompletionReason::Released);
+        self.mail.events.iter().filter(move |it| is_grant(it) && ended.contains(&it.container))
     }
 
     fn translate(
-        self,
-        scheduler: &Scheduler,
+        &self,
+        scheduler: &State,
         attempt: AttemptId,
         cursor: Cursor,
     ) -> Result<Allocation, Exception> {
         let (app, ack, hosts) =
             (attempt.app, cursor.delivered.max(cursor.acknowledged), Hosts::new(scheduler));
+        charge(2 * self.release.len());
         if let Some(other) = self.release.iter().find(|id| id.app != app) {
             let detail = format!("cannot release {other}, which does not belong to {attempt}");
             return Err(Class::InvalidRelease.saying(detail));
@@ -97,14 +181,13 @@ impl AllocateCall {
         let mut allocation = Allocation {
             ack: Some(ack),
             progress: Some(self.progress),
-            release: self.release.into_iter().filter(|id| scheduler.is_task(*id)).collect(),
+            release: self.release.iter().copied().filter(|id| scheduler.is_task(*id)).collect(),
             blacklist_add: exclusions(&self.blacklist.add, &hosts)?,
             blacklist_remove: exclusions(&self.blacklist.remove, &hosts)?,
             ..Allocation::default()
         };
-        // The last reply left these out. One that was released was given up on purpose.
-        let unseen = self.mail.ended_unseen(ack, |exit| exit.reason != CompletionReason::Released);
-        if self.rows.is_empty() && unseen.is_empty() {
+        let mut unseen = self.unseen(ack).peekable();
+        if self.rows.is_empty() && unseen.peek().is_none() {
             return Ok(allocation);
         }
         let mut in_flight = InFlight::default();
@@ -123,10 +206,15 @@ impl AllocateCall {
             scheduler.progress(app).map_err(attempt_exception)?.record.notes.get(notes::LABEL);
         let partition = partition(label.map_or("", String::as_str))?.unwrap_or_default();
         let table = AskTable { scheduler, hosts: &hosts, app, partition, in_flight };
-        let unseen = grants().filter(|it| unseen.contains(&it.container));
-        table.apply(self.rows, unseen, &mut allocation)?;
+        table.apply(&self.rows, unseen, &mut allocation)?;
         Ok(allocation)
     }
+}
+
+fn refused(problem: Problem) -> Exception {
+    let is_blacklist = problem.field.as_ref().is_some_and(|it| it.starts_with("blacklist"));
+    if is_blacklist { Class::InvalidBlacklist } else { Class::InvalidResourceRequest }
+        .saying(problem.detail)
 }
 
 fn exclusions(entries: &[String], hosts: &Hosts<'_>) -> Result<Vec<Exclusion>, Exception> {

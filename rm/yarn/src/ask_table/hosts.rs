@@ -7,20 +7,21 @@ use std::collections::BTreeMap;
 
 use creel_common::names::HostName;
 use creel_common::yarn::HOST_LABEL;
-use creel_scheduler::Scheduler;
+use creel_scheduler::{STEPS_PER_ATTEMPT, State, charge};
 
 pub struct Hosts<'a> {
-    scheduler: &'a Scheduler,
+    scheduler: &'a State,
     by_address: OnceCell<BTreeMap<&'a str, Vec<&'a HostName>>>,
 }
 
 impl<'a> Hosts<'a> {
-    pub fn new(scheduler: &'a Scheduler) -> Self {
+    pub fn new(scheduler: &'a State) -> Self {
         Self { scheduler, by_address: OnceCell::new() }
     }
 
     /// Each node's own name. A name that no node has yet stays as it is.
     pub fn names(&self, host: &str) -> Vec<HostName> {
+        charge(STEPS_PER_ATTEMPT);
         let name = host.parse::<HostName>().ok();
         if let Some(node) = name.as_ref().and_then(|name| self.scheduler.node_named(name)) {
             return vec![node.name.clone()];

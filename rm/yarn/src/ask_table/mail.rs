@@ -7,6 +7,7 @@ use creel_common::node::Exit;
 use creel_rm::service::Delivery;
 use creel_scheduler::{AppEvent, ContainerEvent, EventKind, NodeChange};
 
+#[derive(Default)]
 pub struct Mail {
     pub events: Vec<ContainerEvent>,
     pub node_events: Vec<NodeChange>,

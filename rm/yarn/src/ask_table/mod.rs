@@ -21,9 +21,11 @@ use creel_common::resource_request::{Ask, LocalityLevel, PlaceCounts, Terms};
 use creel_common::sharing::Partition;
 use creel_common::yarn::PORT_LABEL;
 use creel_hadoop::Exception;
-use creel_scheduler::{Allocation, ContainerEvent, EventKind, RequestCounts, Scheduler};
+use creel_scheduler::{
+    Allocation, ContainerEvent, EventKind, RequestCounts, STEPS_PER_ATTEMPT, State, charge,
+};
 
-pub use call::{AllocateCall, register_master, response_id};
+pub use call::{AllocateCall, InPieces, register_master, response_id};
 
 use hosts::Hosts;
 use rows::{ANYWHERE, Key, Row, Rows, refuse};
@@ -45,7 +47,7 @@ impl InFlight {
 }
 
 pub struct AskTable<'a> {
-    pub scheduler: &'a Scheduler,
+    pub scheduler: &'a State,
     pub hosts: &'a Hosts<'a>,
     pub app: AppId,
     /// For rows with no label.
@@ -58,22 +60,23 @@ impl AskTable<'_> {
     /// that ended `unseen`.
     pub fn apply<'e>(
         &self,
-        rows: Rows,
+        rows: &Rows,
         unseen: impl Iterator<Item = &'e ContainerEvent>,
         call: &mut Allocation,
     ) -> Result<(), Exception> {
         let (mut largest, mut renewed) = (None, self.renew(unseen));
-        for (key, mut places) in rows.0 {
-            let anywhere = places.remove(ANYWHERE);
-            let partition = anywhere.as_ref().and_then(|row| row.label.as_ref());
+        for (key, places) in &rows.0 {
+            charge(2 * STEPS_PER_ATTEMPT + places.len());
+            let anywhere = places.get(ANYWHERE);
+            let partition = anywhere.and_then(|row| row.label.as_ref());
             let partition = partition.unwrap_or(&self.partition);
             let id = key.id(partition)?;
             if anywhere.is_some() {
-                self.withdraw_others(&key, partition, call)?;
+                self.withdraw_others(key, partition, call)?;
             }
             let known = self.scheduler.request_counts(self.app, &id);
             if known.is_none() {
-                if anywhere.iter().chain(places.values()).all(|row| row.count == 0) {
+                if places.values().all(|row| row.count == 0) {
                     continue;
                 }
                 let largest =
@@ -85,9 +88,9 @@ impl AskTable<'_> {
                     )));
                 }
             }
-            let demand = self.demand(&id, known, renewed.remove(&id), anywhere.as_ref(), places)?;
+            let demand = self.demand(&id, known, renewed.remove(&id), anywhere, places)?;
             let ask = Ask {
-                resources: Some(key.size),
+                resources: Some(key.size.clone()),
                 priority: Some(key.priority),
                 partition: Some(partition.clone()),
                 needs_labels: Some(Vec::from_iter(PORT_LABEL.parse())),
@@ -112,10 +115,11 @@ impl AskTable<'_> {
             else {
                 continue;
             };
-            let Demand { count, caps, .. } = demands.entry(id).or_insert_with(|| Demand {
-                count: request.count,
-                is_relaxed: is_relaxed(&request.terms),
-                caps: caps_of(&request.terms).clone(),
+            let Demand { count, caps, .. } = demands.entry(id).or_insert_with(|| {
+                charge(STEPS_PER_ATTEMPT + request.nodes.len() + request.terms.racks.len());
+                let (is_relaxed, caps) =
+                    (is_relaxed(&request.terms), caps_of(&request.terms).clone());
+                Demand { count: request.count, is_relaxed, caps }
             });
             *count += 1;
             if caps_of(terms).nodes.contains_key(&node.name) {
@@ -136,6 +140,7 @@ impl AskTable<'_> {
         call: &mut Allocation,
     ) -> Result<(), Exception> {
         for other in self.scheduler.partitions_asked_by(self.app).filter(|it| *it != kept) {
+            charge(STEPS_PER_ATTEMPT);
             let id = key.id(other)?;
             if let Some(known) = self.scheduler.request_counts(self.app, &id) {
                 withdraw(id.clone(), known.granted.saturating_sub(self.in_flight.of(&id).0), call);
@@ -151,7 +156,7 @@ impl AskTable<'_> {
         known: Option<RequestCounts<'_>>,
         renewed: Option<Demand>,
         anywhere: Option<&Row>,
-        places: BTreeMap<String, Row>,
+        places: &BTreeMap<String, Row>,
     ) -> Result<Demand, Exception> {
         let (in_flight_count, in_flight_places) = self.in_flight.of(id);
         let terms = known.as_ref().map(|it| &*it.request.terms);
@@ -185,14 +190,14 @@ impl AskTable<'_> {
     }
 
     /// What the rows want on each node, and on each rack that a grant may fall back to.
-    fn counts(&self, places: BTreeMap<String, Row>) -> Result<PlaceCounts, Exception> {
+    fn counts(&self, places: &BTreeMap<String, Row>) -> Result<PlaceCounts, Exception> {
         let mut counts = PlaceCounts::default();
-        for (place, Row { count, may_relax, .. }) in places {
+        for (place, &Row { count, may_relax, .. }) in places.iter().filter(|it| it.0 != ANYWHERE) {
             if place.starts_with('/') {
                 let rack = place.parse().map_err(refuse)?;
                 counts.racks.insert(rack, if may_relax { count } else { 0 });
             } else {
-                for name in self.hosts.names(&place) {
+                for name in self.hosts.names(place) {
                     *counts.nodes.entry(name).or_default() += count;
                 }
             }
@@ -208,6 +213,7 @@ impl AskTable<'_> {
         spent: &PlaceCounts,
         in_flight_count: &PlaceCounts,
     ) -> PlaceCounts {
+        charge(old.racks.len());
         let mut caps = PlaceCounts { racks: old.racks.clone(), ..PlaceCounts::default() };
         // A node may have joined since, under a longer name or at that address.
         for (name, cap) in &old.nodes {

@@ -31,6 +31,7 @@ pub struct Row {
 }
 
 /// The rows of one call, by key and place. The last for a place stands.
+#[derive(Default)]
 pub struct Rows(pub BTreeMap<Key, BTreeMap<String, Row>>);
 
 pub fn refuse(detail: impl ToString) -> Exception {

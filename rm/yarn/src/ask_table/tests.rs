@@ -8,7 +8,9 @@ use creel_common::time::{Span, Timestamp};
 use creel_common::yarn::HOST_LABEL;
 use creel_hadoop::Class;
 use creel_hadoop::messages::{AskRow, YarnResource};
-use creel_scheduler::{AppEvent, Epoch, Journal, NewApp, RegisteringNode, Settings, input};
+use creel_scheduler::{
+    AppEvent, Epoch, Journal, Meter, NewApp, RegisteringNode, Scheduler, Settings, input,
+};
 
 use super::mail::{Mail, is_grant};
 use super::*;
@@ -94,9 +96,8 @@ impl Cluster {
         Mail::new(events, progress.last_event, last)
     }
 
-    /// The nodes of the grants in the reply, in order of name.
-    fn call(&mut self, response_id: i32, rows: &[AskRow]) -> Result<Vec<String>, Exception> {
-        let call = AllocateCall {
+    fn read(&self, response_id: i32, rows: &[AskRow]) -> Result<AllocateCall, Exception> {
+        Ok(AllocateCall {
             response_id,
             rows: Rows::read(rows.to_vec())?,
             release: Vec::new(),
@@ -104,8 +105,34 @@ impl Cluster {
             progress: 0.0,
             tracking_url: None,
             mail: self.mail(u64::MAX),
-        };
-        call.apply_once(&mut self.scheduler.at(NOW), self.attempt)?;
+        })
+    }
+
+    /// Applies so many of a call's pieces, and the last if that is all of them. Returns the most work of any.
+    fn apply_pieces(&mut self, call: &AllocateCall, most: usize) -> usize {
+        let (app, mut most_work) = (self.attempt.app, 0);
+        self.scheduler.at(NOW).apply(input::HoldGrants { app, is_held: true }).unwrap();
+        let pieces = call.cut_into_pieces(&self.scheduler.snapshot(), self.attempt);
+        let InPieces { first, last } = pieces.unwrap().unwrap();
+        let is_whole = first.len() <= most;
+        for call in first.into_iter().take(most) {
+            let meter = Meter::start();
+            self.scheduler.at(NOW).apply(input::Allocate { app, call }).unwrap();
+            most_work = most_work.max(meter.attempts());
+        }
+        match is_whole {
+            true => call.apply_last(&mut self.scheduler.at(NOW), app, last).unwrap(),
+            false => {
+                self.scheduler.at(NOW).apply(input::HoldGrants { app, is_held: false }).unwrap()
+            }
+        }
+        most_work
+    }
+
+    /// The nodes of the grants in the reply, in order of name.
+    fn call(&mut self, response_id: i32, rows: &[AskRow]) -> Result<Vec<String>, Exception> {
+        let call = self.read(response_id, rows)?;
+        assert!(call.apply_if_small(&mut self.scheduler.at(NOW), self.attempt)?);
         self.schedule();
         let cursor = self.scheduler.progress(self.attempt.app).unwrap().cursor;
         self.response_id = super::response_id(cursor.seq);
@@ -270,4 +297,29 @@ fn a_call_with_a_bad_row_is_refused_whole() {
         assert!(refusal.message.contains(cause), "{}", refusal.message);
     }
     assert_eq!(cluster.call(0, &[]).unwrap(), NONE);
+}
+
+#[test]
+fn a_large_call_goes_in_short_pieces_and_counts_once_wherever_it_is_cut_short() {
+    let rows = Vec::from_iter((1..=3000).map(|request_id| AskRow { request_id, ..row("*", 2) }));
+    for pieces_before_the_cut in [0, 1, 5] {
+        let mut cluster = Cluster::new();
+        cluster.scheduler.at(NOW).apply(input::Delegate { above: 2048 }).unwrap();
+        assert_eq!(cluster.allocate(&[row("*", 1)]), NONE);
+        cluster.join("a", "/r1", 8);
+        cluster.lose("a");
+        assert_eq!(cluster.allocate(&[]), NONE);
+
+        let (call, meter) = (cluster.read(2, &rows).unwrap(), Meter::start());
+        assert!(!call.apply_if_small(&mut cluster.scheduler.at(NOW), cluster.attempt).unwrap());
+        assert!(meter.attempts() < 2100);
+        cluster.apply_pieces(&call, pieces_before_the_cut);
+        let again = cluster.read(2, &rows).unwrap();
+        assert!(cluster.apply_pieces(&again, usize::MAX) < 8192);
+        assert_eq!(cluster.call(2, &rows).unwrap(), NONE, "a repeat is answered at once");
+
+        let counts = cluster.scheduler.all_request_counts(cluster.attempt.app);
+        let wanted: u64 = counts.map(|it| it.request.count - it.granted).sum();
+        assert_eq!(wanted, 1 + 3000 * 2, "with one for the grant that ended unseen");
+    }
 }
