@@ -82,10 +82,16 @@ async fn apply_in_pieces(
     call: Box<LargeCall>,
 ) -> Result<Allocated, Problem> {
     let mut all = Allocated::default();
-    let pieces = term.engine.ask_at_length(move |it, _| it.cut_into_pieces(app, *call)).await??;
-    let count = pieces.len();
+    let cut = term.engine.ask_at_length(move |it, _| {
+        let pieces = it.cut_into_pieces(app, *call)?;
+        if pieces.len() > PIECES_PER_TRIM {
+            trim_memory();
+        }
+        Ok::<_, Problem>(pieces)
+    });
+    let pieces = cut.await??;
     for (at, piece) in pieces.into_iter().enumerate() {
-        if count > PIECES_PER_TRIM && (at % PIECES_PER_TRIM == 0 || at + 1 == count) {
+        if (at + 1) % PIECES_PER_TRIM == 0 {
             let _ = tokio::task::spawn_blocking(trim_memory).await;
         }
         let applied = term.engine.write(move |scheduler| {

@@ -15,7 +15,7 @@ pub const BYTES_PER_APP: usize = 8 << 10;
 const BYTES_PER_ID: usize = 336;
 pub const BYTES_PER_TERMS: usize = 256;
 /// With its wait list, and its size's count in the demand.
-pub const BYTES_PER_SHAPE: usize = 336;
+pub const BYTES_PER_SHAPE: usize = 384;
 /// A node or a rack that a request names, and its place on that one's wait list.
 const BYTES_PER_PLACE: usize = 104;
 /// The wait lists of a node, which all who name it share.
