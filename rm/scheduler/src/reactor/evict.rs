@@ -12,12 +12,12 @@ use crate::state::Notice;
 use crate::state::reservations::{Claims, Purpose};
 
 impl Scheduler {
-    /// Leaves out those whose request or whose nodes have gone since they were planned.
-    pub(super) fn still_wanted(&self, mut evictions: Vec<Eviction>) -> Vec<Eviction> {
+    /// Leaves out those whose request or whose nodes have changed since they were planned.
+    pub(super) fn still_wanted(&self, mut evictions: Vec<Eviction>, edition: u64) -> Vec<Eviction> {
         let mut grants = BTreeMap::<RequestRef, u64>::new();
         evictions.retain(|eviction| {
-            let is_there = |node| self.state.nodes[node].is_running();
-            self.awaits(eviction) && eviction.placements.iter().all(|it| is_there(it.0)) && {
+            let is_as_planned = |node| self.state.nodes.is_unchanged_since(node, edition);
+            self.awaits(eviction) && eviction.placements.iter().all(|it| is_as_planned(it.0)) && {
                 let grants = grants.entry(eviction.holder).or_default();
                 *grants += 1;
                 *grants <= self.state.requests[eviction.holder].outstanding()

@@ -73,12 +73,11 @@ impl Scheduler {
                 self.scan_for_masters_at(due)
             }
             PlannedHelp::Displacement(Some((displacement, _, masters))) => {
-                if masters.len() == displacement.masters.len()
+                let planned = displacement.plans.iter().map(|(_, plan)| plan.node);
+                let mut nodes = planned.chain(displacement.masters.values().flatten().copied());
+                if nodes.all(|node| self.state.nodes.is_unchanged_since(node, as_of.edition))
+                    && masters.len() == displacement.masters.len()
                     && masters == self.masters_to_restart(&displacement, holder)
-                    && displacement
-                        .plans
-                        .iter()
-                        .all(|(_, it)| self.state.nodes[it.node].is_running())
                 {
                     self.displace(holder, displacement, now);
                 }

@@ -98,14 +98,14 @@ impl Scheduler {
     }
 
     fn adopt_plan(&mut self, plan: PreemptionPlan, now: Timestamp) {
-        let PreemptionPlan { made_at, evictions, work, too_costly } = plan;
+        let PreemptionPlan { made_at, edition, evictions, work, too_costly } = plan;
         let rests_until = made_at + Span::from_millis((work / WORK_PER_MILLISECOND_OF_REST) as u64);
         self.state.preemption.rests_until = rests_until;
         if let Some(user) = too_costly {
             self.state.preemption.passed_over.insert(user, now + TIME_PASSED_OVER);
             return self.timers.set(Timer::PreemptionPass, Some(rests_until));
         }
-        let evictions = self.still_wanted(evictions);
+        let evictions = self.still_wanted(evictions, edition);
         // First, so that nothing else takes the room of the first victims to go.
         self.hold_room_for(&evictions, now);
         self.spare_others(&evictions, made_at);

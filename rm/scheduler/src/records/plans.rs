@@ -76,6 +76,8 @@ pub struct Eviction {
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct PreemptionPlan {
     pub made_at: Timestamp,
+    /// Of the nodes' records.
+    pub edition: u64,
     pub evictions: Vec<Eviction>,
     pub work: usize,
     /// The pass was given up at a request of this user's, and is of no use.

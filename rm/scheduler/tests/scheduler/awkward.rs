@@ -201,7 +201,7 @@ fn run(seed: u64) -> usize {
     let guaranteed = json!({"guaranteed": "40%"});
     let queues =
         json!({"first": guaranteed, "second": guaranteed, "quiet": {"preemptible": false}});
-    let queues = if seed % 2 == 0 { Settings::default() } else { settings(queues) };
+    let queues = if seed.is_multiple_of(2) { Settings::default() } else { settings(queues) };
     // Short enough for some to come due.
     let [preemption_grace, reserve_after] = [Span::from_secs(1); 2];
     let mut engine =

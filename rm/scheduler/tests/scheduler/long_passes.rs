@@ -68,6 +68,21 @@ fn nothing_is_stopped_for_a_guarantee_that_a_reload_has_taken_away() {
 }
 
 #[test]
+fn nothing_is_stopped_on_a_node_that_has_ceased_to_suit_while_it_was_planned() {
+    let (mut engine, borrower, owner) = reclaiming(10);
+    let label = |engine: &mut Engine, labels| {
+        let (node, labels) = ("n7".parse().unwrap(), serde_json::from_value(labels).unwrap());
+        engine.apply(input::LabelNode { node, labels }).unwrap();
+    };
+    label(&mut engine, json!({"ssd": true}));
+    engine.ask(owner, vec![json!({"id": "y", "needs_labels": ["ssd"], "priority": 1})]).unwrap();
+    reach_the_deadline(&mut engine);
+    label(&mut engine, json!({}));
+    engine.settle();
+    assert_eq!([borrower, owner].map(|app| engine.of(app).count()), [2 * HALF - 10, 10]);
+}
+
+#[test]
 fn a_request_that_comes_during_a_pass_gets_the_next() {
     let (mut engine, _, owner) = reclaiming(10);
     reach_the_deadline(&mut engine);

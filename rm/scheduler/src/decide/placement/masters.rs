@@ -260,10 +260,8 @@ impl State {
         let restartable = displacement.masters.iter().filter_map(|(id, node)| {
             let app = self.apps.get(id)?;
             let master = self.held(app, app.master()?);
-            let may_go = match node {
-                Some(node) => master.is_movable() && self.nodes[*node].is_running(),
-                None => self.can_wait(&master, favoured),
-            };
+            let may_go =
+                if node.is_some() { master.is_movable() } else { self.can_wait(&master, favoured) };
             may_go.then(|| master.key())
         });
         restartable.collect()

@@ -60,7 +60,11 @@ struct StarvedApp<'a> {
 
 impl State {
     pub(crate) fn plan_preemption(&self, now: Timestamp) -> PreemptionPlan {
-        let mut plan = PreemptionPlan { made_at: now, ..PreemptionPlan::default() };
+        let mut plan = PreemptionPlan {
+            made_at: now,
+            edition: self.nodes.edition(),
+            ..PreemptionPlan::default()
+        };
         let meter = Meter::start();
         for partition in self.shares.keys() {
             let mut best = self.plan_partition(partition, None, now);

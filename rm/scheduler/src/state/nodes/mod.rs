@@ -110,6 +110,11 @@ impl Nodes {
         self.edition
     }
 
+    /// Whether its record is as it was at that edition.
+    pub fn is_unchanged_since(&self, key: NodeKey, edition: u64) -> bool {
+        self[key].edition <= edition
+    }
+
     /// The nodes that are unhealthy, draining or drained.
     pub fn out_of_service(&self) -> impl Iterator<Item = &Node> {
         self.out_of_service.iter().map(|key| &self[*key])
