@@ -19,7 +19,7 @@ use anyhow::Result;
 use axum::Router;
 use axum::middleware::from_fn_with_state;
 use creel_client::Trust;
-use creel_common::server::{DataDir, Listener, OtherProtocol, raise_open_file_limit};
+use creel_common::server::{DataDir, Listener, OtherProtocol, raise_open_file_limit, trim_memory};
 use futures_util::future::OptionFuture;
 use tokio::signal::unix::Signal;
 use tokio::sync::oneshot;
@@ -132,6 +132,8 @@ impl ResourceManager {
         }
         let yarn_port = yarn_listener
             .map(|it| (it, rpc_port_routes.with_state(service.clone()), rpc(service.clone())));
+        // Starting leaves much that is freed, and an idle process would never give it back.
+        trim_memory();
         Ok(Self {
             listener,
             routes: routes.with_state(service.clone()),
