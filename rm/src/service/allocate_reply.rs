@@ -22,7 +22,8 @@ use super::present;
 use crate::engine::mailboxes::{AppMailbox, Delivery};
 
 const BYTES_PER_EVENT: usize = 288;
-/// The most events that a reply may have fit in this, if they are plain.
+/// More would hold up other calls on this thread for milliseconds.
+const MOST_EVENTS_AT_ONCE: usize = 2048;
 const MOST_BYTES_AT_ONCE: usize = 8 << 20;
 
 /// Adds `,"name":value` for each.
@@ -79,6 +80,9 @@ pub(super) fn shown<'a>(
 
 /// `None` if they are too long.
 fn written_events(delivery: Delivery<'_>) -> Option<Vec<u8>> {
+    if delivery.events.len() > MOST_EVENTS_AT_ONCE {
+        return None;
+    }
     let mut json = Vec::with_capacity((delivery.events.len() + 1) * BYTES_PER_EVENT);
     // Another thread used these nodes last. In a loop of nothing but reads, the waits for them overlap.
     for ContainerEvent { node, .. } in shown(&delivery) {

@@ -3,6 +3,7 @@
 //! Labels, discovery and diagnostics can make it gigabytes. Each event is read from the mailbox in its
 //! turn, since copies of them all would be nearly as large.
 
+use std::io;
 use std::sync::Arc;
 
 use creel_common::server::Streamed;
@@ -20,8 +21,9 @@ pub fn streamed_events(delivery: Delivery<'_>, mailbox: &Arc<AppMailbox>) -> Str
         let numbers = shown(&delivery).filter(|it| is_of(&it.kind)).map(|it| it.number);
         let (mailbox, mut is_first) = (mailbox.clone(), true);
         so_far.each(Vec::from_iter(numbers).into_iter(), move |piece, number| {
-            // One that has gone was acknowledged by a later call, or is the next attempt's.
-            if let Some(event) = mailbox.container_event(number) {
+            // The reply must then break off, or its cursor would acknowledge what it lacks.
+            let ended = |_| io::Error::other("the attempt has ended");
+            if let Some(event) = mailbox.container_event(number).map_err(ended)? {
                 let mut item = vec![b'['];
                 write(&mut item, &event);
                 piece.extend((!std::mem::take(&mut is_first)).then_some(b','));

@@ -11,7 +11,7 @@ use crate::state::reservations::{Purpose, claims_of};
 use crate::state::timers::Timer;
 
 /// A scan follows a change after this long, so that a busy cluster pays for few of them.
-const SCAN_DELAY: Span = Span::from_secs(1);
+pub(super) const SCAN_DELAY: Span = Span::from_secs(1);
 /// A scan of many requests goes in slices of this many containers, with rests between.
 const CONTAINERS_PER_SLICE: u64 = 128;
 /// In plain attempts.

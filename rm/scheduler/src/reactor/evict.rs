@@ -12,16 +12,19 @@ use crate::state::Notice;
 use crate::state::reservations::{Claims, Purpose};
 
 impl Scheduler {
-    /// Leaves out those whose request or whose nodes have changed since they were planned.
+    /// Leaves out those whose request or whose nodes have changed since they were planned, and one for
+    /// each container that its request has been granted meanwhile.
     pub(super) fn still_wanted(&self, mut evictions: Vec<Eviction>, edition: u64) -> Vec<Eviction> {
-        let mut grants = BTreeMap::<RequestRef, u64>::new();
-        evictions.retain(|eviction| {
-            let is_as_planned = |node| self.state.nodes.is_unchanged_since(node, edition);
-            self.awaits(eviction) && eviction.placements.iter().all(|it| is_as_planned(it.0)) && {
-                let grants = grants.entry(eviction.holder).or_default();
-                *grants += 1;
-                *grants <= self.state.requests[eviction.holder].outstanding()
-            }
+        let is_as_planned = |node| self.state.nodes.is_unchanged_since(node, edition);
+        evictions
+            .retain(|it| self.awaits(it) && it.placements.iter().all(|it| is_as_planned(it.0)));
+        let (mut planned, mut kept) = (BTreeMap::<RequestRef, u64>::new(), BTreeMap::new());
+        evictions.iter().for_each(|it| *planned.entry(it.holder).or_default() += 1);
+        evictions.retain(|Eviction { holder, granted, .. }| {
+            let (entry, kept) = (&self.state.requests[*holder], kept.entry(*holder).or_insert(0));
+            let owed = planned[holder].saturating_sub(entry.granted.saturating_sub(*granted));
+            *kept += 1;
+            *kept <= owed.min(entry.outstanding())
         });
         evictions
     }

@@ -6,11 +6,12 @@ use std::collections::BTreeSet;
 use creel_common::time::Timestamp;
 
 use super::Scheduler;
+use super::displace::SCAN_DELAY;
 use super::user_turns::UserTurns;
 use crate::decide::errand::Task;
 use crate::decide::placement::Basis;
-use crate::keys::RequestRef;
-use crate::records::{AsOf, Help, PlannedHelp, Plans, Wanted};
+use crate::keys::{ContainerKey, RequestRef};
+use crate::records::{AsOf, Displacement, Help, PlannedHelp, Plans, Wanted};
 
 #[derive(Default)]
 pub struct HelpErrands {
@@ -54,8 +55,14 @@ impl Scheduler {
     ) {
         let errands = &mut self.help_errands;
         errands.under_way.take().inspect(|it| _ = errands.all.remove(it));
+        let is_as_wanted = *wanted == self.wanted(holder);
+        // The scan that such a change brought may have passed it over, and no other need follow.
+        if matches!(help, PlannedHelp::Displacement(_)) && !(is_as_wanted && as_of == self.as_of())
+        {
+            self.scan_for_masters_at(now + SCAN_DELAY);
+        }
         if wanted.is_empty()
-            || *wanted != self.wanted(holder)
+            || !is_as_wanted
             || self.pause(&self.state.apps[&holder.app]).is_some()
             || self.state.reservations.get(holder).is_some()
         {
@@ -73,16 +80,35 @@ impl Scheduler {
                 self.scan_for_masters_at(due)
             }
             PlannedHelp::Displacement(Some((displacement, _, masters))) => {
-                let planned = displacement.plans.iter().map(|(_, plan)| plan.node);
-                let mut nodes = planned.chain(displacement.masters.values().flatten().copied());
-                if nodes.all(|node| self.state.nodes.is_unchanged_since(node, as_of.edition))
-                    && masters.len() == displacement.masters.len()
-                    && masters == self.masters_to_restart(&displacement, holder)
-                {
+                if self.can_still_displace(holder, &displacement, &masters, as_of) {
                     self.displace(holder, displacement, now);
                 }
             }
         }
+    }
+
+    /// Nothing may have come or gone where the `masters` are, or are to go.
+    fn can_still_displace(
+        &self,
+        holder: RequestRef,
+        displacement: &Displacement,
+        masters: &[ContainerKey],
+        as_of: AsOf,
+    ) -> bool {
+        let nodes = &self.state.nodes;
+        let left = masters.iter().filter_map(|key| Some(self.live_container(*key)?.grant.node));
+        let moves =
+            BTreeSet::from_iter(left.chain(displacement.masters.values().flatten().copied()));
+        masters.len() == displacement.masters.len()
+            && masters == self.masters_to_restart(displacement, holder)
+            && nodes
+                .changes
+                .since(as_of.changes)
+                .is_some_and(|mut it| !it.any(|it| moves.contains(&it)))
+            && displacement
+                .plans
+                .iter()
+                .all(|(_, it)| nodes.is_unchanged_since(it.node, as_of.edition))
     }
 
     /// Masters and other reservations may have come meanwhile, on its nodes or under its limits.

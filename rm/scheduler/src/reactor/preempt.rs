@@ -105,10 +105,10 @@ impl Scheduler {
             self.state.preemption.passed_over.insert(user, now + TIME_PASSED_OVER);
             return self.timers.set(Timer::PreemptionPass, Some(rests_until));
         }
+        self.spare_others(&evictions, made_at);
         let evictions = self.still_wanted(evictions, edition);
         // First, so that nothing else takes the room of the first victims to go.
         self.hold_room_for(&evictions, now);
-        self.spare_others(&evictions, made_at);
         self.preemption_pass.stage =
             Stage::Evicting { planned_at: made_at, evictions: evictions.into() };
     }

@@ -68,6 +68,8 @@ pub struct Eviction {
     pub holder: RequestRef,
     /// What it was when it was planned for.
     pub wanted: Wanted,
+    /// How many containers its request had been granted by then.
+    pub granted: u64,
     /// Where each of its containers will run, and on which parts.
     pub placements: Vec<(NodeKey, RequestKey, Option<Arc<Assignment>>)>,
     pub victims: Vec<ContainerKey>,

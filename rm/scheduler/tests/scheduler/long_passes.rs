@@ -58,6 +58,19 @@ fn nothing_is_stopped_for_what_was_withdrawn_while_it_was_planned() {
 }
 
 #[test]
+fn nothing_is_stopped_for_a_queue_that_has_reached_its_guarantee_while_it_was_planned() {
+    let (mut engine, borrower, owner) = reclaiming(2 * HALF);
+    reach_the_deadline(&mut engine);
+    engine.apply(input::RegisterNode { joining: joining("new", "r0", "cpu:64", &[]) }).unwrap();
+    while engine.of(owner).count() < 64 {
+        engine.slice();
+    }
+    engine.end_errand();
+    (0..100).for_each(|_| engine.slice());
+    assert_eq!([borrower, owner].map(|app| engine.of(app).count()), [HALF + 64, HALF]);
+}
+
+#[test]
 fn nothing_is_stopped_for_a_guarantee_that_a_reload_has_taken_away() {
     let (mut engine, borrower, _) = reclaiming(10);
     reach_the_deadline(&mut engine);
@@ -120,8 +133,8 @@ fn a_large_gang_reserves_without_holding_up_a_slice_and_starts_once_its_room_is_
     assert_eq!([small, large].map(|app| engine.of(app).count()), [0, MANY]);
 }
 
-#[test]
-fn a_master_makes_way_for_a_large_gang_without_holding_up_a_slice() {
+/// Two masters, on n0 and n1, keep out a gang that needs every node but one. An errand has just set out.
+fn displacing() -> (Engine, impl Fn(&Engine) -> u32) {
     const MANY: usize = 3000;
     let mut engine = Engine::new(Settings::default(), (0..MANY).map(node));
     let jobs = ["n0", "n1"].map(|node| {
@@ -137,8 +150,36 @@ fn a_master_makes_way_for_a_large_gang_without_holding_up_a_slice() {
     engine.settle();
     engine.most_work = 0;
     engine.cluster.now = engine.cluster.now + Span::from_secs(2);
+    engine.slice();
+    assert_eq!(engine.errands.len(), 1);
+    let restarts =
+        move |it: &Engine| jobs.iter().map(|id| it.cluster.journal.apps[id].attempt - 1).sum();
+    (engine, restarts)
+}
+
+#[test]
+fn a_master_makes_way_for_a_large_gang_without_holding_up_a_slice() {
+    let (mut engine, restarts) = displacing();
     engine.settle();
     assert!(engine.most_work < 3 * BUDGET, "{}", engine.most_work);
-    let attempts = jobs.map(|id| engine.cluster.journal.apps[&id].attempt);
-    assert_eq!(attempts.iter().sum::<u32>(), 3, "one of the two starts again");
+    assert_eq!(restarts(&engine), 1);
+}
+
+#[test]
+fn a_move_whose_nodes_were_used_while_it_was_planned_is_planned_again() {
+    let (mut engine, restarts) = displacing();
+    let other = engine.app_of("carol");
+    engine.ask(other, ["n0", "n1"].map(|it| json!({"id": it, "nodes": [it]})).into()).unwrap();
+    engine.slice();
+    engine.apply(input::Kill { app: other, by: String::new() }).unwrap();
+    // The scan that this brings comes and goes before the errand is back.
+    for _ in 0..2 {
+        engine.slice();
+        engine.cluster.now = engine.cluster.now + Span::from_secs(2);
+    }
+    engine.settle();
+    assert_eq!(restarts(&engine), 0);
+    engine.cluster.now = engine.cluster.now + Span::from_secs(2);
+    engine.settle();
+    assert_eq!(restarts(&engine), 1);
 }

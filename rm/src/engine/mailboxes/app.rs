@@ -117,11 +117,15 @@ impl AppMailbox {
             && (tasks.is_none() || tasks == cursor.tasks)
     }
 
-    /// `None` once it has been acknowledged, or handed over.
-    pub fn container_event(&self, number: u64) -> Option<ContainerEvent> {
+    /// `None` once it has been acknowledged. It fails if the next attempt has taken it over.
+    pub fn container_event(&self, number: u64) -> Result<Option<ContainerEvent>, Closed> {
         let contents = self.contents.borrow();
-        let event = contents.events.get(contents.count_up_to(number).checked_sub(1)?)?;
-        event.of_container().filter(|it| it.number == number).cloned()
+        let at = contents.count_up_to(number).checked_sub(1);
+        match at.and_then(|at| contents.events[at].of_container()) {
+            Some(event) if event.number == number => Ok(Some(event.clone())),
+            _ if number <= contents.cursor.acknowledged => Ok(None),
+            _ => Err(Closed::Ended),
+        }
     }
 
     /// Shows `read` the unacknowledged events, as soon as there are any or when `wait` is over.

@@ -111,7 +111,8 @@ impl<'a> Search<'a> {
             }
         }
         self.placed += placements.len();
-        Some(Eviction { holder, wanted: state.wanted(holder), placements, victims })
+        let (wanted, granted) = (state.wanted(holder), state.requests[holder].granted);
+        Some(Eviction { holder, wanted, granted, placements, victims })
     }
 
     fn undo(&mut self, kept: usize) {
