@@ -152,3 +152,43 @@ impl AppMailbox {
         Ok(read(Delivery { events, cursor, outstanding: contents.outstanding }))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use creel_scheduler::EventKind;
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_reply_may_pass_over_what_was_acknowledged_but_not_what_the_next_attempt_has() {
+        let node = json!({"name": "a", "address": "a", "port": 1, "offer": {}});
+        let event = ContainerEvent {
+            number: 0,
+            container: "container_e01_5_0001_01_000002".parse().unwrap(),
+            request_id: "x".parse().unwrap(),
+            index: 0,
+            node: serde_json::from_value(node).unwrap(),
+            kind: EventKind::Started(Default::default()),
+            is_hidden: false,
+        };
+        let status = AppStatus {
+            app: event.container.app,
+            user: "alice".parse().unwrap(),
+            queue: QueueKey::default(),
+            state: AppState::Running,
+            attempt: 1,
+            awaits_master: false,
+            is_restored: false,
+            cursor: Cursor { acknowledged: 1, ..Cursor::default() },
+            outstanding: 0,
+        };
+        let mailbox = AppMailbox::new(&status);
+        let numbered = |number| AppEvent::Container(ContainerEvent { number, ..event.clone() });
+        mailbox.deliver(&status, (1..=2).map(numbered));
+        let found = |number| mailbox.container_event(number).ok().map(|it| it.is_some());
+        assert_eq!([1, 2].map(found), [Some(false), Some(true)]);
+        mailbox.hand_over(&AppStatus { attempt: 2, ..status.clone() });
+        assert_eq!([1, 2].map(found), [Some(false), None]);
+    }
+}
