@@ -77,9 +77,15 @@ pub async fn run(Args { id, all, connection }: Args) -> Result<()> {
     let header = ["REQUEST", "COUNT", "GRANTED", "WAITING", "PRIORITY", "EACH", "WHERE"];
     section(header, requests(None).await?, request_row)?;
     // A list of its own, so that what waits is shown however many requests are spent.
-    let wait_row =
-        |request: RequestStatus| row![request.id, or_none(request.reason), or_none(request.detail)];
-    section(["WAITING", "REASON", "DETAIL"], requests(Some(true)).await?, wait_row)?;
+    let wait_row = |it: RequestStatus| {
+        let start = crate::why::expected(it.expected_start, it.expected_start_is_guess);
+        row![it.id, or_none(it.reason), or_none(start), or_none(it.detail)]
+    };
+    section(
+        ["WAITING", "REASON", "EXPECTED START", "DETAIL"],
+        requests(Some(true)).await?,
+        wait_row,
+    )?;
     // A job's containers go by their tasks, as they do in its output.
     let has_tasks = app.tasks.is_some();
     let container_row = |it: Container| {

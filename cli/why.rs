@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use creel_common::time::Timestamp;
 use creel_common::wire::{DryRunResult, ExplainedRequest, MAX_PAGE_ITEMS, NodeCensus, PageQuery};
 
 use crate::app_name::AppName;
@@ -13,7 +14,7 @@ const REQUESTS_SHOWN: usize = 20;
 
 /// Say why an application waits
 ///
-/// For each request with containers outstanding it gives the reason, a setting that would help,
+/// For each request with containers outstanding it gives the reason, when it should start, a setting that would help,
 /// who holds the room, and how many nodes each cause ruled out. The master's own container is creel:am.
 /// It also shows how far nodes have got with the images and files of containers that have room.
 #[derive(clap::Args)]
@@ -69,11 +70,19 @@ fn show_request(request: &ExplainedRequest) -> Result<()> {
         row!["Request", request.request_id],
         row!["Waits for", format!("{containers} of {}, since {since}", request.resources)],
         row!["Reason", format!("{}: {}", request.reason, request.detail)],
+        row![
+            "Expected start",
+            or_empty(expected(request.expected_start, request.expected_start_is_guess))
+        ],
         row!["Setting", or_empty(request.setting.as_ref())],
         row!["Held by", holders(request)],
         row!["Widens at", or_empty(request.widens_at.map(output::time))],
         row!["Nodes", census(&request.nodes)],
     ])
+}
+
+pub fn expected(start: Option<Timestamp>, is_guess: bool) -> Option<String> {
+    Some(format!("{}{}", output::time(start?), if is_guess { " (a guess)" } else { "" }))
 }
 
 /// `application_1_0002 (etl, alice: cpu 4, memory 2GiB); 3 other applications`
@@ -93,6 +102,10 @@ pub fn show_dry_run(result: &DryRunResult, count: u64) -> Result<()> {
         row!["Queue", result.queue],
         row!["Would start", format!("{} of {}", result.placements.len(), counted(count, "task"))],
         row!["Reason", or_empty(reason)],
+        row![
+            "Expected start",
+            or_empty(expected(result.expected_start, result.expected_start_is_guess))
+        ],
         row!["Setting", or_empty(result.setting.as_ref())],
         row!["Nodes", census(&result.nodes)],
     ])?;

@@ -59,7 +59,6 @@ with_ask_fields! {
         pub chdir: Option<String>,
         #[serde(default)]
         pub discovery: BTreeMap<String, String>,
-        pub timeout: Option<Span>,
         pub stop_grace: Option<Span>,
         /// By default `freeze` where there are `retries`, and otherwise `run`.
         #[serde(skip_serializing_if = "Option::is_none")]
@@ -74,7 +73,7 @@ impl Group {
         let (image, entrypoint, login, mounts) = Default::default();
         Self::with_only(
             name, after, 0, restart, command, image, entrypoint, login, mounts, env, files, None,
-            discovery, None, None, None,
+            discovery, None, None,
         )
     }
 

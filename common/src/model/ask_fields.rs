@@ -33,6 +33,8 @@ macro_rules! with_ask_fields {
                 needs_labels: Vec<creel_common::labels::LabelKey>,
                 /// Capabilities that the node must list, for a spec that is launched later.
                 needs_capabilities: Vec<creel_common::capabilities::Capability>,
+                /// The most that each container may run for, if its spec is launched later. That lets it backfill.
+                timeout: creel_common::time::Span,
                 /// The most live containers of this ID on one node.
                 max_per_node: u32,
                 /// The most live containers of this ID on one rack.

@@ -156,6 +156,8 @@ pub struct Terms {
     pub avoid_nodes: Sparse<Vec<HostName>>,
     pub needs_labels: Sparse<Vec<LabelKey>>,
     pub needs_capabilities: Sparse<Vec<Capability>>,
+    /// For specs that are launched later.
+    pub timeout: Option<Span>,
     pub max_per_node: Option<u32>,
     pub max_per_rack: Option<u32>,
     /// A node or a rack is named only until it has had this many of the grants that were made
@@ -188,6 +190,7 @@ impl Default for Terms {
             avoid_nodes: Sparse::default(),
             needs_labels: Sparse::default(),
             needs_capabilities: Sparse::default(),
+            timeout: None,
             max_per_node: None,
             max_per_rack: None,
             caps: None,
@@ -201,6 +204,11 @@ impl Default for Terms {
 }
 
 impl Terms {
+    /// The longest that each of its containers may run.
+    pub fn time_limit(&self) -> Option<Span> {
+        self.timeout.or_else(|| self.launch.as_ref()?.timeout)
+    }
+
     /// `needs_labels`, and the labels that the launch spec uses without a default.
     pub fn required_labels(&self) -> BTreeSet<LabelKey> {
         let from_launch = self.launch.iter().flat_map(|launch| launch.required_labels());
@@ -297,6 +305,7 @@ impl Ask {
             needs_capabilities: self
                 .needs_capabilities
                 .map_or(old.needs_capabilities, Sparse::from),
+            timeout: self.timeout.or(old.timeout),
             max_per_node: self.max_per_node.or(old.max_per_node),
             max_per_rack: self.max_per_rack.or(old.max_per_rack),
             caps: old.caps,
@@ -372,7 +381,18 @@ impl ResourceRequest {
                 return Err(Problem::invalid(field, format!("{field} must be at least 1")));
             }
         }
+        if terms.timeout == Some(Span::ZERO) {
+            return Err(Problem::invalid(
+                "timeout",
+                "timeout must be above 0; leave it out for no limit",
+            ));
+        }
         let Some(launch) = &terms.launch else { return Ok(()) };
+        if terms.timeout.is_some() {
+            let detail =
+                "timeout is for specs that are launched later; with `launch`, give launch.timeout";
+            return Err(Problem::invalid("timeout", detail));
+        }
         launch
             .validate(Some(&terms.resources))
             .and_then(|()| if terms.gang.is_none() { launch.check_gang(&[]) } else { Ok(()) })

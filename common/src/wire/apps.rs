@@ -223,6 +223,12 @@ pub struct RequestStatus {
     pub waiting_since: Option<Timestamp>,
     /// When it next accepts a wider locality.
     pub widens_at: Option<Timestamp>,
+    /// When its next container, or its gang, should be granted. Null if the end of containers is not what it waits for, and after the first eight of a reply.
+    #[serde(default)]
+    pub expected_start: Option<Timestamp>,
+    /// That time rests on work with no `timeout`, or on the order of those ahead of it.
+    #[serde(default)]
+    pub expected_start_is_guess: bool,
     pub resources: Resources,
     pub nodes: Vec<HostName>,
     pub racks: Vec<Rack>,
@@ -237,6 +243,8 @@ pub struct RequestStatus {
     /// Those asked for, and those that `launch` implies.
     #[serde(default)]
     pub needs_capabilities: Vec<Capability>,
+    #[serde(default)]
+    pub timeout: Option<Span>,
     pub max_per_node: Option<u32>,
     pub max_per_rack: Option<u32>,
     #[serde(default)]

@@ -57,6 +57,12 @@ pub struct ExplainedRequest {
     pub waiting_since: Timestamp,
     /// When it next accepts a wider locality.
     pub widens_at: Option<Timestamp>,
+    /// When its next container, or its gang, should be granted. Null if the end of containers is not what it waits for, and after the first eight of a reply.
+    #[serde(default)]
+    pub expected_start: Option<Timestamp>,
+    /// That time rests on work with no `timeout`, or on the order of those ahead of it.
+    #[serde(default)]
+    pub expected_start_is_guess: bool,
     pub nodes: NodeCensus,
     /// The applications that hold the room or the limit that it waits for: the 10 largest that the caller may read.
     #[serde(default)]
@@ -116,6 +122,12 @@ pub struct DryRunResult {
     pub detail: Option<String>,
     pub setting: Option<String>,
     pub widens_at: Option<Timestamp>,
+    /// When the gang, or the first container, should be granted. Null if the end of containers is not what it waits for, or if it would not wait.
+    #[serde(default)]
+    pub expected_start: Option<Timestamp>,
+    /// That time rests on work with no `timeout`, or on the order of those ahead of it.
+    #[serde(default)]
+    pub expected_start_is_guess: bool,
     /// For the first container.
     pub nodes: NodeCensus,
     pub warnings: Vec<Warning>,

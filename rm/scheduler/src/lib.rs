@@ -31,7 +31,7 @@ pub use keys::{
 };
 pub use reactor::{Apply, Recovery, Scheduler, Writer};
 pub use records::*;
-pub use replay::{RunTimes, Task, replay, replay_with_run_times};
+pub use replay::{BatchJob, RunTimes, Task, replay, replay_batch, replay_with_run_times};
 pub use state::State;
 pub use state::apps::{Container, ContainerHistory};
 pub use state::requests::MAX_REQUEST_IDS;

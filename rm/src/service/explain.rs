@@ -98,6 +98,8 @@ impl Service {
             detail: trial.cause.as_ref().map(|cause| cause.detail.clone()),
             setting: trial.cause.and_then(|cause| cause.setting),
             widens_at: trial.widens_at,
+            expected_start: trial.expected_start.map(|it| it.at),
+            expected_start_is_guess: trial.expected_start.is_some_and(|it| it.is_guess),
             nodes: census(trial.census),
             warnings: trial.warnings,
         })
@@ -107,7 +109,7 @@ impl Service {
 fn explained(
     Explained { id, outstanding, resources, wait, census: counted, holders }: Explained,
 ) -> ExplainedRequest {
-    let Wait { cause: Cause { reason, detail, setting }, since, widens_at } = wait;
+    let Wait { cause: Cause { reason, detail, setting }, since, widens_at, expected_start } = wait;
     ExplainedRequest {
         request_id: id,
         outstanding,
@@ -117,6 +119,8 @@ fn explained(
         setting,
         waiting_since: since,
         widens_at,
+        expected_start: expected_start.map(|it| it.at),
+        expected_start_is_guess: expected_start.is_some_and(|it| it.is_guess),
         nodes: census(counted),
         held_by: Vec::from_iter(holders.named.into_iter().map(|it| RoomHolder {
             app_id: it.app,

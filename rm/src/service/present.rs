@@ -94,6 +94,7 @@ pub fn request(
     sees_specs: bool,
 ) -> RequestStatus {
     let terms = Terms::clone(&request.terms);
+    let start = wait.as_ref().and_then(|wait| wait.expected_start);
     RequestStatus {
         id: request.id,
         count: request.count,
@@ -104,6 +105,8 @@ pub fn request(
         reason: wait.as_ref().map(|wait| wait.cause.reason),
         waiting_since: wait.as_ref().map(|wait| wait.since),
         widens_at: wait.as_ref().and_then(|wait| wait.widens_at),
+        expected_start: start.map(|it| it.at),
+        expected_start_is_guess: start.is_some_and(|it| it.is_guess),
         detail: wait.map(|wait| wait.cause.detail),
         needs_labels: terms.required_labels().into_iter().collect(),
         needs_capabilities: terms.required_capabilities().into_iter().collect(),
@@ -115,6 +118,7 @@ pub fn request(
         locality_wait: terms.locality_wait,
         priority: terms.priority,
         avoid_nodes: terms.avoid_nodes.to_vec(),
+        timeout: terms.timeout,
         max_per_node: terms.max_per_node,
         max_per_rack: terms.max_per_rack,
         constraint: terms.hardware.constraint,

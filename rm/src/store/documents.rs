@@ -137,6 +137,8 @@ pub struct StoredDefinition {
     #[serde(skip_serializing_if = "is_default")]
     needs_capabilities: Sparse<Vec<Capability>>,
     #[serde(skip_serializing_if = "is_default")]
+    timeout_ms: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
     max_per_node: Option<u32>,
     #[serde(skip_serializing_if = "is_default")]
     max_per_rack: Option<u32>,
@@ -175,6 +177,7 @@ impl From<&Definition> for StoredDefinition {
             avoid_nodes,
             needs_labels,
             needs_capabilities,
+            timeout,
             max_per_node,
             max_per_rack,
             caps,
@@ -195,6 +198,7 @@ impl From<&Definition> for StoredDefinition {
             avoid_nodes,
             needs_labels,
             needs_capabilities,
+            timeout_ms: timeout.map(Span::millis),
             max_per_node,
             max_per_rack,
             caps,
@@ -227,6 +231,7 @@ impl From<StoredDefinition> for Definition {
             avoid_nodes: stored.avoid_nodes,
             needs_labels: stored.needs_labels,
             needs_capabilities: stored.needs_capabilities,
+            timeout: stored.timeout_ms.map(Span::from_millis),
             max_per_node: stored.max_per_node,
             max_per_rack: stored.max_per_rack,
             caps: stored.caps,

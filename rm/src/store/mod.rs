@@ -64,7 +64,8 @@ use database::{Database, Db, Dialect, Statement, Writer, sql};
 use parts::{PartWriter, StoredParts};
 use rewind::Progress;
 use rows::{
-    AppEventRow, AppRow, CheckpointRow, CursorRow, GangRow, NodeRow, StartRow, StopRow, TotalsRow,
+    AppEventRow, AppRow, CheckpointRow, CursorRow, GangRow, NodeRow, PastRunsRow, StartRow,
+    StopRow, TotalsRow,
 };
 use tables::write;
 
@@ -204,6 +205,7 @@ impl Store {
         write(db, journal.stops.iter().map(StopRow::from)).await?;
         bundles::append(db, &journal.completions).await?;
         write(db, journal.totals.iter().map(TotalsRow::from)).await?;
+        write(db, journal.past_runs.iter().map(PastRunsRow::from)).await?;
         audit::append(db, &journal.audits, now).await?;
         if let Some(number) = journal.reserved_app_number {
             db.execute(sql("UPDATE cluster SET last_reserved_app = ?").bind(number)).await?;

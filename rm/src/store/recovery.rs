@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use creel_common::ids::AppId;
+use creel_common::names::UserName;
 use creel_scheduler::{
     Account, AppRecord, Checkpoint, CompletionRecord, Epoch, GrantRecord, Journal, NodeKey,
-    NodeRecord, Recovery, Scheduler, Settings, Totals,
+    NodeRecord, PastRuns, Recovery, Scheduler, Settings, Totals,
 };
 use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc;
@@ -17,7 +18,8 @@ use super::database::{Db, READERS};
 use super::launches::with_content;
 use super::requests::with_parts;
 use super::rows::{
-    AppEventRow, AppRow, CheckpointRow, CursorRow, GangRow, NodeRow, StartRow, StopRow, TotalsRow,
+    AppEventRow, AppRow, CheckpointRow, CursorRow, GangRow, NodeRow, PastRunsRow, StartRow,
+    StopRow, TotalsRow,
 };
 use super::tables::{read_appended, read_keyed, select};
 
@@ -28,17 +30,18 @@ pub(super) struct Outline {
     pub nodes: BTreeMap<NodeKey, NodeRecord>,
     pub unsettled: Vec<AppRecord>,
     pub totals: BTreeMap<Account, Totals>,
+    pub past_runs: BTreeMap<UserName, PastRuns>,
 }
 
 impl Store {
     /// No commit may be made meanwhile. Applications are read ahead of the one that is being rebuilt.
     pub async fn recover(&self, settings: Settings, epoch: Epoch) -> Result<Scheduler> {
-        let Outline { last_app, nodes, unsettled, totals } = self.read_outline().await?;
+        let Outline { last_app, nodes, unsettled, totals, past_runs } = self.read_outline().await?;
         let restoration = super::restoration::read(&mut self.reader().await?).await?;
         let (read, mut journals) = mpsc::channel(READERS as usize);
         let rebuilt = tokio::task::spawn_blocking(move || {
             let mut recovery = Recovery::begin(settings, epoch, last_app, nodes)?;
-            recovery.add_apps(Journal { totals, restoration, ..Journal::default() })?;
+            recovery.add_apps(Journal { totals, past_runs, restoration, ..Journal::default() })?;
             while let Some(journal) = journals.blocking_recv() {
                 recovery.add_apps(journal?)?;
             }
@@ -67,7 +70,9 @@ impl Store {
         let unsettled = db.all(unsettled).await?.into_iter().map(AppRow::record);
         let totals =
             db.all(select::<TotalsRow>(self.dialect())).await?.into_iter().map(TotalsRow::record);
+        let past_runs = db.all(select::<PastRunsRow>(self.dialect())).await?;
         Ok(Outline {
+            past_runs: past_runs.into_iter().map(PastRunsRow::record).collect::<Result<_>>()?,
             totals: totals.collect::<Result<_>>()?,
             last_app,
             nodes: nodes.collect::<Result<_>>()?,

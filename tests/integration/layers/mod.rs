@@ -27,7 +27,7 @@ const SCHEDULER: Layers = &[
     ("decide", "keys records state"),
     ("views", "keys records state decide"),
     ("reactor", "keys records state decide"),
-    ("replay", "records reactor"),
+    ("replay", "keys records reactor"),
 ];
 
 const RESOURCE_MANAGER: Layers = &[

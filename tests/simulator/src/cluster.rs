@@ -106,6 +106,7 @@ pub fn random_settings(random: &mut Rng) -> Settings {
         locality_wait: Span::from_millis(random.u64(..1000)),
         preemption_grace: Span::from_millis(random.u64(200..1500)),
         reserve_after: Span::from_millis(random.u64(500..3000)),
+        reserve_for: Span::from_secs([2, 300][random.usize(..2)]),
         unlaunched_timeout: Span::from_secs(10),
         ..Settings::default()
     };

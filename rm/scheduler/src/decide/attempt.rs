@@ -36,9 +36,9 @@ impl State {
                 let member = group.members.iter_mut().find(|member| member.key == key);
                 member.into_iter().for_each(|member| member.shortlist.clone_from(&shortlist));
             }
-            return group
-                .plan(Basis::Free(Some(holder)))
-                .map_or_else(|_| Attempt::NoRoom(group.parkings(now)), Attempt::Gang);
+            return (group.plan(Basis::Free(Some(holder))).ok())
+                .or_else(|| self.backfill(app, holder, now))
+                .map_or_else(|| Attempt::NoRoom(group.parkings(now)), Attempt::Gang);
         }
         let anywhere = shortlists.pop().map(|(_, best)| best.first().copied());
         let Some(placer) = self.placer(app, entry).map(|it| it.knowing(anywhere)) else {
@@ -48,12 +48,25 @@ impl State {
             Some(reservation) => placer.plan_holding(holder, reservation, now),
             None => placer.plan(now),
         };
-        plan.map_or_else(|parking| Attempt::NoRoom(vec![(entry.key, parking)]), Attempt::One)
+        let borrowed = || Some(self.backfill(app, holder, now)?.pop()?.1);
+        plan.or_else(|parking| borrowed().ok_or(parking))
+            .map_or_else(|parking| Attempt::NoRoom(vec![(entry.key, parking)]), Attempt::One)
     }
 
     /// What in its queues stands between `holder` and its next grant.
-    pub(crate) fn block<'a>(&'a self, app: &'a App, holder: RequestRef) -> Option<QueueBlock<'a>> {
-        self.block_if(app, holder, self.reservations.get(holder).is_some())
+    pub(crate) fn block<'a>(
+        &'a self,
+        app: &'a App,
+        holder: RequestRef,
+        now: Timestamp,
+    ) -> Option<QueueBlock<'a>> {
+        let block = self.block_if(app, holder, self.reservations.get(holder).is_some())?;
+        let may_borrow = self.reservations.has_promises()
+            && self.block_if(app, holder, true).is_none()
+            && self.loan(app, holder, now).is_some_and(|loan| {
+                self.lends_headroom(self.requester(holder), &self.need(holder), &loan)
+            });
+        (!may_borrow).then_some(block)
     }
 
     pub(crate) fn block_if<'a>(

@@ -63,8 +63,7 @@ impl State {
         match help {
             Help::Reservation => {
                 let room = || waits.then(|| self.room_to_reserve(holder, now))?;
-                let room = within(WORK_FOR_HELP, room).flatten();
-                PlannedHelp::Reservation(room.map(|(plans, _)| plans))
+                PlannedHelp::Reservation(within(WORK_FOR_HELP, room).flatten())
             }
             Help::Displacement => {
                 let found = || waits.then(|| self.displacement_for(holder, now))?;

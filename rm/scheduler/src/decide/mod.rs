@@ -5,11 +5,13 @@
 
 pub mod allocation;
 pub mod attempt;
+pub mod backfill;
 pub mod call_memory;
 pub mod charging;
 mod check_settings;
 pub mod errand;
 pub mod explain;
+pub mod forecast;
 pub mod gangs;
 mod headroom;
 pub mod order;

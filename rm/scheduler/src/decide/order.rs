@@ -5,12 +5,15 @@
 use creel_common::ids::AppId;
 use creel_common::lifecycle::Warning;
 use creel_common::sharing::{Partition, QueueOrder, QueueState, Weight};
+use creel_common::time::Timestamp;
+use smallvec::SmallVec;
 
+use crate::keys::RequestRef;
 use crate::state::State;
 use crate::state::apps::{App, PartitionUsage};
 use crate::state::queues::QueueTree;
 use crate::state::requests::AppRequests;
-use crate::state::shares::{AppShare, Priority, ShareKey, ShareTree};
+use crate::state::shares::{AppShare, Priority, ShareKey, ShareRank, ShareTree};
 
 /// An application's grants pause while this many of its events are unacknowledged.
 pub const MAX_UNACKNOWLEDGED_EVENTS: u64 = 20_000;
@@ -45,6 +48,7 @@ impl App {
             is_fifo: queues[self.queue].settings.order == Some(QueueOrder::Fifo),
             allocated: &usage.allocated,
             has_demand,
+            turn: usage.turn,
         }
     }
 
@@ -84,6 +88,26 @@ impl State {
         let has_demand =
             self.pause(app).is_none() && wants_more(&self.requests[app.record.id], partition);
         Some((usage.share_key?, app.app_share(usage, has_demand, &self.queues)))
+    }
+
+    /// For each partition where the application waits and has no task, that of its most urgent request.
+    pub(crate) fn turns(&self, app: &App) -> SmallVec<[(Partition, Timestamp); 1]> {
+        let has_tasks = |partition| {
+            app.containers.len() as u64 > app.live_masters
+                && app.partitions.get(partition).is_some_and(|it| !it.allocated.is_zero())
+        };
+        let demands = self.requests[app.record.id].demands().iter();
+        let firsts = demands.filter(|(partition, _)| !has_tasks(*partition));
+        firsts
+            .filter_map(|(it, demand)| Some((it.clone(), self.turn_of(app, demand.most_urgent()?))))
+            .collect()
+    }
+
+    /// Where an application stands among those of its queue. The least is first.
+    pub(crate) fn place_in_queue(&self, holder: RequestRef) -> Option<ShareRank> {
+        let partition = &self.requests[holder].terms().partition;
+        let (_, app_share) = self.app_share(self.apps.get(&holder.app)?, partition)?;
+        Some(self.shares.get(partition)?.rank_of(&app_share))
     }
 
     /// Named partitions are served first, so that only what they leave is borrowed.

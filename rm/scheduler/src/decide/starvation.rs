@@ -1,14 +1,21 @@
 //! Whether a grant would starve a larger request that has waited long, and what that one could reserve.
 
+use std::collections::{BTreeMap, BTreeSet};
+
+use creel_common::names::UserName;
 use creel_common::resources::Resources;
 use creel_common::time::Timestamp;
 
-use crate::decide::placement::{Basis, Plans, Stage};
-use crate::keys::{QueueKey, RequestRef};
+use crate::decide::placement::{Basis, GrantGroup, Plans, Stage};
+use crate::keys::work::charge;
+use crate::keys::{NodeKey, QueueKey, RequestRef};
+use crate::records::{Forecast, RoomToReserve};
 use crate::state::State;
 use crate::state::apps::App;
 use crate::state::nodes::Node;
-use crate::state::queues::CapKind;
+use crate::state::queues::{CapKind, QueueBlock};
+
+const SHARE_FOR_LATER_RESERVATIONS: f64 = 0.25;
 
 impl State {
     /// Whether any overdue request could be short of headroom once `taker` has had its grant.
@@ -47,8 +54,9 @@ impl State {
                 .cap_id()
                 .is_some_and(|cap| self.contends_for_headroom(app, holder, taker, Some(cap))),
             None => {
-                self.contends_for_room(app, holder, taker, node, now)
-                    || self.contends_for_headroom(app, holder, taker, None)
+                self.has_place_to_reserve(app, holder)
+                    && (self.contends_for_room(app, holder, taker, node, now)
+                        || self.contends_for_headroom(app, holder, taker, None))
             }
         }
     }
@@ -133,34 +141,130 @@ impl State {
         })
     }
 
-    /// The room that it could hold, and the limit that it is behind, where it holds only headroom.
+    /// One request of a queue at a time may hold as much as it needs, and those behind it only a
+    /// little in all. More would leave room idle that was promised too far ahead.
+    fn has_place_to_reserve(&self, app: &App, holder: RequestRef) -> bool {
+        let Some(placer) = self.placer(app, &self.requests[holder]) else { return false };
+        let mut rivals = self.reservations.iter().filter(|(other, held)| {
+            charge(1);
+            held.promise().is_some()
+                && self.apps[&other.app].queue == app.queue
+                && held.nodes().any(|key| placer.suits(&self.nodes[key]))
+        });
+        let Some((_, first)) = rivals.next() else { return true };
+        let held = rivals.fold(first.amounts.clone(), |sum, (_, held)| sum.plus(&held.amounts));
+        let capacity = self.nodes.within_reach_of(&first.partition);
+        held.plus(&self.need(holder)).dominant_share(&capacity) <= SHARE_FOR_LATER_RESERVATIONS
+    }
+
+    /// The limit that it is behind, whatever is reserved.
+    pub(crate) fn limit_in_the_way(&self, holder: RequestRef) -> Option<(QueueKey, CapKind)> {
+        self.block_if(&self.apps[&holder.app], holder, true)?.cap_id()
+    }
+
+    /// What it could hold in place of anything that it does. Behind a limit, that is only headroom.
     pub(crate) fn room_to_reserve(
         &self,
         holder: RequestRef,
         now: Timestamp,
-    ) -> Option<(Plans, Option<(QueueKey, CapKind)>)> {
+    ) -> Option<RoomToReserve> {
         let app = &self.apps[&holder.app];
         if !self.could_get_under_limits(app, holder) {
             return None;
         }
-        if let Some(block) = self.block_if(app, holder, true) {
-            return block.cap_id().map(|under| (Plans::new(), Some(under)));
-        }
-        let (group, nowhere) = (self.group(app, holder.request, now), Default::default());
-        let avoided = self.reservations.backoffs.get(&holder).map(|backoff| &backoff.avoided);
-        let mut choices = avoided.into_iter().chain([&nowhere]);
-        let plans = choices.find_map(|avoided| group.plan(Basis::Lasting { avoided, now }).ok())?;
-        Some((plans, None))
+        let (plans, start) = match self.block_if(app, holder, true) {
+            Some(QueueBlock::Cap { cap, .. }) => (
+                Plans::new(),
+                self.expected_headroom(self.requester(holder), &self.need(holder), &cap, now),
+            ),
+            Some(_) => return None,
+            None => self.sparing_room(&self.group(app, holder.request, now), holder, now)?,
+        };
+        Some(RoomToReserve { plans, start, late_users: self.late_users(holder, start, now) })
     }
 
-    /// Whether its limits will have headroom for it once tasks have ended. Masters and earlier reservations stay.
+    /// Of the room that is expected in time for its soonest start, that which is expected last.
+    fn sparing_room(
+        &self,
+        group: &GrantGroup<'_>,
+        holder: RequestRef,
+        now: Timestamp,
+    ) -> Option<(Plans, Forecast)> {
+        let soonest = self.soonest_room(group, Some(holder), now)?;
+        let by = soonest.1.at;
+        let sparing = || self.lasting_room(group, Some(holder), Some(by), now);
+        let sparing = (group.containers() > 1).then(sparing).flatten();
+        sparing.filter(|(_, start)| start.at <= by).or(Some(soonest))
+    }
+
+    pub(crate) fn soonest_room(
+        &self,
+        group: &GrantGroup<'_>,
+        holder: Option<RequestRef>,
+        now: Timestamp,
+    ) -> Option<(Plans, Forecast)> {
+        self.lasting_room(group, holder, None, now)
+    }
+
+    fn lasting_room(
+        &self,
+        group: &GrantGroup<'_>,
+        holder: Option<RequestRef>,
+        by: Option<Timestamp>,
+        now: Timestamp,
+    ) -> Option<(Plans, Forecast)> {
+        let plans = group.plan(Basis::Lasting { holder, by, now }).ok()?;
+        let sizes = BTreeMap::from_iter(group.members.iter().map(|it| (it.key, it.size())));
+        let mut needs = BTreeMap::<NodeKey, Resources>::new();
+        plans.iter().for_each(|(key, plan)| needs.entry(plan.node).or_default().add(sizes[key]));
+        let rooms = needs.iter().map(|(key, need)| {
+            let others = self.nodes[*key].reserved_by(|it| Some(it) != holder).amounts;
+            self.expected_room(&self.nodes[*key], &others.plus(need), now)
+        });
+        let start = rooms.fold(Forecast::certain(now), Forecast::and);
+        Some((plans, start))
+    }
+
+    /// Whose containers have borrowed its room, and are why its start is now put off.
+    /// Each container counts against its user once.
+    fn late_users(&self, holder: RequestRef, start: Forecast, now: Timestamp) -> Vec<UserName> {
+        let Some(held) = self.reservations.get(holder) else { return Vec::new() };
+        let Some(promise) = held.promise().filter(|it| it.start.at < start.at) else {
+            return Vec::new();
+        };
+        let cap = self.queues.caps(self.requester(holder)).find(|cap| Some(cap.id()) == held.under);
+        let under_cap =
+            cap.into_iter().flat_map(|cap| self.containers_under(&cap, self.requester(holder)));
+        let on_nodes = held.nodes().flat_map(|key| self.containers_on(&self.nodes[key]));
+        let late = under_cap.chain(on_nodes).filter(|it| {
+            let doubt = self.reservations.doubt(holder, &it.app.record.user);
+            let end = || self.expected_end(it.app, it.container, now);
+            it.container.grant.at >= promise.made_at
+                && doubt.is_none_or(|doubt| it.container.grant.at > doubt.start)
+                && !it.is_master()
+                && it
+                    .container
+                    .time_limit()
+                    .is_none_or(|limit| it.container.grant.at + limit <= promise.start.at)
+                && end().at > promise.start.at
+        });
+        BTreeSet::from_iter(late.map(|it| &it.app.record.user)).into_iter().cloned().collect()
+    }
+
+    /// Whether its limits will have headroom for it once tasks have ended. Masters and others' reservations stay.
     pub(crate) fn could_get_under_limits(&self, app: &App, holder: RequestRef) -> bool {
         let own_master =
             app.master().map_or(const { &Resources::NONE }, |master| self.held(app, master).size());
         self.queues.caps(self.requester(holder)).all(|cap| {
             let all_masters = &self.queues[cap.queue].accounts.masters.allocated;
             let masters = if cap.kind == CapKind::User { own_master } else { all_masters };
-            let staying = masters.map(&cap.balance.allocated, u64::min).plus(&cap.balance.reserved);
+            let own =
+                self.reservations.get(holder).filter(|it| it.under.is_none_or(|it| it == cap.id()));
+            let reserved = cap
+                .balance
+                .reserved
+                .minus(own.map_or(const { &Resources::NONE }, |it| &it.amounts));
+            let staying = masters.map(&cap.balance.allocated, u64::min).plus(&reserved);
             cap.exceeded_by(&staying, &self.need(holder)).is_none()
         })
     }

@@ -20,7 +20,7 @@ pub struct Settings {
     pub unlaunched_timeout: Span,
     /// A request that has waited this long may hold space against smaller ones.
     pub reserve_after: Span,
-    /// Space that has not filled in this long is given up. It doubles each time.
+    /// How long room is held for the end of work of which nothing is known. It doubles each time.
     pub reserve_for: Span,
     pub preemption_grace: Span,
     /// These two bind all queues taken together.

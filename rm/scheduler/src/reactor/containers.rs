@@ -107,6 +107,7 @@ impl Scheduler {
             Arc::make_mut(&mut spec).files = app.recent_files.share(spec.files.clone());
         }
         let Some(container) = self.live_container_mut(key) else { return };
+        container.limit(&mut spec);
         let before = container.launch.replace(spec.clone());
         self.state.requests.count_bytes(key.app, |it| {
             it.count_spec(&spec, true);
@@ -211,6 +212,13 @@ impl Scheduler {
         }
         let who = app.requester(container.request, partition);
         self.state.queues.book_return(who, |balance| balance.allocated.subtract(size));
+        if let Some((kind, took)) = app.lesson_of(&container, exit.reason, now) {
+            let (user, past_runs) = (&app.record.user, &mut self.state.past_runs);
+            match past_runs.get_mut(user) {
+                Some(runs) => runs.learn(kind, took),
+                None => past_runs.get_or_default(user.clone()).learn(kind, took),
+            }
+        }
         app.count_out(&container, partition);
         app.charge(&container, exit.reason, now);
         *self.state.counters.completions.entry(exit.reason).or_default() += 1;

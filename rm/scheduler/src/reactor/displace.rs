@@ -99,6 +99,7 @@ impl Scheduler {
         now: Timestamp,
     ) {
         let purpose = Purpose::Displacing { lapses_at: now + self.state.settings.reserve_for };
+        self.drop_reservation(holder);
         for (app, node) in displacement.masters {
             let cause =
                 "its master was stopped to make room for a container that could not fit beside it";

@@ -156,12 +156,18 @@ impl Scheduler {
     }
 
     /// The room that an errand has found for it, if there is any and it is still there.
-    pub(super) fn take_found_room(&mut self, holder: RequestRef) -> Option<Attempt> {
+    pub(super) fn take_found_room(
+        &mut self,
+        holder: RequestRef,
+        now: Timestamp,
+    ) -> Option<Attempt> {
         let (wanted, as_of, plans) = self.errands.plans.remove(&holder)?;
         if wanted != self.wanted(holder) {
             return None;
         }
-        let mut plans = self.renew_if_quick(holder, Basis::Free(Some(holder)), &plans, as_of)?;
+        let renew = |basis| self.renew_if_quick(holder, basis, &plans, as_of);
+        let loan = || self.loan(&self.state.apps[&holder.app], holder, now);
+        let mut plans = renew(Basis::Free(Some(holder))).or_else(|| renew(Basis::Lent(loan()?)))?;
         if self.state.requests[holder].is_in_gang() {
             Some(Attempt::Gang(plans))
         } else {

@@ -6,12 +6,13 @@ use std::collections::BTreeSet;
 use creel_common::time::Timestamp;
 
 use super::Scheduler;
+use super::backfill::REST_AFTER_ERRAND;
 use super::displace::SCAN_DELAY;
 use super::user_turns::UserTurns;
 use crate::decide::errand::Task;
 use crate::decide::placement::Basis;
 use crate::keys::{ContainerKey, RequestRef};
-use crate::records::{AsOf, Displacement, Help, PlannedHelp, Plans, Wanted};
+use crate::records::{AsOf, Displacement, Help, PlannedHelp, RoomToReserve, Wanted};
 
 #[derive(Default)]
 pub struct HelpErrands {
@@ -41,8 +42,9 @@ impl HelpErrands {
 impl Scheduler {
     pub(super) fn leave_help_to_errand(&mut self, holder: RequestRef, help: Help) {
         let (user, errands) = (&self.state.apps[&holder.app].record.user, &mut self.help_errands);
-        errands.turns.push(user, (holder, help));
-        errands.all.insert((holder, help));
+        if errands.all.insert((holder, help)) {
+            errands.turns.push(user, (holder, help));
+        }
     }
 
     pub(super) fn end_help(
@@ -64,16 +66,17 @@ impl Scheduler {
         if wanted.is_empty()
             || !is_as_wanted
             || self.pause(&self.state.apps[&holder.app]).is_some()
-            || self.state.reservations.get(holder).is_some()
+            || self.state.reservations.is_bound(holder)
         {
             return;
         }
         match help {
-            PlannedHelp::Reservation(plans) => {
-                match plans.and_then(|plans| self.still_to_reserve(holder, &plans, as_of, now)) {
-                    Some(plans) => self.hold_for_starved(holder, plans, None, now),
-                    None => self.back_off(holder, now),
+            PlannedHelp::Reservation(room) => {
+                match room.and_then(|room| self.still_to_reserve(holder, room, as_of, now)) {
+                    Some(room) => self.hold_for_starved(holder, room, now),
+                    None => self.give_up_room(holder, now),
                 }
+                self.rest_promise(holder, REST_AFTER_ERRAND, now);
             }
             PlannedHelp::Displacement(None) => {}
             PlannedHelp::Displacement(Some((_, due, _))) if due > now => {
@@ -115,16 +118,25 @@ impl Scheduler {
     fn still_to_reserve(
         &self,
         holder: RequestRef,
-        plans: &Plans,
+        room: RoomToReserve,
         as_of: AsOf,
         now: Timestamp,
-    ) -> Option<Plans> {
+    ) -> Option<RoomToReserve> {
         let app = &self.state.apps[&holder.app];
-        let may_reserve = !plans.is_empty()
-            && self.state.reservations.of_app(holder.app).all(|(_, held)| held.is_preempting())
+        let mut others = self.state.reservations.of_app(holder.app).filter(|(it, _)| *it != holder);
+        let may_reserve = others.all(|(_, held)| held.is_preempting())
             && self.could_get_under_limits(app, holder)
-            && self.block_if(app, holder, true).is_none();
-        let basis = Basis::Lasting { avoided: &BTreeSet::new(), now };
-        may_reserve.then(|| self.renew_if_quick(holder, basis, plans, as_of))?
+            && match self.block_if(app, holder, true) {
+                Some(block) => room.plans.is_empty() && block.cap_id().is_some(),
+                None => !room.plans.is_empty(),
+            };
+        if !may_reserve || room.plans.is_empty() {
+            return may_reserve.then_some(room);
+        }
+        let basis = Basis::Lasting { holder: Some(holder), by: None, now };
+        Some(RoomToReserve {
+            plans: self.renew_if_quick(holder, basis, &room.plans, as_of)?,
+            ..room
+        })
     }
 }

@@ -7,6 +7,7 @@ mod allocate;
 mod apply;
 mod apps;
 mod attempts;
+mod backfill;
 mod change;
 mod containers;
 mod displace;

@@ -82,6 +82,10 @@ impl Scheduler {
             tally: app.tally.clone(),
         };
         self.output.journal.checkpoints.insert(id, checkpoint);
+        // They are only for guesses, so a restart may lose the few since.
+        if let Some(runs) = self.state.past_runs.get(&app.record.user) {
+            self.output.journal.past_runs.insert(app.record.user.clone(), runs.clone());
+        }
     }
 
     /// From here on, the application is read from the store. The checkpoint has its final counters.

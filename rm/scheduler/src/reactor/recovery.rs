@@ -82,6 +82,9 @@ impl Recovery {
         let Self { scheduler, unheard } = self;
         let mut histories = journal.take_container_histories()?.into_iter();
         scheduler.state.totals.append(&mut journal.totals);
+        for (user, runs) in journal.past_runs {
+            scheduler.state.past_runs.insert(user, runs);
+        }
         if let Some(restoration) = journal.restoration {
             scheduler.state.restoration = restoration;
         }

@@ -13,12 +13,12 @@ use foldhash::HashMap;
 use super::Scheduler;
 use crate::keys::work::{Meter, within};
 use crate::keys::{NodeKey, QueueKey, RequestRef};
-use crate::records::{Help, Plans};
+use crate::records::{Help, RoomToReserve};
 use crate::state::State;
 use crate::state::nodes::{Claim, Reserved};
 use crate::state::queues::CapKind;
 use crate::state::requests::gang_key;
-use crate::state::reservations::{Claims, Purpose, Reservation, claims_of};
+use crate::state::reservations::{Claims, Promise, Purpose, Reservation, claims_of};
 use crate::state::timers::Timer;
 
 /// Only an application's most urgent waiting requests are looked at, and a few sizes of those.
@@ -93,14 +93,36 @@ impl Scheduler {
         now: Timestamp,
     ) {
         match self.state.reservations.get(holder) {
-            None => _ = self.note_if_overdue(holder, now),
+            None => {
+                if cap.is_some() || !self.overtakes(holder, now) {
+                    self.note_if_overdue(holder, now);
+                }
+            }
             // What it holds is no longer what it lacks.
-            Some(held) if matches!(held.purpose, Purpose::Starved { .. }) && held.under != cap => {
+            Some(held) if held.promise().is_some() && held.under != cap => {
                 self.drop_reservation(holder);
                 self.reserve_if(holder, now, |_| true);
             }
             Some(_) => {}
         }
+    }
+
+    /// Lets a request that has just found no room take the place of those whose turn comes after its own.
+    fn overtakes(&mut self, holder: RequestRef, now: Timestamp) -> bool {
+        if !self.state.reservations.has_promises() {
+            return false;
+        }
+        let overtaken =
+            within(self.longest_search, || self.overtaken_by(holder)).unwrap_or_default();
+        if overtaken.is_empty() {
+            return false;
+        }
+        overtaken.into_iter().for_each(|other| drop(self.drop_reservation(other)));
+        // The next grant must find them.
+        self.state.reservations.rests_until = now;
+        self.reserve_if(holder, now, |it| it.reservations.of_app(holder.app).next().is_none());
+        self.find_overdue(now);
+        true
     }
 
     /// Lets an overdue request reserve before `taker` is granted room on `node`. True if one did.
@@ -131,7 +153,8 @@ impl Scheduler {
             let competitors =
                 within(most, competitors).unwrap_or_else(|| reservations.overdue.all());
             let larger = competitors.into_iter().filter(|(_, need)| is_larger(need));
-            let larger: Vec<RequestRef> = larger.map(|(holder, _)| *holder).collect();
+            let mut larger: Vec<RequestRef> = larger.map(|(holder, _)| *holder).collect();
+            larger.sort_by_cached_key(|holder| self.place_in_queue(*holder));
             let mut in_time = larger.into_iter().take_while(|_| meter.attempts() / 2 < most);
             if in_time.any(|holder| {
                 let is_starved = |it: &State| it.is_starved_by(holder, taker, &it.nodes[node], now);
@@ -167,8 +190,9 @@ impl Scheduler {
     /// Holds room for all of the request's next grant, or for none. Behind a limit it holds only headroom.
     fn reserve(&mut self, holder: RequestRef, now: Timestamp) -> bool {
         match within(self.longest_search, || self.room_to_reserve(holder, now)) {
-            Some(Some((plans, under))) => {
-                self.hold_for_starved(holder, plans, under, now);
+            Some(Some(room)) => {
+                self.hold_for_starved(holder, room, now);
+                self.rest_promise(holder, Span::ZERO, now);
                 return true;
             }
             Some(None) => self.back_off(holder, now),
@@ -177,35 +201,50 @@ impl Scheduler {
         false
     }
 
+    /// In place of what it holds already, which is left alone if it is the same.
     pub(super) fn hold_for_starved(
         &mut self,
         holder: RequestRef,
-        plans: Plans,
-        under: Option<(QueueKey, CapKind)>,
+        room: RoomToReserve,
         now: Timestamp,
     ) {
-        // Doubling means that it outlasts the tasks in its way in the end, however long they are.
-        let backoff = self.state.reservations.backoffs.get(&holder);
-        let factor = 2_u64.saturating_pow(backoff.map_or(0, |backoff| backoff.lapses));
-        let patience = self.state.settings.reserve_for.millis().saturating_mul(factor);
-        let purpose = Purpose::Starved { lapses_at: now + Span::from_millis(patience) };
-        self.hold_room(holder, purpose, claims_of(plans), under);
+        let RoomToReserve { plans, start, late_users } = room;
+        // For as long as it has waited, so in the end the doubt outlasts all that is in its way.
+        let since = self.state.requests[holder].waiting.as_ref().map_or(now, |it| it.since);
+        for user in late_users {
+            let backoff = self.state.reservations.backoffs.entry(holder).or_default();
+            backoff.doubted.insert(user, now..now + now.since(since));
+        }
+        let (claims, under) = (claims_of(plans), self.limit_in_the_way(holder));
+        let held = self.state.reservations.get_mut(holder);
+        let old = held.as_ref().and_then(|held| held.promise()).copied();
+        let made_at = old.map_or(now, |it| it.made_at);
+        let purpose =
+            Purpose::Starved(Promise { start, made_at, replan_at: now, rests_until: now });
+        match held.filter(|held| held.claims == claims && held.under == under) {
+            Some(held) => held.purpose = purpose,
+            None => {
+                self.drop_reservation(holder);
+                self.hold_room(holder, purpose, claims, under);
+            }
+        }
+        // Though no node may have changed, there may be more who could borrow from it.
+        if old.is_none_or(|old| old.start.at < start.at) {
+            self.state.reservations.review.changes_seen = None;
+        }
     }
 
-    pub(super) fn back_off(&mut self, holder: RequestRef, now: Timestamp) {
+    fn back_off(&mut self, holder: RequestRef, now: Timestamp) {
         self.state.reservations.overdue.remove(holder);
         self.state.reservations.backoffs.entry(holder).or_default().not_before =
             now + self.state.settings.reserve_after.max(SHORTEST_BACKOFF);
     }
 
-    /// What is in its way may be a service, or may itself be waiting for the room that is held.
-    pub(super) fn lapse(&mut self, holder: RequestRef, now: Timestamp) {
-        let Some(reservation) = self.drop_reservation(holder) else { return };
-        let is_stuck = |key: &NodeKey| !self.state.nodes[*key].containers.is_empty();
-        let backoff = self.state.reservations.backoffs.entry(holder).or_default();
-        backoff.lapses += 1;
-        backoff.avoided.extend(reservation.nodes().filter(is_stuck));
-        self.scan_for_masters_at(now + self.state.settings.reserve_after.max(SHORTEST_BACKOFF));
+    /// What is in its way has turned out to stay, as a master does.
+    pub(super) fn give_up_room(&mut self, holder: RequestRef, now: Timestamp) {
+        if self.drop_reservation(holder).is_some() {
+            self.scan_for_masters_at(now + self.state.settings.reserve_after.max(SHORTEST_BACKOFF));
+        }
         self.back_off(holder, now);
     }
 
@@ -233,7 +272,7 @@ impl Scheduler {
         let partition = requests[holder.request].terms().partition.clone();
         let who = self.state.apps[&holder.app].requester(holder.request, &partition);
         self.state.queues.reserve(who, under, &amounts, true);
-        if let Purpose::Starved { lapses_at } | Purpose::Displacing { lapses_at } = purpose {
+        if let Purpose::Displacing { lapses_at } = purpose {
             self.timers.set(Timer::ReservationLapse(holder), Some(lapses_at));
         }
         self.state.reservations.insert(

@@ -29,6 +29,9 @@ impl Scheduler {
         let chores = self.go_on_winding_down(budget.div_ceil(2), now)
             + self.state.requests.wake_some(for_wakes) / 4;
         self.work_for_sweeps = for_wakes;
+        let meter = Meter::start();
+        self.review_reservations(now);
+        let chores = chores + meter.attempts();
         self.catch_up();
         self.find_overdue(now);
         let (mut grants, mut work) = (HashMap::default(), 0);
@@ -54,6 +57,7 @@ impl Scheduler {
         let meter = Meter::start();
         self.preempt(work > 0 || !self.output.journal.is_empty(), now);
         self.displace_masters(now);
+        self.plan_review();
         chores + work + meter.attempts()
     }
 
@@ -90,15 +94,15 @@ impl Scheduler {
                 break;
             }
             match timer {
-                // These two follow placement, which may leave them nothing to do.
-                Timer::PreemptionPass | Timer::MasterScan => {}
+                // These have their own places in the slice.
+                Timer::PreemptionPass | Timer::MasterScan | Timer::Review => {}
                 // An earlier one may have cancelled it.
                 _ if !self.timers.take_if_due(timer, now) => {}
                 Timer::AppDeadline(app, _) => self.enforce_deadlines(app, now),
                 Timer::DrainDeadline(node) => self.enforce_drain(node, now),
                 Timer::UnlaunchedGrant(app) => self.expire_unlaunched(app, now),
                 Timer::NodeNews => self.announce_news(now),
-                Timer::ReservationLapse(holder) => self.lapse(holder, now),
+                Timer::ReservationLapse(holder) => self.give_up_room(holder, now),
             }
         }
         self.state.requests.wake_widened(now);
@@ -183,13 +187,13 @@ impl Scheduler {
             self.stand_aside(holder);
             return None;
         }
-        if let Some(block) = self.block(&self.state.apps[&holder.app], holder) {
+        if let Some(block) = self.block(&self.state.apps[&holder.app], holder, now) {
             let (queue, cap) = (block.queue(), block.cap_id());
             self.park_at_limit(holder, queue);
             self.note_failure(holder, cap, now);
             return None;
         }
-        if let Some(found) = self.take_found_room(holder) {
+        if let Some(found) = self.take_found_room(holder, now) {
             return Some(found);
         }
         for entry in self.state.requests[holder.app].together_with(holder.request) {

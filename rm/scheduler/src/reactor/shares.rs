@@ -10,7 +10,7 @@ impl Scheduler {
     /// Tells each partition's share tree what the application holds there, and would try next.
     pub(super) fn update_shares(&mut self, id: AppId) {
         let Some(app) = self.state.apps.get(&id) else { return };
-        let is_paused = self.pause(app).is_some();
+        let (is_paused, turns) = (self.pause(app).is_some(), self.turns(app));
         if is_paused {
             self.drop_reservations_of(id);
         }
@@ -37,6 +37,7 @@ impl Scheduler {
             });
             let is_in_use = wants_more || !usage.allocated.is_zero();
             if is_in_use {
+                usage.turn = turns.iter().find(|(it, _)| it == partition).map(|(_, turn)| *turn);
                 let share = app.app_share(usage, wants_more && !is_paused, &self.state.queues);
                 tree.update(share_key, &share, next.map(|key| requests.need(key)));
                 let demand = requests.demands().get(partition);

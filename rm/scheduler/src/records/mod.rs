@@ -9,6 +9,7 @@ mod containers;
 pub mod input;
 mod messages;
 mod nodes;
+mod past_runs;
 mod plans;
 mod restoration;
 
@@ -16,6 +17,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use creel_common::ids::AppId;
+use creel_common::names::UserName;
 
 pub use accounting::*;
 pub use app_events::*;
@@ -26,6 +28,7 @@ pub use containers::*;
 pub use input::Input;
 pub use messages::*;
 pub use nodes::*;
+pub use past_runs::*;
 pub use plans::*;
 pub use restoration::*;
 
@@ -63,6 +66,7 @@ journal! {
     cursors: BTreeMap<AppId, Cursor> => Extend::extend,
     checkpoints: BTreeMap<AppId, Checkpoint> => Extend::extend,
     totals: BTreeMap<Account, Totals> => Extend::extend,
+    past_runs: BTreeMap<UserName, PastRuns> => Extend::extend,
     /// The highest application number that has been handed out ahead of a submission.
     reserved_app_number: Option<u32> => replace,
     restoration: Option<Restoration> => replace,

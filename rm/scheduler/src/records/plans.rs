@@ -94,6 +94,35 @@ pub struct Displacement {
     pub masters: BTreeMap<AppId, Option<NodeKey>>,
 }
 
+/// A time to come.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Forecast {
+    pub at: Timestamp,
+    /// It rests on work that has no `timeout`, and so may well be later.
+    pub is_guess: bool,
+}
+
+impl Forecast {
+    pub(crate) fn certain(at: Timestamp) -> Self {
+        Self { at, is_guess: false }
+    }
+
+    /// When both have come.
+    pub(crate) fn and(self, other: Self) -> Self {
+        Self { at: self.at.max(other.at), is_guess: self.is_guess || other.is_guess }
+    }
+}
+
+/// What a starved request could hold, and when that would be free.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct RoomToReserve {
+    /// Empty behind a limit, where it holds only headroom.
+    pub plans: Plans,
+    pub start: Forecast,
+    /// Those who have borrowed what it holds already, and have put off its start.
+    pub late_users: Vec<UserName>,
+}
+
 /// What may be done for a request that finds no room.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Help {
@@ -104,7 +133,7 @@ pub enum Help {
 /// What an errand found could be done.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum PlannedHelp {
-    Reservation(Option<Plans>),
+    Reservation(Option<RoomToReserve>),
     /// With the time from which it may be carried out, and the containers of its masters.
     Displacement(Option<(Displacement, Timestamp, Vec<ContainerKey>)>),
 }

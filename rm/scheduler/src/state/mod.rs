@@ -29,7 +29,7 @@ use creel_common::sharing::Partition;
 use creel_common::time::Timestamp;
 
 use crate::keys::{ContainerKey, Epoch, RequestRef, Settings};
-use crate::records::{Account, Counters, Restoration, Totals};
+use crate::records::{Account, Counters, PastRuns, Restoration, Totals};
 use crate::state::apps::App;
 use crate::state::nodes::{Node, Nodes, name_warning};
 use crate::state::queued_apps::QueuedApps;
@@ -52,6 +52,7 @@ pub struct State {
     pub(crate) shares: BTreeMap<Partition, ShareTree>,
     /// Present unless the policy is `spread`.
     pub(crate) workload: Option<Workload>,
+    pub(crate) past_runs: SharedMap<UserName, PastRuns>,
     pub(crate) reservations: Reservations,
     pub(crate) preemption: Preemption,
     pub(crate) queued_apps: Shared<QueuedApps>,
@@ -72,6 +73,7 @@ impl State {
             requests: PendingRequests::default(),
             shares: BTreeMap::new(),
             workload: None,
+            past_runs: SharedMap::default(),
             reservations: Reservations::default(),
             preemption: Preemption::default(),
             queued_apps: Shared::default(),
@@ -95,6 +97,7 @@ impl State {
             queues: self.queues.clone(),
             shares: BTreeMap::new(),
             workload: self.workload.clone(),
+            past_runs: self.past_runs.clone(),
             reservations: self.reservations.clone(),
             preemption: self.preemption.clone(),
             queued_apps: self.queued_apps.clone(),

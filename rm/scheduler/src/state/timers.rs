@@ -14,7 +14,10 @@ pub enum Timer {
     DrainDeadline(NodeKey),
     /// The application may have a grant that has gone unlaunched too long.
     UnlaunchedGrant(AppId),
+    /// Masters have not left the room that is held for it, or one has not come.
     ReservationLapse(RequestRef),
+    /// Of the reservations for starved requests.
+    Review,
     /// Masters are told of the nodes that have changed.
     NodeNews,
     PreemptionPass,

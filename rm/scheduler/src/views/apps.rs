@@ -129,9 +129,9 @@ impl State {
         let master_wait = app
             .record
             .master
-            .and_then(|_| self.explainer(app, now).wait(&self.requests[id][MASTER_REQUEST]));
+            .and_then(|_| self.explainer(app, now).cause(&self.requests[id][MASTER_REQUEST]));
         let mut warnings = match master_wait {
-            Some(Wait { cause, .. }) => vec![
+            Some(cause) => vec![
                 Warning::new(cause.reason.as_str(), format!("its master waits: {}", cause.detail))
                     .about(&RequestId::master()),
             ],

@@ -288,6 +288,7 @@ impl QueueSnapshot {
                 is_fifo,
                 allocated: held,
                 has_demand: !wanted.is_empty(),
+                turn: None,
             };
             tree.update(share_key, &app_share, wanted.front().map(|(size, _)| size.clone()));
         };

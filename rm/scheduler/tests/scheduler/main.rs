@@ -5,6 +5,7 @@ mod accounting;
 mod admission;
 mod attempts;
 mod awkward;
+mod backfill;
 mod cached;
 mod caps;
 mod charging;

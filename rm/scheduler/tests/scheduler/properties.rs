@@ -157,7 +157,10 @@ fn assert_restart_changes_nothing(cluster: &mut Cluster, apps: &[AppId]) {
         let inventories = apps
             .iter()
             .filter_map(|app| cluster.scheduler.inventory(*app, cluster.now))
-            .map(|inventory| {
+            .map(|mut inventory| {
+                // Forecasts go by the run times that were stored, which lack the latest.
+                let waits = inventory.requests.iter_mut().filter_map(|it| it.wait.as_mut());
+                waits.for_each(|wait| wait.expected_start = None);
                 let containers: Vec<_> = inventory
                     .containers
                     .into_iter()

@@ -146,7 +146,7 @@ fn no_room_is_held_for_what_could_never_start() {
 }
 
 #[test]
-fn room_that_never_fills_is_given_up_and_another_node_is_tried() {
+fn a_reservation_leaves_a_node_whose_container_outlasts_its_guess() {
     let mut cluster = Cluster::new().node("a", "r1", 4).node("b", "r1", 4);
     cluster.settings.unlaunched_timeout = Span::from_secs(9999);
     cluster.reload(cluster.settings.clone());
@@ -176,7 +176,7 @@ fn room_that_never_fills_is_given_up_and_another_node_is_tried() {
     );
     let seconds = run_until(&mut cluster, small, |cluster| cluster.holding([large]) == [1]);
     assert_eq!(
-        (cluster.grants(large), (300..=300 + 10 + 120).contains(&seconds)),
+        (cluster.grants(large), seconds <= 2 * 60),
         (vec!["x b any".to_owned()], true),
         "{seconds} s"
     );

@@ -120,6 +120,7 @@ function wait(it) {
   const notes = [
     `${counted(it.outstanding, "container")} of ${amounts(it.resources)}, for ${since(it.waiting_since)}`,
     `Of ${counted(it.nodes.total, "node")}: ${[...removed, `${count(it.nodes.available)} with room`].join(", ")}`,
+    it.expected_start && `Expected to start in ${duration(Date.parse(it.expected_start) - Date.now())}${it.expected_start_is_guess ? " (a guess)" : ""}`,
     it.widens_at && `Widens in ${duration(Date.parse(it.widens_at) - Date.now())}`,
   ];
   const setting = it.setting && [" · ", h("code", it.setting)];

@@ -1,14 +1,15 @@
-//! The tables that keep only the latest row for each node, application or account.
+//! The tables that keep only the latest row for each node, application, account or user.
 
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use creel_common::ids::AppId;
+use creel_common::names::UserName;
 use creel_common::node::NodeDescription;
 use creel_common::time::{Span, Timestamp};
 use creel_scheduler::{
     Account, AppRecord, Checkpoint, Cursor, Idempotency, LocalGrants, MasterPolicy, NodeKey,
-    NodeRecord, RequestCheckpoint, RequestKey, Totals,
+    NodeRecord, PastRuns, RequestCheckpoint, RequestKey, Totals,
 };
 
 use super::Name;
@@ -310,5 +311,22 @@ impl TotalsRow {
     pub fn record(self) -> Result<(Account, Totals)> {
         let (user, queue) = self.account.rsplit_once(' ').context("a stored account is damaged")?;
         Ok(((user.parse()?, queue.to_owned()), from_json::<StoredTotals>(&self.figures)?.into()))
+    }
+}
+
+row!(PastRunsRow in "past_runs", Kind::Replaced, {
+    user_name: String,
+    runs: String,
+});
+
+impl From<(&UserName, &PastRuns)> for PastRunsRow {
+    fn from((user, runs): (&UserName, &PastRuns)) -> Self {
+        Self { user_name: user.to_string(), runs: to_json(runs) }
+    }
+}
+
+impl PastRunsRow {
+    pub fn record(self) -> Result<(UserName, PastRuns)> {
+        Ok((self.user_name.parse()?, from_json(&self.runs)?))
     }
 }

@@ -59,7 +59,10 @@ impl Request {
         ask["id"] = json!(format!("r{id}"));
         // For the others, the master sends each launch.
         if random.u8(..3) > 0 {
-            ask["launch"] = json!({"command": ["task"], "when_cut_off": "freeze"});
+            // The model's nodes do not enforce it, so plans meet tasks that overrun too.
+            let timeout = random.bool().then(|| format!("{}ms", random.u64(100..8000)));
+            ask["launch"] =
+                json!({"command": ["task"], "when_cut_off": "freeze", "timeout": timeout});
         }
         let ask: Ask = from_value(ask).unwrap();
         let wanted = random.usize(1..if ask.gang.is_some() { 5 } else { 10 });

@@ -9,11 +9,15 @@ use creel_common::resource_request::{Ask, LocalityLevel, MAX_GANG_CONTAINERS};
 use creel_common::resources::{Assignment, Resources};
 use creel_common::time::Timestamp;
 
+use super::start::Waiter;
 use super::{Cause, NodeCounts};
+use crate::decide::backfill::Loan;
 use crate::decide::charging::charge_what_is_usable;
+use crate::decide::forecast::Work;
 use crate::decide::gangs::check_gang_size;
 use crate::decide::placement::{Basis, GrantGroup, Member, Plan};
 use crate::keys::{Actor, NO_EXCLUSIONS, RequestKey};
+use crate::records::Forecast;
 use crate::state::State;
 use crate::state::queues::{Balance, Cap, QueueBlock, Requester};
 use crate::state::requests::{Occupancy, PendingRequest, Waiting};
@@ -26,6 +30,8 @@ pub struct DryRun {
     /// Why the rest would wait.
     pub cause: Option<Cause>,
     pub widens_at: Option<Timestamp>,
+    /// Of the gang, or of the first container, if that would wait.
+    pub expected_start: Option<Forecast>,
     pub census: NodeCounts,
     pub warnings: Vec<Warning>,
 }
@@ -73,7 +79,15 @@ impl State {
             partition: &terms.partition,
             is_master: false,
         };
-        let block = |count| self.queues.cap_block(who, &terms.resources.times(count), false);
+        let at_once = if is_gang { count } else { 1 };
+        let work = Work::new(who.user, [(&*terms, at_once)].into_iter());
+        let loan = Loan { user: who.user, taker: None, end: self.end_of(&work, None, now), now };
+        let block = |count| {
+            let need = terms.resources.times(count);
+            let may_borrow = || self.lends_headroom(who, &need, &loan);
+            let block = self.queues.cap_block(who, &need, false);
+            block.filter(|_| self.queues.cap_block(who, &need, true).is_some() || !may_borrow())
+        };
         let queued = self
             .queues
             .running_limit(queue, who.user)
@@ -83,7 +97,13 @@ impl State {
         } else {
             (1..=count).take_while(|count| block(*count).is_none()).count() as u64
         };
-        let mut plans = group(allowed)?.plan(Basis::Free(None)).unwrap_or_else(|some| some);
+        let (allowed_group, may_borrow) = (group(allowed)?, self.lenders(loan).next().is_some());
+        let mut plans = allowed_group
+            .plan(Basis::Free(None))
+            .or_else(
+                |some| if may_borrow { allowed_group.plan(Basis::Lent(loan)) } else { Err(some) },
+            )
+            .unwrap_or_else(|some| some);
         let (placer, placed) = (placer()?, plans.len() as u64);
         let cause = if placed == count {
             None
@@ -144,6 +164,13 @@ impl State {
         if is_gang && cause.is_some() {
             plans.clear();
         }
+        let patience = self.patience(&work, &terms.resources.times(count), who.partition);
+        let waiter =
+            Waiter { who, holder: None, priority: Default::default(), turn: Some(now + patience) };
+        let expected_start = match cause.as_ref().filter(|_| plans.is_empty()) {
+            Some(cause) => self.expected_start(&waiter, group(at_once)?, cause.reason, now),
+            None => None,
+        };
         let placement = |(_, Plan { node, locality, assignment })| DryRunPlacement {
             node: self.nodes[node].description().clone(),
             locality,
@@ -154,6 +181,7 @@ impl State {
             size: terms.resources.clone(),
             placements: plans.into_iter().map(placement).collect(),
             widens_at: placer.reach(now).widens_at.filter(|_| cause.is_some()),
+            expected_start,
             cause,
             census: placer.census(None, now),
             warnings: placer

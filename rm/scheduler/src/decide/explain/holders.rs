@@ -39,7 +39,10 @@ pub struct RoomHolders {
 
 impl State {
     /// The nodes that could hold the request, within the widest locality that it accepts.
-    fn usable_nodes<'a>(&'a self, placer: &'a Placer<'a>) -> impl Iterator<Item = &'a Node> {
+    pub(super) fn usable_nodes<'a>(
+        &'a self,
+        placer: &'a Placer<'a>,
+    ) -> impl Iterator<Item = &'a Node> {
         let (shape, closeness, widest) =
             (&*placer.waiting.shape, placer.closeness(), placer.final_level());
         let large_enough =
@@ -75,7 +78,9 @@ impl State {
         let who = app.requester(holder.request, &placer.request.terms.partition);
         match reason {
             WaitReason::QueueMax | WaitReason::UserMax | WaitReason::MaxAmShare => {
-                let block = self.block(app, holder).filter(|block| !block.is_lasting());
+                let block = self
+                    .block_if(app, holder, self.reservations.get(holder).is_some())
+                    .filter(|block| !block.is_lasting());
                 let id = block.and_then(|block| block.cap_id());
                 let cap = self.queues.caps(who).find(|cap| Some(cap.id()) == id);
                 for (cap, other) in

@@ -7,6 +7,7 @@ mod masters;
 mod nodes;
 mod queues;
 mod remedies;
+mod start;
 
 use std::collections::BTreeMap;
 
@@ -20,16 +21,20 @@ pub use holders::{RoomHolder, RoomHolders};
 
 use crate::decide::placement::{Basis, GrantGroup, Member, Placer};
 use crate::keys::{RequestKey, RequestRef, SHOWN, listed};
-use crate::records::AppRecord;
+use crate::records::{AppRecord, Forecast};
 use crate::state::State;
 use crate::state::apps::App;
 use crate::state::queues::QueueBlock;
 use crate::state::requests::PendingRequest;
 use crate::state::reservations::{Purpose, Reservation};
 
+use start::Waiter;
+
 const NO_NODES: &str = "the cluster has no running nodes; nothing can start until one joins";
 /// Of an application's first requests, which are warned of masters in their way as they are asked.
 const ASKS_JUDGED: u32 = 256;
+/// In one answer. Each may read much of the cluster.
+const STARTS_FORECAST: usize = 8;
 /// A page of explanations ends once it has looked at this many nodes.
 const NODES_PER_PAGE: usize = 200_000;
 
@@ -78,6 +83,8 @@ pub struct Wait {
     pub cause: Cause,
     pub since: Timestamp,
     pub widens_at: Option<Timestamp>,
+    /// Of its next container, or its gang.
+    pub expected_start: Option<Forecast>,
 }
 
 /// How many nodes each cause removed.
@@ -104,11 +111,12 @@ pub(crate) struct Explainer<'a> {
     app: &'a App,
     now: Timestamp,
     gangs: BTreeMap<RequestKey, Option<Cause>>,
+    starts: BTreeMap<RequestKey, Option<Forecast>>,
 }
 
 impl State {
     pub(crate) fn explainer<'a>(&'a self, app: &'a App, now: Timestamp) -> Explainer<'a> {
-        Explainer { state: self, app, now, gangs: BTreeMap::new() }
+        Explainer { state: self, app, now, gangs: BTreeMap::new(), starts: BTreeMap::new() }
     }
 
     /// Up to `limit` waiting requests from `first` on, the master's own among them, and where the next page starts.
@@ -172,7 +180,7 @@ impl State {
             let too_large =
                 is_gang.then(|| self.gang_obstacle(self.group(app, key, now), now)).flatten();
             let block = self
-                .block(app, holder)
+                .block(app, holder, now)
                 .filter(|block| block.is_lasting())
                 .map(|block| block.cause(&self.queues));
             let masters = app.master().filter(|_| key.0 < ASKS_JUDGED);
@@ -202,7 +210,7 @@ impl State {
             return self.shortage_on_nodes(placer, holder, is_after_others, now);
         };
         let purpose = self.reservations.get(claim.holder).map(|held| held.purpose);
-        let is_starved = matches!(purpose, Some(Purpose::Starved { .. }));
+        let is_starved = matches!(purpose, Some(Purpose::Starved(_)));
         let why =
             if is_starved { "which needs more and has waited long" } else { "which is owed it" };
         let detail = format!(
@@ -211,8 +219,13 @@ impl State {
             placer.waiting.shape.resources,
             claim.room.amounts
         );
-        let cause = Cause::new(WaitReason::Reserved, detail);
-        if is_starved { cause.citing("scheduler.reserve_after".to_owned()) } else { cause }
+        let Some(Purpose::Starved(promise)) = purpose else {
+            return Cause::new(WaitReason::Reserved, detail);
+        };
+        let left = Span::from_secs(promise.start.at.since(now).millis() / 1000);
+        let detail =
+            format!("{detail}; it is lent only to work that is expected to end within {left}");
+        Cause::new(WaitReason::Reserved, detail).citing("scheduler.reserve_after".to_owned())
     }
 
     fn shortage_on_nodes(
@@ -313,6 +326,27 @@ impl Explainer<'_> {
     /// `None` for a request with nothing outstanding.
     pub fn wait(&mut self, entry: &PendingRequest) -> Option<Wait> {
         let Self { state, app, now, .. } = *self;
+        let (cause, placer) = (self.cause(entry)?, state.placer(app, entry)?);
+        let leader = state.requests[app.record.id].leader(entry.key);
+        if self.starts.len() < STARTS_FORECAST && !self.starts.contains_key(&leader) {
+            let holder = RequestRef { app: app.record.id, request: leader };
+            let who = state.requester(holder);
+            let turn = app.partitions.get(who.partition).and_then(|usage| usage.turn);
+            let waiter =
+                Waiter { who, holder: Some(holder), priority: app.priority(&state.queues), turn };
+            let group = state.group(app, leader, now);
+            self.starts.insert(leader, state.expected_start(&waiter, group, cause.reason, now));
+        }
+        Some(Wait {
+            cause,
+            since: placer.waiting.since,
+            widens_at: placer.reach(now).widens_at,
+            expected_start: self.starts.get(&leader).copied().flatten(),
+        })
+    }
+
+    pub fn cause(&mut self, entry: &PendingRequest) -> Option<Cause> {
+        let Self { state, app, now, .. } = *self;
         let placer = state.placer(app, entry)?;
         let holder = RequestRef {
             app: app.record.id,
@@ -342,7 +376,7 @@ impl Explainer<'_> {
                 ),
             }
         });
-        Some(Wait { cause, since: placer.waiting.since, widens_at: placer.reach(now).widens_at })
+        Some(cause)
     }
 }
 
@@ -363,7 +397,7 @@ fn cause_of(
     if let Some(cause) = lasting.or_else(|| state.pause_cause(app)) {
         return Some(cause);
     }
-    let block = state.block(app, holder);
+    let block = state.block(app, holder, now);
     if !block.as_ref().is_some_and(QueueBlock::is_lasting)
         && let Some(cause) = state.masters_obstacle(app, holder, now)
     {
@@ -394,11 +428,9 @@ fn holding(state: &State, held: &Reservation, now: Timestamp) -> Option<Cause> {
     let room =
         format!("{} on {}", held.amounts, listed(nodes.first().map(|_| nodes.iter())?, SHOWN));
     Some(match held.purpose {
-        Purpose::Starved { lapses_at } => {
-            let detail = format!(
-                "it holds {room}, and starts once the containers in its way have ended; it lets go in {}",
-                whole_seconds(lapses_at, now)
-            );
+        Purpose::Starved(_) => {
+            let detail =
+                format!("it holds {room}, and starts once the containers in its way have ended");
             Cause::new(WaitReason::Reserving, detail)
         }
         Purpose::Displacing { .. } => Cause::new(

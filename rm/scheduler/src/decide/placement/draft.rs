@@ -13,6 +13,7 @@ use creel_common::time::Timestamp;
 use super::cached::{CacheScore, Savings};
 use super::grades::{Grade, Grader};
 use super::{Member, Plan, Stage};
+use crate::decide::backfill::Loan;
 use crate::keys::work::charge;
 use crate::keys::{NodeKey, RequestRef};
 use crate::state::State;
@@ -20,25 +21,40 @@ use crate::state::containers::HeldContainer;
 use crate::state::nodes::{Ledger, Measure, Node, Rank};
 use crate::state::requests::Occupancy;
 
-/// A reservation looks this far down the ranking for nodes that will empty soon.
+/// A reservation looks down the ranking for nodes that will empty soon, until it has seen both of these.
 const NODES_TO_COMPARE: usize = 256;
+const CONTAINERS_TO_COMPARE: usize = 4096;
 
 /// The room that a draft starts from.
 #[derive(Clone, Copy)]
 pub enum Basis<'a> {
     /// What is free now, and what is reserved for this holder.
     Free(Option<RequestRef>),
-    /// What will be free once today's tasks have ended, on nodes other than `avoided`.
+    /// That, and what others have reserved but do not need before the loan ends.
+    Lent(Loan<'a>),
+    /// What will be free once today's tasks have ended: what is expected first, or else the last
+    /// that is expected `by` a time, which leaves what is free sooner to others.
     ///
-    /// Masters and earlier reservations stay. So all reservations can fill at once, and none waits
-    /// for a master that in turn waits for it.
-    Lasting { avoided: &'a BTreeSet<NodeKey>, now: Timestamp },
+    /// Masters and other holders' reservations stay. So all reservations can fill at once, and none
+    /// waits for a master that in turn waits for it.
+    Lasting { holder: Option<RequestRef>, by: Option<Timestamp>, now: Timestamp },
     /// Whole nodes.
     Empty,
     /// Whole nodes, but for the masters that this says will stay. It keeps off masters where it can.
     Beside(&'a dyn Fn(&HeldContainer<'_>) -> bool),
-    /// What is free now, and the whole of these nodes, which it takes last.
-    Vacated(&'a BTreeSet<NodeKey>),
+    /// What is free now to this holder, and the whole of these nodes, which it takes last.
+    Vacated(&'a BTreeSet<NodeKey>, RequestRef),
+}
+
+impl Basis<'_> {
+    pub(super) fn holder(&self) -> Option<RequestRef> {
+        match *self {
+            Self::Free(holder) | Self::Lasting { holder, .. } => holder,
+            Self::Lent(loan) => loan.taker,
+            Self::Vacated(_, holder) => Some(holder),
+            Self::Empty | Self::Beside(_) => None,
+        }
+    }
 }
 
 /// How a draft chooses among nodes that have room.
@@ -68,12 +84,12 @@ impl<'a> Draft<'a> {
     pub fn new(state: &'a State, basis: Basis<'a>, rack: Option<&'a Rack>, style: Style) -> Self {
         let mut draft = Self { state, basis, rack, style, nodes: BTreeMap::new() };
         // The indexes show these as full.
-        if let Basis::Free(Some(holder)) = basis {
+        if let Some(holder) = basis.holder() {
             for key in state.reservations.nodes_of(holder) {
                 draft.draft_node(&state.nodes[key]);
             }
         }
-        if let Basis::Vacated(keys) = basis {
+        if let Basis::Vacated(keys, _) = basis {
             keys.iter().for_each(|key| _ = draft.draft_node(&state.nodes[*key]));
         }
         draft
@@ -84,22 +100,26 @@ impl<'a> Draft<'a> {
         nodes.entry(node.key).or_insert_with(|| {
             charge(8);
             let mut ledger = match basis {
-                Basis::Free(_) => node.ledger.clone(),
-                Basis::Vacated(keys) if !keys.contains(&node.key) => node.ledger.clone(),
+                Basis::Free(_) | Basis::Lent(_) => node.ledger.clone(),
+                Basis::Vacated(keys, _) if !keys.contains(&node.key) => node.ledger.clone(),
                 _ => node.ledger.emptied(),
             };
             match basis {
                 Basis::Free(holder) => ledger.set_reserved(node.reserved_before(*holder)),
-                Basis::Lasting { .. } => {
+                Basis::Lent(loan) => ledger.set_reserved(state.reserved_against(node, loan)),
+                Basis::Vacated(_, holder) => {
+                    ledger.set_reserved(node.reserved_by(|it| it != *holder))
+                }
+                Basis::Lasting { holder, .. } => {
                     let masters = state.masters_on(node);
                     masters.for_each(|held| ledger.take(held.size(), held.assignment()));
-                    ledger.set_reserved(node.reserved_before(None));
+                    ledger.set_reserved(node.reserved_by(|it| Some(it) != *holder));
                 }
                 Basis::Beside(stays) => {
                     let masters = state.masters_on(node).filter(|held| stays(held));
                     masters.for_each(|held| ledger.take(held.size(), held.assignment()));
                 }
-                Basis::Empty | Basis::Vacated(_) => {}
+                Basis::Empty => {}
             }
             DraftNode { ledger, drafted: Resources::NONE }
         })
@@ -144,7 +164,7 @@ impl<'a> Draft<'a> {
             let holders = placer.holders(&savings, level, count);
             let (holder_count, mut seen) = (holders.len(), BTreeSet::new());
             let mut candidates = holders.into_iter().chain(self.candidates(member, level));
-            let mut open: BinaryHeap<Reverse<(u32, Grade, CacheScore, Rank)>> = BinaryHeap::new();
+            let mut open: BinaryHeap<Reverse<(u64, Grade, CacheScore, Rank)>> = BinaryHeap::new();
             let mut entry = |draft: &Self, node: &Node| {
                 let (first, grade, rank) = draft.rank(node, size, &mut grader);
                 let score =
@@ -166,13 +186,18 @@ impl<'a> Draft<'a> {
                     };
                     let extra = self.nodes.len() + holder_count;
                     let wanted = (count - plans.len()).max(least).saturating_add(extra);
+                    let mut unread = match self.basis {
+                        Basis::Lasting { .. } => CONTAINERS_TO_COMPARE,
+                        _ => 0,
+                    };
                     for node in candidates.by_ref().filter(|node| seen.insert(node.key)) {
+                        unread = unread.saturating_sub(1 + node.containers.len());
                         if self.is_usable(member, node)
                             && placer.is_below_maxima(&occupancy, node, Stage::Room)
                         {
                             open.push(entry(self, node));
                         }
-                        if open.len() == wanted {
+                        if open.len() >= wanted && unread == 0 {
                             break;
                         }
                     }
@@ -208,7 +233,9 @@ impl<'a> Draft<'a> {
         };
         let shape = &placer.waiting.shape;
         let (measure, least) = match self.basis {
-            Basis::Free(_) | Basis::Vacated(_) => (Measure::Free, &shape.resources),
+            Basis::Free(_) | Basis::Lent(_) | Basis::Vacated(..) => {
+                (Measure::Free, &shape.resources)
+            }
             Basis::Lasting { .. } => (Measure::Free, const { &Resources::NONE }),
             Basis::Empty | Basis::Beside(_) => (Measure::Capacity, &shape.resources),
         };
@@ -223,6 +250,13 @@ impl<'a> Draft<'a> {
             let mut with_masters = Vec::from_iter(nodes.with_masters().filter(is_at_level));
             with_masters.sort_by_cached_key(|node| nodes.master_count(node));
             return Box::new(changed.into_iter().chain(without_masters).chain(with_masters));
+        }
+        if let Basis::Lent(loan) = self.basis {
+            let held =
+                self.state.lenders(loan).flat_map(|held| held.nodes()).map(|key| &nodes[key]);
+            let idle = held.inspect(|_| charge(1)).filter(|node| node.ledger.unheld().holds(least));
+            let idle = Vec::from_iter(idle.filter(is_at_level));
+            return Box::new(changed.into_iter().chain(idle).chain(ranked));
         }
         let shortlist =
             Vec::from_iter(self.shortlist(member, level).iter().map(|it| &nodes[it.node]));
@@ -241,13 +275,12 @@ impl<'a> Draft<'a> {
         }
         match (self.basis, self.nodes.get(&node.key)) {
             // Borrowed room is not held against those whose partition it is.
-            (Basis::Lasting { avoided, .. }, _) => {
-                node.partition == shape.partition
-                    && !avoided.contains(&node.key)
-                    && self.draft_node(node).ledger.has_room(shape)
+            (Basis::Lasting { .. }, _) => {
+                node.partition == shape.partition && self.draft_node(node).ledger.has_room(shape)
             }
             (_, Some(draft_node)) => draft_node.ledger.has_room(shape),
-            (Basis::Free(_) | Basis::Vacated(_), None) => node.ledger.has_room(shape),
+            (Basis::Lent(_), None) => self.draft_node(node).ledger.has_room(shape),
+            (Basis::Free(_) | Basis::Vacated(..), None) => node.ledger.has_room(shape),
             (Basis::Beside(_), None) if self.state.nodes.master_count(node) > 0 => {
                 self.draft_node(node).ledger.has_room(shape)
             }
@@ -256,7 +289,7 @@ impl<'a> Draft<'a> {
     }
 
     /// The least goes first.
-    fn rank(&self, node: &Node, size: &Resources, grader: &mut Grader<'_>) -> (u32, Grade, Rank) {
+    fn rank(&self, node: &Node, size: &Resources, grader: &mut Grader<'_>) -> (u64, Grade, Rank) {
         charge(4);
         let (ledger, drafted) = match self.nodes.get(&node.key) {
             Some(DraftNode { ledger, drafted }) => (ledger, drafted),
@@ -264,37 +297,34 @@ impl<'a> Draft<'a> {
         };
         match self.basis {
             _ if self.style == Style::Pack => {
-                (u32::from(drafted.is_zero()), Grade::default(), node.rank())
+                (u64::from(drafted.is_zero()), Grade::default(), node.rank())
             }
-            Basis::Lasting { now, .. } => (
-                self.delay(node, &drafted.plus(size), now),
-                Grade::default(),
-                node.rank_with(drafted),
-            ),
+            Basis::Lasting { holder, by, now } => {
+                let need =
+                    node.reserved_by(|it| Some(it) != holder).amounts.plus(drafted).plus(size);
+                let free_at = self.state.expected_room(node, &need, now).at;
+                let is_held = node.claims.iter().any(|claim| Some(claim.holder) == holder);
+                (lateness(free_at, by, now, is_held), Grade::default(), node.rank_with(drafted))
+            }
+            // It leaves what nobody has reserved to longer work.
+            Basis::Lent(_) => {
+                (u64::from(node.claims.is_empty()), grader.grade(ledger), node.rank_with(drafted))
+            }
             Basis::Free(_) => (0, grader.grade(ledger), node.rank_with(drafted)),
             Basis::Empty => (0, Grade::default(), node.rank_with(drafted)),
-            Basis::Beside(_) | Basis::Vacated(_) => {
+            Basis::Beside(_) | Basis::Vacated(..) => {
                 let masters = self.state.nodes.master_count(node);
-                (masters as u32, Grade::default(), node.rank_with(drafted))
+                (masters as u64, Grade::default(), node.rank_with(drafted))
             }
         }
     }
+}
 
-    /// How long `need` may have to wait on `node`, as a power of two. A container that has run long,
-    /// such as a service, is taken to be the kind that goes on.
-    fn delay(&self, node: &Node, need: &Resources, now: Timestamp) -> u32 {
-        let need = need.plus(node.ledger.reserved());
-        let mut free = node.ledger.unheld();
-        let mut tasks: Vec<_> =
-            self.state.containers_on(node).filter(|held| !held.is_master()).collect();
-        tasks.sort_by_key(|held| Reverse(held.container.grant.at));
-        let in_the_way = tasks.into_iter().take_while(|held| {
-            let is_short = !free.holds(&need);
-            free.add(held.size());
-            is_short
-        });
-        in_the_way.last().map_or(0, |oldest| {
-            1 + (now.since(oldest.container.grant.at).millis() / 1000 + 1).ilog2()
-        })
-    }
+/// Orders nodes by when they will be free. Of equals, one that is held already stays so.
+fn lateness(free_at: Timestamp, by: Option<Timestamp>, now: Timestamp, is_held: bool) -> u64 {
+    let distance = match by {
+        Some(by) if free_at <= by => by.since(free_at),
+        _ => free_at.since(now),
+    };
+    distance.millis().saturating_mul(2).saturating_add(u64::from(!is_held))
 }

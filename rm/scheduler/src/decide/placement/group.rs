@@ -83,6 +83,12 @@ impl<'a> GrantGroup<'a> {
         self.members.iter().map(|member| member.count).sum()
     }
 
+    pub fn need(&self) -> Resources {
+        let mut need = Resources::NONE;
+        self.members.iter().for_each(|member| need.add_times(member.size(), member.count));
+        need
+    }
+
     pub fn is_on_one_rack(&self) -> bool {
         self.members.iter().any(|member| {
             member.placer.request.terms.gang.as_ref().is_some_and(|gang| gang.same_rack)
@@ -234,11 +240,12 @@ impl<'a> GrantGroup<'a> {
             return vec![None];
         };
         let nodes = &self.state.nodes;
-        let (least, holder) = match basis {
-            Basis::Free(holder) => (first.size(), holder),
-            _ => (const { &Resources::NONE }, None),
+        let least = match basis {
+            Basis::Free(_) => first.size(),
+            _ => const { &Resources::NONE },
         };
-        let reserved = holder.into_iter().flat_map(|it| self.state.reservations.nodes_of(it));
+        let reserved =
+            basis.holder().into_iter().flat_map(|it| self.state.reservations.nodes_of(it));
         let demand = (&*first.placer.waiting.shape, first.placer.owner);
         let ranked = nodes.ranked(None, demand, Measure::Free, least);
         let others = reserved.map(|key| &nodes[key]).chain(ranked);

@@ -113,7 +113,7 @@ impl State {
                 is_left(held) && (!held.is_movable() || stuck.contains(&held.key().app))
             };
             let plans = group.plan(Basis::Beside(&stays)).ok()?;
-            let taken = self.room_taken(group, &plans)?;
+            let taken = self.room_taken(holder, group, &plans)?;
             // Those that could wait are the last to be kept, since the others need somewhere to go.
             let displaced =
                 self.displaced(&taken, is_left, |held| (!stays(held), self.can_wait(held, holder)));
@@ -143,13 +143,14 @@ impl State {
     /// For a request that could start now on some of those `idle` nodes, if their masters went elsewhere.
     pub(crate) fn vacate(
         &self,
+        holder: RequestRef,
         group: &GrantGroup<'_>,
         mut idle: BTreeSet<NodeKey>,
         now: Timestamp,
     ) -> Option<Displacement> {
         for _ in 0..MOST_TRIES {
-            let plans = group.plan(Basis::Vacated(&idle)).ok()?;
-            let taken = self.room_taken(group, &plans)?;
+            let plans = group.plan(Basis::Vacated(&idle, holder)).ok()?;
+            let taken = self.room_taken(holder, group, &plans)?;
             let displaced = self.displaced(&taken, |held| held.is_lasting(), |_| ());
             let masters = self.relocate(&displaced, taken, now);
             let Some(stuck) = displaced.iter().find(|held| masters[&held.key().app].is_none())
@@ -174,6 +175,7 @@ impl State {
     /// What `plans` take of each node. `None` unless all of it can be reserved.
     fn room_taken(
         &self,
+        holder: RequestRef,
         group: &GrantGroup<'_>,
         plans: &Plans,
     ) -> Option<BTreeMap<NodeKey, Resources>> {
@@ -181,7 +183,7 @@ impl State {
         for (key, plan) in plans {
             let member = group.members.iter().find(|member| member.key == *key)?;
             let (node, placer) = (&self.nodes[plan.node], &member.placer);
-            if !node.claims.is_empty()
+            if node.claims.iter().any(|claim| claim.holder != holder)
                 || node.partition != placer.waiting.shape.partition
                 || !placer.allows(node, Stage::Room)
             {
@@ -273,7 +275,7 @@ impl State {
         holder: RequestRef,
         now: Timestamp,
     ) -> Option<(Displacement, Timestamp)> {
-        if self.reservations.get(holder).is_some() {
+        if self.reservations.is_bound(holder) {
             return None;
         }
         let app = &self.apps[&holder.app];
@@ -283,11 +285,11 @@ impl State {
             return Some((displacement, now));
         }
         let idle = self.idle_but_for_masters(&group);
-        if idle.is_empty() || self.block(app, holder).is_some() {
+        if idle.is_empty() || self.block(app, holder, now).is_some() {
             return None;
         }
         // Room elsewhere may come first, with nothing restarted for it.
-        Some((self.vacate(&group, idle, now)?, since + self.settings.reserve_after))
+        Some((self.vacate(holder, &group, idle, now)?, since + self.settings.reserve_after))
     }
 }
 

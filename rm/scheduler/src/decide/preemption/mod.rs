@@ -114,7 +114,11 @@ impl State {
             let Some((key, app_share)) = self.app_share(&self.apps[&id], partition) else { return };
             let Some(starved) = starved else { return line.update(key, &app_share, None) };
             let need = starved.next(self).map(|key| self.requests[id].need(key));
-            line.update(key, &AppShare { allocated: &starved.allocated, ..app_share }, need);
+            line.update(
+                key,
+                &AppShare { allocated: &starved.allocated, turn: None, ..app_share },
+                need,
+            );
         };
         // Whoever happens to be in line must not bend the order, or passes would undo each other.
         while let Some(id) = line.next_app() {

@@ -7,7 +7,7 @@ use creel_common::lifecycle::{CompletionReason, ContainerState};
 use creel_common::node::NodeDescription;
 use creel_common::resource_request::{ResourceRequest, Terms};
 use creel_common::resources::{Assignment, ResourceSeconds, Resources};
-use creel_common::time::Timestamp;
+use creel_common::time::{Span, Timestamp};
 
 use crate::keys::RequestKey;
 use crate::records::{AppRecord, ContainerEvent, EventKind, GrantRecord, StartRecord};
@@ -21,6 +21,8 @@ pub struct Container {
     /// Shared with others, since there may be millions.
     size: Arc<Resources>,
     resize: Option<Box<Resize>>,
+    /// Its request's at its grant, which plans have relied on.
+    asked_limit: Option<Span>,
     pub launch: Option<Arc<LaunchSpec>>,
     pub start: Option<Box<StartRecord>>,
     pub stop: Option<CompletionReason>,
@@ -42,12 +44,33 @@ impl Container {
         sizes: &mut Recent<Resources>,
     ) -> Self {
         let (size, launch) = (sizes.share_copy(&terms.resources), terms.launch.clone());
-        Self { grant, request, size, resize: None, launch, start: None, stop: None }
+        Self {
+            grant,
+            request,
+            size,
+            resize: None,
+            asked_limit: terms.timeout,
+            launch,
+            start: None,
+            stop: None,
+        }
     }
 
     /// As it is now. It began as its request's.
     pub fn size(&self) -> &Resources {
         &self.size
+    }
+
+    pub(crate) fn time_limit(&self) -> Option<Span> {
+        self.launch.as_ref().and_then(|spec| spec.timeout).or(self.asked_limit)
+    }
+
+    /// Holds `spec` to the limit that it was granted under.
+    pub(crate) fn limit(&self, spec: &mut Arc<LaunchSpec>) {
+        if let Some(limit) = self.asked_limit.filter(|it| spec.timeout.is_none_or(|own| own > *it))
+        {
+            Arc::make_mut(spec).timeout = Some(limit);
+        }
     }
 
     /// The cores, devices and ports that it holds now.

@@ -14,6 +14,7 @@ use creel_common::launch::{FileSpec, GangMember};
 use creel_common::lifecycle::Warning;
 use creel_common::resources::{ResourceSeconds, Resources};
 use creel_common::sharing::Partition;
+use creel_common::time::Timestamp;
 
 pub use container::Container;
 pub use history::ContainerHistory;
@@ -35,6 +36,8 @@ pub struct PartitionUsage {
     /// Live containers by size.
     pub sizes: BTreeMap<Resources, u64>,
     pub share_key: Option<ShareKey>,
+    /// As its share tree has it.
+    pub turn: Option<Timestamp>,
 }
 
 #[derive(Debug, Clone)]

@@ -43,6 +43,13 @@ impl Node {
         ahead.for_each(|claim| reserved.add(&claim.room));
         reserved
     }
+
+    pub fn reserved_by(&self, counts: impl Fn(RequestRef) -> bool) -> Reserved {
+        let mut reserved = Reserved::default();
+        let counted = self.claims.iter().filter(|claim| counts(claim.holder));
+        counted.for_each(|claim| reserved.add(&claim.room));
+        reserved
+    }
 }
 
 impl Nodes {

@@ -156,6 +156,12 @@ pub struct Demand {
     pub sizes: BTreeMap<Resources, u64>,
 }
 
+impl Demand {
+    pub fn most_urgent(&self) -> Option<RequestKey> {
+        self.ready.first().into_iter().chain(self.parked.first()).min().map(|urgency| urgency.key)
+    }
+}
+
 /// What the members of one gang have in common.
 pub type GangKey = (GangName, Option<u64>);
 

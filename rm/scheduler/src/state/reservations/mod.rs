@@ -4,16 +4,18 @@
 
 mod overdue;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use creel_common::ids::AppId;
+use creel_common::names::UserName;
 use creel_common::resources::{Assignment, Resources};
 use creel_common::sharing::Partition;
 use creel_common::time::Timestamp;
 
 use crate::keys::{NodeKey, QueueKey, RequestKey, RequestRef};
-use crate::records::Plans;
+use crate::records::{Forecast, Plans};
 use crate::state::queues::CapKind;
 use overdue::Overdue;
 
@@ -30,12 +32,22 @@ pub fn claims_of(plans: Plans) -> Claims {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
-    /// It waits for containers to end by themselves, but not for ever.
-    Starved { lapses_at: Timestamp },
+    /// It waits for containers to end by themselves.
+    Starved(Promise),
     /// It waits for masters to leave its room, or is one that has been moved to this.
     Displacing { lapses_at: Timestamp },
     /// It waits for `victims` to be preempted, the last of them at `deadline`.
     Preempting { victims: usize, deadline: Option<Timestamp> },
+}
+
+/// When a starved request is expected to start. Its room is lent until then.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Promise {
+    pub start: Forecast,
+    pub made_at: Timestamp,
+    pub replan_at: Timestamp,
+    /// However much changes, it is not planned again before this.
+    pub rests_until: Timestamp,
 }
 
 #[derive(Debug, Clone)]
@@ -56,19 +68,26 @@ impl Reservation {
         matches!(self.purpose, Purpose::Preempting { .. })
     }
 
+    pub fn promise(&self) -> Option<&Promise> {
+        if let Purpose::Starved(promise) = &self.purpose { Some(promise) } else { None }
+    }
+
+    fn promise_mut(&mut self) -> Option<&mut Promise> {
+        if let Purpose::Starved(promise) = &mut self.purpose { Some(promise) } else { None }
+    }
+
     pub fn nodes(&self) -> impl Iterator<Item = NodeKey> {
         let start = (self.last_used, RequestKey(0));
         self.claims.range(start..).chain(self.claims.range(..start)).map(|((node, _), _)| *node)
     }
 }
 
-/// What is remembered of a request whose reservation failed or lapsed.
+/// What is remembered of a request whose reservation failed or was put off.
 #[derive(Debug, Clone, Default)]
 pub struct Backoff {
     pub not_before: Timestamp,
-    pub lapses: u32,
-    /// The nodes that never emptied for it.
-    pub avoided: BTreeSet<NodeKey>,
+    /// The users who put it off, with when they last did and until when they may not borrow from it.
+    pub doubted: BTreeMap<UserName, Range<Timestamp>>,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -79,6 +98,16 @@ pub struct Reservations {
     /// Looking for overdue requests takes time, so after a long scan it rests until this.
     pub rests_until: Timestamp,
     pub scan: MasterScan,
+    pub review: Review,
+    promises: usize,
+}
+
+/// How things stood after promises were last brought up to date.
+#[derive(Debug, Clone, Default)]
+pub struct Review {
+    /// The count of the nodes' changes.
+    pub changes_seen: Option<u64>,
+    pub rests_until: Timestamp,
 }
 
 /// The search for requests that masters keep waiting.
@@ -111,12 +140,41 @@ impl Reservations {
         self.held.range(RequestRef::all_of(app)).map(|(holder, reservation)| (*holder, reservation))
     }
 
+    pub fn has_promises(&self) -> bool {
+        self.promises > 0
+    }
+
+    pub fn promises(&self) -> impl Iterator<Item = (RequestRef, &Promise)> {
+        self.iter().filter_map(|(holder, held)| Some((holder, held.promise()?)))
+    }
+
+    pub fn promises_mut(&mut self) -> impl Iterator<Item = (RequestRef, &mut Promise)> {
+        self.held.iter_mut().filter_map(|(holder, held)| Some((*holder, held.promise_mut()?)))
+    }
+
+    pub fn promise_mut(&mut self, holder: RequestRef) -> Option<&mut Promise> {
+        self.get_mut(holder)?.promise_mut()
+    }
+
+    /// Whether it holds room for some other reason than that it is starved.
+    pub fn is_bound(&self, holder: RequestRef) -> bool {
+        self.get(holder).is_some_and(|held| held.promise().is_none())
+    }
+
+    pub fn doubt(&self, holder: RequestRef, user: &UserName) -> Option<&Range<Timestamp>> {
+        self.backoffs.get(&holder)?.doubted.get(user)
+    }
+
+    /// The holder must have none yet.
     pub fn insert(&mut self, holder: RequestRef, reservation: Reservation) {
         self.overdue.remove(holder);
+        self.promises += usize::from(reservation.promise().is_some());
         self.held.insert(holder, reservation);
     }
 
     pub fn remove(&mut self, holder: RequestRef) -> Option<Reservation> {
-        self.held.remove(&holder)
+        self.held
+            .remove(&holder)
+            .inspect(|held| self.promises -= usize::from(held.promise().is_some()))
     }
 }

@@ -13,11 +13,11 @@ use creel_common::resources::Resources;
 use creel_common::sharing::Partition;
 use foldhash::HashMap;
 
-pub use rank::{AppShare, Priority};
+pub use rank::{AppShare, Priority, ShareRank};
 
 use crate::state::queues::Guarantee;
 use entries::Group;
-use rank::{Bid, ShareRank};
+use rank::Bid;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ShareKey(usize);
@@ -143,7 +143,7 @@ impl ShareTree {
     }
 
     pub fn set_parked(&mut self, key: ShareKey, app_share: &AppShare<'_>, is_parked: bool) {
-        let rank = || self.bid(app_share, app_share.allocated.clone(), Resources::NONE).rank;
+        let rank = || self.rank_of(app_share);
         let standing = is_parked.then(|| (rank(), self.entries[key.0].seniority, app_share.app));
         self.set_standing(key, standing);
     }

@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use creel_common::ids::AppId;
 use creel_common::resources::Resources;
 use creel_common::sharing::Weight;
+use creel_common::time::Timestamp;
 
 use super::entries::Group;
 use super::{ROOT, ShareKey, ShareTree};
@@ -31,6 +32,9 @@ pub struct AppShare<'a> {
     pub allocated: &'a Resources,
     /// It has containers outstanding, whether or not they have room.
     pub has_demand: bool,
+    /// Present while it has no task here. It then counts as holding nothing, whatever its master
+    /// holds, and this orders it among others like it.
+    pub turn: Option<Timestamp>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,13 +47,14 @@ enum Tier {
 
 /// The least goes first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct ShareRank {
+pub struct ShareRank {
     tier: Tier,
     priority: Reverse<Priority>,
     /// Zero unless the order is FIFO.
     arrival: u32,
     /// The bits of a non-negative float, which order as it does.
     level: u64,
+    turn: Option<Timestamp>,
 }
 
 /// A claim to the next grant.
@@ -64,13 +69,18 @@ pub(super) struct Bid {
 }
 
 impl ShareTree {
+    pub fn rank_of(&self, app_share: &AppShare<'_>) -> ShareRank {
+        self.bid(app_share, app_share.allocated.clone(), Resources::NONE).rank
+    }
+
     pub(super) fn bid(&self, app_share: &AppShare<'_>, counted: Resources, need: Resources) -> Bid {
         let share = counted.dominant_share(&self.capacity);
         let rank = ShareRank {
             tier: Tier::Weighted,
             priority: Reverse(app_share.priority),
             arrival: if app_share.is_fifo { app_share.app.number } else { 0 },
-            level: (share / app_share.weight.get()).to_bits(),
+            level: app_share.turn.map_or((share / app_share.weight.get()).to_bits(), |_| 0),
+            turn: app_share.turn,
         };
         Bid { rank, app: app_share.app, need, counted, share }
     }
@@ -111,10 +121,12 @@ impl ShareTree {
             0.0 => (Tier::Leftovers, share),
             weight => (Tier::Weighted, share / weight),
         };
-        let priority =
-            if matches!(entry.group, Some(Group::User(..))) { capped } else { Reverse::default() };
+        let (priority, turn) = match entry.group {
+            Some(Group::User(..)) => (capped, bid.rank.turn),
+            _ => Default::default(),
+        };
         Bid {
-            rank: ShareRank { tier, priority, arrival: 0, level: level.to_bits() },
+            rank: ShareRank { tier, priority, arrival: 0, level: level.to_bits(), turn },
             app: bid.app,
             need: bid.need.clone(),
             counted,

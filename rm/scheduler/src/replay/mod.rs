@@ -3,6 +3,8 @@
 //! A recording is the `inputs` of every output since [`Scheduler::recover`]. Each scheduler given
 //! here must have been recovered from the same records, in the same epoch, as the one recorded.
 
+mod batch;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -13,6 +15,8 @@ use creel_common::names::HostName;
 use creel_common::node::{ContainerReport, Exit};
 use creel_common::problem::Problem;
 use creel_common::time::{Span, Timestamp};
+
+pub use batch::{BatchJob, replay_batch};
 
 use crate::reactor::{Apply, Scheduler};
 use crate::records::input::{self, Input};
