@@ -31,6 +31,7 @@ mod outcome;
 mod output;
 mod queues;
 mod registry_login;
+mod replay;
 mod rm;
 mod run;
 mod secrets;
@@ -85,6 +86,7 @@ enum Command {
     YarnEnv(yarn_env::Args),
     Admin(admin::Args),
     Config(config::Args),
+    Replay(replay::Args),
     Bench(bench::Args),
     Completions(completions::Args),
     /// The built-in master, which a node starts for a submitted job
@@ -95,7 +97,7 @@ enum Command {
 impl Command {
     /// Whether it has no verdict to give, and no work, besides what it prints.
     fn only_prints(&self) -> bool {
-        use Command::{Apps, Completions, Events, Nodes, Queues, Status, Usage, Why};
+        use Command::{Apps, Completions, Events, Nodes, Queues, Replay, Status, Usage, Why};
         matches!(
             self,
             Apps(_)
@@ -103,6 +105,7 @@ impl Command {
                 | Why(_)
                 | Nodes(_)
                 | Queues(_)
+                | Replay(_)
                 | Usage(_)
                 | Events(_)
                 | Completions(_)
@@ -176,6 +179,7 @@ fn run(command: Command) -> Result<()> {
             Command::Status(args) => status::run(args).await,
             Command::Why(args) => why::run(args).await,
             Command::Config(args) => config::run(args),
+            Command::Replay(args) => replay::run(args),
             Command::Bench(args) => bench::run(args).await,
             Command::Logs(args) => logs::run(args).await,
             Command::Signal(args) => signal::run(args).await,

@@ -6,6 +6,7 @@ mod adoption;
 mod allocate_loop;
 mod attempts;
 mod audit;
+mod backfill;
 mod bench;
 mod cgroup_v2;
 mod chaos;

@@ -38,19 +38,32 @@ impl Document {
         Self::read_declaring(path, |_| None)
     }
 
+    /// For a kind of file that a program writes, and that may be larger.
+    pub fn read_up_to(path: &Path, most_bytes: u64) -> Result<Self, DocumentError> {
+        Self::load(path, most_bytes, |_| None)
+    }
+
     /// For a format such as XML, in whose bytes `declared` may find the name of their encoding.
     /// A byte order mark overrules that.
     pub fn read_declaring(
         path: &Path,
         declared: impl FnOnce(&[u8]) -> Option<&[u8]>,
     ) -> Result<Self, DocumentError> {
+        Self::load(path, MAX_FILE_BYTES, declared)
+    }
+
+    fn load(
+        path: &Path,
+        most_bytes: u64,
+        declared: impl FnOnce(&[u8]) -> Option<&[u8]>,
+    ) -> Result<Self, DocumentError> {
         let name = path.display().to_string();
         let mut bytes = Vec::new();
         std::fs::File::open(path)
-            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+            .and_then(|file| file.take(most_bytes + 1).read_to_end(&mut bytes))
             .map_err(|error| DocumentError(format!("cannot read {name}: {error}")))?;
-        if bytes.len() as u64 > MAX_FILE_BYTES {
-            let limit = MAX_FILE_BYTES >> 20;
+        if bytes.len() as u64 > most_bytes {
+            let limit = most_bytes >> 20;
             return Err(DocumentError(format!("{name} is larger than the limit of {limit} MiB")));
         }
         Self::decode(name, &bytes, declared(&bytes).unwrap_or(b"UTF-8"))

@@ -250,6 +250,10 @@ impl Config {
         Settings { partitions: declared, ..self.settings.clone() }
     }
 
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
     /// The queues that it declares, not counting the parents that those imply.
     pub fn queue_count(&self) -> usize {
         self.settings.queues.len()
