@@ -26,16 +26,30 @@ pub struct Loan<'a> {
 }
 
 impl State {
-    /// `None` for a master, which stays for as long as its tasks take, or if nobody could lend.
+    /// `None` if nobody could lend, or for a master that may not yet borrow.
     pub(crate) fn loan<'a>(
         &self,
         app: &'a App,
         taker: RequestRef,
         now: Timestamp,
     ) -> Option<Loan<'a>> {
-        let may_borrow = self.reservations.has_promises() && !app.is_master_request(taker.request);
-        let end = may_borrow.then(|| self.end_if_granted(app, taker.request, now))?;
+        if !self.reservations.has_promises() {
+            return None;
+        }
+        let end = match self.master_borrows_from(taker) {
+            None => self.end_if_granted(app, taker.request, now),
+            Some(from) if now < from => return None,
+            Some(_) => Forecast { at: now + self.settings.reserve_for, is_guess: true },
+        };
         Some(Loan { user: &app.record.user, taker: Some(taker), end, now })
+    }
+
+    /// `None` for a task. A master stays for as long as its tasks take, so it first waits for other
+    /// room. It borrows in the end, or one reservation could keep every new application out.
+    pub(crate) fn master_borrows_from(&self, taker: RequestRef) -> Option<Timestamp> {
+        let waiting = self.requests[taker].waiting.as_ref()?;
+        let is_master = self.apps[&taker.app].is_master_request(taker.request);
+        is_master.then(|| waiting.since + self.settings.reserve_for)
     }
 
     /// Whether what `holder` has reserved is open to `loan`.
@@ -78,6 +92,7 @@ impl State {
     ) -> bool {
         let is_open = |cap: &Cap<'_>| {
             self.reservations.iter().all(|(holder, held)| {
+                charge(1);
                 let is_under_cap = held.under.is_none_or(|under| under == cap.id())
                     && cap.counts(&self.queues, who, self.requester(holder));
                 !is_under_cap || self.lends(holder, loan)
@@ -102,8 +117,9 @@ impl State {
         else {
             return Vec::new();
         };
-        let turn = self.turn_of(app, newcomer.request);
+        let turn = self.turn_to_overtake(app, newcomer.request);
         let overtaken = self.reservations.iter().filter(|(holder, held)| {
+            charge(1);
             let other = &self.apps[&holder.app];
             held.promise().is_some_and(|promise| promise.made_at < placer.waiting.since)
                 && holder.app != newcomer.app

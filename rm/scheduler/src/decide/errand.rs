@@ -134,7 +134,10 @@ impl State {
         as_of: AsOf,
     ) -> Option<Plans> {
         let changed = self.nodes.changes.since(as_of.changes).map(HashSet::from_iter);
-        let has_changed = |node| changed.as_ref().is_none_or(|changed| changed.contains(&node));
+        // A loan may have run out with no change to the node.
+        let is_lent = |node| self.nodes[node].claims.iter().any(|claim| claim.holder != holder);
+        let has_changed =
+            |node| changed.as_ref().is_none_or(|changed| changed.contains(&node)) || is_lent(node);
         let app = &self.apps[&holder.app];
         let can_keep_off =
             |_: &Placer<'_>| plans.iter().all(|(_, it)| !self.nodes[it.node].is_in(&app.avoided));

@@ -27,7 +27,7 @@ const SOONEST: Span = Span::from_secs(1);
 /// Work lets later work go first for this many times as long as it would fill its whole partition.
 const PATIENCE: f64 = 100.0;
 const LONGEST_PATIENCE: Span = Span::from_secs(24 * 3600);
-/// A forecast of headroom reads no more. Others may end sooner, so it errs on the late side.
+/// A forecast of headroom reads no more. If these do not make enough, their last end is its guess.
 const MOST_CONTAINERS_READ: usize = 2048;
 const OLDEST_TASKS_READ: usize = 8;
 
@@ -205,6 +205,15 @@ impl State {
 
     /// The time from which nothing new goes ahead of the request for being shorter.
     pub(crate) fn turn_of(&self, app: &App, key: RequestKey) -> Timestamp {
+        self.turn_if(app, key, Span::ZERO)
+    }
+
+    /// Work of which nothing is known is not taken to be short, where that would cost another its room.
+    pub(crate) fn turn_to_overtake(&self, app: &App, key: RequestKey) -> Timestamp {
+        self.turn_if(app, key, Span::from_millis(u64::MAX))
+    }
+
+    fn turn_if(&self, app: &App, key: RequestKey, unknown_run: Span) -> Timestamp {
         let requests = &self.requests[app.record.id];
         let Some(waiting) = requests[key].waiting.as_ref() else { return Timestamp::default() };
         if app.is_master_request(key) {
@@ -212,20 +221,22 @@ impl State {
         }
         // Many short tasks are not short work.
         let all = requests.need(key).times(requests[key].outstanding() / requests[key].at_once());
-        waiting.since + self.patience(&self.work(app, key), &all, &waiting.shape.partition)
+        let run = self.expected_run(&self.work(app, key)).unwrap_or(unknown_run);
+        waiting.since + self.patience(run, &all, &waiting.shape.partition)
     }
 
-    /// It is longer for work that is expected to take much of its partition for long.
-    pub(crate) fn patience(
-        &self,
-        work: &Work<'_>,
-        need: &Resources,
-        partition: &Partition,
-    ) -> Span {
+    pub(crate) fn expected_run(&self, work: &Work<'_>) -> Option<Span> {
         let expected = |kind: &WorkKind<'_>| {
             self.guess(work.user, *kind).into_iter().chain(kind.timeout).min()
         };
-        let Some(run) = work.kinds.iter().filter_map(expected).max() else { return Span::ZERO };
+        work.kinds.iter().filter_map(expected).max()
+    }
+
+    /// It is longer for work that is expected to take much of its partition for long.
+    pub(crate) fn patience(&self, run: Span, need: &Resources, partition: &Partition) -> Span {
+        if run == Span::ZERO {
+            return run;
+        }
         let share = need.dominant_share(&self.nodes.within_reach_of(partition));
         Span::from_millis((PATIENCE * share * run.millis() as f64) as u64).min(LONGEST_PATIENCE)
     }

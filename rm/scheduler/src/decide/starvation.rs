@@ -147,7 +147,7 @@ impl State {
         let Some(placer) = self.placer(app, &self.requests[holder]) else { return false };
         let mut rivals = self.reservations.iter().filter(|(other, held)| {
             charge(1);
-            held.promise().is_some()
+            held.promise().is_some_and(|promise| !promise.is_distant())
                 && self.apps[&other.app].queue == app.queue
                 && held.nodes().any(|key| placer.suits(&self.nodes[key]))
         });
@@ -162,7 +162,8 @@ impl State {
         self.block_if(&self.apps[&holder.app], holder, true)?.cap_id()
     }
 
-    /// What it could hold in place of anything that it does. Behind a limit, that is only headroom.
+    /// What it could hold in place of anything that it does. Behind a limit, that is only headroom,
+    /// unless it holds nodes already: the headroom may be out on loan.
     pub(crate) fn room_to_reserve(
         &self,
         holder: RequestRef,
@@ -172,13 +173,20 @@ impl State {
         if !self.could_get_under_limits(app, holder) {
             return None;
         }
-        let (plans, start) = match self.block_if(app, holder, true) {
-            Some(QueueBlock::Cap { cap, .. }) => (
-                Plans::new(),
-                self.expected_headroom(self.requester(holder), &self.need(holder), &cap, now),
-            ),
+        let headroom = match self.block_if(app, holder, true) {
+            Some(QueueBlock::Cap { cap, .. }) => {
+                Some(self.expected_headroom(self.requester(holder), &self.need(holder), &cap, now))
+            }
             Some(_) => return None,
-            None => self.sparing_room(&self.group(app, holder.request, now), holder, now)?,
+            None => None,
+        };
+        let (plans, start) = match headroom {
+            Some(start) if !self.reservations.holds_nodes(holder) => (Plans::new(), start),
+            _ => {
+                let group = self.group(app, holder.request, now);
+                let (plans, room) = self.sparing_room(&group, holder, now)?;
+                (plans, headroom.into_iter().fold(room, Forecast::and))
+            }
         };
         Some(RoomToReserve { plans, start, late_users: self.late_users(holder, start, now) })
     }
@@ -232,21 +240,27 @@ impl State {
         let Some(promise) = held.promise().filter(|it| it.start.at < start.at) else {
             return Vec::new();
         };
-        let cap = self.queues.caps(self.requester(holder)).find(|cap| Some(cap.id()) == held.under);
+        let limit = self.limit_in_the_way(holder);
+        let cap = self.queues.caps(self.requester(holder)).find(|cap| Some(cap.id()) == limit);
         let under_cap =
             cap.into_iter().flat_map(|cap| self.containers_under(&cap, self.requester(holder)));
-        let on_nodes = held.nodes().flat_map(|key| self.containers_on(&self.nodes[key]));
-        let late = under_cap.chain(on_nodes).filter(|it| {
+        // Those in room that it does not need have borrowed nothing.
+        let is_late = |node: &&Node| {
+            let claimed = node.reserved_by(|it| it == holder).amounts;
+            let room = self.expected_room(node, &claimed, now);
+            room.at > promise.start.at || self.nodes.master_count(node) > 0
+        };
+        let late_nodes = held.nodes().map(|key| &self.nodes[key]).filter(is_late);
+        let late = under_cap.chain(late_nodes.flat_map(|it| self.containers_on(it))).filter(|it| {
             let doubt = self.reservations.doubt(holder, &it.app.record.user);
-            let end = || self.expected_end(it.app, it.container, now);
+            let is_within = |limit| it.container.grant.at + limit <= promise.start.at;
+            let overruns = || {
+                it.container.time_limit().is_none_or(is_within)
+                    && self.expected_end(it.app, it.container, now).at > promise.start.at
+            };
             it.container.grant.at >= promise.made_at
                 && doubt.is_none_or(|doubt| it.container.grant.at > doubt.start)
-                && !it.is_master()
-                && it
-                    .container
-                    .time_limit()
-                    .is_none_or(|limit| it.container.grant.at + limit <= promise.start.at)
-                && end().at > promise.start.at
+                && (it.is_lasting() || overruns())
         });
         BTreeSet::from_iter(late.map(|it| &it.app.record.user)).into_iter().cloned().collect()
     }

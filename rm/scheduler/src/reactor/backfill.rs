@@ -3,6 +3,7 @@
 //! The indexes show reserved room as taken, so freeing it wakes nobody. A review follows each
 //! change instead, and rests in proportion to the work that it did.
 
+use creel_common::ids::AppId;
 use creel_common::resources::Resources;
 use creel_common::time::{Span, Timestamp};
 
@@ -28,9 +29,21 @@ impl Scheduler {
         if !self.timers.take_if_due(Timer::Review, now) {
             return;
         }
-        let (meter, has_changed) = (Meter::start(), self.has_changed_since_review());
-        let mut due = Vec::new();
+        let meter = Meter::start();
+        if self.state.reservations.review.resumes_after.is_none() {
+            self.replan_those_due(meter, now);
+            let review = &mut self.state.reservations.review;
+            review.changes_seen = Some(self.state.nodes.changes.count());
+            review.again_at = None;
+        }
+        self.wake_borrowers(now);
+        self.state.reservations.review.rests_until = now + self.rest_after(meter);
+    }
+
+    fn replan_those_due(&mut self, meter: Meter, now: Timestamp) {
+        let (mut due, has_changed) = (Vec::new(), self.has_changed_since_review());
         for (holder, promise) in self.state.reservations.promises_mut() {
+            charge(1);
             if has_changed {
                 promise.replan_at = promise.rests_until;
             }
@@ -40,13 +53,29 @@ impl Scheduler {
         for (_, holder) in due.into_iter().take_while(|_| meter.attempts() < WORK_PER_REVIEW) {
             self.replan(holder, now);
         }
-        for RequestRef { app, request } in self.borrowers(now) {
-            self.state.requests.wake_if_waiting(app, request);
+    }
+
+    /// It goes on in the next review, if there are too many applications for one.
+    fn wake_borrowers(&mut self, now: Timestamp) {
+        let after = self.state.reservations.review.resumes_after.take();
+        let (largest, mut apps) = (self.largest_idle_room(), self.app_ids());
+        charge(apps.len());
+        apps.retain(|app| Some(*app) > after);
+        let meter = Meter::start();
+        for app in apps {
+            for taker in self.parked_leaders(app) {
+                if let Some(from) = self.master_borrows_from(taker).filter(|from| now < *from) {
+                    self.state.reservations.review.repeat_at(from);
+                } else if self.may_borrow(taker, &largest, now) {
+                    charge(WORK_PER_WAKE * STEPS_PER_ATTEMPT);
+                    self.state.requests.wake_if_waiting(app, taker.request);
+                }
+            }
+            if meter.attempts() >= WORK_PER_REVIEW {
+                self.state.reservations.review.resumes_after = Some(app);
+                break;
+            }
         }
-        let rests_until = now + self.rest_after(meter);
-        let review = &mut self.state.reservations.review;
-        review.changes_seen = Some(self.state.nodes.changes.count());
-        review.rests_until = rests_until;
     }
 
     fn has_changed_since_review(&self) -> bool {
@@ -55,11 +84,15 @@ impl Scheduler {
 
     pub(super) fn plan_review(&mut self) {
         let reservations = &self.state.reservations;
-        let due = match reservations.has_promises() && self.has_changed_since_review() {
-            true => Some(Timestamp::default()),
-            false => reservations.promises().map(|(_, promise)| promise.replan_at).min(),
+        let review = &reservations.review;
+        let due = if !reservations.has_promises() {
+            None
+        } else if review.resumes_after.is_some() || self.has_changed_since_review() {
+            Some(Timestamp::default())
+        } else {
+            reservations.promises().map(|(_, it)| it.replan_at).chain(review.again_at).min()
         };
-        self.timers.set(Timer::Review, due.map(|due| due.max(reservations.review.rests_until)));
+        self.timers.set(Timer::Review, due.map(|due| due.max(review.rests_until)));
     }
 
     /// Moves a reservation to the room that is now expected first.
@@ -99,36 +132,33 @@ impl Scheduler {
 }
 
 impl State {
-    /// The parked requests that reserved room may serve.
-    fn borrowers(&self, now: Timestamp) -> Vec<RequestRef> {
+    /// The most of each resource that is idle on any node with a promise.
+    fn largest_idle_room(&self) -> Resources {
         let mut largest = Resources::NONE;
         let held = self.reservations.iter().filter(|(_, held)| held.promise().is_some());
         for node in held.flat_map(|(_, held)| held.nodes()).inspect(|_| charge(1)) {
             largest.add(&self.nodes[node].ledger.unheld().minus(&largest));
         }
-        let mut borrowers = Vec::new();
-        for app in self.apps.values().inspect(|_| charge(1)) {
-            let requests = &self.requests[app.record.id];
-            let parked = requests.demands().values().flat_map(|demand| &demand.parked);
-            for key in parked.take(REQUESTS_PER_APP).map(|urgency| urgency.key) {
-                charge(2);
-                let taker = RequestRef { app: app.record.id, request: key };
-                let Some(waiting) = &requests[key].waiting else { continue };
-                let is_at_limit = |it: &Place| matches!(it, Place::Queue { .. });
-                let may_borrow = (largest.holds(&waiting.shape.resources)
-                    || waiting.parking.places.iter().any(is_at_limit))
-                    && requests.leader(key) == key
-                    && self.nodes.free_for(&waiting.shape.partition).holds(&requests.need(key))
-                    && self
-                        .loan(app, taker, now)
-                        .is_some_and(|it| self.lenders(it).next().is_some())
-                    && self.block(app, taker, now).is_none();
-                if may_borrow {
-                    charge(WORK_PER_WAKE * STEPS_PER_ATTEMPT);
-                    borrowers.push(taker);
-                }
-            }
-        }
-        borrowers
+        largest
+    }
+
+    fn parked_leaders(&self, app: AppId) -> Vec<RequestRef> {
+        let requests = &self.requests[app];
+        let parked = requests.demands().values().flat_map(|demand| &demand.parked);
+        let keys = parked.take(REQUESTS_PER_APP).inspect(|_| charge(2)).map(|urgency| urgency.key);
+        let leaders = keys.filter(|key| requests.leader(*key) == *key);
+        leaders.map(|request| RequestRef { app, request }).collect()
+    }
+
+    /// Whether reserved room may serve it.
+    fn may_borrow(&self, taker: RequestRef, largest: &Resources, now: Timestamp) -> bool {
+        let (app, Some(waiting)) = (&self.apps[&taker.app], &self.requests[taker].waiting) else {
+            return false;
+        };
+        let is_at_limit = |it: &Place| matches!(it, Place::Queue { .. });
+        (largest.holds(&waiting.shape.resources) || waiting.parking.places.iter().any(is_at_limit))
+            && self.nodes.free_for(&waiting.shape.partition).holds(&self.need(taker))
+            && self.loan(app, taker, now).is_some_and(|it| self.lenders(it).next().is_some())
+            && self.block(app, taker, now).is_none()
     }
 }

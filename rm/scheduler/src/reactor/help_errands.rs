@@ -72,9 +72,11 @@ impl Scheduler {
         }
         match help {
             PlannedHelp::Reservation(room) => {
-                match room.and_then(|room| self.still_to_reserve(holder, room, as_of, now)) {
-                    Some(room) => self.hold_for_starved(holder, room, now),
-                    None => self.give_up_room(holder, now),
+                match room.map(|room| self.still_to_reserve(holder, room, as_of, now)) {
+                    Some(Some(room)) => self.hold_for_starved(holder, room, now),
+                    // Only the new plan is stale. The next will tell if the old one is.
+                    Some(None) if self.state.reservations.get(holder).is_some() => {}
+                    _ => self.give_up_room(holder, now),
                 }
                 self.rest_promise(holder, REST_AFTER_ERRAND, now);
             }
@@ -127,7 +129,10 @@ impl Scheduler {
         let may_reserve = others.all(|(_, held)| held.is_preempting())
             && self.could_get_under_limits(app, holder)
             && match self.block_if(app, holder, true) {
-                Some(block) => room.plans.is_empty() && block.cap_id().is_some(),
+                Some(block) => {
+                    room.plans.is_empty() != self.state.reservations.holds_nodes(holder)
+                        && block.cap_id().is_some()
+                }
                 None => !room.plans.is_empty(),
             };
         if !may_reserve || room.plans.is_empty() {

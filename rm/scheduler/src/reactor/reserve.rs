@@ -18,7 +18,7 @@ use crate::state::State;
 use crate::state::nodes::{Claim, Reserved};
 use crate::state::queues::CapKind;
 use crate::state::requests::gang_key;
-use crate::state::reservations::{Claims, Promise, Purpose, Reservation, claims_of};
+use crate::state::reservations::{Claims, HORIZON, Promise, Purpose, Reservation, claims_of};
 use crate::state::timers::Timer;
 
 /// Only an application's most urgent waiting requests are looked at, and a few sizes of those.
@@ -67,10 +67,8 @@ impl Scheduler {
             .waiting
             .as_ref()
             .is_some_and(|waiting| waiting.since + self.state.settings.reserve_after <= now);
-        let is_backing_off =
-            || reservations.backoffs.get(&holder).is_some_and(|backoff| now < backoff.not_before);
         if !has_waited
-            || is_backing_off()
+            || reservations.is_backing_off(holder, now)
             || requests.leader(holder.request) != holder.request
             || reservations.get(holder).is_some()
         {
@@ -92,6 +90,11 @@ impl Scheduler {
         cap: Option<(QueueKey, CapKind)>,
         now: Timestamp,
     ) {
+        if self.state.reservations.has_promises()
+            && let Some(from) = self.master_borrows_from(holder).filter(|from| now < *from)
+        {
+            self.state.reservations.review.repeat_at(from);
+        }
         match self.state.reservations.get(holder) {
             None => {
                 if cap.is_some() || !self.overtakes(holder, now) {
@@ -99,7 +102,9 @@ impl Scheduler {
                 }
             }
             // What it holds is no longer what it lacks.
-            Some(held) if held.promise().is_some() && held.under != cap => {
+            Some(held)
+                if held.promise().is_some() && held.claims.is_empty() && held.under != cap =>
+            {
                 self.drop_reservation(holder);
                 self.reserve_if(holder, now, |_| true);
             }
@@ -109,18 +114,46 @@ impl Scheduler {
 
     /// Lets a request that has just found no room take the place of those whose turn comes after its own.
     fn overtakes(&mut self, holder: RequestRef, now: Timestamp) -> bool {
-        if !self.state.reservations.has_promises() {
+        let reservations = &self.state.reservations;
+        if !reservations.has_promises()
+            || reservations.is_backing_off(holder, now)
+            || reservations.of_app(holder.app).next().is_some()
+            || !self.may_reserve(holder, now)
+        {
             return false;
         }
+        let meter = Meter::start();
         let overtaken =
             within(self.longest_search, || self.overtaken_by(holder)).unwrap_or_default();
         if overtaken.is_empty() {
             return false;
         }
-        overtaken.into_iter().for_each(|other| drop(self.drop_reservation(other)));
-        // The next grant must find them.
+        let has_reserved = self.reserve_in_place_of(overtaken, holder, now);
+        self.note_plans(holder.app, meter, now);
+        has_reserved
+    }
+
+    /// The `others` keep what they hold, unless `holder` is quickly found room that is not distant.
+    fn reserve_in_place_of(
+        &mut self,
+        others: Vec<RequestRef>,
+        holder: RequestRef,
+        now: Timestamp,
+    ) -> bool {
+        let dropped = others.into_iter().filter_map(|it| Some((it, self.drop_reservation(it)?)));
+        let dropped = Vec::from_iter(dropped);
+        let room = within(self.longest_search, || self.room_to_reserve(holder, now)).flatten();
+        let Some(room) = room.filter(|room| room.start.at <= now + HORIZON) else {
+            for (other, Reservation { purpose, claims, under, .. }) in dropped {
+                self.hold_room(other, purpose, claims, under);
+            }
+            self.back_off(holder, now);
+            return false;
+        };
+        self.hold_for_starved(holder, room, now);
+        self.rest_promise(holder, Span::ZERO, now);
+        // The next grant must find the others.
         self.state.reservations.rests_until = now;
-        self.reserve_if(holder, now, |it| it.reservations.of_app(holder.app).next().is_none());
         self.find_overdue(now);
         true
     }
@@ -167,16 +200,19 @@ impl Scheduler {
         false
     }
 
+    fn may_reserve(&mut self, holder: RequestRef, now: Timestamp) -> bool {
+        self.state.apps.contains_key(&holder.app)
+            && self.may_plan_for(holder.app, now)
+            && !self.help_errands.has(holder, Help::Reservation)
+    }
+
     fn reserve_if(
         &mut self,
         holder: RequestRef,
         now: Timestamp,
         is_due: impl FnOnce(&State) -> bool,
     ) -> bool {
-        if !self.state.apps.contains_key(&holder.app)
-            || !self.may_plan_for(holder.app, now)
-            || self.help_errands.has(holder, Help::Reservation)
-        {
+        if !self.may_reserve(holder, now) {
             return false;
         }
         let (meter, most) = (Meter::start(), self.longest_search.max(LEAST_WORK_TO_GIVE_WAY));
@@ -195,7 +231,14 @@ impl Scheduler {
                 self.rest_promise(holder, Span::ZERO, now);
                 return true;
             }
-            Some(None) => self.back_off(holder, now),
+            Some(None) => {
+                let distant = self.state.reservations.promises().filter(|(_, it)| it.is_distant());
+                let distant = Vec::from_iter(distant.map(|(other, _)| other));
+                if !distant.is_empty() {
+                    return self.reserve_in_place_of(distant, holder, now);
+                }
+                self.back_off(holder, now);
+            }
             None => self.leave_help_to_errand(holder, Help::Reservation),
         }
         false
@@ -215,7 +258,8 @@ impl Scheduler {
             let backoff = self.state.reservations.backoffs.entry(holder).or_default();
             backoff.doubted.insert(user, now..now + now.since(since));
         }
-        let (claims, under) = (claims_of(plans), self.limit_in_the_way(holder));
+        let claims = claims_of(plans);
+        let under = self.limit_in_the_way(holder).filter(|_| claims.is_empty());
         let held = self.state.reservations.get_mut(holder);
         let old = held.as_ref().and_then(|held| held.promise()).copied();
         let made_at = old.map_or(now, |it| it.made_at);

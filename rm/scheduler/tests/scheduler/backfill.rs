@@ -264,3 +264,72 @@ fn the_limit_that_an_ask_borrowed_under_binds_the_spec_that_comes_later() {
     let refusal = cluster.call(app, Allocation { ask: vec![both], ..Allocation::default() });
     assert!(refusal.unwrap_err().detail.contains("give launch.timeout"));
 }
+
+#[test]
+fn it_keeps_its_nodes_while_its_headroom_is_out_on_loan() {
+    let queues = json!({"default": {"max": {"cpu": 4}}, "other": {}});
+    let mut cluster = nodes(Cluster::sharing(queues), 5);
+    let elsewhere = |cluster: &mut Cluster, nodes, hours| {
+        let queue = Some("other".parse().unwrap());
+        let app = cluster.submit_new(NewApp { queue, ..new_app() }).unwrap();
+        cluster.ask(app, gang(nodes, Some(hours * HOUR)));
+        app
+    };
+    let first = elsewhere(&mut cluster, 2, 34);
+    let large = cluster.job("bob", 4, Some(HOUR));
+    cluster.pass(24 * HOUR);
+    let in_time = cluster.job("carol", 2, Some(HOUR));
+    cluster.pass(60);
+    let long = elsewhere(&mut cluster, 1, 99);
+    cluster.end_job(in_time);
+    let next = elsewhere(&mut cluster, 1, 99);
+    assert_eq!(cluster.holding([long, next]).iter().sum::<usize>(), 1);
+    cluster.end_job(first);
+    assert_eq!(cluster.holding([large]), [4]);
+}
+
+#[test]
+fn a_reservation_behind_a_service_keeps_a_master_waiting_for_only_five_minutes() {
+    let mut cluster = nodes(Cluster::new(), 4);
+    let _service = cluster.job("alice", 1, Some(9999 * HOUR));
+    let large = cluster.job("alice", 4, None);
+    cluster.pass(24 * HOUR);
+    let mut with_master = managed(1, false);
+    with_master.master.as_mut().unwrap().0 =
+        ask(json!({"id": "x", "launch": {"command": ["true"]}}));
+    let app = cluster.submit_new(with_master).unwrap();
+    cluster.pass(299);
+    assert_eq!(cluster.reason(large, "x"), WaitReason::Reserving);
+    assert_eq!(cluster.request(app, "creel:am").granted, 0);
+    cluster.pass(2);
+    assert_eq!(cluster.request(app, "creel:am").granted, 1);
+}
+
+#[test]
+fn a_reservation_that_is_over_a_week_off_gives_way_to_one_that_is_not() {
+    let mut cluster = nodes(Cluster::new(), 4);
+    let _service = cluster.job("alice", 1, Some(9999 * HOUR));
+    let stuck = cluster.job("alice", 4, Some(HOUR));
+    cluster.pass(24 * HOUR);
+    let first = cluster.job("carol", 1, Some(30 * HOUR));
+    assert_eq!(cluster.reason(stuck, "x"), WaitReason::Reserving);
+    let large = cluster.job("bob", 3, Some(HOUR));
+    cluster.pass(24 * HOUR);
+    let long = cluster.job("carol", 1, Some(99 * HOUR));
+    cluster.end_job(first);
+    assert_eq!(cluster.holding([large, long]), [3, 0]);
+}
+
+#[test]
+fn no_reservation_is_lost_to_work_of_unknown_length_or_to_work_that_cannot_use_it() {
+    let mut cluster = nodes(Cluster::new(), 4);
+    let _first = cluster.job("alice", 2, Some(240));
+    let large = cluster.job("bob", 4, Some(50 * HOUR));
+    cluster.pass(60);
+    let later = cluster.job("carol", 2, Some(50 * HOUR));
+    for (owner, nodes, limit) in [("dave", 1, None), ("erin", 5, Some(1))] {
+        let newcomer = cluster.job(owner, nodes, limit);
+        assert_eq!(cluster.holding([later, newcomer]), [0, 0]);
+        assert_eq!(cluster.reason(large, "x"), WaitReason::Reserving);
+    }
+}

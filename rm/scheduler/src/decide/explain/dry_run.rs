@@ -164,7 +164,8 @@ impl State {
         if is_gang && cause.is_some() {
             plans.clear();
         }
-        let patience = self.patience(&work, &terms.resources.times(count), who.partition);
+        let run = self.expected_run(&work).unwrap_or_default();
+        let patience = self.patience(run, &terms.resources.times(count), who.partition);
         let waiter =
             Waiter { who, holder: None, priority: Default::default(), turn: Some(now + patience) };
         let expected_start = match cause.as_ref().filter(|_| plans.is_empty()) {

@@ -12,12 +12,14 @@ use creel_common::ids::AppId;
 use creel_common::names::UserName;
 use creel_common::resources::{Assignment, Resources};
 use creel_common::sharing::Partition;
-use creel_common::time::Timestamp;
+use creel_common::time::{Span, Timestamp};
 
 use crate::keys::{NodeKey, QueueKey, RequestKey, RequestRef};
 use crate::records::{Forecast, Plans};
 use crate::state::queues::CapKind;
 use overdue::Overdue;
+
+pub const HORIZON: Span = Span::from_secs(7 * 24 * 3600);
 
 /// The containers of each request that have their room on each node, with the parts that they would get.
 pub type Claims = BTreeMap<(NodeKey, RequestKey), Vec<Option<Arc<Assignment>>>>;
@@ -48,6 +50,13 @@ pub struct Promise {
     pub replan_at: Timestamp,
     /// However much changes, it is not planned again before this.
     pub rests_until: Timestamp,
+}
+
+impl Promise {
+    /// It may be behind a service, and so must not keep other large requests from reserving.
+    pub fn is_distant(&self) -> bool {
+        self.start.at > self.made_at + HORIZON
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -108,6 +117,16 @@ pub struct Review {
     /// The count of the nodes' changes.
     pub changes_seen: Option<u64>,
     pub rests_until: Timestamp,
+    /// The last application seen, while the search for borrowers is under way.
+    pub resumes_after: Option<AppId>,
+    /// When the next waiting master may begin to borrow.
+    pub again_at: Option<Timestamp>,
+}
+
+impl Review {
+    pub fn repeat_at(&mut self, at: Timestamp) {
+        self.again_at = Some(self.again_at.map_or(at, |it| it.min(at)));
+    }
 }
 
 /// The search for requests that masters keep waiting.
@@ -126,6 +145,10 @@ impl Reservations {
 
     pub fn nodes_of(&self, holder: RequestRef) -> impl Iterator<Item = NodeKey> {
         self.get(holder).into_iter().flat_map(Reservation::nodes)
+    }
+
+    pub fn holds_nodes(&self, holder: RequestRef) -> bool {
+        self.get(holder).is_some_and(|held| !held.claims.is_empty())
     }
 
     pub fn get_mut(&mut self, holder: RequestRef) -> Option<&mut Reservation> {
@@ -159,6 +182,10 @@ impl Reservations {
     /// Whether it holds room for some other reason than that it is starved.
     pub fn is_bound(&self, holder: RequestRef) -> bool {
         self.get(holder).is_some_and(|held| held.promise().is_none())
+    }
+
+    pub fn is_backing_off(&self, holder: RequestRef, now: Timestamp) -> bool {
+        self.backoffs.get(&holder).is_some_and(|backoff| now < backoff.not_before)
     }
 
     pub fn doubt(&self, holder: RequestRef, user: &UserName) -> Option<&Range<Timestamp>> {
