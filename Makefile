@@ -41,7 +41,7 @@ test-cgroup-v2: prerequisites ## Test limits and the sandbox under cgroup v2, on
 test-simulator: prerequisites ## Run 300 seeds of the simulator, on optimised code
 	cargo run --locked --profile quick -p creel-simulator -- --seeds 300
 
-test-tools: build ## Test with PyPI's yarn-api-client and Prometheus's parser
+test-tools: build ## Test with PyPI's yarn-api-client, Prometheus's parser and Debian's PyTorch
 	@scripts/test-clients.sh tools
 
 test-dashboard: build ## Test the dashboard in headless Chromium; SCREENSHOTS=DIR saves each page

@@ -8,7 +8,7 @@ use creel_common::constraint::{Constraint, Preference};
 use creel_common::launch::{FileSpec, ImageRef, Mount, WhenCutOff};
 use creel_common::names::{HostName, Rack, UserName};
 use creel_common::resource_request::Alignment;
-use creel_common::resources::{Resource, Resources};
+use creel_common::resources::{Resource, Resources, UNIT};
 use creel_common::sharing::{Partition, Weight};
 use creel_common::time::Span;
 use creel_common::wire::{DryRun, Submission};
@@ -43,7 +43,7 @@ pub struct Args {
     /// GPUs for each task, or a share of one
     #[arg(long, value_parser = |text: &str| Resource::Gpu.parse_amount(text))]
     gpu: Option<u64>,
-    /// Ports for each task, which it finds in @container.ports.0@ and up
+    /// Ports for each task, which it finds in @container.ports.0@ and up [default: 1 in a gang]
     #[arg(long, value_name = "COUNT", value_parser = |text: &str| Resource::Ports.parse_amount(text))]
     ports: Option<u64>,
     /// A node to prefer. Repeat it for more
@@ -58,7 +58,7 @@ pub struct Args {
     /// The most tasks at once on one node
     #[arg(long, value_name = "TASKS")]
     max_per_node: Option<u32>,
-    /// Start all the tasks together or not at all, and run them all again if one fails; they find each other by @gang.hosts@ and @gang.0.address@
+    /// Start all the tasks together or not at all, and run them all again if one fails; they find each other by @gang.hosts@, or by RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, as torch.distributed does
     #[arg(long)]
     gang: bool,
     /// Keep the gang on one rack
@@ -170,7 +170,7 @@ impl Args {
             (Resource::Memory, self.memory),
             (Resource::Disk, self.disk),
             (Resource::Gpu, self.gpu),
-            (Resource::Ports, self.ports),
+            (Resource::Ports, self.ports.or(self.gang.then_some(UNIT))),
         ] {
             amount.inspect(|amount| resources.set(&resource, *amount));
         }
@@ -185,6 +185,7 @@ impl Args {
             count: Some(self.count),
             retries: self.retries,
             when_cut_off: self.when_cut_off,
+            env: self.gang_variables(&resources).chain(self.env.iter().cloned()).collect(),
             resources: Some(resources),
             nodes: Some(self.nodes.clone()),
             racks: Some(self.racks.clone()),
@@ -202,7 +203,6 @@ impl Args {
             entrypoint: (self.entrypoint.clone())
                 .map(|program| Vec::from_iter((!program.is_empty()).then_some(program))),
             mounts: self.mounts.clone(),
-            env: self.env.iter().cloned().collect(),
             files: self.files.iter().map(|name| FileSpec::at_url(name)).collect(),
             chdir: chdir.map(|path| path.to_string_lossy().into_owned()),
             timeout: self.timeout,
@@ -216,6 +216,25 @@ impl Args {
             checked.map_err(|problem| UsageError(problem.to_string()))?;
         }
         Ok(group)
+    }
+
+    /// What `torch.distributed` reads, and scripts that were written for `torchrun`.
+    fn gang_variables(&self, size: &Resources) -> impl Iterator<Item = (String, String)> + use<> {
+        // Scripts choose their GPU by LOCAL_RANK, and a task sees only its own, numbered from 0.
+        let (local_rank, local_size) = match size.get(&Resource::Gpu) {
+            0 => ("@gang.local_index@", "@gang.local_size@"),
+            _ => ("0", "1"),
+        };
+        let port = (size.get(&Resource::Ports) > 0).then_some(("MASTER_PORT", "@gang.0.ports.0@"));
+        let variables = [
+            ("RANK", "@gang.index@"),
+            ("WORLD_SIZE", "@gang.size@"),
+            ("LOCAL_RANK", local_rank),
+            ("LOCAL_WORLD_SIZE", local_size),
+            ("MASTER_ADDR", "@gang.0.address@"),
+        ];
+        let wanted = self.gang.then(|| variables.into_iter().chain(port)).into_iter().flatten();
+        wanted.map(|(name, value)| (name.to_owned(), value.to_owned()))
     }
 
     fn submission(&self) -> Submission {

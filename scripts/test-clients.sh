@@ -10,6 +10,7 @@ shift
 case $suite in
 dashboard) have chromium || install_packages chromium fonts-dejavu-core ;;
 spark) have javac || install_packages default-jdk-headless ;;
+tools) /usr/bin/python3 -c 'import torch' 2>/dev/null || install_packages python3-torch ;;
 esac
 
 target=$(target_dir)

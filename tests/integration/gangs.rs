@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use crate::harness::{Cluster, assert_fails, items, signal, stdout, until};
+use crate::harness::{Cluster, assert_fails, items, lines, signal, stdout, until};
 
 fn two_nodes() -> Cluster {
     let mut cluster = Cluster::start("");
@@ -25,6 +25,23 @@ fn the_members_of_the_example_gang_meet() {
     let cluster = two_nodes();
     let example = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/gang.toml");
     assert_eq!(stdout(cluster.creel(&["submit", "--follow", example])), "member 0 met [1, 2, 3]\n");
+}
+
+#[test]
+fn a_gang_has_the_variables_of_torchrun_unless_it_sets_its_own() {
+    let cluster = two_nodes();
+    let script =
+        "echo $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $MASTER_ADDR ${MASTER_PORT:+port}";
+    let run = |flags: &[&str]| {
+        let mut command = cluster.command(&["run", "-n", "2"]);
+        lines(command.args(flags).args(["sh", "-c", script]).output().unwrap())
+    };
+    assert_eq!(run(&["--gang"]), ["0/2 0/2 127.0.0.1 port", "1/2 1/2 127.0.0.1 port"]);
+    assert_eq!(
+        run(&["--gang", "--ports", "0", "--env", "MASTER_ADDR=m"]),
+        ["0/2 0/2 m", "1/2 1/2 m"]
+    );
+    assert_eq!(run(&[]), ["/ /", "/ /"]);
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! The `@gang.name@` tokens, with which the members of a gang find each other.
 
+use std::cell::LazyCell;
+
 use serde::{Deserialize, Serialize};
 
 use super::tokens::{self, Token};
@@ -27,18 +29,23 @@ pub(super) enum GangToken {
     Size,
     Hosts,
     Index,
+    LocalSize,
+    LocalIndex,
     Address { member: usize },
     Port { member: usize, position: usize },
 }
 
 impl GangToken {
-    pub const EXAMPLES: &[&str] = &["size", "hosts", "index", "0.address", "0.ports.0"];
+    pub const EXAMPLES: &[&str] =
+        &["size", "hosts", "index", "local_size", "local_index", "0.address", "0.ports.0"];
 
     pub fn named(name: &str) -> Option<Self> {
         Some(match name.split('.').collect::<Vec<_>>()[..] {
             ["size"] => Self::Size,
             ["hosts"] => Self::Hosts,
             ["index"] => Self::Index,
+            ["local_size"] => Self::LocalSize,
+            ["local_index"] => Self::LocalIndex,
             [member, "address"] => Self::Address { member: member.parse().ok()? },
             [member, "ports", position] => {
                 Self::Port { member: member.parse().ok()?, position: position.parse().ok()? }
@@ -47,13 +54,21 @@ impl GangToken {
         })
     }
 
-    fn value(self, members: &[GangMember], own: usize) -> Option<String> {
+    /// `local` gives the members that have the address of the one at `own`.
+    fn value<'a>(
+        self,
+        members: &[GangMember],
+        own: usize,
+        local: impl Fn() -> &'a [usize],
+    ) -> Option<String> {
         Some(match self {
             Self::Size => members.len().to_string(),
             Self::Hosts => {
                 members.iter().map(|member| member.address.as_str()).collect::<Vec<_>>().join(",")
             }
             Self::Index => own.to_string(),
+            Self::LocalSize => local().len().to_string(),
+            Self::LocalIndex => local().binary_search(&own).ok()?.to_string(),
             Self::Address { member } => members.get(member)?.address.to_string(),
             Self::Port { member, position } => {
                 members.get(member)?.ports.get(position)?.to_string()
@@ -64,7 +79,9 @@ impl GangToken {
     fn check(self, gang: &[GangPart]) -> Result<(), String> {
         let (member, position) = match self {
             _ if gang.is_empty() => return Err("a @gang.…@ token needs a `gang`".to_owned()),
-            Self::Size | Self::Hosts | Self::Index => return Ok(()),
+            Self::Size | Self::Hosts | Self::Index | Self::LocalSize | Self::LocalIndex => {
+                return Ok(());
+            }
             Self::Address { member } => (member, None),
             Self::Port { member, position } => (member, Some(position as u64)),
         };
@@ -100,11 +117,18 @@ impl LaunchSpec {
 
     /// The spec for the member at `own`, with its gang tokens replaced.
     pub fn for_member(&self, members: &[GangMember], own: usize) -> Self {
+        let local = LazyCell::new(|| {
+            let address = members.get(own).map(|member| &member.address);
+            Vec::from_iter((0..members.len()).filter(|at| Some(&members[*at].address) == address))
+        });
         // Once past the limit it stops growing, and the node refuses it.
         let mut added = 0;
         let mut value = |name: &str| {
-            let value =
-                GangToken::named(name).filter(|_| added <= MAX_SPEC_BYTES)?.value(members, own)?;
+            let value = GangToken::named(name).filter(|_| added <= MAX_SPEC_BYTES)?.value(
+                members,
+                own,
+                || &local[..],
+            )?;
             added += value.len();
             Some(value)
         };
@@ -129,6 +153,18 @@ mod tests {
             spec.for_member(&members, 1).command,
             ["1/2 a,b", "a:8 @@gang.size@ @node.name@"]
         );
+    }
+
+    #[test]
+    fn members_at_one_address_have_local_numbers() {
+        let member =
+            |address: &str| GangMember { address: address.parse().unwrap(), ports: Vec::new() };
+        let (members, spec) = (
+            ["a", "b", "a"].map(member),
+            LaunchSpec::command(["@gang.local_index@/@gang.local_size@"]),
+        );
+        let filled = [0, 1, 2].map(|own| spec.for_member(&members, own).command.concat());
+        assert_eq!(filled, ["0/2", "0/1", "1/2"]);
     }
 
     #[test]

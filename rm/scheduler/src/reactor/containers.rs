@@ -8,6 +8,7 @@ use creel_common::launch::{GangMember, LaunchSpec};
 use creel_common::lifecycle::{CompletionReason, EventType, NodeState};
 use creel_common::node::{Discovery, Exit};
 use creel_common::time::Timestamp;
+use foldhash::HashMap;
 
 use super::Scheduler;
 use crate::decide::placement::Plan;
@@ -290,7 +291,13 @@ impl Scheduler {
             .for_each(|(key, count)| self.state.requests.set_occupancy(app, key, count));
     }
 
-    pub(super) fn grant_gang(&mut self, id: AppId, plans: Vec<(RequestKey, Plan)>, now: Timestamp) {
+    pub(super) fn grant_gang(
+        &mut self,
+        id: AppId,
+        mut plans: Vec<(RequestKey, Plan)>,
+        now: Timestamp,
+    ) {
+        self.put_neighbours_together(&mut plans);
         let Some(app) = self.state.apps.get_mut(&id) else { return };
         let member = |(_, plan): &(RequestKey, Plan)| GangMember {
             address: self.state.nodes[plan.node].description().address.clone(),
@@ -303,5 +310,15 @@ impl Scheduler {
         app.gangs.insert(gang.first.number, gang.members.clone());
         self.output.journal.gangs.push(gang);
         plans.into_iter().for_each(|(key, plan)| self.grant(id, key, plan, now));
+    }
+
+    /// Members talk most to those with the next numbers. The best rack and node stay first.
+    fn put_neighbours_together(&self, plans: &mut [(RequestKey, Plan)]) {
+        let (mut racks, mut nodes) = (HashMap::default(), HashMap::default());
+        plans.sort_by_cached_key(|(key, plan)| {
+            let (rack, seen) = (self.state.nodes[plan.node].rack(), nodes.len());
+            let place = || (*racks.entry(rack).or_insert(seen), seen);
+            (*key, *nodes.entry(plan.node).or_insert_with(place))
+        });
     }
 }

@@ -58,7 +58,7 @@ fn same_rack_waits_for_one_rack_with_room() {
     cluster.ask(app, json!({"id": "x", "count": 3, "gang": "g", "same_rack": true}));
     assert_eq!(cluster.reason(app, "x"), WaitReason::GangBusy);
     cluster.release(fillers[1]);
-    assert_eq!(cluster.grants(app), ["x c any", "x d any", "x c any"]);
+    assert_eq!(cluster.grants(app), ["x c any", "x c any", "x d any"]);
     assert_eq!(
         cluster.ask(app, json!({"id": "y", "count": 5, "gang": "g", "same_rack": true})),
         ["gang_too_large"]
@@ -92,7 +92,7 @@ fn members_keep_their_own_locality_and_maxima_and_mixed_sizes_are_packed() {
     cluster.ask(app, json!([{"id": "spread", "count": 3, "max_per_node": 1, "gang": "g"}, {"id": "pinned", "nodes": ["b"], "relax_locality": false, "resources": {"cpu": 3}, "gang": "g"}]));
     assert_eq!(
         cluster.grants(app),
-        ["spread a any", "spread c any", "spread b any", "pinned b node"]
+        ["spread a any", "spread b any", "spread c any", "pinned b node"]
     );
 
     // Spread one to a node, the pair would leave no room for the other.
@@ -163,4 +163,13 @@ fn a_senseless_gang_is_refused_with_the_cause() {
         let message = cluster.call(app, call).unwrap_err().to_string();
         assert!(message.starts_with(refusal), "{message}");
     }
+}
+
+#[test]
+fn members_on_one_node_and_on_one_rack_have_adjacent_numbers() {
+    let mut cluster = Cluster::new().node("a", "r1", 2).node("b", "r2", 2).node("c", "r1", 2);
+    let app = cluster.app();
+    cluster.ask(app, json!({"id": "g", "count": 6, "gang": "g"}));
+    let nodes = cluster.events_of(app).map(|event| event.node.name.as_str());
+    assert_eq!(String::from_iter(nodes), "aaccbb");
 }
