@@ -11,7 +11,7 @@ use creel_common::wire::AppChange;
 use crate::app_name::AppName;
 use crate::connection::Connection;
 use crate::output;
-use crate::{audit, backup, drain, label, token};
+use crate::{audit, backup, drain, label, reload, token};
 
 /// Manage tokens, applications' shares, nodes and labels; reload, check and back up the cluster
 #[derive(clap::Args)]
@@ -53,11 +53,7 @@ enum Command {
     #[command(alias = "labels")]
     Label(label::Args),
     /// Read the configuration file again; one that is faulty, or drops an access list or a limit, changes nothing
-    Reload {
-        /// Confirm that what the file drops is meant to go
-        #[arg(long)]
-        force: bool,
-    },
+    Reload(reload::Args),
     /// Recount every total from the containers; exits 1 if anything is off
     Check,
     /// Show who changed what, with the newest last
@@ -122,15 +118,7 @@ pub async fn run(Args { command, connection }: Args) -> Result<()> {
         Command::Restore(_) | Command::MoveDatabase(_) => {
             unreachable!("it needs no cluster, and is done above")
         }
-        Command::Reload { force } => {
-            let reloaded =
-                if force { client.force_reload().await? } else { client.reload().await? };
-            if json {
-                return output::json(&reloaded);
-            }
-            output::warnings(&reloaded.warnings);
-            output::line("the configuration is reloaded")
-        }
+        Command::Reload(args) => reload::run(args, &client, json).await,
         Command::Check => {
             let check = client.check().await?;
             match &check.problems[..] {

@@ -31,6 +31,7 @@ mod outcome;
 mod output;
 mod queues;
 mod registry_login;
+mod reload;
 mod replay;
 mod rm;
 mod run;

@@ -45,10 +45,27 @@ pub fn table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> Result<()> {
-    let shown = |row: [String; N]| {
-        row.into_iter().zip(header).filter(|(_, heading)| !heading.is_empty()).map(|(cell, _)| cell)
+    columns(std::iter::once(header.map(str::to_owned)).chain(rows).map(|row| headed(header, row)))
+}
+
+/// The same as CSV, with headings in lower case.
+pub fn csv<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> Result<()> {
+    // A spreadsheet would run a name that begins with one of these.
+    let as_text = |cell: String| {
+        if cell.starts_with(['=', '+', '-', '@']) { format!("'{cell}") } else { cell }
     };
-    columns(std::iter::once(header.map(str::to_owned)).chain(rows).map(shown))
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    for row in std::iter::once(header.map(|it| it.to_lowercase().replace('-', "_"))).chain(rows) {
+        writer.write_record(headed(header, row).map(as_text))?;
+    }
+    Ok(io::stdout().write_all(&writer.into_inner()?)?)
+}
+
+fn headed<const N: usize>(header: [&str; N], row: [String; N]) -> impl Iterator<Item = String> {
+    row.into_iter().zip(header).filter(|(_, heading)| !heading.is_empty()).map(|(cell, _)| cell)
 }
 
 /// A table after a blank line, or nothing if it has no rows.

@@ -50,13 +50,17 @@ pub async fn run(Args { queue, connection }: Args) -> Result<()> {
         "GUARANTEED",
         "FAIR SHARE",
         "MAX",
+        if queues.iter().any(|queue| queue.past_share.is_some()) { "PAST SHARE" } else { "" },
     ];
     output::table(header, queues.iter().flat_map(rows))?;
 
     let users = top.iter().flat_map(|top| &top.users).map(|it| {
-        row![it.user, it.active_apps, amounts(&it.allocated), it.outstanding, amounts(&it.pending)]
+        let [used, pending] = [&it.allocated, &it.pending].map(amounts);
+        row![it.user, it.active_apps, used, it.outstanding, pending, percent(it.past_share)]
     });
-    output::section(["USER", "APPS", "USED", "WAITING", "PENDING"], users)?;
+    let has_past = top.iter().flat_map(|top| &top.users).any(|it| it.past_share.is_some());
+    let past = if has_past { "PAST SHARE" } else { "" };
+    output::section(["USER", "APPS", "USED", "WAITING", "PENDING", past], users)?;
     // Children come last, so each application is shown in its own queue.
     let mut seen = BTreeSet::new();
     let all = queues.iter().rev().flat_map(|it| it.asking.iter().map(move |app| (it, app)));
@@ -73,43 +77,53 @@ pub async fn run(Args { queue, connection }: Args) -> Result<()> {
 }
 
 /// A row for each resource of the queue, and then of its part of each partition.
-fn rows(queue: &Queue) -> Vec<[String; 10]> {
+fn rows(queue: &Queue) -> Vec<[String; 11]> {
     let indent = "  ".repeat(queue.path.matches('.').count());
     let apps = match queue.queued_apps {
         0 => queue.active_apps.to_string(),
         queued => format!("{} ({queued} queued)", queue.active_apps),
     };
     let Queue { allocated, pending, guaranteed, fair_share, max, .. } = queue;
-    let heading = row![format!("{indent}{}", queue.path), queue.state, apps, queue.weight];
+    let heading = row![
+        format!("{indent}{}", queue.path),
+        queue.state,
+        apps,
+        queue.weight,
+        percent(queue.past_share)
+    ];
     let mut rows = block(heading, [allocated, pending, guaranteed, fair_share, max]);
     for QueueInPartition { partition, weight, allocated, pending, guaranteed, max, fair_share } in
         queue.partitions.iter().filter(|_| queue.partitions.len() > 1)
     {
-        let heading = row![format!("{indent}  in {partition}"), "", "", weight];
+        let heading = row![format!("{indent}  in {partition}"), "", "", weight, ""];
         rows.extend(block(heading, [allocated, pending, guaranteed, fair_share, max]));
     }
     rows
 }
 
 fn block(
-    mut heading: [String; 4],
+    mut heading: [String; 5],
     figures @ [used, pending, .., max]: [&Resources; 5],
-) -> Vec<[String; 10]> {
+) -> Vec<[String; 11]> {
     // Every node offers ports and disk, and few applications want them.
     let offered =
         max.iter().filter(|(resource, _)| !matches!(resource, Resource::Ports | Resource::Disk));
     let named = used.iter().chain(pending.iter()).chain(offered).map(|(resource, _)| resource);
     let resources: BTreeSet<Resource> = named.chain([Resource::Cpu, Resource::Memory]).collect();
     let row = |resource: Resource| {
-        let [queue, state, apps, weight] = std::mem::take(&mut heading);
+        let [queue, state, apps, weight, past] = std::mem::take(&mut heading);
         let [used, pending, guaranteed, fair_share, max] =
             figures.map(|amounts| match amounts.get(&resource) {
                 0 => NONE.to_owned(),
                 amount => roughly(&resource, amount),
             });
-        row![queue, state, apps, weight, resource, used, pending, guaranteed, fair_share, max]
+        row![queue, state, apps, weight, resource, used, pending, guaranteed, fair_share, max, past]
     };
     resources.into_iter().map(row).collect()
+}
+
+fn percent(share: Option<f64>) -> String {
+    output::or_empty(share.map(|share| format!("{:.1}%", 100.0 * share)))
 }
 
 /// A percentage of memory is seldom a round amount, and is easier to read in GiB.

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use creel_client::job::{self, Group};
 use creel_common::constraint::{Constraint, Preference};
+use creel_common::labels::LabelKey;
 use creel_common::launch::{FileSpec, ImageRef, Mount, WhenCutOff};
 use creel_common::names::{HostName, Rack, UserName};
 use creel_common::resource_request::Alignment;
@@ -64,6 +65,9 @@ pub struct Args {
     /// Keep the gang on one rack
     #[arg(long, requires = "gang")]
     same_rack: bool,
+    /// Keep the gang on nodes that have one value of this label, such as block
+    #[arg(long, requires = "gang", value_name = "LEVEL")]
+    within: Option<LabelKey>,
     /// The pool of nodes to run in
     #[arg(long)]
     partition: Option<Partition>,
@@ -193,6 +197,7 @@ impl Args {
             max_per_node: self.max_per_node,
             gang: self.gang.then(|| "all".parse()).transpose()?,
             same_rack: self.same_rack.then_some(true),
+            within: self.within.clone(),
             partition: self.partition.clone(),
             constraint: self.constraint.clone(),
             prefer: (!self.prefer.is_empty()).then(|| self.prefer.clone()),

@@ -215,7 +215,8 @@ fn placing(request: &RequestStatus) -> String {
     let partition =
         (!request.partition.is_default()).then(|| format!(" in partition {}", request.partition));
     let gang = request.gang.as_ref().map(|gang| {
-        format!(", in gang {gang}{}", if request.same_rack { " on one rack" } else { "" })
+        let within = or_empty(request.within.as_ref().map(|level| format!(" within one {level}")));
+        format!(", in gang {gang}{}{within}", if request.same_rack { " on one rack" } else { "" })
     });
     format!("{}{}{}", places(request), or_empty(partition), or_empty(gang))
 }

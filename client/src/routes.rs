@@ -7,12 +7,13 @@ use creel_common::names::HostName;
 use creel_common::problem::Code;
 use creel_common::wire::{
     AllocateCall, AllocateReply, App, AppChange, AppsQuery, AuditEntry, AuditQuery, Check, Cluster,
-    ConfirmCall, Confirmed, Container, ContainersQuery, DrainCall, DryRun, DryRunResult, Events,
-    EventsQuery, Explanation, FinishCall, Heartbeat, IssuedToken, LabelsCall, LogsQuery, Node,
-    NodeRegistration, NodeSession, NodesQuery, Orders, Page, PageQuery, Queue, RegisterCall,
-    Registered, RelayCall, ReloadQuery, Reloaded, RequestStatus, RequestsQuery, ResolvedTag,
-    RevokedToken, STREAM_PROTOCOL, SignalCall, StreamLogQuery, Submission, Submitted, TokenCall,
-    TokenInfo, UsageQuery, UsageTotal, YarnAccess,
+    ConfirmCall, Confirmed, Container, ContainersQuery, DailyUsage, DailyUsageQuery, DrainCall,
+    DryRun, DryRunResult, Events, EventsQuery, Explanation, FinishCall, Heartbeat, IssuedToken,
+    LabelsCall, LogsQuery, Node, NodeRegistration, NodeSession, NodesQuery, Orders, Page,
+    PageQuery, Queue, RegisterCall, Registered, RelayCall, ReloadPreview, ReloadQuery, Reloaded,
+    RequestStatus, RequestsQuery, ResolvedTag, RevokedToken, STREAM_PROTOCOL, SignalCall,
+    StreamLogQuery, Submission, Submitted, TokenCall, TokenInfo, UsageQuery, UsageTotal,
+    YarnAccess,
 };
 use reqwest::header::{CONNECTION, UPGRADE};
 use reqwest::{Method, RequestBuilder};
@@ -166,6 +167,10 @@ impl Client {
         self.reply(self.get(&["usage"]).query(query)).await
     }
 
+    pub async fn daily_usage(&self, query: &DailyUsageQuery) -> Result<Page<DailyUsage>, Error> {
+        self.reply(self.get(&["usage", "daily"]).query(query)).await
+    }
+
     pub async fn events(&self, query: &EventsQuery) -> Result<Events, Error> {
         let timeout = REPLY_TIMEOUT + query.wait.unwrap_or_default().duration();
         self.reply_within(timeout, self.get(&["events"]).query(query)).await
@@ -193,6 +198,10 @@ impl Client {
 
     pub async fn reload(&self) -> Result<Reloaded, Error> {
         self.reply(self.request(Method::POST, &["admin", "reload"])).await
+    }
+
+    pub async fn preview_reload(&self) -> Result<ReloadPreview, Error> {
+        self.reply(self.request(Method::POST, &["admin", "reload", "dry-run"])).await
     }
 
     /// A reload that may drop access lists, limits or every queue.

@@ -115,6 +115,19 @@ class Busy(InBrowser):
         names.click()
         expect(self.page.locator("tbody tr")).to_have_count(2)
 
+    def test_usage_is_plotted_by_day_for_users_and_queues(self) -> None:
+        self.open("usage", "Usage")
+        totals = self.cluster.get("/v1/usage")["items"]
+        users = {it["user"] for it in totals if it["resource_seconds"]["cpu"] > 0}
+        names = self.section("Those who have held most").locator("td.text")
+        expect(names).to_have_count(len(users))
+        self.assertEqual(set(names.all_inner_texts()), users)
+        lines = self.page.get_by_role("img", name="CPU-hours").locator(".line")
+        expect(lines).to_have_count(1 + min(4, len(users)))
+        self.screenshot("usage")
+        self.page.get_by_label("Add up by").select_option("queue")
+        expect(names.filter(has_text="prod.web")).to_have_count(1)
+
     def test_an_application_shows_requests_waits_containers_and_live_logs(self) -> None:
         self.open("apps", "Applications")
         self.screenshot("apps")

@@ -12,7 +12,7 @@ use crate::harness::{Api, Cluster, Daemon, Master, each, items, text, until};
 const OPEN: [&str; 3] = ["GET /healthz", "GET /readyz", "GET /openapi.json"];
 
 /// Every other route, and who may call it for alice's application on node a.
-const ALLOWED: [(&str, &str); 46] = [
+const ALLOWED: [(&str, &str); 48] = [
     ("GET /v1/admin/audit", "admin"),
     ("POST /v1/containers/{id}/relay", "node"),
     ("POST /v1/containers/{id}/image", "node"),
@@ -34,6 +34,7 @@ const ALLOWED: [(&str, &str); 46] = [
     ("GET /v1/whoami", "admin owner stranger viewer"),
     ("GET /v1/events", "admin owner stranger viewer"),
     ("GET /v1/usage", "admin owner stranger viewer"),
+    ("GET /v1/usage/daily", "admin owner stranger viewer"),
     ("GET /metrics", "admin owner stranger viewer"),
     ("GET /v1/racks", "admin owner stranger viewer app other-app"),
     ("GET /v1/nodes/{name}/containers", "admin owner stranger viewer"),
@@ -57,6 +58,7 @@ const ALLOWED: [(&str, &str); 46] = [
     ("GET /v1/apps/{id}/explain", "admin owner app viewer"),
     ("POST /v1/explain", "admin owner stranger viewer"),
     ("POST /v1/admin/reload", "admin"),
+    ("POST /v1/admin/reload/dry-run", "admin"),
     ("GET /v1/admin/check", "admin"),
     ("DELETE /v1/apps/{id}", "admin owner app"),
 ];

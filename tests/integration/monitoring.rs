@@ -2,7 +2,9 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Api, Cluster, Master, each, items, lines, millis, text, until, until_some};
+use crate::harness::{
+    Api, Cluster, Master, assert_fails, each, items, lines, millis, text, until, until_some,
+};
 
 fn metric(api: &Api, series: &str) -> f64 {
     let reply = api.send("GET", "/metrics", "");
@@ -79,6 +81,52 @@ fn resource_seconds_are_exact_and_their_totals_outlast_retention_and_a_restart()
         lines(cluster.creel(&["usage", "--queue", "etl"])),
         ["USER APPS CPU-HOURS GiB-HOURS GPU-HOURS", "alice 1 0.000 0.000 0.000"]
     );
+}
+
+#[test]
+fn usage_is_listed_by_day_for_those_who_may_know_and_weighed_after_a_restart() {
+    let config = "[scheduler]\nusage_half_life = \"1m\"\n[queues.\"prod.etl\"]\n[queues.default]";
+    let mut cluster = Cluster::with_nodes(config, &[("a", "r1")], 8);
+    let (alice, bob) = (cluster.user("alice"), cluster.user("bob"));
+    for (user, queue) in [(&alice, "etl"), (&bob, "default")] {
+        let mut master = Master::submit(user, json!({"name": "x", "queue": queue}));
+        master.run_ask(json!({"resources": {"cpu": 8}, "launch": {"command": ["sleep", "0.1"]}}));
+    }
+    cluster.restart_rm();
+    // Midnight may fall in between, so days are added up.
+    let dates = ["usage", "--from", "2020-01-01", "--to", "2999-12-31"];
+    let usage = |flags: &[&str]| cluster.creel(&[&dates[..], flags].concat());
+    let sums =
+        |by| serde_json::from_slice::<Value>(&usage(&["--json", "--by", by]).stdout).unwrap();
+    for (by, names) in
+        [("user", &["alice", "bob"][..]), ("queue", &["default", "prod", "prod.etl"])]
+    {
+        let (sums, totals) = (sums(by), cluster.admin.get(&format!("/v1/usage?by={by}")));
+        assert_eq!(Vec::from_iter(items(&sums["items"]).iter().map(|it| text(&it[by]))), names);
+        for (sum, total) in items(&sums["items"]).iter().zip(items(&totals["items"])) {
+            assert_eq!(sum["resource_seconds"], total["resource_seconds"]);
+        }
+    }
+    let csv = lines(usage(&["--csv", "--queue", "etl"]));
+    let (header, row) = (&csv[0], &csv[1]);
+    assert_eq!(header, "day,user,queue,cpu_hours,gib_hours,gpu_hours");
+    assert!(row.contains(",alice,prod.etl,0.0"), "{row}");
+
+    let first = cluster.admin.get("/v1/usage/daily?limit=1");
+    let after = text(&first["next"]).replace(' ', "%20");
+    let second = cluster.admin.get(&format!("/v1/usage/daily?limit=1&after={after}"));
+    let all = cluster.admin.get("/v1/usage/daily");
+    assert_eq!([&first, &second].map(|it| &it["items"][0]), [&all["items"][0], &all["items"][1]]);
+    let own = bob.get("/v1/usage/daily");
+    assert!(items(&own["items"]).iter().all(|it| it["user"] == "bob") && own["items"] != json!([]));
+    assert_eq!(bob.get("/v1/usage/daily?to=2020-01-01")["items"], json!([]));
+    bob.send("GET", "/v1/usage/daily?from=2020-01-02&to=2020-01-01", "").problem(400);
+    assert_fails(usage(&["--by", "app"]), 1, "not --by app");
+
+    until("her use counts against her queue", || {
+        cluster.master();
+        bob.get("/v1/queues/prod")["past_share"].as_f64().unwrap() > 0.0
+    });
 }
 
 #[test]

@@ -4,7 +4,8 @@ use nix::sys::signal::Signal;
 use serde_json::json;
 
 use crate::harness::{
-    Api, Cluster, Daemon, Postgres, assert_fails, creel, each, items, start_dev, stdout, until,
+    Api, Cluster, Daemon, Master, Postgres, assert_fails, creel, each, items, lines, start_dev,
+    stdout, text, until,
 };
 
 const CUT: &str = "[queues.payroll]\nweight = 2\n";
@@ -41,6 +42,36 @@ fn a_reload_that_drops_an_access_list_or_every_queue_must_be_confirmed() {
     assert!(may_submit(&bob));
     cluster.restart_rm();
     assert_eq!(reloads(&cluster.admin), ["admin: this drops queues.payroll.submit"]);
+}
+
+#[test]
+fn a_dry_run_shows_what_the_reload_then_does_and_changes_nothing() {
+    let cluster = Cluster::with_nodes(&format!("{WHOLE}[queues.other]"), &[("a", "r1")], 8);
+    let _masters = ["payroll", "other"].map(|queue| {
+        let mut master = Master::submit(&cluster.admin, json!({"name": "x", "queue": queue}));
+        master.ask(json!([{"id": "x", "count": 8}]));
+        master
+    });
+    cluster.write("creel.toml", "[queues.payroll]\nweight = 2\nmax = { cpu = 2 }\n[queues.other]");
+    let before = cluster.admin.get("/v1/queues");
+    let shown = lines(cluster.creel(&["admin", "reload", "--dry-run"]));
+    assert_eq!(shown[0], "a reload would change 2 settings; nothing has been changed");
+    assert_eq!(shown[3..5], ["queues.payroll.max.cpu - 2", r#"queues.payroll.submit ["alice"] -"#]);
+    assert_eq!(shown.last().unwrap(), "queues.payroll.submit");
+    let preview = cluster.admin.post("/v1/admin/reload/dry-run", json!({}));
+    assert_eq!((cluster.admin.get("/v1/queues"), reloads(&cluster.admin).len()), (before, 0));
+
+    stdout(cluster.creel(&["admin", "reload", "--force"]));
+    assert_eq!(each(items(&preview["queues"]), "path"), ["other", "payroll"]);
+    assert_eq!(preview["queues"][0]["after"]["fair_share"]["cpu"], 6);
+    for change in items(&preview["queues"]) {
+        let queue = cluster.admin.get(&format!("/v1/queues/{}", text(&change["path"])));
+        for share in ["guaranteed", "max", "fair_share"] {
+            assert_eq!(change["after"][share], queue[share], "{change}");
+        }
+    }
+    cluster.write("creel.toml", "[queues.payroll]\nwieght = 2");
+    assert_fails(cluster.creel(&["admin", "reload", "--dry-run"]), 1, "wieght");
 }
 
 #[test]

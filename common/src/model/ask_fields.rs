@@ -57,6 +57,8 @@ macro_rules! with_ask_fields {
                 gang: creel_common::names::GangName,
                 /// Keeps its whole gang on one rack.
                 same_rack: bool,
+                /// Keeps its whole gang on nodes that have one value of this label, such as `block`.
+                within: creel_common::labels::LabelKey,
             ]
             $($declaration)*
         }

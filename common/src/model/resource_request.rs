@@ -176,6 +176,7 @@ pub struct GangTerms {
     /// Tells apart gangs of one name from different calls. The scheduler gives it.
     pub number: Option<u64>,
     pub same_rack: bool,
+    pub within: Option<LabelKey>,
 }
 
 impl Default for Terms {
@@ -283,14 +284,20 @@ impl Ask {
         let prefer_cached = self.cache_keys().map_or(old.prefer_cached, Sparse::from);
         let gang = match (self.gang, old.gang) {
             (Some(name), old) if old.as_ref().is_none_or(|old| old.name != name) => {
-                let same_rack = old.is_some_and(|old| old.same_rack);
-                Some(Box::new(GangTerms { name, number: None, same_rack }))
+                let (same_rack, within) = old.map_or((false, None), |it| (it.same_rack, it.within));
+                Some(Box::new(GangTerms { name, number: None, same_rack, within }))
             }
             (_, old) => old,
         };
         if gang.is_none() && self.same_rack == Some(true) {
             let detail = "same_rack keeps a gang on one rack, so it needs `gang`";
             return Err(Problem::invalid("same_rack", detail));
+        }
+        if gang.is_none() && self.within.is_some() {
+            return Err(Problem::invalid(
+                "within",
+                "within keeps a gang together, so it needs `gang`",
+            ));
         }
         let constraint = self.constraint.or(old.hardware.constraint);
         let terms = Terms {
@@ -320,6 +327,7 @@ impl Ask {
             partition: self.partition.unwrap_or(old.partition),
             gang: gang.map(|mut gang| {
                 gang.same_rack = self.same_rack.unwrap_or(gang.same_rack);
+                gang.within = self.within.or(gang.within.take());
                 gang
             }),
             launch: self.launch.or(old.launch),

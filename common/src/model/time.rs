@@ -1,4 +1,4 @@
-//! Points in time and lengths of time, both in milliseconds. Nothing here reads a clock.
+//! Points in time and lengths of time, both in milliseconds, and days. Nothing here reads a clock.
 
 use std::fmt;
 use std::ops::Add;
@@ -14,6 +14,26 @@ pub struct Timestamp(pub u64);
 /// A length of time, written as `500ms` or `3s`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Span(u64);
+
+/// A day in UTC, counted from 1970 and written as `2026-01-31`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Day(pub u64);
+
+impl Day {
+    pub const LENGTH: Span = Span::from_secs(24 * 3600);
+
+    pub fn of(time: Timestamp) -> Self {
+        Self(time.0 / Self::LENGTH.0)
+    }
+
+    pub fn start(self) -> Timestamp {
+        Timestamp(self.0.saturating_mul(Self::LENGTH.0))
+    }
+
+    pub fn next(self) -> Self {
+        Self(self.0 + 1)
+    }
+}
 
 impl Timestamp {
     /// The time since `earlier`, or zero if that is still to come.
@@ -70,6 +90,23 @@ impl FromStr for Timestamp {
     }
 }
 
+impl fmt::Display for Day {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.start().to_string().split('T').next().unwrap_or_default())
+    }
+}
+
+impl FromStr for Day {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        match format!("{}T00:00:00Z", text.trim()).parse() {
+            Ok(start) => Ok(Self::of(start)),
+            Err(_) => refuse!("{} is not a date after 1970, such as 2026-01-31", quoted(text)),
+        }
+    }
+}
+
 impl fmt::Display for Span {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         humantime::format_duration(self.duration()).fmt(f)
@@ -96,6 +133,7 @@ impl FromStr for Span {
 }
 
 text_value!(Timestamp, "An RFC 3339 time.", "2026-01-31T12:00:00.000Z");
+text_value!(Day, "A day, in UTC.", "2026-01-31");
 text_value!(Span, "A duration with a unit.", "3s");
 
 #[cfg(test)]
@@ -113,6 +151,16 @@ mod tests {
         }
         for text in ["3", "-1s", "5M", "soon", "999999years"] {
             assert!(text.parse::<Span>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_day_is_a_whole_date_in_utc() {
+        let day: Day = "2023-11-14".parse().unwrap();
+        assert_eq!(day, Day::of(Timestamp(1_700_000_000_000)));
+        assert_eq!(day.next().to_string(), "2023-11-15");
+        for text in ["01/02/2024", "2023-02-30", "2023-11", "2023-11-14T10:00:00Z", "1969-12-31"] {
+            assert!(text.parse::<Day>().is_err(), "{text}");
         }
     }
 

@@ -8,6 +8,7 @@ use utoipa::{IntoParams, ToSchema};
 use crate::model::credentials::{Role, Secret};
 use crate::model::ids::AppId;
 use crate::model::names::UserName;
+use crate::model::resources::Resources;
 use crate::model::time::{Span, Timestamp};
 
 /// Asks for a token.
@@ -116,6 +117,43 @@ pub struct ReloadQuery {
 pub struct Reloaded {
     /// Among them, each application whose queue is gone or has become a parent.
     pub warnings: Vec<Warning>,
+}
+
+/// What reloading the configuration file would change now.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct ReloadPreview {
+    pub settings: Vec<SettingChange>,
+    /// The safeguards that it drops, so that a reload would need `force`.
+    pub drops: Vec<String>,
+    /// Those whose shares would change, or that would come or go.
+    pub queues: Vec<QueueChange>,
+    pub warnings: Vec<Warning>,
+}
+
+/// A setting whose value differs, as JSON. Null where the file leaves it out.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct SettingChange {
+    /// Such as `queues.prod.max`.
+    pub setting: String,
+    pub before: Option<serde_json::Value>,
+    pub after: Option<serde_json::Value>,
+}
+
+/// A queue's shares, which are null where it does not exist.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct QueueChange {
+    pub path: String,
+    pub allocated: Resources,
+    pub before: Option<QueueShares>,
+    pub after: Option<QueueShares>,
+}
+
+/// As a queue has them.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct QueueShares {
+    pub guaranteed: Resources,
+    pub max: Resources,
+    pub fair_share: Resources,
 }
 
 /// What a Hadoop client needs to call the resource manager as this token's holder.

@@ -252,6 +252,8 @@ pub struct RequestStatus {
     pub gang: Option<GangName>,
     #[serde(default)]
     pub same_rack: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub within: Option<crate::model::labels::LabelKey>,
     pub constraint: Option<Constraint>,
     #[serde(default)]
     pub prefer: Vec<Preference>,

@@ -9,6 +9,7 @@ use crate::model::labels::LabelKey;
 use crate::model::lifecycle::{Action, AppState, ContainerState, NodeState};
 use crate::model::names::{HostName, Rack, UserName};
 use crate::model::sharing::Partition;
+use crate::model::time::Day;
 use crate::text::{ParseError, deserialize_parsed};
 
 /// The size of a page where `limit` is not given.
@@ -129,6 +130,19 @@ list_query! {
         /// Counts only this user's applications.
         user: UserName,
         /// Counts only this queue, with those below it.
+        queue: String,
+    }
+}
+
+list_query! {
+    /// Selects usage, by day, user and queue.
+    DailyUsageQuery {
+        /// The first day.
+        from: Day,
+        /// The last day, which is included.
+        to: Day,
+        user: UserName,
+        /// A queue, with those below it.
         queue: String,
     }
 }

@@ -29,6 +29,9 @@ pub struct Queue {
     pub max: Resources,
     /// What it would hold if the cluster were shared out afresh among today's demands.
     pub fair_share: Resources,
+    /// The fraction of the cluster that it has held lately. Absent unless its parent has a `usage_half_life`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub past_share: Option<f64>,
     pub active_apps: u64,
     /// Of those, the ones that a limit on running applications keeps waiting.
     pub queued_apps: u64,
@@ -59,6 +62,9 @@ pub struct QueueInPartition {
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct UserDemand {
     pub user: UserName,
+    /// The fraction of the cluster that they have held here lately. Absent unless that counts here.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub past_share: Option<f64>,
     pub active_apps: u64,
     pub allocated: Resources,
     pub pending: Resources,

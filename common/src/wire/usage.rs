@@ -6,7 +6,7 @@ use utoipa::{IntoParams, ToSchema};
 use crate::model::ids::AppId;
 use crate::model::names::UserName;
 use crate::model::resources::{ResourceSeconds, Resources};
-use crate::model::time::{Span, Timestamp};
+use crate::model::time::{Day, Span, Timestamp};
 use crate::text::named_enum;
 
 named_enum! {
@@ -30,6 +30,15 @@ pub struct UsageTotal {
     pub queue: Option<String>,
     /// Applications, active or ended.
     pub apps: u64,
+    pub resource_seconds: ResourceSeconds,
+}
+
+/// What one user held in one queue on one day.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct DailyUsage {
+    pub day: Day,
+    pub user: UserName,
+    pub queue: String,
     pub resource_seconds: ResourceSeconds,
 }
 

@@ -8,7 +8,7 @@ use creel_common::problem::Problem;
 use creel_common::server::{Body, Query, acquire_all_permits};
 use creel_common::wire::{
     AuditEntry, AuditQuery, Check, ConfirmCall, Confirmed, IssuedToken, Page, PageQuery,
-    ReloadQuery, Reloaded, RevokedToken, TokenCall, TokenInfo,
+    ReloadPreview, ReloadQuery, Reloaded, RevokedToken, TokenCall, TokenInfo,
 };
 use futures_util::stream;
 use tokio::io::AsyncReadExt;
@@ -19,7 +19,17 @@ use super::{Reply, Route, State};
 use crate::service::access::Admin;
 
 pub fn routes() -> Vec<Route> {
-    routes![issue_token, list_tokens, revoke_token, confirm_tokens, reload, check, backup, audit]
+    routes![
+        issue_token,
+        list_tokens,
+        revoke_token,
+        confirm_tokens,
+        reload,
+        preview_reload,
+        check,
+        backup,
+        audit
+    ]
 }
 
 /// Issue a token
@@ -80,6 +90,16 @@ async fn reload(
     Query(query): Query<ReloadQuery>,
 ) -> Reply<Reloaded> {
     service.reload(admin, query).await.map(Json)
+}
+
+/// Show what a reload would change
+///
+/// It reads the configuration file again, and changes nothing.
+#[utoipa::path(post, path = "/v1/admin/reload/dry-run", tag = "admin",
+    responses((status = 200, description = "The file is valid.", body = ReloadPreview)))]
+async fn preview_reload(service: State, As(admin): As<Admin>) -> Reply<ReloadPreview> {
+    acquire_all_permits().await?;
+    service.preview_reload(admin).await.map(Json)
 }
 
 /// Read the audit log

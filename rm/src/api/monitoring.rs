@@ -13,7 +13,8 @@ use creel_common::server::metrics::Scrape;
 use creel_common::server::{Query, acquire_all_permits, bearer_token, check_room_to_stream};
 use creel_common::time::Span;
 use creel_common::wire::{
-    ClusterEvent, Events, EventsQuery, History, HistoryQuery, Page, UsageQuery, UsageTotal,
+    ClusterEvent, DailyUsage, DailyUsageQuery, Events, EventsQuery, History, HistoryQuery, Page,
+    UsageQuery, UsageTotal,
 };
 use futures_util::{Stream, StreamExt, stream};
 
@@ -27,7 +28,7 @@ use crate::service::{Service, Subscription};
 const QUIET_TIME: Span = Span::from_secs(10);
 
 pub fn routes() -> Vec<Route> {
-    routes![metrics, events, usage, history]
+    routes![metrics, events, usage, daily_usage, history]
 }
 
 async fn reader(service: &Service, headers: &HeaderMap) -> Result<Reader, Problem> {
@@ -118,6 +119,21 @@ async fn usage(
 ) -> Reply<Page<UsageTotal>> {
     acquire_all_permits().await?;
     service.usage(reader, query).await.map(Json)
+}
+
+/// List resource-seconds by day, user and queue
+///
+/// Days are in UTC, and today's figures run up to now. A user is told of their own usage, and of
+/// that in the queues which they administer.
+#[utoipa::path(get, path = "/v1/usage/daily", tag = "cluster", params(DailyUsageQuery),
+    responses((status = 200, description = "A page, in that order.", body = Page<DailyUsage>)))]
+async fn daily_usage(
+    service: State,
+    As(reader): As<Reader>,
+    Query(query): Query<DailyUsageQuery>,
+) -> Reply<Page<DailyUsage>> {
+    acquire_all_permits().await?;
+    service.daily_usage(reader, query).await.map(Json)
 }
 
 /// Read the cluster's use over time

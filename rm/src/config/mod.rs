@@ -1,5 +1,6 @@
 //! The configuration file. Checking, starting and reloading all read it through [`Config::load`].
 
+mod changes;
 mod safeguards;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -9,6 +10,7 @@ use std::path::{Path, PathBuf};
 use creel_common::access::Principal;
 use creel_common::credentials::fingerprint;
 use creel_common::document::{Document, DocumentError};
+use creel_common::labels::LabelKey;
 use creel_common::lifecycle::Warning;
 use creel_common::names::{GroupName, UserName};
 use creel_common::problem::{Code, Problem};
@@ -66,6 +68,8 @@ struct Scheduling {
     preemption_grace: Option<Span>,
     max_running_apps: Option<NonZeroU32>,
     max_running_apps_per_user: Option<NonZeroU32>,
+    usage_half_life: Option<Span>,
+    network_levels: Vec<LabelKey>,
     #[serde(deserialize_with = "mebibytes")]
     max_state_per_user: Option<u64>,
 }
@@ -298,6 +302,8 @@ impl File {
             preemption_grace: given.preemption_grace.unwrap_or(defaults.preemption_grace),
             max_running_apps: given.max_running_apps,
             max_running_apps_per_user: given.max_running_apps_per_user,
+            usage_half_life: given.usage_half_life,
+            network_levels: given.network_levels.clone(),
             max_state_per_user: given.max_state_per_user.unwrap_or(defaults.max_state_per_user),
             queues: if queues.is_empty() { defaults.queues } else { queues },
             partitions: self.partitions.clone(),

@@ -44,6 +44,7 @@ const FILES: &[(&str, &str)] = files![
     "nodes.js",
     "node.js",
     "topology.js",
+    "usage.js",
 ];
 
 pub fn router() -> Router<Arc<Service>> {

@@ -30,6 +30,7 @@ pub(crate) mod published_files;
 mod queues;
 mod received_call;
 mod reload;
+mod reload_preview;
 mod requests;
 mod revocation;
 mod submit;

@@ -128,6 +128,7 @@ pub fn request(
         gpu_link: terms.hardware.gpu_link,
         partition: terms.partition,
         same_rack: terms.gang.as_ref().is_some_and(|gang| gang.same_rack),
+        within: terms.gang.as_ref().and_then(|gang| gang.within.clone()),
         gang: terms.gang.map(|gang| gang.name),
         launch: shown_spec(terms.launch.as_deref(), sees_specs),
     }

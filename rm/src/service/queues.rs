@@ -83,23 +83,32 @@ fn present(view: QueueView) -> Queue {
         guaranteed,
         max,
         fair_share,
+        past_share: view.past_share,
         active_apps: view.usage.active_apps,
         queued_apps: view.queued_apps,
         live_containers: view.usage.live_containers,
         outstanding: view.usage.outstanding,
         partitions: view.partitions.into_iter().map(in_partition).collect(),
-        users: users(&view.apps),
+        users: users(&view.apps, view.users_past_shares.as_deref()),
         asking: demand_by_app(view.apps),
         warnings: view.warnings.into_iter().chain(app_warnings).collect(),
     }
 }
 
-fn users(apps: &[AppUsage]) -> Vec<UserDemand> {
+fn users(apps: &[AppUsage], past_shares: Option<&BTreeMap<UserName, f64>>) -> Vec<UserDemand> {
     let mut by_user: BTreeMap<&UserName, Usage> = BTreeMap::new();
     apps.iter().for_each(|app| by_user.entry(&app.user).or_default().add(&app.usage));
     let demand =
         |(user, Usage { allocated, pending, active_apps, outstanding, .. }): (&UserName, Usage)| {
-            UserDemand { user: user.clone(), active_apps, allocated, pending, outstanding }
+            let past_share = past_shares.map(|shares| shares.get(user).copied().unwrap_or(0.0));
+            UserDemand {
+                user: user.clone(),
+                past_share,
+                active_apps,
+                allocated,
+                pending,
+                outstanding,
+            }
         };
     let mut users: Vec<UserDemand> = by_user.into_iter().map(demand).collect();
     users.sort_by_key(|user| Reverse(user.outstanding));

@@ -148,7 +148,7 @@ impl Service {
     }
 }
 
-async fn read_again(config: &Config) -> Result<Config> {
+pub(super) async fn read_again(config: &Config) -> Result<Config> {
     let path = config.path.clone().context("the resource manager was started without --config")?;
     Ok(spawn_blocking(move || Config::load(&path)).await??)
 }

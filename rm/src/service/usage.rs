@@ -1,11 +1,14 @@
-//! What has been held: in all by user, queue or application, and by the cluster over time.
+//! What has been held: in all by user, queue or application, on each day, and by the cluster over time.
 
 use std::collections::BTreeMap;
 
 use creel_common::problem::Problem;
 use creel_common::resources::Resources;
 use creel_common::time::Span;
-use creel_common::wire::{History, HistoryQuery, Page, Sample, UsageBy, UsageQuery, UsageTotal};
+use creel_common::wire::{
+    DailyUsage, DailyUsageQuery, History, HistoryQuery, MAX_PAGE_ITEMS, Page, Sample, UsageBy,
+    UsageQuery, UsageTotal,
+};
 use creel_scheduler::{Account, AppView, Totals, is_within};
 use tokio::time::MissedTickBehavior;
 
@@ -14,7 +17,7 @@ use super::apps::with_live_usage;
 use super::paging::Paging;
 use super::usage_history;
 use super::{Service, store_failed};
-use crate::store::AppFilter;
+use crate::store::{AppFilter, day_key};
 
 /// The queue itself, and each one above it.
 pub(super) fn queue_and_ancestors(path: &str) -> impl Iterator<Item = &str> {
@@ -84,6 +87,53 @@ impl Service {
             resource_seconds: tally.held,
         };
         Ok(paging.page(views.await?, |view: &AppView| view.record.id.number, total))
+    }
+
+    /// The same accounts are hidden as in [`Self::usage`].
+    pub async fn daily_usage(
+        &self,
+        reader: Reader,
+        query: DailyUsageQuery,
+    ) -> Result<Page<DailyUsage>, Problem> {
+        if let Some((from, to)) = query.from.zip(query.to).filter(|(from, to)| to < from) {
+            return Err(Problem::invalid_parameter(
+                "to",
+                format!("to, {to}, is before from, {from}"),
+            ));
+        }
+        let (queue, scope) = (self.queue_in_history(query.queue).await?, self.scope(&reader).await);
+        let is_wanted = |(user, path): &Account| {
+            scope.as_ref().is_none_or(|scope| scope.covers(user, None, path))
+                && query.user.as_ref().is_none_or(|wanted| wanted == user)
+                && queue.as_ref().is_none_or(|wanted| is_within(path, wanted))
+        };
+        let paging = Paging::<String>::new(query.limit, query.after)?;
+        if paging.after.contains('\0') {
+            return Err(Problem::invalid_parameter("after", "after must be the `next` of a page"));
+        }
+        // A tilde sorts after any date, and after the space that follows one.
+        let first = paging.after.clone().max(query.from.unwrap_or_default().to_string());
+        let end = query.to.map_or("~".to_owned(), |day| format!("{day}~"));
+        let unread = self.ask(|scheduler, now| scheduler.readings_until(now)).await?;
+        let (mut found, mut after) = (BTreeMap::new(), Some(first.clone()));
+        while let Some(key) = after.take().filter(|_| found.len() < paging.wanted()) {
+            let rows = self.store.daily_usage((&key, &end), MAX_PAGE_ITEMS).await;
+            for (day, account, held) in rows.map_err(store_failed)? {
+                let key = after.insert(day_key(day, &account));
+                found.extend(is_wanted(&account).then(|| (key.clone(), (day, account, held))));
+            }
+        }
+        for (account, reading) in unread.into_iter().filter(|(account, _)| is_wanted(account)) {
+            let key = Some(day_key(reading.day(), &account)).filter(|it| first < *it && *it < end);
+            found.extend(key.map(|key| (key, (reading.day(), account, reading.that_day))));
+        }
+        let item = |(_, (day, (user, queue), resource_seconds))| DailyUsage {
+            day,
+            user,
+            queue,
+            resource_seconds,
+        };
+        Ok(paging.page(Vec::from_iter(found), |(key, _)| key.clone(), item))
     }
 
     pub(super) async fn accounts(&self) -> Result<BTreeMap<Account, Totals>, Problem> {

@@ -162,6 +162,8 @@ pub struct StoredDefinition {
     #[serde(skip_serializing_if = "is_default")]
     gang: Option<(GangName, Option<u64>, bool)>,
     #[serde(skip_serializing_if = "is_default")]
+    within: Option<LabelKey>,
+    #[serde(skip_serializing_if = "is_default")]
     launch: Option<Arc<LaunchSpec>>,
 }
 
@@ -209,8 +211,9 @@ impl From<&Definition> for StoredDefinition {
             numa,
             gpu_link,
             partition,
+            within: gang.as_ref().and_then(|gang| gang.within.clone()),
             gang: gang.map(|gang| {
-                let GangTerms { name, number, same_rack } = *gang;
+                let GangTerms { name, number, same_rack, within: _ } = *gang;
                 (name, number, same_rack)
             }),
             launch,
@@ -220,7 +223,9 @@ impl From<&Definition> for StoredDefinition {
 
 impl From<StoredDefinition> for Definition {
     fn from(stored: StoredDefinition) -> Self {
-        let gang = |(name, number, same_rack)| Box::new(GangTerms { name, number, same_rack });
+        let within = stored.within;
+        let gang =
+            |(name, number, same_rack)| Box::new(GangTerms { name, number, same_rack, within });
         let terms = Terms {
             resources: stored.resources,
             racks: stored.racks,

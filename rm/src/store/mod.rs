@@ -32,6 +32,7 @@ mod tallies;
 mod tests;
 mod tokens;
 mod transport;
+mod usage;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -68,6 +69,7 @@ use rows::{
     StopRow, TotalsRow,
 };
 use tables::write;
+pub use usage::day_key;
 
 /// A time that is further ahead than this came from a clock that was wrong.
 const MOST_SKEW: Span = Span::from_secs(3600);
@@ -206,6 +208,7 @@ impl Store {
         bundles::append(db, &journal.completions).await?;
         write(db, journal.totals.iter().map(TotalsRow::from)).await?;
         write(db, journal.past_runs.iter().map(PastRunsRow::from)).await?;
+        usage::write_usage(db, journal).await?;
         audit::append(db, &journal.audits, now).await?;
         if let Some(number) = journal.reserved_app_number {
             db.execute(sql("UPDATE cluster SET last_reserved_app = ?").bind(number)).await?;

@@ -38,10 +38,11 @@ impl Store {
     pub async fn recover(&self, settings: Settings, epoch: Epoch) -> Result<Scheduler> {
         let Outline { last_app, nodes, unsettled, totals, past_runs } = self.read_outline().await?;
         let restoration = super::restoration::read(&mut self.reader().await?).await?;
+        let usage = self.usage_readings().await?;
         let (read, mut journals) = mpsc::channel(READERS as usize);
         let rebuilt = tokio::task::spawn_blocking(move || {
             let mut recovery = Recovery::begin(settings, epoch, last_app, nodes)?;
-            recovery.add_apps(Journal { totals, past_runs, restoration, ..Journal::default() })?;
+            recovery.add_apps(Journal { totals, past_runs, restoration, ..usage })?;
             while let Some(journal) = journals.blocking_recv() {
                 recovery.add_apps(journal?)?;
             }

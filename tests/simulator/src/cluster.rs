@@ -107,6 +107,8 @@ pub fn random_settings(random: &mut Rng) -> Settings {
         preemption_grace: Span::from_millis(random.u64(200..1500)),
         reserve_after: Span::from_millis(random.u64(500..3000)),
         reserve_for: Span::from_secs([2, 300][random.usize(..2)]),
+        usage_half_life: random.bool().then(|| Span::from_secs(random.u64(1..100))),
+        network_levels: from_value(json!(&["ssd", "rack"][random.usize(..3)..])).unwrap(),
         unlaunched_timeout: Span::from_secs(10),
         ..Settings::default()
     };

@@ -47,6 +47,16 @@ impl ResourceSeconds {
         other.iter().for_each(|(it, less)| self.set(&it, self.exact(&it).saturating_sub(less)));
     }
 
+    pub fn times(&self, factor: f64) -> Self {
+        self.iter().map(|(resource, amount)| (resource, (amount as f64 * factor) as u128)).collect()
+    }
+
+    /// The largest fraction that this is, in any one resource, of holding `total` for `millis`.
+    pub fn dominant_share(&self, total: &Resources, millis: u64) -> f64 {
+        let share = |(it, all): (Resource, u64)| self.exact(&it) as f64 / all as f64;
+        total.iter().filter(|(_, all)| *all > 0).map(share).fold(0.0, f64::max) / millis as f64
+    }
+
     /// In the resource's own unit: CPU-seconds, or MiB-seconds.
     pub fn seconds(&self, resource: &Resource) -> f64 {
         (self.exact(resource) / u128::from(resource.scale())) as f64 / 1000.0

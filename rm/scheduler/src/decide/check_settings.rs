@@ -13,13 +13,21 @@ use crate::keys::{GuaranteeBase, QueueKey, QueueSettings, Settings, queue_field}
 use crate::state::queues::QueueTree;
 
 const MAX_QUEUES: usize = 10_000;
+const NO_HALF_LIFE: &str = "must be above 0; leave it out for past use not to count";
 const MAX_DEPTH: usize = 16;
 const MAX_PARTITIONS: usize = 256;
+const MAX_NETWORK_LEVELS: usize = 8;
 
 impl Settings {
     /// Refuses what contradicts itself. The warnings are of what works, but perhaps not as meant.
     pub fn check(&self) -> Result<Vec<Warning>, Problem> {
         Problem::check_limit("queues", self.queues.len(), MAX_QUEUES, "queues")?;
+        let levels = self.network_levels.len();
+        Problem::check_limit("scheduler.network_levels", levels, MAX_NETWORK_LEVELS, "levels")?;
+        if self.usage_half_life == Some(Span::ZERO) {
+            let detail = format!("usage_half_life {NO_HALF_LIFE}");
+            return Err(Problem::invalid("scheduler.usage_half_life", detail));
+        }
         if self.reserve_for == Span::ZERO {
             return Err(Problem::invalid("scheduler.reserve_for", "reserve_for must be above 0"));
         }
@@ -98,6 +106,7 @@ fn check_queue(path: &str, queue: &QueueSettings) -> Result<(), Problem> {
             queue.max_lifetime == Some(Span::ZERO),
             "must be above 0; leave it out for no limit",
         ),
+        ("usage_half_life", queue.usage_half_life == Some(Span::ZERO), NO_HALF_LIFE),
         ("max_running_apps", queue.max_running_apps == Some(0), none_may_run),
         ("max_running_apps_per_user", queue.max_running_apps_per_user == Some(0), none_may_run),
         ("user_weights", has_weightless_user, "must all be above 0"),

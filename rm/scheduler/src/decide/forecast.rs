@@ -122,23 +122,26 @@ impl State {
         work.kinds.iter().map(end).fold(Forecast::certain(now), Forecast::and)
     }
 
-    /// One that outlasts its guess is given a quarter more, and that is doubled each time that it
-    /// runs out. So a service is soon taken to go on and on.
+    /// By itself, or else at the deadline of its node's drain.
     pub(crate) fn expected_end(
         &self,
         app: &App,
         container: &Container,
         now: Timestamp,
     ) -> Forecast {
+        let own = self.own_end(app, container, now);
+        let deadline = self.nodes[container.grant.node].record.drain.and_then(|it| it.deadline);
+        let drained = deadline.map(|deadline| deadline.max(now) + stop_grace(container));
+        drained.filter(|end| *end <= own.at).map_or(own, Forecast::certain)
+    }
+
+    /// One that outlasts its guess is given a quarter more, and that is doubled each time that it
+    /// runs out. So a service is soon taken to go on and on.
+    fn own_end(&self, app: &App, container: &Container, now: Timestamp) -> Forecast {
         let kind = app.kind_of(container);
         let began = container.start.as_ref().map_or(container.grant.at, |start| start.at);
         match kind.timeout {
-            _ if container.stop.is_some() => {
-                let grace = container.launch.as_ref().and_then(|spec| spec.stop_grace);
-                Forecast::certain(
-                    now + grace.unwrap_or(LaunchSpec::DEFAULT_STOP_GRACE).max(SOONEST),
-                )
-            }
+            _ if container.stop.is_some() => Forecast::certain(now + stop_grace(container)),
             Some(limit) if now < began + limit => Forecast::certain(began + limit),
             Some(limit) => {
                 Forecast { at: now + now.since(began + limit).max(SOONEST), is_guess: true }
@@ -240,6 +243,11 @@ impl State {
         let share = need.dominant_share(&self.nodes.within_reach_of(partition));
         Span::from_millis((PATIENCE * share * run.millis() as f64) as u64).min(LONGEST_PATIENCE)
     }
+}
+
+fn stop_grace(container: &Container) -> Span {
+    let grace = container.launch.as_ref().and_then(|spec| spec.stop_grace);
+    grace.unwrap_or(LaunchSpec::DEFAULT_STOP_GRACE).max(SOONEST)
 }
 
 /// When enough of these containers will have ended. `is_enough` hears of each in turn.

@@ -15,6 +15,7 @@ pub mod forecast;
 pub mod gangs;
 mod headroom;
 pub mod order;
+mod past_use;
 pub mod pieces;
 pub mod placement;
 pub mod preemption;

@@ -34,6 +34,7 @@ pub struct QueueSettings {
     // A queue that leaves out one of these takes its parent's.
     pub order: Option<QueueOrder>,
     pub user_weights: Option<BTreeMap<UserName, Weight>>,
+    pub usage_half_life: Option<Span>,
     pub max_app_weight: Option<Weight>,
     pub max_app_priority: Option<i32>,
     pub max_am_share: Option<Quota>,
@@ -68,9 +69,13 @@ fn known_state<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Queu
 
 impl QueueSettings {
     pub(crate) fn inheriting(self, parent: &Self) -> Self {
+        let usage_half_life = self.usage_half_life.or(parent.usage_half_life);
+        let user_weights = self.user_weights.or_else(|| parent.user_weights.clone());
         Self {
             order: self.order.or(parent.order),
-            user_weights: self.user_weights.or_else(|| parent.user_weights.clone()),
+            // To weigh its users it must share among them.
+            user_weights: user_weights.or(usage_half_life.map(|_| BTreeMap::new())),
+            usage_half_life,
             max_app_weight: self.max_app_weight.or(parent.max_app_weight),
             max_app_priority: self.max_app_priority.or(parent.max_app_priority),
             max_am_share: self.max_am_share.or_else(|| parent.max_am_share.clone()),

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU32;
 
 use creel_common::access::{Identity, Principal};
+use creel_common::labels::LabelKey;
 use creel_common::sharing::{Partition, PlacementPolicy};
 use creel_common::time::Span;
 use serde::{Deserialize, Serialize};
@@ -26,6 +27,9 @@ pub struct Settings {
     /// These two bind all queues taken together.
     pub max_running_apps: Option<NonZeroU32>,
     pub max_running_apps_per_user: Option<NonZeroU32>,
+    pub usage_half_life: Option<Span>,
+    /// Label keys, or `rack`, from the smallest level to the largest.
+    pub network_levels: Vec<LabelKey>,
     /// In MiB: the memory that one user's applications and requests may take here.
     pub max_state_per_user: u64,
     /// By path, such as `prod.etl`. Parents are implied.
@@ -82,6 +86,8 @@ impl Default for Settings {
             preemption_grace: Span::from_secs(15),
             max_running_apps: None,
             max_running_apps_per_user: None,
+            usage_half_life: None,
+            network_levels: Vec::new(),
             max_state_per_user: 2048,
             queues: [(DEFAULT_QUEUE.to_owned(), QueueSettings::default())].into(),
             partitions: BTreeMap::new(),

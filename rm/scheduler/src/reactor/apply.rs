@@ -40,6 +40,13 @@ impl Writer<'_> {
 
     /// An input that is refused changes nothing, and is not recorded.
     pub fn apply<I: Apply>(&mut self, input: I) -> Result<I::Outcome, Problem> {
+        if self.now >= self.scheduler.next_usage_reading {
+            self.apply_alone(ReadUsage {})?;
+        }
+        self.apply_alone(input)
+    }
+
+    fn apply_alone<I: Apply>(&mut self, input: I) -> Result<I::Outcome, Problem> {
         let (scheduler, now) = (&mut *self.scheduler, self.now);
         let copy = scheduler.recorded.is_some().then(|| scheduler.redact(input.clone().into()));
         let outcome = input.handle(Permit(scheduler), now)?;
@@ -90,6 +97,7 @@ handlers! { |it, now|
     EndErrand { user, as_of, findings } -> () = it.end_errand(&user, as_of, findings, now);
     EndPreemptionPass { plan } -> () = it.end_preemption_pass(plan, now);
     EndHelpErrand { holder, wanted, as_of, help } -> () = it.end_help(holder, &wanted, as_of, help, now);
+    ReadUsage {} -> () = it.read_usage(now);
 
     ReserveAppId {} -> AppId = it.reserve_app_id()?;
     ClaimAppId { app } -> () = it.claim_app_id(app)?;

@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use creel_common::ids::{AppId, ContainerId};
+use creel_common::labels::LabelKey;
 use creel_common::launch::{GangMember, LaunchSpec};
 use creel_common::lifecycle::{CompletionReason, EventType, NodeState};
 use creel_common::node::{Discovery, Exit};
 use creel_common::time::Timestamp;
 use foldhash::HashMap;
+use smallvec::SmallVec;
 
 use super::Scheduler;
-use crate::decide::placement::Plan;
+use crate::decide::placement::{Plan, RACK_LEVEL, domain_of};
 use crate::keys::{ContainerKey, RequestKey};
 use crate::records::{
     AppEvent, CompletionRecord, EventKind, GangRecord, GrantRecord, LaunchDetails, LaunchRecord,
@@ -312,13 +314,17 @@ impl Scheduler {
         plans.into_iter().for_each(|(key, plan)| self.grant(id, key, plan, now));
     }
 
-    /// Members talk most to those with the next numbers. The best rack and node stay first.
+    /// Members talk most to those with the next numbers. The best domain and node stay first.
     fn put_neighbours_together(&self, plans: &mut [(RequestKey, Plan)]) {
-        let (mut racks, mut nodes) = (HashMap::default(), HashMap::default());
+        let named = self.state.settings.network_levels.iter().rev().map(LabelKey::as_str);
+        let mut levels = Vec::from_iter(named);
+        levels.extend(levels.is_empty().then_some(RACK_LEVEL));
+        let (mut domains, mut nodes) = (HashMap::default(), HashMap::default());
         plans.sort_by_cached_key(|(key, plan)| {
-            let (rack, seen) = (self.state.nodes[plan.node].rack(), nodes.len());
-            let place = || (*racks.entry(rack).or_insert(seen), seen);
-            (*key, *nodes.entry(plan.node).or_insert_with(place))
+            let (node, seen) = (&self.state.nodes[plan.node], nodes.len());
+            let first_in = |level| *domains.entry((level, domain_of(node, level))).or_insert(seen);
+            let place = SmallVec::<[usize; 3]>::from_iter(levels.iter().copied().map(first_in));
+            (*key, place, *nodes.entry(plan.node).or_insert(seen))
         });
     }
 }

@@ -23,6 +23,7 @@ mod node_news;
 mod nodes;
 mod openings;
 mod output;
+mod past_use;
 mod preempt;
 mod publish;
 mod queues;
@@ -44,6 +45,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::ops::Deref;
 
 use creel_common::ids::AppId;
+use creel_common::time::Timestamp;
 
 pub use apply::{Apply, Writer};
 pub use recovery::Recovery;
@@ -87,6 +89,7 @@ pub struct Scheduler {
     node_news: NodeNews,
     /// Applications whose status must go out with the next output.
     changed_apps: BTreeSet<AppId>,
+    next_usage_reading: Timestamp,
     /// Shares are fractions of the cluster, so they all go stale when its size changes.
     capacity_changed: bool,
     /// A limit on running applications may have gained room.

@@ -10,6 +10,7 @@ use creel_common::time::Timestamp;
 
 use super::Scheduler;
 use crate::keys::{MASTER_REQUEST, Settings};
+use crate::state::State;
 use crate::state::apps::App;
 use crate::state::queued_apps::QueuedApps;
 use crate::state::queues::{QueueTree, Requester};
@@ -33,17 +34,13 @@ impl Scheduler {
     }
 
     pub(super) fn configure(&mut self) {
-        self.state.queues.configure(&self.state.settings);
-        self.state.nodes.set_shared(self.state.settings.shared_partitions());
+        self.state.configure_queues();
         self.state.preemption.is_possible = self.state.settings.may_preempt();
         let known = self.state.workload.take();
         self.state.workload = (self.state.settings.placement != PlacementPolicy::Spread)
             .then(|| known.unwrap_or_else(|| self.present_workload()));
-        self.state.queues.clear_accounts();
-        self.state.apps.values().for_each(|app| {
-            charge_queue(&mut self.state.queues, app, &self.state.requests[app.record.id], true)
-        });
         self.running_changed = true;
+        self.next_usage_reading = Timestamp::default();
         self.state.queued_apps.may_be_out_of_order = true;
         self.rankings.forget(|_| true);
         self.reshare();
@@ -152,6 +149,31 @@ impl Scheduler {
         }
         queued.may_be_out_of_order = false;
         *self.state.queued_apps = queued;
+    }
+}
+
+impl State {
+    /// A snapshot whose queues are as a reload would leave them. Only they may be read.
+    pub fn with_queues_of(&self, settings: Settings) -> Self {
+        let mut state = Self { settings, ..self.snapshot() };
+        state.configure_queues();
+        state.entitle_queues();
+        state
+    }
+
+    fn configure_queues(&mut self) {
+        self.queues.configure(&self.settings);
+        self.nodes.set_shared(self.settings.shared_partitions());
+        self.queues.clear_accounts();
+        for app in self.apps.values() {
+            charge_queue(&mut self.queues, app, &self.requests[app.record.id], true);
+        }
+    }
+
+    pub(super) fn entitle_queues(&mut self) {
+        self.queues.entitle(&self.nodes);
+        let past_shares = self.past_shares();
+        self.queues.set_past_shares(past_shares);
     }
 }
 

@@ -207,8 +207,10 @@ impl Scheduler {
         let (mut unranked, meter) = (None, Meter::start());
         for entry in together().take_while(|_| meter.attempts() < WORK_IN_TURN) {
             let (member, terms) = (RequestRef { request: entry.key, ..holder }, entry.terms());
-            let keeps_to_racks =
-                || terms.max_per_rack.is_some() || terms.gang.iter().any(|it| it.same_rack);
+            let keeps_to_racks = || {
+                terms.max_per_rack.is_some()
+                    || terms.gang.iter().any(|it| it.same_rack || it.within.is_some())
+            };
             let is_served = |it: &Placer<'_>| {
                 let is_ranked = match is_gang {
                     true => it.ranks_all() && !keeps_to_racks(),

@@ -54,6 +54,7 @@ impl Recovery {
             work_for_sweeps: 0,
             winding_down: Default::default(),
             node_news: Default::default(),
+            next_usage_reading: Default::default(),
             recorded: None,
             output: Output::default(),
         };
@@ -85,6 +86,9 @@ impl Recovery {
         for (user, runs) in journal.past_runs {
             scheduler.state.past_runs.insert(user, runs);
         }
+        let usage = &mut *scheduler.state.usage_readings;
+        usage.latest.append(&mut journal.usage_readings);
+        usage.read_at = journal.usage_read_at.or(usage.read_at);
         if let Some(restoration) = journal.restoration {
             scheduler.state.restoration = restoration;
         }

@@ -55,7 +55,7 @@ impl Scheduler {
 
     /// Works out entitlements and shares again, after the cluster or its queues have changed.
     pub(super) fn reshare(&mut self) {
-        self.state.queues.entitle(&self.state.nodes);
+        self.state.entitle_queues();
         self.state.shares.clear();
         for app in self.state.apps.values_mut() {
             app.partitions.values_mut().for_each(|usage| usage.share_key = None);

@@ -62,6 +62,8 @@ inputs! {
     EndPreemptionPass { plan: PreemptionPlan }
     /// What came of planning help for a request, which then was as `wanted` says.
     EndHelpErrand { holder: RequestRef, wanted: Wanted, as_of: AsOf, help: PlannedHelp }
+    /// Notes what each account has held. When it is due, it comes by itself before any other input.
+    ReadUsage {}
 
     /// Hands out an ID for a submission that is still to come.
     ReserveAppId {}

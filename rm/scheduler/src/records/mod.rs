@@ -12,12 +12,15 @@ mod nodes;
 mod past_runs;
 mod plans;
 mod restoration;
+mod usage_reading;
 
 use std::collections::BTreeMap;
 use std::fmt;
 
 use creel_common::ids::AppId;
 use creel_common::names::UserName;
+use creel_common::resources::ResourceSeconds;
+use creel_common::time::{Day, Timestamp};
 
 pub use accounting::*;
 pub use app_events::*;
@@ -31,6 +34,7 @@ pub use nodes::*;
 pub use past_runs::*;
 pub use plans::*;
 pub use restoration::*;
+pub use usage_reading::*;
 
 use crate::keys::NodeKey;
 
@@ -67,6 +71,10 @@ journal! {
     checkpoints: BTreeMap<AppId, Checkpoint> => Extend::extend,
     totals: BTreeMap<Account, Totals> => Extend::extend,
     past_runs: BTreeMap<UserName, PastRuns> => Extend::extend,
+    usage_readings: BTreeMap<Account, UsageReading> => Extend::extend,
+    usage_read_at: Option<Timestamp> => replace,
+    /// A recovery needs none of it.
+    daily_usage: BTreeMap<(Day, Account), ResourceSeconds> => Extend::extend,
     /// The highest application number that has been handed out ahead of a submission.
     reserved_app_number: Option<u32> => replace,
     restoration: Option<Restoration> => replace,

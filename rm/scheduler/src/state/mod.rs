@@ -29,7 +29,7 @@ use creel_common::sharing::Partition;
 use creel_common::time::Timestamp;
 
 use crate::keys::{ContainerKey, Epoch, RequestRef, Settings};
-use crate::records::{Account, Counters, PastRuns, Restoration, Totals};
+use crate::records::{Account, Counters, PastRuns, Restoration, Totals, UsageReading};
 use crate::state::apps::App;
 use crate::state::nodes::{Node, Nodes, name_warning};
 use crate::state::queued_apps::QueuedApps;
@@ -58,6 +58,7 @@ pub struct State {
     pub(crate) queued_apps: Shared<QueuedApps>,
     /// Of the applications that have settled.
     pub(crate) totals: Shared<BTreeMap<Account, Totals>>,
+    pub(crate) usage_readings: Shared<UsageReadings>,
     pub(crate) counters: Counters,
     pub(crate) restoration: Restoration,
 }
@@ -78,6 +79,7 @@ impl State {
             preemption: Preemption::default(),
             queued_apps: Shared::default(),
             totals: Shared::default(),
+            usage_readings: Shared::default(),
             counters: Counters::default(),
             restoration: Restoration::default(),
         }
@@ -102,6 +104,7 @@ impl State {
             preemption: self.preemption.clone(),
             queued_apps: self.queued_apps.clone(),
             totals: self.totals.clone(),
+            usage_readings: self.usage_readings.clone(),
             counters: self.counters.clone(),
             restoration: self.restoration.clone(),
         }
@@ -142,6 +145,13 @@ impl State {
             self.queues.resolve(name).map_err(|detail| Problem::new(Code::NotFound, detail))?;
         Ok(self.queues[key].path.clone())
     }
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct UsageReadings {
+    /// `None` until the first.
+    pub read_at: Option<Timestamp>,
+    pub latest: BTreeMap<Account, UsageReading>,
 }
 
 #[derive(Debug, Clone, Default)]

@@ -11,12 +11,11 @@ use creel_common::node::{Drain, NodeDescription};
 use creel_common::problem::Problem;
 use creel_common::resources::Resources;
 use creel_common::sharing::Partition;
-use creel_common::time::Timestamp;
 
 use super::apps::Usage;
 use crate::keys::work::charge;
 use crate::keys::{Epoch, NodeKey};
-use crate::records::{Account, Counters, Totals};
+use crate::records::Counters;
 use crate::state::State;
 use crate::state::nodes::Node;
 
@@ -128,15 +127,6 @@ impl State {
         offers
             .map(|node| node.ledger.capacity().clone())
             .reduce(|most, it| it.minus(&most).plus(&most))
-    }
-
-    /// Of every application that there has ever been, up to `now`.
-    pub fn totals(&self, now: Timestamp) -> BTreeMap<Account, Totals> {
-        charge(8 * (self.totals.len() + 2 * self.apps.len()));
-        let mut totals = BTreeMap::clone(&self.totals);
-        let live = self.apps.values().flat_map(|app| app.record.entries(&app.tally_at(now)));
-        live.for_each(|(account, more)| totals.entry(account).or_default().add(&more));
-        totals
     }
 
     pub fn counters(&self) -> &Counters {

@@ -42,7 +42,7 @@ pub struct AppUsage {
     pub has_begun: bool,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct QueueView {
     pub path: String,
     pub parent: Option<String>,
@@ -56,6 +56,9 @@ pub struct QueueView {
     pub usage: Usage,
     pub queued_apps: u64,
     pub total: Figures,
+    /// Its own and its users', each only where it counts.
+    pub past_share: Option<f64>,
+    pub users_past_shares: Option<Arc<BTreeMap<UserName, f64>>>,
     /// Empty in a cluster with no partitions.
     pub partitions: Vec<(Partition, Figures)>,
     /// Here and below, oldest first.
@@ -236,6 +239,10 @@ impl QueueSnapshot {
             usage,
             queued_apps: apps.iter().filter(|app| app.is_queued).count() as u64,
             total,
+            past_share: (queue.parent.and_then(|it| self.queues[it].settings.usage_half_life))
+                .map(|_| queue.past_shares.own),
+            users_past_shares: (queue.settings.usage_half_life.filter(|_| !queue.is_parent))
+                .map(|_| queue.past_shares.users.clone()),
             partitions: if self.partition_rooms.len() > 1 { partitions } else { Vec::new() },
             apps: apps.iter().map(|app| app.summary.clone()).collect(),
             warnings: queue.entitlements.warnings.clone(),

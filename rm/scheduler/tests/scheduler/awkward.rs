@@ -140,6 +140,9 @@ impl Generator {
                     ask.as_object_mut().unwrap().remove("partition");
                     ask["count"] = self.size(LARGEST_GANG / members).into();
                     (ask["gang"], ask["same_rack"]) = ("all".into(), same_rack.into());
+                    if self.random.u8(..3) == 0 {
+                        ask["within"] = "zone".into();
+                    }
                 }
                 gang
             }

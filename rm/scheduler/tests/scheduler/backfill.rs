@@ -1,9 +1,10 @@
 //! Reserved room is lent to work that will be gone in time, short work goes first, and nothing starves.
 
 use creel_common::ids::AppId;
+use creel_common::launch::LaunchSpec;
 use creel_common::lifecycle::{CompletionReason, WaitReason};
 use creel_common::time::{Span, Timestamp};
-use creel_scheduler::{Allocation, BatchJob, Forecast, NewApp, Settings, replay_batch};
+use creel_scheduler::{Allocation, BatchJob, Forecast, NewApp, Settings, input, replay_batch};
 use serde_json::{Value, json};
 
 use crate::cluster::{Cluster, ask, ended, managed, new_app, spec, user};
@@ -332,4 +333,16 @@ fn no_reservation_is_lost_to_work_of_unknown_length_or_to_work_that_cannot_use_i
         assert_eq!(cluster.holding([later, newcomer]), [0, 0]);
         assert_eq!(cluster.reason(large, "x"), WaitReason::Reserving);
     }
+}
+
+#[test]
+fn work_on_a_draining_node_is_expected_to_end_at_the_deadline() {
+    let mut cluster = nodes(Cluster::sharing(json!({"default": {"max": {"cpu": 2}}})), 4);
+    cluster.job("alice", 1, Some(99 * HOUR));
+    let large = cluster.job("bob", 2, Some(HOUR));
+    assert_eq!(cluster.start_of(large), Some((99 * HOUR, false)));
+    let deadline = Some(cluster.now + Span::from_secs(HOUR));
+    cluster.apply(input::Drain { node: "a".parse().unwrap(), deadline }).unwrap();
+    let grace = LaunchSpec::DEFAULT_STOP_GRACE.millis() / 1000;
+    assert_eq!(cluster.start_of(large), Some((HOUR + grace, false)));
 }

@@ -46,12 +46,12 @@ export async function get(route, values = {}) {
   return (await send(route + query(values))).json();
 }
 
-/** Every item of a list. @param {string} route @returns {Promise<any[]>} */
-export async function getAll(route) {
+/** Every item of a list. @param {string} route @param {Record<string, any>} filters @returns {Promise<any[]>} */
+export async function getAll(route, filters = {}) {
   const items = [];
   let after = null;
   do {
-    const page = await get(route, { limit: 1000, after });
+    const page = await get(route, { ...filters, limit: 1000, after });
     items.push(...page.items);
     after = page.next;
   } while (after);

@@ -135,7 +135,7 @@ function where(request) {
   const places = [...request.nodes, ...request.racks];
   const more = places.length > PLACES_SHOWN ? ` and ${count(places.length - PLACES_SHOWN)} more` : "";
   const named = places.length && `${request.relax_locality ? "near" : "only"} ${places.slice(0, PLACES_SHOWN).join(", ")}${more}`;
-  const parts = [named, request.partition !== "default" && `partition ${request.partition}`, request.constraint, request.gang && `gang ${request.gang}`];
+  const parts = [named, request.partition !== "default" && `partition ${request.partition}`, request.constraint, request.gang && `gang ${request.gang}`, request.within && `within one ${request.within}`];
   return parts.filter(Boolean).join("; ") || "anywhere";
 }
 

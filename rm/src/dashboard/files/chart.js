@@ -3,6 +3,7 @@
 import { h } from "./dom.js";
 
 const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [600, 170, 48, 10, 10, 22];
+export const DAY_MS = 86_400_000;
 
 /** A round number that is at least `most`, and whose half is whole. @param {number} most @returns {number} */
 export function ceiling(most) {
@@ -29,7 +30,8 @@ export function lineChart({ label, times, step, top, show, series }) {
     h("line.grid", { x1: LEFT, x2: WIDTH - RIGHT, y1: y(value), y2: y(value) }),
     h("text", { x: LEFT - 6, y: y(value), dy: 4, "text-anchor": "end" }, show(value)),
   ]);
-  const style = end - start > 86_400_000 ? { weekday: "short", hour: "numeric" } : { timeStyle: end - start > 900_000 ? "short" : "medium" };
+  const clock = end - start > DAY_MS ? { weekday: "short", hour: "numeric" } : { timeStyle: end - start > 900_000 ? "short" : "medium" };
+  const style = step >= DAY_MS ? { month: "short", day: "numeric", timeZone: "UTC" } : clock;
   const ticks = ["start", "middle", "end"].map((anchor, at) => {
     const time = start + ((end - start) * at) / 2;
     return h("text", { x: x(time), y: HEIGHT - 5, "text-anchor": anchor }, new Date(time).toLocaleString(undefined, style));

@@ -8,6 +8,7 @@ import { h, render } from "./dom.js";
 import * as node from "./node.js";
 import * as nodes from "./nodes.js";
 import * as queues from "./queues.js";
+import * as usage from "./usage.js";
 
 const LEAST_PAUSE_MS = 2000;
 /** A page that is slow to load or draw rests this many times as long as that took. */
@@ -19,6 +20,7 @@ const SECTIONS = new Map([
   ["queues", ["Queues", queues]],
   ["apps", ["Applications", apps, app]],
   ["nodes", ["Nodes", nodes, node]],
+  ["usage", ["Usage", usage]],
 ]);
 
 const [top, notice, main] = ["top", "notice", "page"].map((id) => document.getElementById(id));

@@ -36,6 +36,7 @@ export function view({ cluster, queues }, route) {
     ["Fair share", figure("fair_share"), "number"],
     ["Waiting", figure("pending"), "number"],
     ["Weight", (queue) => count(queue.weight), "number"],
+    ...(queues.some((queue) => queue.past_share != null) ? [["Past share", pastShare, "number"]] : []),
     ["Applications", (queue) => count(queue.active_apps) + (queue.queued_apps ? ` (${count(queue.queued_apps)} queued)` : ""), "number"],
   ];
   const marks = [["cpu", "held within its guarantee"], ["borrowed", "held beyond it"], ["mark", "guarantee"], ["beyond", "past its maximum"]];
@@ -51,6 +52,9 @@ export function view({ cluster, queues }, route) {
     ),
   ];
 }
+
+/** @param {any} queue @returns {string} */
+const pastShare = ({ past_share: share }) => (share == null ? "–" : `${(100 * share).toFixed(1)}%`);
 
 /** The queues that may use it, with their figures there. @param {string} partition @param {any[]} queues @returns {any[]} */
 function within(partition, queues) {

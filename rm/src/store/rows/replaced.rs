@@ -301,16 +301,24 @@ row!(TotalsRow in "totals", Kind::Replaced, {
     figures: String,
 });
 
+pub fn account_key((user, queue): &Account) -> String {
+    format!("{user} {queue}")
+}
+
+pub fn parse_account(key: &str) -> Result<Account> {
+    let (user, queue) = key.rsplit_once(' ').context("a stored account is damaged")?;
+    Ok((user.parse()?, queue.to_owned()))
+}
+
 impl From<(&Account, &Totals)> for TotalsRow {
-    fn from(((user, queue), totals): (&Account, &Totals)) -> Self {
-        Self { account: format!("{user} {queue}"), figures: to_json(&StoredTotals::from(totals)) }
+    fn from((account, totals): (&Account, &Totals)) -> Self {
+        Self { account: account_key(account), figures: to_json(&StoredTotals::from(totals)) }
     }
 }
 
 impl TotalsRow {
     pub fn record(self) -> Result<(Account, Totals)> {
-        let (user, queue) = self.account.rsplit_once(' ').context("a stored account is damaged")?;
-        Ok(((user.parse()?, queue.to_owned()), from_json::<StoredTotals>(&self.figures)?.into()))
+        Ok((parse_account(&self.account)?, from_json::<StoredTotals>(&self.figures)?.into()))
     }
 }
 

@@ -154,7 +154,7 @@ async fn recovery_is_exact_at_every_point_and_reads_only_the_live_set() {
     let every_field = json!([{
         "id": "full", "count": 3, "resources": {"cpu": 0.001, "ports": 2, "gpu": 0.5}, "nodes": ["A", "b"], "racks": ["r9"],
         "relax_locality": false, "relax_to": "rack", "locality_wait": "1500ms", "priority": 4, "avoid_nodes": ["c"],
-        "needs_labels": ["zone"], "max_per_node": 5, "max_per_rack": 6, "partition": "default", "gang": "g", "same_rack": true,
+        "needs_labels": ["zone"], "max_per_node": 5, "max_per_rack": 6, "partition": "default", "gang": "g", "same_rack": true, "within": "block",
         "launch": {"command": ["a", "\"b\""], "env": {"K": "v"}, "discovery": {"d": "e"}, "timeout": "1h", "stop_grace": "1s"},
     }]);
     run.call(Allocation {

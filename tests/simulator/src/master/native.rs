@@ -6,6 +6,7 @@ use std::sync::Arc;
 use creel_common::ids::ContainerId;
 use creel_common::launch::LaunchSpec;
 use creel_common::resource_request::Ask;
+use creel_common::yarn::PORT_LABEL;
 use creel_scheduler::{Allocation, ContainerEvent, EventKind, Inventory};
 use fastrand::Rng;
 use serde_json::{from_value, json};
@@ -43,6 +44,9 @@ impl Request {
         let (node, cpu) = (format!("n{}", random.u8(..3)), json!({"cpu": random.u8(1..=2)}));
         let mut ask = match random.u8(..16) {
             0..=2 => json!({"resources": {"ports": 1}}),
+            3 if random.bool() => {
+                json!({"gang": format!("g{id}"), "within": PORT_LABEL, "same_rack": random.bool()})
+            }
             3 => json!({"gang": format!("g{id}"), "same_rack": random.bool()}),
             4 | 5 => json!({"nodes": [node], "resources": {"cpu": random.u8(1..=3)}}),
             6 => json!({"nodes": [node], "relax_to": "rack", "locality_wait": "300ms"}),

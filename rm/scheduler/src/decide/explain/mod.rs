@@ -260,8 +260,8 @@ impl State {
                 .map(|most| ("max_per_node", most))
                 .or(terms.max_per_rack.map(|most| ("max_per_rack", most)))
         });
-        let place =
-            if group.is_on_one_rack() { "any one rack" } else { "the nodes that it may use" };
+        let place = levels_of(&group)
+            .map_or("the nodes that it may use".to_owned(), |it| format!("any one {it}"));
         let maximum = maximum.map(|(field, most)| format!(", with {field} {most},"));
         let detail = format!(
             "its gang needs {} containers at once, and only {fitting} fit {place}{} even when empty; it waits until more nodes join",
@@ -284,7 +284,7 @@ impl State {
         let detail = format!(
             "its gang needs {} containers at once{}, and there is room for {fitting}",
             group.containers(),
-            if group.is_on_one_rack() { " on one rack" } else { "" }
+            levels_of(group).map(|it| format!(" on one {it}")).unwrap_or_default()
         );
         let setting = self.field_in_the_way(group, basis, now).or((fitting > 0).then_some("gang"));
         Some(Cause {
@@ -456,4 +456,9 @@ fn holding(state: &State, held: &Reservation, now: Timestamp) -> Option<Cause> {
 
 fn whole_seconds(time: Timestamp, now: Timestamp) -> Span {
     Span::from_secs(time.since(now).millis().div_ceil(1000))
+}
+
+/// Such as `block and rack`.
+fn levels_of(group: &GrantGroup<'_>) -> Option<String> {
+    Some(group.required_levels().join(" and ")).filter(|levels| !levels.is_empty())
 }

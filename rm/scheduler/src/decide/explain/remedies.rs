@@ -11,10 +11,11 @@ use crate::state::State;
 use crate::state::requests::{Waiting, steps_to_copy};
 
 /// The fields that keep a request off nodes that are large enough for it, in the order tried.
-const NARROWING: [&str; 9] = [
+const NARROWING: [&str; 10] = [
     "max_per_node",
     "max_per_rack",
     "same_rack",
+    "within",
     "relax_locality",
     "relax_to",
     "constraint",
@@ -31,6 +32,7 @@ fn without(field: &str, request: &ResourceRequest) -> ResourceRequest {
         "max_per_node" => terms.max_per_node = None,
         "max_per_rack" => terms.max_per_rack = None,
         "same_rack" => terms.gang.iter_mut().for_each(|gang| gang.same_rack = false),
+        "within" => terms.gang.iter_mut().for_each(|gang| gang.within = None),
         "relax_locality" => terms.relax_locality = true,
         "relax_to" => terms.relax_to = LocalityLevel::Any,
         "constraint" => terms.hardware.constraint = None,

@@ -12,7 +12,7 @@ use creel_common::time::Timestamp;
 
 use super::cached::{CacheScore, Savings};
 use super::grades::{Grade, Grader};
-use super::{Member, Plan, Stage};
+use super::{Member, Plan, Scope, Stage};
 use crate::decide::backfill::Loan;
 use crate::keys::work::charge;
 use crate::keys::{NodeKey, RequestRef};
@@ -75,14 +75,14 @@ struct DraftNode {
 pub(super) struct Draft<'a> {
     state: &'a State,
     basis: Basis<'a>,
-    rack: Option<&'a Rack>,
+    scope: Scope<'a>,
     style: Style,
     nodes: BTreeMap<NodeKey, DraftNode>,
 }
 
 impl<'a> Draft<'a> {
-    pub fn new(state: &'a State, basis: Basis<'a>, rack: Option<&'a Rack>, style: Style) -> Self {
-        let mut draft = Self { state, basis, rack, style, nodes: BTreeMap::new() };
+    pub fn new(state: &'a State, basis: Basis<'a>, scope: Scope<'a>, style: Style) -> Self {
+        let mut draft = Self { state, basis, scope, style, nodes: BTreeMap::new() };
         // The indexes show these as full.
         if let Some(holder) = basis.holder() {
             for key in state.reservations.nodes_of(holder) {
@@ -226,10 +226,10 @@ impl<'a> Draft<'a> {
         let racks: Option<Vec<&Rack>> = match level {
             LocalityLevel::Node => return Box::new(placer.named_nodes()),
             LocalityLevel::Rack => {
-                let is_allowed = |rack: &&Rack| self.rack.is_none_or(|only| only == *rack);
+                let is_allowed = |rack: &&Rack| self.scope.rack.is_none_or(|only| only == *rack);
                 Some(placer.racks().into_iter().filter(is_allowed).collect())
             }
-            LocalityLevel::Any => self.rack.map(|rack| vec![rack]),
+            LocalityLevel::Any => self.scope.rack.map(|rack| vec![rack]),
         };
         let shape = &placer.waiting.shape;
         let (measure, least) = match self.basis {
@@ -244,6 +244,13 @@ impl<'a> Draft<'a> {
         charge(self.nodes.len() * (1 + racks.as_ref().map_or(0, Vec::len) / 16) / 2);
         let changed: Vec<&Node> =
             self.nodes.keys().map(|key| &nodes[*key]).filter(is_at_level).collect();
+        if let Some(keys) = &self.scope.nodes {
+            charge(2 * keys.len());
+            let mut listed =
+                Vec::from_iter(keys.iter().map(|key| &nodes[*key]).filter(is_at_level));
+            listed.sort_by_cached_key(|node| node.rank());
+            return Box::new(changed.into_iter().chain(listed));
+        }
         let ranked = nodes.ranked(racks.as_deref(), (shape, placer.owner), measure, least);
         if let Basis::Beside(_) = self.basis {
             let without_masters = ranked.filter(|node| nodes.master_count(node) == 0);
@@ -265,12 +272,16 @@ impl<'a> Draft<'a> {
 
     /// The best nodes, where a ranking has told and so no others need be graded.
     fn shortlist<'m>(&self, member: &'m Member<'_>, level: LocalityLevel) -> &'m [Rank] {
-        if level == LocalityLevel::Any && self.rack.is_none() { &member.shortlist } else { &[] }
+        if level == LocalityLevel::Any && self.scope.is_everywhere() {
+            &member.shortlist
+        } else {
+            &[]
+        }
     }
 
     fn is_usable(&mut self, member: &Member<'_>, node: &Node) -> bool {
         let shape = &member.placer.waiting.shape;
-        if !member.placer.suits(node) || self.rack.is_some_and(|rack| rack != node.rack()) {
+        if !member.placer.suits(node) || !self.scope.admits(node, &shape.resources) {
             return false;
         }
         match (self.basis, self.nodes.get(&node.key)) {

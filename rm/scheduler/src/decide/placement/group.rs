@@ -9,7 +9,7 @@ use creel_common::resources::Resources;
 use creel_common::time::Timestamp;
 
 use super::draft::{Basis, Draft, Style};
-use super::{Placer, Plans, Shortlist, Stage};
+use super::{Placer, Plans, Scope, Shortlist, Stage};
 use crate::keys::{NodeKey, RequestKey, RequestRef};
 use crate::state::State;
 use crate::state::apps::App;
@@ -43,11 +43,15 @@ impl<'a> Member<'a> {
     pub fn size(&self) -> &'a Resources {
         &self.placer.waiting.shape.resources
     }
+
+    pub(super) fn is_choosy(&self) -> bool {
+        self.placer.request.has_locality() || !self.placer.request.terms.hardware.prefer.is_empty()
+    }
 }
 
 /// The containers that one grant would give.
 pub struct GrantGroup<'a> {
-    state: &'a State,
+    pub(super) state: &'a State,
     /// The hardest to place come first.
     pub members: Vec<Member<'a>>,
 }
@@ -89,12 +93,6 @@ impl<'a> GrantGroup<'a> {
         need
     }
 
-    pub fn is_on_one_rack(&self) -> bool {
-        self.members.iter().any(|member| {
-            member.placer.request.terms.gang.as_ref().is_some_and(|gang| gang.same_rack)
-        })
-    }
-
     /// As it will be once every locality wait is over.
     pub fn widened(mut self) -> Self {
         self.members.iter_mut().for_each(|member| member.widest = member.placer.final_level());
@@ -106,39 +104,47 @@ impl<'a> GrantGroup<'a> {
     /// With one size that is exact. Mixed sizes are spread, then packed, and then packed with the
     /// first that lacked room in front, which can miss a tight fit.
     pub fn plan(&self, basis: Basis<'a>) -> Result<Plans, Plans> {
-        let styles: &[Style] = match (&self.members[..], self.may_prefer_cached(basis)) {
-            ([] | [_], false) => &[Style::Spread],
-            ([] | [_], true) => &[Style::Cached],
-            (_, false) => &[Style::Spread, Style::Pack, Style::Pack],
-            (_, true) => &[Style::Cached, Style::Spread, Style::Pack, Style::Pack],
-        };
         let mut most = Vec::new();
-        for rack in self.racks(basis) {
-            let mut order = Vec::from_iter(&self.members);
-            for style in styles {
-                let (mut draft, mut plans, mut short) =
-                    (Draft::new(self.state, basis, rack, *style), Vec::new(), None);
-                for (at, member) in order.iter().enumerate() {
-                    let placed = draft.fill(member);
-                    short = short.or(((placed.len() as u64) < member.count).then_some(at));
-                    plans.extend(placed.into_iter().map(|plan| (member.key, plan)));
-                }
-                plans.sort_by_key(|(key, _)| *key);
-                if plans.len() as u64 == self.containers() {
-                    return Ok(plans);
-                }
-                most = std::cmp::max_by_key(most, plans, Vec::len);
-                match short.filter(|_| *style == Style::Pack) {
-                    Some(0) => break,
-                    Some(at) => order[..=at].rotate_right(1),
-                    None => {}
-                }
+        for scope in self.scopes(basis) {
+            match self.plan_in(&scope, basis) {
+                Ok(plans) => return Ok(self.closer_than(&plans, basis).unwrap_or(plans)),
+                Err(some) => most = std::cmp::max_by_key(most, some, Vec::len),
             }
         }
         match basis {
             Basis::Free(Some(holder)) => self.as_reserved(holder).ok_or(most),
             _ => Err(most),
         }
+    }
+
+    pub(super) fn plan_in(&self, scope: &Scope<'a>, basis: Basis<'a>) -> Result<Plans, Plans> {
+        let styles: &[Style] = match (&self.members[..], self.may_prefer_cached(basis)) {
+            ([] | [_], false) => &[Style::Spread],
+            ([] | [_], true) => &[Style::Cached],
+            (_, false) => &[Style::Spread, Style::Pack, Style::Pack],
+            (_, true) => &[Style::Cached, Style::Spread, Style::Pack, Style::Pack],
+        };
+        let (mut most, mut order) = (Vec::new(), Vec::from_iter(&self.members));
+        for style in styles {
+            let (mut draft, mut plans, mut short) =
+                (Draft::new(self.state, basis, scope.clone(), *style), Vec::new(), None);
+            for (at, member) in order.iter().enumerate() {
+                let placed = draft.fill(member);
+                short = short.or(((placed.len() as u64) < member.count).then_some(at));
+                plans.extend(placed.into_iter().map(|plan| (member.key, plan)));
+            }
+            plans.sort_by_key(|(key, _)| *key);
+            if plans.len() as u64 == self.containers() {
+                return Ok(plans);
+            }
+            most = std::cmp::max_by_key(most, plans, Vec::len);
+            match short.filter(|_| *style == Style::Pack) {
+                Some(0) => break,
+                Some(at) => order[..=at].rotate_right(1),
+                None => {}
+            }
+        }
+        Err(most)
     }
 
     /// A quick way to tell that most gangs would fit an empty cluster.
@@ -152,7 +158,9 @@ impl<'a> GrantGroup<'a> {
                 && placer.request.terms.max_per_rack.is_none()
                 && large.filter(|node| placer.suits(node)).nth(wanted.saturating_sub(1)).is_some()
         };
-        !self.is_on_one_rack() && self.members.len() <= 8 && self.members.iter().all(has_enough)
+        self.required_levels().is_empty()
+            && self.members.len() <= 8
+            && self.members.iter().all(has_enough)
     }
 
     /// Brings up to date `plans` that were made for it earlier. Containers are placed again only on
@@ -164,9 +172,8 @@ impl<'a> GrantGroup<'a> {
         has_changed: impl Fn(NodeKey) -> bool,
     ) -> Option<Plans> {
         let nodes = &self.state.nodes;
-        let rack =
-            plans.first().filter(|_| self.is_on_one_rack()).map(|it| nodes[it.1.node].rack());
-        let mut draft = Draft::new(self.state, basis, rack, Style::Pack);
+        let scope = self.scope_around(&nodes[plans.first()?.1.node])?;
+        let mut draft = Draft::new(self.state, basis, scope.clone(), Style::Pack);
         let (mut renewed, mut short, mut unchanged) = (Plans::new(), Vec::new(), Vec::new());
         for member in &self.members {
             let (placer, before) = (&member.placer, renewed.len());
@@ -179,7 +186,7 @@ impl<'a> GrantGroup<'a> {
                     && placer.allows(node, Stage::Exclusions)
                     // A node that it names may have moved to another rack.
                     && placer.is_at(node, plan.locality)
-                    && rack.is_none_or(|rack| rack == node.rack())
+                    && scope.admits(node, member.size())
                     && occupancy.as_ref().is_none_or(is_below);
                 let kept = match has_changed(plan.node) {
                     _ if !is_allowed => None,
@@ -211,17 +218,15 @@ impl<'a> GrantGroup<'a> {
 
     /// Not where one member could be drawn to a node that another has more reason to want.
     fn may_prefer_cached(&self, basis: Basis<'_>) -> bool {
-        let is_choosy = |Member { placer, .. }: &Member<'_>| {
-            placer.request.has_locality() || !placer.request.terms.hardware.prefer.is_empty()
-        };
         matches!(basis, Basis::Free(_))
             && self.members.iter().any(|member| !member.placer.savings().is_empty())
-            && (self.members.len() == 1 || !self.members.iter().any(is_choosy))
+            && (self.members.len() == 1 || !self.members.iter().any(Member::is_choosy))
     }
 
     /// Each container just where its room is held, if all of that is free.
     fn as_reserved(&self, holder: RequestRef) -> Option<Plans> {
-        let mut draft = Draft::new(self.state, Basis::Free(Some(holder)), None, Style::Spread);
+        let mut draft =
+            Draft::new(self.state, Basis::Free(Some(holder)), Scope::default(), Style::Spread);
         let mut plans = Vec::new();
         for ((node, key), placements) in &self.state.reservations.get(holder)?.claims {
             let (member, node) =
@@ -234,11 +239,9 @@ impl<'a> GrantGroup<'a> {
         (plans.len() as u64 == self.containers()).then_some(plans)
     }
 
-    /// The racks to try in turn: those that it names, then the rest. Just `None` if it may span racks.
-    pub fn racks(&self, basis: Basis<'_>) -> Vec<Option<&'a Rack>> {
-        let Some(first) = self.members.first().filter(|_| self.is_on_one_rack()) else {
-            return vec![None];
-        };
+    /// The racks to try in turn: those that it names, then the rest.
+    pub(super) fn racks(&self, basis: Basis<'_>) -> Vec<&'a Rack> {
+        let Some(first) = self.members.first() else { return Vec::new() };
         let nodes = &self.state.nodes;
         let least = match basis {
             Basis::Free(_) => first.size(),
@@ -253,7 +256,7 @@ impl<'a> GrantGroup<'a> {
         let named_racks = self.members.iter().flat_map(|member| member.placer.racks());
         let mut seen = BTreeSet::new();
         let racks = named_nodes.map(Node::rack).chain(named_racks).chain(others.map(Node::rack));
-        racks.filter(|rack| seen.insert(*rack)).map(Some).collect()
+        racks.filter(|rack| seen.insert(*rack)).collect()
     }
 
     /// What each member waits for, most urgent first.

@@ -6,6 +6,7 @@ mod grades;
 mod group;
 mod levels;
 mod masters;
+mod network;
 mod pack;
 mod ranking;
 
@@ -16,6 +17,7 @@ use creel_common::time::{Span, Timestamp};
 
 pub use draft::Basis;
 pub use group::{GrantGroup, Member};
+pub use network::{RACK_LEVEL, Scope, domain_of};
 pub use ranking::{Ranking, Shortlist};
 
 use crate::keys::{Exclusions, NO_EXCLUSIONS, RequestRef, Shape};

@@ -15,7 +15,7 @@ use creel_common::time::Timestamp;
 use super::STEPS_PER_WORK;
 use super::ledger::{Entry, PreemptionLedger};
 use super::victims::{Candidate, Cost, Victim, VictimSet};
-use crate::decide::placement::{Basis, GrantGroup, Member, Stage};
+use crate::decide::placement::{Basis, GrantGroup, Member, Scope, Stage};
 use crate::keys::work::charge;
 use crate::keys::{ContainerKey, NodeKey, QueueKey, RequestKey, RequestRef, Shape};
 use crate::records::Eviction;
@@ -91,8 +91,8 @@ impl<'a> Search<'a> {
         self.ledger.entries.clear();
         let is_placed = self
             .get_under_limits(&preemptor, &need)
-            .and_then(|()| self.cheapest_rack(&preemptor, &group, occupancies))
-            .and_then(|rack| self.place(&preemptor, &group, rack, occupancies));
+            .and_then(|()| self.cheapest_scope(&preemptor, &group, occupancies))
+            .and_then(|scope| self.place(&preemptor, &group, &scope, occupancies));
         if is_placed.is_none() {
             self.undo(0);
             return None;
@@ -171,30 +171,30 @@ impl<'a> Search<'a> {
         victims
     }
 
-    /// The outer `None` is for a gang that no one rack can take.
-    fn cheapest_rack(
+    /// `None` for a gang that no one rack, or domain, can take.
+    fn cheapest_scope(
         &mut self,
         preemptor: &Preemptor<'a>,
         group: &GrantGroup<'a>,
         occupancies: &BTreeMap<RequestKey, Occupancy>,
-    ) -> Option<Option<&'a Rack>> {
-        if !group.is_on_one_rack() {
-            return Some(None);
+    ) -> Option<Scope<'a>> {
+        if group.required_levels().is_empty() {
+            return Some(Scope::default());
         }
         let before = self.ledger.entries.len();
-        let costed = group.racks(Basis::Empty).into_iter().filter_map(|rack| {
-            let cost = self.place(preemptor, group, rack, &mut occupancies.clone());
+        let costed = group.scopes(Basis::Empty).into_iter().filter_map(|scope| {
+            let cost = self.place(preemptor, group, &scope, &mut occupancies.clone());
             self.undo(before);
-            Some((cost?, rack))
+            Some((cost?, scope))
         });
-        costed.min().map(|(_, rack)| rack)
+        costed.min_by_key(|(cost, scope)| (*cost, scope.rack)).map(|(_, scope)| scope)
     }
 
     fn place(
         &mut self,
         preemptor: &Preemptor<'a>,
         group: &GrantGroup<'a>,
-        rack: Option<&'a Rack>,
+        scope: &Scope<'a>,
         occupancies: &mut BTreeMap<RequestKey, Occupancy>,
     ) -> Option<Cost> {
         let mut costs = Vec::new();
@@ -204,7 +204,7 @@ impl<'a> Search<'a> {
                 .or_insert_with(|| member.placer.occupancy.cloned().unwrap_or_default());
             for _ in 0..member.count {
                 let VictimSet { node, cost, victims } =
-                    self.cheapest(preemptor, member, rack, occupancy)?;
+                    self.cheapest(preemptor, member, scope, occupancy)?;
                 let (node, size) = (&self.ledger.state.nodes[node], member.size());
                 victims.into_iter().for_each(|victim| self.evict(victim));
                 let assignment = member.placer.assign(self.ledger.of_node(node));
@@ -226,13 +226,13 @@ impl<'a> Search<'a> {
         &mut self,
         preemptor: &Preemptor<'a>,
         member: &Member<'a>,
-        rack: Option<&'a Rack>,
+        scope: &Scope<'a>,
         occupancy: &Occupancy,
     ) -> Option<VictimSet<'a>> {
         let placer = &member.placer;
         let is_allowed = |node: &Node| {
             node.partition == *preemptor.who.partition
-                && rack.is_none_or(|rack| rack == node.rack())
+                && scope.admits(node, member.size())
                 && placer.suits(node)
                 && placer.is_below_maxima(occupancy, node, Stage::Room)
         };
@@ -250,9 +250,15 @@ impl<'a> Search<'a> {
                     .into_iter()
                     .filter_map(|rack| self.cheapest_in(preemptor, member, Some(rack), is_allowed))
                     .collect(),
-                LocalityLevel::Any => {
-                    Vec::from_iter(self.cheapest_in(preemptor, member, rack, is_allowed))
-                }
+                LocalityLevel::Any => match &scope.nodes {
+                    Some(keys) => (keys.iter().map(|key| &placer.nodes[*key]))
+                        .filter(|node| is_allowed(node))
+                        .filter_map(|node| self.victims_on(preemptor, node, &placer.waiting.shape))
+                        .collect(),
+                    None => {
+                        Vec::from_iter(self.cheapest_in(preemptor, member, scope.rack, is_allowed))
+                    }
+                },
             };
             sets.into_iter().min_by_key(|set| set.cost)
         };

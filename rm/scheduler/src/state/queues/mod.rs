@@ -7,10 +7,12 @@ mod limits;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
+use std::sync::Arc;
 
 use creel_common::names::UserName;
 use creel_common::sharing::{Partition, QueueState};
 use creel_common::text::{nearest, quoted};
+use creel_common::time::Span;
 
 pub use accounts::{Accounts, Balance, Requester};
 pub use entitlements::{Entitlement, Entitlements, Guarantee};
@@ -37,6 +39,20 @@ pub struct Queue {
     pub self_ranking: BTreeSet<UserName>,
     pub entitlements: Entitlements,
     pub accounts: Accounts,
+    pub past_shares: PastShares,
+}
+
+/// The fractions of the cluster that have been held lately, where a `usage_half_life` makes them count.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct PastShares {
+    pub own: f64,
+    pub users: Arc<BTreeMap<UserName, f64>>,
+}
+
+impl PastShares {
+    pub fn of(&self, user: &UserName) -> f64 {
+        self.users.get(user).copied().unwrap_or(0.0)
+    }
 }
 
 impl Queue {
@@ -110,6 +126,7 @@ impl QueueTree {
         let root = &mut self.queues[Self::ROOT.0].settings;
         root.max_running_apps = settings.max_running_apps.map(u32::from);
         root.max_running_apps_per_user = settings.max_running_apps_per_user.map(u32::from);
+        root.usage_half_life = settings.usage_half_life;
         for key in (1..self.queues.len()).map(QueueKey) {
             let own = settings.queues.get(&self[key].path).cloned().unwrap_or_default();
             self.queues[key.0].is_parent =
@@ -146,6 +163,20 @@ impl QueueTree {
         self.by_path.insert(path.to_owned(), key);
         self.settle(key, QueueSettings::default(), false);
         key
+    }
+
+    pub fn find(&self, path: &str) -> Option<QueueKey> {
+        self.by_path.get(path).copied()
+    }
+
+    pub fn half_lives(&self) -> impl Iterator<Item = Span> {
+        self.queues.iter().filter_map(|queue| queue.settings.usage_half_life)
+    }
+
+    pub fn set_past_shares(&mut self, mut shares: BTreeMap<QueueKey, PastShares>) {
+        for (at, queue) in self.queues.iter_mut().enumerate() {
+            queue.past_shares = shares.remove(&QueueKey(at)).unwrap_or_default();
+        }
     }
 
     /// False if the user was there already.

@@ -35,6 +35,7 @@ impl ShareTree {
         if let Some(weights) = &queues[queue].settings.user_weights {
             let weight = weights.get(user).copied().unwrap_or_default();
             parent = self.group_entry(parent, Group::User(queue, user.clone()), weight, None);
+            self.entries[parent.0].past_share = queues[queue].past_shares.of(user);
         } else if queues[queue].self_ranking.contains(user) {
             let group = Group::SelfRanking(queue, user.clone());
             parent = self.group_entry(parent, group, Weight::ONE, None);
@@ -48,7 +49,9 @@ impl ShareTree {
         let weight =
             queues.entitlement(queue, &self.partition).map_or(Weight::ONE, |part| part.weight);
         let guaranteed = queues.guarantee(queue, &self.partition);
-        self.group_entry(parent, Group::Queue(queue), weight, Some(guaranteed))
+        let key = self.group_entry(parent, Group::Queue(queue), weight, Some(guaranteed));
+        self.entries[key.0].past_share = queues[queue].past_shares.own;
+        key
     }
 
     fn group_entry(

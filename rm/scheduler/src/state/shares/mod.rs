@@ -71,6 +71,8 @@ struct ShareEntry {
     /// Settles ties with its siblings, whatever happens inside them.
     seniority: u64,
     weight: f64,
+    /// What a group has held lately, which counts as if it held that now as well.
+    past_share: f64,
     guaranteed: Guarantee,
     summary: Summary,
     children: u32,

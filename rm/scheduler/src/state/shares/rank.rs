@@ -118,8 +118,8 @@ impl ShareTree {
             _ if entry.guaranteed.covers(&allocated, &bid.need) => {
                 (Tier::Guaranteed, entry.guaranteed.promised.usage(&allocated))
             }
-            0.0 => (Tier::Leftovers, share),
-            weight => (Tier::Weighted, share / weight),
+            0.0 => (Tier::Leftovers, share + entry.past_share),
+            weight => (Tier::Weighted, (share + entry.past_share) / weight),
         };
         let (priority, turn) = match entry.group {
             Some(Group::User(..)) => (capped, bid.rank.turn),
