@@ -9,7 +9,7 @@ use creel_common::labels::LabelKey;
 use creel_common::launch::{FileSpec, ImageRef, Mount, WhenCutOff};
 use creel_common::names::{HostName, Rack, UserName};
 use creel_common::resource_request::Alignment;
-use creel_common::resources::{Resource, Resources, UNIT};
+use creel_common::resources::{Resource, Resources};
 use creel_common::sharing::{Partition, Weight};
 use creel_common::time::Span;
 use creel_common::wire::{DryRun, Submission};
@@ -174,7 +174,7 @@ impl Args {
             (Resource::Memory, self.memory),
             (Resource::Disk, self.disk),
             (Resource::Gpu, self.gpu),
-            (Resource::Ports, self.ports.or(self.gang.then_some(UNIT))),
+            (Resource::Ports, self.ports.or(self.gang.then_some(1))),
         ] {
             amount.inspect(|amount| resources.set(&resource, *amount));
         }

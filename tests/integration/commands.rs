@@ -63,11 +63,15 @@ fn commands_show_applications_in_tables_and_json_and_kill_them() {
     );
     assert_eq!(lines(cluster.creel(&["queues"]))[1], "default running 1 1 cpu 2 3 - 2 2");
     let status = lines(cluster.creel(&["status", app]));
-    for line in [
-        "State: running",
-        "rest busy no node that it may use has cpu 1, memory 512MiB free; all nodes together have cpu 0, memory 63GiB free",
+    for (start, end) in [
+        ("State: ", "running"),
+        (
+            "rest busy ",
+            "(a guess) no node that it may use has cpu 1, memory 512MiB free; all nodes together have cpu 0, memory 63GiB free",
+        ),
     ] {
-        assert!(status.iter().any(|shown| shown == line), "{line} is not in {status:#?}");
+        let is_shown = status.iter().any(|line| line.starts_with(start) && line.ends_with(end));
+        assert!(is_shown, "{start}{end} is not in {status:#?}");
     }
     let row = status
         .iter()
