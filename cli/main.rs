@@ -180,7 +180,7 @@ fn run(command: Command) -> Result<()> {
             Command::Status(args) => status::run(args).await,
             Command::Why(args) => why::run(args).await,
             Command::Config(args) => config::run(args),
-            Command::Replay(args) => replay::run(args),
+            Command::Replay(args) => replay::run(args).await,
             Command::Bench(args) => bench::run(args).await,
             Command::Logs(args) => logs::run(args).await,
             Command::Signal(args) => signal::run(args).await,

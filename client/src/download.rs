@@ -1,4 +1,4 @@
-//! Replies that are read a piece at a time: logs and backups.
+//! Replies that are read a piece at a time: logs, backups and recordings.
 
 use bytes::{Bytes, BytesMut};
 use creel_common::wire::LogState;
@@ -83,10 +83,10 @@ impl Log {
     }
 }
 
-/// A copy of the database, as it arrives.
-pub struct Backup(pub(crate) Log);
+/// A backup or a recording, as it arrives.
+pub struct Download(pub(crate) Log);
 
-impl Backup {
+impl Download {
     /// `None` at the end. One that is cut short gives an error.
     pub async fn next_piece(&mut self) -> Result<Option<Bytes>, Error> {
         self.0.next_piece().await

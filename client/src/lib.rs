@@ -20,7 +20,7 @@ mod transport;
 
 /// The values and bodies that the calls take and return.
 pub use creel_common as model;
-pub use download::{Backup, Log};
+pub use download::{Download, Log};
 pub use error::Error;
 pub use http::Trust;
 pub use master::{Event, Master, Update};

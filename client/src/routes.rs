@@ -10,16 +10,16 @@ use creel_common::wire::{
     ConfirmCall, Confirmed, Container, ContainersQuery, DailyUsage, DailyUsageQuery, DrainCall,
     DryRun, DryRunResult, Events, EventsQuery, Explanation, FinishCall, Heartbeat, IssuedToken,
     LabelsCall, LogsQuery, Node, NodeRegistration, NodeSession, NodesQuery, Orders, Page,
-    PageQuery, Queue, RegisterCall, Registered, RelayCall, ReloadPreview, ReloadQuery, Reloaded,
-    RequestStatus, RequestsQuery, ResolvedTag, RevokedToken, STREAM_PROTOCOL, SignalCall,
-    StreamLogQuery, Submission, Submitted, TokenCall, TokenInfo, UsageQuery, UsageTotal,
-    YarnAccess,
+    PageQuery, Queue, RecordingQuery, RegisterCall, Registered, RelayCall, ReloadPreview,
+    ReloadQuery, Reloaded, RequestStatus, RequestsQuery, ResolvedTag, RevokedToken,
+    STREAM_PROTOCOL, SignalCall, StreamLogQuery, Submission, Submitted, TokenCall, TokenInfo,
+    UsageQuery, UsageTotal, YarnAccess,
 };
 use reqwest::header::{CONNECTION, UPGRADE};
 use reqwest::{Method, RequestBuilder};
 
 use crate::transport::REPLY_TIMEOUT;
-use crate::{Backoff, Backup, Client, Error, Log};
+use crate::{Backoff, Client, Download, Error, Log};
 
 /// Short, so that a node tries a dead connection again well before it is taken for lost.
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -211,9 +211,14 @@ impl Client {
     }
 
     /// It has no time limit, since a database may be large.
-    pub async fn backup(&self) -> Result<Backup, Error> {
+    pub async fn backup(&self) -> Result<Download, Error> {
         let response = self.send(self.request(Method::POST, &["admin", "backup"])).await?;
-        Ok(Backup(Log::in_body(self, response)))
+        Ok(Download(Log::in_body(self, response)))
+    }
+
+    pub async fn recording(&self, query: &RecordingQuery) -> Result<Download, Error> {
+        let response = self.send(self.get(&["admin", "recording"]).query(query)).await?;
+        Ok(Download(Log::in_body(self, response)))
     }
 
     pub async fn whoami(&self) -> Result<creel_common::wire::Whoami, Error> {

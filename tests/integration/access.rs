@@ -12,7 +12,7 @@ use crate::harness::{Api, Cluster, Daemon, Master, each, items, text, until};
 const OPEN: [&str; 3] = ["GET /healthz", "GET /readyz", "GET /openapi.json"];
 
 /// Every other route, and who may call it for alice's application on node a.
-const ALLOWED: [(&str, &str); 48] = [
+const ALLOWED: [(&str, &str); 49] = [
     ("GET /v1/admin/audit", "admin"),
     ("POST /v1/containers/{id}/relay", "node"),
     ("POST /v1/containers/{id}/image", "node"),
@@ -59,6 +59,7 @@ const ALLOWED: [(&str, &str); 48] = [
     ("POST /v1/explain", "admin owner stranger viewer"),
     ("POST /v1/admin/reload", "admin"),
     ("POST /v1/admin/reload/dry-run", "admin"),
+    ("GET /v1/admin/recording", "admin"),
     ("GET /v1/admin/check", "admin"),
     ("DELETE /v1/apps/{id}", "admin owner app"),
 ];

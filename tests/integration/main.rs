@@ -60,6 +60,7 @@ mod real_data;
 mod real_data_queue_files;
 mod real_data_yarn_rest;
 mod reload;
+mod replay;
 mod restarts;
 mod restore;
 mod revocation;

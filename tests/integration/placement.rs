@@ -130,10 +130,7 @@ fn jobs_that_need_whole_nodes_finish_wherever_their_masters_began() {
         }
     }
     let app = submit(&cluster, &json!({"groups": whole_nodes(3)}));
-    until_some("it is told", || {
-        Some(stdout(cluster.creel(&["why", &app])))
-            .filter(|said| said.contains("its own master is in the way"))
-    });
+    assert_eq!(cluster.ended(&app)["state"], "finished");
     cluster.assert_consistent();
 }
 

@@ -125,7 +125,7 @@ fn use_built_in_master(submission: &mut Submission, groups: Vec<Group>) {
     // It is all but idle, and a share of a CPU would keep a task that needs them all off its node.
     am.resources.get_or_insert_with(|| {
         let mut resources = Resources::default();
-        resources.set(&Resource::Memory, 64);
+        resources.set(&Resource::Memory, LaunchSpec::JOB_MASTER_MEMORY);
         resources
     });
     submission.r#type.get_or_insert_with(|| "job".to_owned());

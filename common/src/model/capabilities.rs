@@ -48,6 +48,8 @@ checked_name!(Capability, "Something that a node manager can do.", "freeze");
 impl LaunchSpec {
     /// A supervisor starts it, so that path is the node's own `creel`, wherever it is installed.
     pub const JOB_MASTER_COMMAND: [&str; 2] = ["/proc/self/exe", "am"];
+    /// In MiB: what the built-in master asks for by default.
+    pub const JOB_MASTER_MEMORY: u64 = 64;
 
     /// Whether it starts the built-in master, with no environment or mount that could load other code into it.
     pub fn is_job_master(&self) -> bool {

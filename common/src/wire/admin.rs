@@ -112,6 +112,14 @@ pub struct ReloadQuery {
     pub force: Option<bool>,
 }
 
+#[derive(Debug, Clone, Serialize, Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct RecordingQuery {
+    /// How far back it goes, such as `7d`. It is shorter where retention has removed applications.
+    pub since: Span,
+}
+
 /// The configuration file has been read again, and is in force.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Reloaded {

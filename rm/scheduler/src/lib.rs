@@ -31,7 +31,10 @@ pub use keys::{
 };
 pub use reactor::{Apply, Recovery, Scheduler, Writer};
 pub use records::*;
-pub use replay::{BatchJob, RunTimes, Task, replay, replay_batch, replay_with_run_times};
+pub use replay::{
+    BatchJob, Comparison, History, NodeChanges, Outcome, QueueOutcome, USED_RESOURCES,
+    replay_batch, replay_history,
+};
 pub use state::State;
 pub use state::apps::{Container, ContainerHistory};
 pub use state::requests::MAX_REQUEST_IDS;

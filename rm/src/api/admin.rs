@@ -1,4 +1,4 @@
-//! Tokens, reloading, backups, the audit log, and the consistency check.
+//! Tokens, reloading, backups, the recording, the audit log, and the consistency check.
 
 use axum::Json;
 use axum::http::StatusCode;
@@ -8,7 +8,7 @@ use creel_common::problem::Problem;
 use creel_common::server::{Body, Query, acquire_all_permits};
 use creel_common::wire::{
     AuditEntry, AuditQuery, Check, ConfirmCall, Confirmed, IssuedToken, Page, PageQuery,
-    ReloadPreview, ReloadQuery, Reloaded, RevokedToken, TokenCall, TokenInfo,
+    RecordingQuery, ReloadPreview, ReloadQuery, Reloaded, RevokedToken, TokenCall, TokenInfo,
 };
 use futures_util::stream;
 use tokio::io::AsyncReadExt;
@@ -28,6 +28,7 @@ pub fn routes() -> Vec<Route> {
         preview_reload,
         check,
         backup,
+        recording,
         audit
     ]
 }
@@ -138,4 +139,18 @@ async fn backup(service: State, As(admin): As<Admin>) -> Result<Response, Proble
         (CONTENT_LENGTH, length.to_string()),
     ];
     Ok((headers, axum::body::Body::from_stream(pieces)).into_response())
+}
+
+/// Read what was asked and granted lately
+///
+/// It has no commands, environments, files or diagnostics. Only `creel replay` of the same release is sure to read it.
+#[utoipa::path(get, path = "/v1/admin/recording", tag = "admin", params(RecordingQuery),
+    responses((status = 200, description = "A line of JSON for each entry.", content_type = "application/jsonl", body = String)))]
+async fn recording(
+    service: State,
+    As(admin): As<Admin>,
+    Query(query): Query<RecordingQuery>,
+) -> Result<Response, Problem> {
+    let lines = axum::body::Body::from_stream(service.recording(admin, query).await?);
+    Ok(([(CONTENT_TYPE, "application/jsonl")], lines).into_response())
 }

@@ -249,7 +249,7 @@ impl Config {
     }
 
     /// Its settings, with the partitions that were declared outside it. The file wins.
-    pub(crate) fn settings_with(&self, mut declared: Declared) -> Settings {
+    pub fn settings_with(&self, mut declared: Declared) -> Settings {
         declared.extend(self.settings.partitions.clone());
         Settings { partitions: declared, ..self.settings.clone() }
     }

@@ -117,6 +117,7 @@ impl Service {
         let scope = self.scope(&reader).await;
         let queue = self.queue_in_history(query.queue).await?;
         let filter = AppFilter {
+            outlasted: None,
             scope,
             state: query.state,
             user: query.user,

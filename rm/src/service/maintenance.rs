@@ -54,6 +54,9 @@ impl Service {
                 tracing::warn!("cannot remove old entries of the audit log: {error:#}");
             }
             let cutoff = ago(retention.finished_apps);
+            if let Err(error) = self.store.remove_old_node_history(cutoff, now).await {
+                tracing::warn!("cannot remove old changes of nodes: {error:#}");
+            }
             match self.store.remove_old_apps(cutoff, retention.max_finished_apps, now).await {
                 Ok(0) => {}
                 Ok(apps) => tracing::info!(apps, "finished applications are removed (retention)"),

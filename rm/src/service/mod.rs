@@ -31,6 +31,7 @@ mod queues;
 mod received_call;
 mod reload;
 mod reload_preview;
+mod replay;
 mod requests;
 mod revocation;
 mod submit;

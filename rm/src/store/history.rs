@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use creel_common::ids::{AppId, RequestId};
 use creel_common::lifecycle::AppState;
 use creel_common::names::UserName;
+use creel_common::time::Timestamp;
 use creel_scheduler::{
     AppRecord, ContainerHistory, Cursor, GrantRecord, NodeKey, NodeRecord, RequestKey, RequestView,
     is_within,
@@ -64,6 +65,8 @@ pub struct AppFilter {
     pub tag: Option<String>,
     pub search: Option<String>,
     pub is_active: Option<bool>,
+    /// Selects those that had not ended by then.
+    pub outlasted: Option<Timestamp>,
     pub is_newest_first: bool,
 }
 
@@ -128,6 +131,9 @@ impl Store {
             Some(false) => " AND state NOT IN ('accepted', 'running')",
             None => "",
         });
+        if let Some(time) = filter.outlasted {
+            query.push_with(" AND (finished_at IS NULL OR finished_at > ?)", time.0.cast_signed());
+        }
         if let Some(text) = &filter.search {
             let number = text.rsplit('_').next().and_then(|digits| digits.parse::<u32>().ok());
             query.push(" AND (app = ").push_bind(number.unwrap_or(0));

@@ -47,6 +47,8 @@ array!(RequestLine {
 } added {
     // The fields that the definition leaves out for their size.
     parts: Cow<'a, Digests>,
+    // Absent where it is `waiting_since`.
+    at: Option<u64>,
 });
 
 /// What every line about the request has.
@@ -76,6 +78,7 @@ impl Bundled for StoredRequest<'_> {
             waiting_since: record.waiting_since.map(|since| since.0),
             definition: record.definition.as_ref().map(StoredDefinition::from),
             parts: Cow::Borrowed(&self.parts),
+            at: (record.waiting_since != Some(record.at)).then_some(record.at.0),
         }
     }
 
@@ -88,6 +91,7 @@ impl Bundled for StoredRequest<'_> {
             id: line.request_id.parse()?,
             count: line.total,
             cancelled: line.cancelled != 0,
+            at: Timestamp(line.at.or(line.waiting_since).unwrap_or_default()),
             waiting_since: line.waiting_since.map(Timestamp),
             definition: line.definition.map(Into::into),
         };

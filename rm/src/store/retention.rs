@@ -140,7 +140,7 @@ impl Store {
     }
 
     /// Removes the rows from before `cutoff`, but never the last, from which numbering goes on.
-    async fn trim_log(
+    pub(super) async fn trim_log(
         &self,
         table: &str,
         key: &str,

@@ -114,5 +114,5 @@ fn a_short_run_passes_and_meets_every_kind_of_trouble() {
 
 #[test]
 fn a_seed_always_gives_the_same_run() {
-    assert_eq!(run(7..8, false), run(7..8, false));
+    assert_eq!(run(7..11, false), run(7..11, false));
 }

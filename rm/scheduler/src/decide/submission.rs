@@ -7,7 +7,7 @@ use creel_common::resource_request::{Ask, ResourceRequest, Terms};
 use creel_common::sharing::Weight;
 use creel_common::time::Timestamp;
 
-use crate::keys::{Actor, DEFAULT_QUEUE, MASTER_REQUEST, QueueKey, QueueRule, listed, queue_field};
+use crate::keys::{Actor, DEFAULT_QUEUE, QueueKey, QueueRule, listed, queue_field};
 use crate::state::State;
 use crate::state::apps::App;
 use crate::state::queues::{CapKind, QueueBlock, QueueTree, Requester};
@@ -172,7 +172,7 @@ impl State {
             let excess = self.queues.caps(who).filter(|cap| is_new(cap.queue)).find_map(|cap| {
                 let held = match cap.kind {
                     CapKind::Partition => &usage.allocated,
-                    CapKind::Masters => &self.requests[record.id][MASTER_REQUEST].terms().resources,
+                    CapKind::Masters => &app.held_by_masters,
                     CapKind::Total | CapKind::User => &app.allocated,
                 };
                 let (resource, most) = cap.exceeded_by(&cap.balance.allocated, held)?;

@@ -32,7 +32,7 @@ impl Scheduler {
         self.on_register(id, None, now)?;
         self.set_cursor(id, cursor);
         for request in &call.cancel {
-            warnings.extend(self.cancel(id, request));
+            warnings.extend(self.cancel(id, request, now));
         }
         let held = &self.state.apps[&id].containers;
         let released = call.release.iter().filter_map(|container| held.get(&container.number));
@@ -96,7 +96,7 @@ impl Scheduler {
         self.state.requests.set_blacklist(id, blacklist);
     }
 
-    fn cancel(&mut self, app: AppId, id: &RequestId) -> Option<Warning> {
+    fn cancel(&mut self, app: AppId, id: &RequestId, now: Timestamp) -> Option<Warning> {
         let warning = match self.state.requests[app].get(id) {
             None => Warning::new(
                 "unknown_request",
@@ -111,7 +111,7 @@ impl Scheduler {
                     app,
                     request: self.state.requests[app].leader(key),
                 });
-                let record = self.state.requests.cancel(app, key, &self.state.nodes);
+                let record = self.state.requests.cancel(app, key, &self.state.nodes, now);
                 self.output.journal.requests.push(record);
                 was_spent.then(|| {
                     Warning::new(

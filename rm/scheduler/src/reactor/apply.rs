@@ -1,4 +1,4 @@
-//! The one way in: each input goes to its handler, and into the recording if one is being made.
+//! The one way in: each input goes to its handler.
 
 use std::ops::Deref;
 
@@ -38,7 +38,7 @@ impl Writer<'_> {
         self.now
     }
 
-    /// An input that is refused changes nothing, and is not recorded.
+    /// An input that is refused changes nothing.
     pub fn apply<I: Apply>(&mut self, input: I) -> Result<I::Outcome, Problem> {
         if self.now >= self.scheduler.next_usage_reading {
             self.apply_alone(ReadUsage {})?;
@@ -47,11 +47,8 @@ impl Writer<'_> {
     }
 
     fn apply_alone<I: Apply>(&mut self, input: I) -> Result<I::Outcome, Problem> {
-        let (scheduler, now) = (&mut *self.scheduler, self.now);
-        let copy = scheduler.recorded.is_some().then(|| scheduler.redact(input.clone().into()));
-        let outcome = input.handle(Permit(scheduler), now)?;
-        scheduler.output.inputs.extend(copy.map(|input| (now, input)));
-        Ok(outcome)
+        self.scheduler.input_time = self.now;
+        input.handle(Permit(self.scheduler), self.now)
     }
 }
 
@@ -59,7 +56,7 @@ impl Writer<'_> {
 pub struct Permit<'a>(&'a mut Scheduler);
 
 /// An input, with the type of its result.
-pub trait Apply: Clone + Into<Input> {
+pub trait Apply {
     type Outcome;
 
     fn handle(self, permit: Permit<'_>, now: Timestamp) -> Result<Self::Outcome, Problem>;

@@ -1,6 +1,7 @@
 //! Looks for requests that only masters keep waiting, and restarts those masters out of their way.
 
 use creel_common::ids::AppId;
+use creel_common::resources::Resources;
 use creel_common::time::{Span, Timestamp};
 
 use super::Scheduler;
@@ -98,6 +99,11 @@ impl Scheduler {
         displacement: Displacement,
         now: Timestamp,
     ) {
+        if displacement.is_waiver() {
+            let own = self.waivable_master(&self.state.apps[&holder.app]).map(|held| held.key());
+            own.into_iter().for_each(|key| self.resize(key, Resources::NONE, None, now));
+            return self.scan_for_masters_at(now + SCAN_DELAY);
+        }
         let purpose = Purpose::Displacing { lapses_at: now + self.state.settings.reserve_for };
         self.drop_reservation(holder);
         for (app, node) in displacement.masters {

@@ -29,7 +29,6 @@ mod publish;
 mod queues;
 mod ranking_turns;
 mod rankings;
-mod recording;
 mod recovery;
 mod reserve;
 mod resize;
@@ -98,8 +97,8 @@ pub struct Scheduler {
     headroom_changed: bool,
     /// Nodes' folders for applications that a backup lacked. Each registration lists them again.
     unknown_folders: BTreeSet<(NodeKey, AppId)>,
-    /// While a recording is made: how many inputs have been copied for it.
-    recorded: Option<u64>,
+    /// That of the input that is being applied.
+    input_time: Timestamp,
     output: Output,
 }
 

@@ -16,7 +16,8 @@ use super::Scheduler;
 use crate::decide::reconcile::{Coverage, Step, reconcile};
 use crate::keys::{ContainerKey, NodeKey, RequestKey};
 use crate::records::{
-    BOOT_BEFORE_RESTORE, NodeMessage, NodeRecord, Order, RegisteredNode, RegisteringNode, Session,
+    BOOT_BEFORE_RESTORE, NodeMessage, NodeRecord, Order, PastNode, RegisteredNode, RegisteringNode,
+    Session,
 };
 use crate::state::nodes::Node;
 
@@ -185,6 +186,9 @@ impl Scheduler {
     /// Stores a node's record, and wakes the requests that the change may concern.
     pub(super) fn set_node(&mut self, known: Option<NodeKey>, mut record: NodeRecord) -> NodeKey {
         record.is_news = known.is_some_and(|key| self.state.nodes[key].record.is_news);
+        let past =
+            |key| PastNode::before(key, &self.state.nodes[key].record, &record, self.input_time);
+        self.output.journal.past_nodes.extend(known.and_then(past));
         let key = match known {
             Some(key)
                 if self.state.nodes[key].record
@@ -240,6 +244,7 @@ impl Scheduler {
             }
             None => {
                 let key = self.state.nodes.add(record.clone());
+                self.output.journal.past_nodes.push(PastNode::absent(key, self.input_time));
                 self.publish_node(EventType::NodeJoined, key);
                 key
             }

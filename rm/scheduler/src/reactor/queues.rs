@@ -189,7 +189,7 @@ pub(super) fn charge_queue(queues: &mut QueueTree, app: &App, requests: &AppRequ
     for (partition, usage) in &app.partitions {
         let of_masters = masters
             .filter(|terms| terms.partition == *partition)
-            .map(|terms| terms.resources.times(app.live_masters))
+            .map(|_| app.held_by_masters.clone())
             .unwrap_or_default();
         let who =
             Requester { queue: app.queue, user: &app.record.user, partition, is_master: false };

@@ -55,7 +55,7 @@ impl Recovery {
             winding_down: Default::default(),
             node_news: Default::default(),
             next_usage_reading: Default::default(),
-            recorded: None,
+            input_time: epoch.started_at,
             output: Output::default(),
         };
         for (key, record) in nodes {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use creel_common::ids::ContainerId;
 use creel_common::problem::Problem;
-use creel_common::resources::Resources;
+use creel_common::resources::{Assignment, Resources};
 use creel_common::time::Timestamp;
 
 use super::Scheduler;
@@ -21,13 +21,24 @@ impl Scheduler {
     ) -> Result<(), Problem> {
         let resources = size.usable();
         let assignment = self.plan_resize(id, &resources)?;
-        let key = ContainerKey::from(id);
-        let Some(before) = self.live_container(key).cloned() else { return Ok(()) };
+        self.resize(id.into(), resources, assignment, now);
+        Ok(())
+    }
+
+    pub(super) fn resize(
+        &mut self,
+        key: ContainerKey,
+        resources: Resources,
+        assignment: Option<Arc<Assignment>>,
+        now: Timestamp,
+    ) {
+        let Some(before) = self.live_container(key).cloned() else { return };
+        let id = before.grant.id;
         let kind = EventKind::Resized { resources, assignment, at: now };
         self.record_event(id.app, EventBody::Container(id.number, kind));
 
         let State { apps, requests, nodes, queues, .. } = &mut self.state;
-        let Some(app) = apps.get_mut(&id.app) else { return Ok(()) };
+        let Some(app) = apps.get_mut(&id.app) else { return };
         let (after, node) = (app.containers[&id.number].clone(), before.grant.node);
         let partition = &requests[id.app][before.request].terms().partition;
         nodes.give_back(node, key, before.size(), before.assignment().map(Arc::as_ref));
@@ -39,6 +50,5 @@ impl Scheduler {
         app.count_in(&after, partition);
         self.capacity_changed |= !nodes[node].is_running();
         requests.touch(id.app);
-        Ok(())
     }
 }

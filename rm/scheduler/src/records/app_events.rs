@@ -98,7 +98,7 @@ pub enum EventKind {
 /// Times are stored as numbers, as in every other record.
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "Timestamp")]
-struct Millis(u64);
+pub(super) struct Millis(u64);
 
 /// These nodes' states or labels have changed. Sent again, it has the nodes as they are then.
 #[derive(Debug, Clone, PartialEq)]

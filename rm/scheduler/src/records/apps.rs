@@ -202,6 +202,7 @@ pub struct RequestRecord {
     pub id: RequestId,
     pub count: u64,
     pub cancelled: bool,
+    pub at: Timestamp,
     /// Kept so that a restart does not begin a locality wait again.
     pub waiting_since: Option<Timestamp>,
     /// `None` where only the fields above changed.

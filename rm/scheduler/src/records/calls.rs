@@ -13,14 +13,13 @@ use creel_common::resource_request::{Ask, PlaceCounts};
 use creel_common::sharing::Weight;
 use creel_common::task::TaskCounts;
 use creel_common::time::{Span, Timestamp};
-use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::apps::{AppRecord, AttemptRecord, Idempotency, MasterPolicy};
 use super::restoration::Receipt;
 use crate::keys::{Actor, Exclusion, RequestKey};
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default)]
 pub struct Allocation {
     pub ack: Option<u64>,
     pub seq: Option<u64>,
@@ -56,7 +55,7 @@ pub struct Allocated {
     pub unjudged: Vec<RequestKey>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone)]
 pub struct NewApp {
     /// From `ReserveAppId`, and never yet used. By default, the next.
     pub id: Option<AppId>,
@@ -145,7 +144,7 @@ impl NewApp {
     }
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default)]
 pub struct Change {
     pub weight: Option<Weight>,
     pub priority: Option<i32>,
@@ -154,7 +153,7 @@ pub struct Change {
 }
 
 /// A node's registration.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone)]
 pub struct RegisteringNode {
     pub description: NodeDescription,
     /// The fingerprint of its data directory.

@@ -14,7 +14,6 @@ use creel_common::node::ContainerReport;
 use creel_common::resources::Resources;
 use creel_common::sharing::{Partition, Weight};
 use creel_common::time::{Span, Timestamp};
-use serde::{Deserialize, Serialize};
 
 use super::{
     Allocation, AsOf, AuditRecord, Change, Finding, NewApp, PlannedHelp, PreemptionPlan,
@@ -26,14 +25,13 @@ use crate::keys::{Actor, RequestRef, Settings};
 macro_rules! inputs {
     ($($(#[$doc:meta])* $name:ident { $($field:ident: $type:ty),* })+) => {
         /// Any input. A caller applies the struct itself, and so gets a result of its own type.
-        #[derive(Debug, Clone, Serialize, Deserialize)]
-        #[serde(rename_all = "snake_case")]
+        #[derive(Debug, Clone)]
         pub enum Input {
             $($name(Box<$name>),)+
         }
         $(
             $(#[$doc])*
-            #[derive(Debug, Clone, Serialize, Deserialize)]
+            #[derive(Debug, Clone)]
             pub struct $name {
                 $(pub $field: $type,)*
             }

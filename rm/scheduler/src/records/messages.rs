@@ -17,7 +17,6 @@ use uuid::Uuid;
 use super::Journal;
 use super::app_events::AppEvent;
 use super::apps::Cursor;
-use super::input::Input;
 use super::restoration::Origin;
 use crate::keys::QueueKey;
 
@@ -26,12 +25,7 @@ use crate::keys::QueueKey;
 pub struct Output {
     pub journal: Journal,
     pub messages: Messages,
-    /// Empty unless a recording is being made.
-    pub inputs: RecordedInputs,
 }
-
-/// The inputs that led to one output, each with its time, and with no secrets.
-pub type RecordedInputs = Vec<(Timestamp, Input)>;
 
 #[derive(Debug, Default)]
 pub struct Messages {

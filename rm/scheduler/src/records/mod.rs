@@ -6,6 +6,7 @@ mod apps;
 mod calls;
 mod cluster_events;
 mod containers;
+mod history;
 pub mod input;
 mod messages;
 mod nodes;
@@ -28,6 +29,7 @@ pub use apps::*;
 pub use calls::*;
 pub use cluster_events::*;
 pub use containers::*;
+pub use history::*;
 pub use input::Input;
 pub use messages::*;
 pub use nodes::*;
@@ -78,6 +80,8 @@ journal! {
     /// The highest application number that has been handed out ahead of a submission.
     reserved_app_number: Option<u32> => replace,
     restoration: Option<Restoration> => replace,
+    /// Only a replay needs them.
+    past_nodes: Vec<PastNode> => Extend::extend,
     cluster_events: Vec<ClusterEventRecord> => Extend::extend,
     audits: Vec<AuditRecord> => Extend::extend,
     requests: Vec<RequestRecord> => Extend::extend,

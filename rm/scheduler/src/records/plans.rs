@@ -9,11 +9,10 @@ use creel_common::names::UserName;
 use creel_common::resource_request::LocalityLevel;
 use creel_common::resources::Assignment;
 use creel_common::time::Timestamp;
-use serde::{Deserialize, Serialize};
 
 use crate::keys::{ContainerKey, NodeKey, RequestKey, RequestRef};
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone)]
 pub struct Plan {
     pub node: NodeKey,
     pub locality: LocalityLevel,
@@ -24,7 +23,7 @@ pub struct Plan {
 pub type Plans = Vec<(RequestKey, Plan)>;
 
 /// How far from its named places a request may land.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone)]
 pub struct Reach {
     pub widest: LocalityLevel,
     pub widens_at: Option<Timestamp>,
@@ -35,7 +34,7 @@ pub struct Reach {
 /// Each request that is granted at once, the revision of its definition, and its containers.
 pub type Wanted = Vec<(RequestKey, u64, u64)>;
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone)]
 pub struct Finding {
     pub holder: RequestRef,
     /// What it was when it was searched for.
@@ -47,7 +46,7 @@ pub struct Finding {
     pub pool: Option<(Constraint, Vec<NodeKey>)>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone)]
 pub enum Verdict {
     Fits(Plans),
     NoRoom(Vec<(RequestKey, Reach)>),
@@ -56,14 +55,14 @@ pub enum Verdict {
 }
 
 /// How far the nodes had changed, in their room and in their records, when a snapshot was taken.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct AsOf {
     pub changes: u64,
     pub edition: u64,
 }
 
 /// What must go for one container, or one gang, to run.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone)]
 pub struct Eviction {
     pub holder: RequestRef,
     /// What it was when it was planned for.
@@ -75,7 +74,7 @@ pub struct Eviction {
     pub victims: Vec<ContainerKey>,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default)]
 pub struct PreemptionPlan {
     pub made_at: Timestamp,
     /// Of the nodes' records.
@@ -87,15 +86,24 @@ pub struct PreemptionPlan {
 }
 
 /// The room for one grant, and the masters that must restart for it.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone)]
 pub struct Displacement {
     pub plans: Plans,
     /// Where each goes. One with no node has no task running, and waits until there is room again.
     pub masters: BTreeMap<AppId, Option<NodeKey>>,
 }
 
+impl Displacement {
+    /// No master moves, and the request's own gives up its room.
+    pub(crate) const WAIVER: Self = Self { plans: Vec::new(), masters: BTreeMap::new() };
+
+    pub(crate) fn is_waiver(&self) -> bool {
+        self.masters.is_empty()
+    }
+}
+
 /// A time to come.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Forecast {
     pub at: Timestamp,
     /// It rests on work that has no `timeout`, and so may well be later.
@@ -114,7 +122,7 @@ impl Forecast {
 }
 
 /// What a starved request could hold, and when that would be free.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone)]
 pub struct RoomToReserve {
     /// Empty behind a limit, where it holds only headroom.
     pub plans: Plans,
@@ -131,7 +139,7 @@ pub enum Help {
 }
 
 /// What an errand found could be done.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone)]
 pub enum PlannedHelp {
     Reservation(Option<RoomToReserve>),
     /// With the time from which it may be carried out, and the containers of its masters.

@@ -13,7 +13,7 @@ use creel_common::resource_request::Ask;
 use creel_common::resources::{Offer, Resource, Resources};
 use creel_common::time::{Span, Timestamp};
 
-use super::report;
+use super::{named, report};
 use crate::keys::{Epoch, Settings};
 use crate::reactor::{Apply, Scheduler};
 use crate::records::{Allocation, AppEvent, EventKind, Journal, NewApp, RegisteringNode, input};
@@ -149,8 +149,4 @@ impl Batch {
         }
         Ok(())
     }
-}
-
-fn named<T: std::str::FromStr<Err: std::fmt::Display>>(name: &str) -> Result<T, Problem> {
-    name.parse().map_err(Problem::internal)
 }

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use creel_common::ids::{AppId, ContainerId};
+use creel_common::launch::LaunchSpec;
 use creel_common::resource_request::Terms;
-use creel_common::resources::{Assignment, Resources};
+use creel_common::resources::{Assignment, Resource, Resources};
 
 use crate::keys::ContainerKey;
 use crate::keys::work::charge;
@@ -46,6 +47,16 @@ impl<'a> HeldContainer<'a> {
         let policy = self.app.record.master.filter(|_| self.is_lasting());
         policy.is_some_and(|policy| policy.keep_containers && policy.max_attempts > 1)
             && self.assignment().is_none()
+            && self.terms.launch.as_ref().is_some_and(|spec| spec.is_job_master())
+    }
+
+    /// Whether it is a built-in master that is no larger than the default.
+    pub fn is_overhead(&self) -> bool {
+        let is_small = |(resource, amount)| {
+            resource == Resource::Memory && amount <= LaunchSpec::JOB_MASTER_MEMORY
+        };
+        self.is_lasting()
+            && self.size().iter().all(is_small)
             && self.terms.launch.as_ref().is_some_and(|spec| spec.is_job_master())
     }
 

@@ -94,7 +94,10 @@ impl State {
         if app.live_masters > 0 {
             let terms = requests[MASTER_REQUEST].terms();
             let masters = &mut holdings.entry(terms.partition.clone()).or_default().masters;
-            masters.add_times(&terms.resources, app.live_masters);
+            masters.add(&ContainerTotal {
+                containers: app.live_masters,
+                resources: app.held_by_masters.clone(),
+            });
         }
         holdings.retain(|_, holding| *holding != Holding::default());
         holdings

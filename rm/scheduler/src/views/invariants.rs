@@ -134,7 +134,12 @@ impl State {
                     (partition.clone(), allocated.clone(), stopping.clone(), sizes.clone())
                 });
                 let charges = (app.sizing_times.clone(), app.held_before_resizes.clone());
-                (partitions.collect::<Vec<_>>(), app.live_masters, charges)
+                (
+                    partitions.collect::<Vec<_>>(),
+                    app.live_masters,
+                    app.held_by_masters.clone(),
+                    charges,
+                )
             };
             if holdings(&fresh) != holdings(app) {
                 problems.push(format!(

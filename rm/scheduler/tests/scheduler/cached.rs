@@ -3,7 +3,6 @@
 use creel_common::cache_key::CacheKey;
 use creel_common::capabilities::Capability;
 use creel_common::ids::AppId;
-use creel_scheduler::replay;
 use serde_json::{Value, json};
 
 use crate::cluster::{Cluster, joining};
@@ -125,22 +124,4 @@ fn holders_are_found_where_they_are_too_many_to_search_at_once() {
     let app = cluster.app();
     cluster.ask(app, json!({"id": "x", "count": 280, "prefer_cached": [IMAGE]}));
     assert_eq!(nodes_of(&cluster, app).iter().filter(|it| it.starts_with("warm")).count(), 280);
-}
-
-#[test]
-fn a_recording_gives_the_same_grants_and_names_no_image_or_file() {
-    let mut cluster = Cluster::new();
-    cluster.scheduler.start_recording();
-    let mut cluster = cluster.node("a", "r1", 2).node("b", "r1", 2);
-    cluster.cache("b", &[(key(DATA), 500)]);
-    let app = cluster.app();
-    cluster.ask(app, json!({"id": "x", "launch": {"command": ["true"], "files": [DATA]}}));
-    assert_eq!(cluster.grants(app), ["x b any"]);
-
-    let text = serde_json::to_string(&cluster.recording).unwrap();
-    assert!(!text.contains("secret"), "{text}");
-    let (recording, mut grants) = (serde_json::from_str::<Vec<_>>(&text).unwrap(), Vec::new());
-    replay(Cluster::new().scheduler, &recording, |_, output| grants.extend(output.journal.grants))
-        .unwrap();
-    assert_eq!(grants, cluster.journal.grants);
 }

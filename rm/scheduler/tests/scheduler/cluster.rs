@@ -27,11 +27,12 @@ pub struct Cluster {
     /// For the next restart.
     pub settings: Settings,
     epoch: u32,
+    /// Small, so that work is spread over many slices.
+    pub budget: usize,
     /// All that was ever stored.
     pub journal: Journal,
     pub events: BTreeMap<(AppId, u64), ContainerEvent>,
     pub orders: Vec<(String, Order)>,
-    pub recording: Vec<RecordedInputs>,
     sessions: BTreeMap<String, u64>,
 }
 
@@ -142,8 +143,8 @@ impl Cluster {
             Journal::default(),
         )
         .unwrap();
-        let (journal, events, orders, recording, sessions) = Default::default();
-        Self { scheduler, now, settings, epoch: 1, journal, events, orders, recording, sessions }
+        let (journal, events, orders, sessions) = Default::default();
+        Self { scheduler, now, settings, epoch: 1, budget: 7, journal, events, orders, sessions }
     }
 
     /// Nodes a and b on /r1, and c on /r2, with `cpus` each.
@@ -181,14 +182,22 @@ impl Cluster {
     }
 
     pub fn report(&mut self, node: &str, report: ContainerReport) -> Result<(), Problem> {
+        self.send_report(node, report).map(|()| self.settle())
+    }
+
+    /// With no scheduling between them.
+    pub fn report_together(&mut self, reports: Vec<(String, ContainerReport)>) {
+        reports.into_iter().for_each(|(node, report)| self.send_report(&node, report).unwrap());
+        self.settle();
+    }
+
+    fn send_report(&mut self, node: &str, report: ContainerReport) -> Result<(), Problem> {
         let session = self.sessions.get(node).copied().unwrap_or(0);
         self.apply(input::NodeReports {
             node: node.parse().unwrap(),
             session,
             reports: vec![report],
-        })?;
-        self.settle();
-        Ok(())
+        })
     }
 
     /// Has `node` report all that it holds, with the MiB of each.
@@ -266,14 +275,13 @@ impl Cluster {
     pub fn settle(&mut self) {
         for round in 0.. {
             assert!(round < 20_000, "the scheduler never comes to rest");
-            self.apply(input::Schedule { budget: 7 }).unwrap();
+            self.apply(input::Schedule { budget: self.budget }).unwrap();
             if self.scheduler.next_deadline().is_none_or(|deadline| deadline > self.now) {
                 break;
             }
         }
-        let Output { journal, messages, inputs } = self.scheduler.take_output();
+        let Output { journal, messages } = self.scheduler.take_output();
         self.journal.append(journal);
-        self.recording.push(inputs);
         for event in messages.events.iter().filter_map(AppEvent::of_container) {
             let repeated = self.events.insert((event.container.app, event.number), event.clone());
             assert!(repeated.is_none_or(
@@ -297,7 +305,7 @@ impl Cluster {
         self.scheduler =
             Scheduler::recover(self.settings.clone(), epoch, last_app, self.journal.clone())
                 .unwrap();
-        let Output { journal, messages, .. } = self.scheduler.take_output();
+        let Output { journal, messages } = self.scheduler.take_output();
         self.journal.append(journal);
         self.settle();
         messages.events.iter().filter_map(AppEvent::of_container).cloned().collect()

@@ -3,7 +3,7 @@
 use creel_common::ids::AppId;
 use creel_common::launch::LaunchSpec;
 use creel_common::lifecycle::{FinalStatus, WaitReason};
-use creel_scheduler::input;
+use creel_scheduler::{Allocation, input};
 use serde_json::{Value, json};
 
 use crate::cluster::*;
@@ -122,7 +122,7 @@ fn jobs_that_fit_only_one_at_a_time_take_turns() {
 }
 
 #[test]
-fn a_job_that_never_fits_beside_its_own_master_is_told_so() {
+fn a_built_in_master_gives_its_room_to_its_own_job_and_any_other_says_that_it_is_in_the_way() {
     let limit = json!({"memory": "1GiB"});
     let one_each = json!({"id": "x", "gang": "g", "count": 2, "max_per_node": 1, "resources": {"memory": 1000}});
     for (queue, names, task, setting) in [
@@ -138,13 +138,44 @@ fn a_job_that_never_fits_beside_its_own_master_is_told_so() {
         ),
     ] {
         let mut cluster = nodes(queue, names);
-        let app = job(&mut cluster, &[]);
+        let apps = [(); 3].map(|()| job(&mut cluster, &[]));
+        apps.iter().for_each(|app| drop(cluster.ask(*app, task.clone())));
+        assert!(cluster.cause(apps[0], "x").detail.contains("about to give up its room"));
+        assert_eq!(run_all(&mut cluster, apps)[0], 1);
+
+        let app = submit(&mut cluster, &["mine"], &[]);
         assert_eq!(cluster.ask(app, task), ["master_in_the_way"]);
         cluster.advance(600_000);
         let cause = cluster.cause(app, "x");
         assert!(cause.detail.contains("never start while its own master"), "{}", cause.detail);
         assert_eq!((cause.setting.unwrap().as_str(), cluster.record(app).attempt), (setting, 1));
     }
+}
+
+#[test]
+fn a_node_has_one_uncharged_master_at_most_even_after_a_restart() {
+    let mut cluster = nodes(json!({}), &["a"]);
+    let service = cluster.wanting("default", 1, 1);
+    cluster
+        .call(
+            service,
+            Allocation {
+                launch: vec![(cluster.live(service)[0], spec())],
+                ..Allocation::default()
+            },
+        )
+        .unwrap();
+    let apps = [(); 3].map(|()| job(&mut cluster, &[]));
+    apps.iter().for_each(|app| drop(cluster.ask(*app, whole_nodes(1))));
+    let uncharged = |cluster: &Cluster| {
+        let views = apps.iter().map(|app| cluster.view(*app));
+        views.filter(|it| it.master_container.is_some() && it.usage.allocated.is_zero()).count()
+    };
+    cluster.advance(60_000);
+    assert_eq!(uncharged(&cluster), 1);
+    cluster.restart();
+    cluster.advance(60_000);
+    assert_eq!(uncharged(&cluster), 1);
 }
 
 #[test]

@@ -115,3 +115,16 @@ fn use_from_before_the_setting_counts() {
     cluster.reload(weighing(json!({"a": {}}), 7));
     assert_eq!(cluster.contest([("alice", "a"), ("bob", "a")]), [3, 9]);
 }
+
+#[test]
+fn a_wait_says_whose_past_use_counts_against_it() {
+    let mut cluster = after_a_week(weighing(json!({"a": {}, "b": {}}), 7));
+    cluster.asking("bob", "b", 12);
+    let mut detail = |owner, queue| {
+        let app = cluster.asking(owner, queue, 1);
+        cluster.cause(app, "x").detail
+    };
+    assert!(detail("alice", "a").contains("; alice has held 50% of the cluster lately"));
+    assert!(detail("dave", "a").contains("; queue a has held 50% of the cluster lately"));
+    assert!(!detail("dave", "b").contains("lately"));
+}

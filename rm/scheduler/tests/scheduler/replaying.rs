@@ -1,125 +1,281 @@
-//! Recording inputs, and playing them again.
+//! A cluster's history, played again as it was and as it might have been.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use creel_common::lifecycle::{AppState, CompletionReason, FinalStatus};
+use creel_common::ids::AppId;
+use creel_common::lifecycle::{CompletionReason, FinalStatus};
 use creel_common::time::{Span, Timestamp};
 use creel_scheduler::*;
-use serde_json::json;
+use fastrand::Rng;
+use serde_json::{Value, json};
 
-use crate::cluster::{Cluster, ask, ended, joining, managed, running, settings, spec};
+use crate::cluster::{Cluster, ended, joining, managed, new_app, settings, user};
 
 const SECRET: &str = "hunter2";
 
-fn halves() -> Settings {
-    settings(json!({"a": {"guaranteed": "50%", "max": {"cpu": 6.5}}, "b": {"guaranteed": "50%"}}))
+#[derive(Clone)]
+struct Job {
+    /// These two are in milliseconds.
+    at: u64,
+    run: u64,
+    new: NewApp,
+    ask: Value,
 }
 
-fn fresh(settings: Settings) -> Scheduler {
-    Cluster::with(settings).scheduler
+fn job(queue: &str, at_seconds: u64, count: u64, run_seconds: u64) -> Job {
+    let new = NewApp { queue: Some(queue.to_owned()), ..new_app() };
+    let ask = json!({"id": "x", "count": count, "launch": {"command": [SECRET]}});
+    Job { at: at_seconds * 1000, run: run_seconds * 1000, new, ask }
 }
 
-/// Queue `a` fills two nodes and is preempted for `b`. Tasks of `b` run for 20 seconds, and those of `a` for 60.
-fn record() -> Cluster {
-    let mut cluster = Cluster::with(halves());
-    cluster.scheduler.start_recording();
-    cluster.join(joining("n1", "r1", "cpu:3", &[])).unwrap();
-    cluster.join(joining("n2", "r2", "cpu:3", &["ssd"])).unwrap();
-    let first = cluster.app_in("a");
-    let tracking_url = Some(format!("http://n1/?token={SECRET}"));
-    cluster.apply(input::Register { app: first, tracking_url }).unwrap();
-    let files = json!([
-        {"path": "key", "content": SECRET},
-        {"url": format!("http://n1/a.zip?{SECRET}"), "pattern": "x"},
-    ]);
-    let launch = json!({"command": [SECRET, "@node.ssd@"], "env": {"A": SECRET}, "files": files});
-    cluster.ask(first, json!({"id": "ssd", "count": 2, "launch": launch}));
-    cluster.ask(first, json!({"id": "near", "count": 2, "nodes": ["n2"], "launch": *spec()}));
-    cluster.ask(first, json!({"id": "any", "count": 2, "launch": *spec()}));
-    cluster.advance(7000);
+impl Job {
+    fn with(mut self, field: &str, value: Value) -> Self {
+        self.ask[field] = value;
+        self
+    }
+}
 
-    let second =
-        cluster.submit_new(NewApp { queue: Some("b".into()), ..managed(2, true) }).unwrap();
-    let gang = ask(json!({"id": "gang", "count": 2, "gang": "g", "launch": *spec()}));
-    cluster.call(second, Allocation { ask: vec![gang], ..Allocation::default() }).unwrap();
-    cluster.reload(Settings { preemption_grace: Span::from_secs(1), ..halves() });
-    for _ in 0..100 {
+/// A real run, whose masters ask again for each task that is cut short.
+struct World {
+    cluster: Cluster,
+    start: Timestamp,
+    to_come: Vec<Job>,
+    /// With the count that each has asked for.
+    running: BTreeMap<AppId, (Job, u64)>,
+}
+
+impl World {
+    fn new(settings: Settings, nodes: usize, jobs: &[Job]) -> Self {
+        let names = ('a'..).take(nodes).map(String::from);
+        let mut cluster = names.fold(Cluster::with(settings), |it, name| it.node(&name, "r1", 2));
+        cluster.budget = usize::MAX;
         cluster.advance(1000);
-        cluster.confirm_stops();
-        for (app, seconds) in [(first, 60), (second, 20)] {
-            for (history, node) in cluster.scheduler.live_containers(app, RequestKey(0)) {
-                let grant = &history.container.grant;
-                let mut report = match cluster.now.since(grant.at) < Span::from_secs(seconds) {
-                    false if !history.request.id.is_master() => {
-                        ended(grant.id, CompletionReason::Exited)
-                    }
-                    _ => running(grant.id),
-                };
-                report.started = Some([("password".to_owned(), SECRET.to_owned())].into());
-                cluster.report(node.name.as_str(), report).unwrap();
-            }
+        Self { start: cluster.now, cluster, to_come: jobs.to_vec(), running: BTreeMap::new() }
+    }
+
+    fn run_until(mut self, seconds: u64) -> Self {
+        let end = self.start + Span::from_secs(seconds);
+        loop {
+            let arrivals = self.to_come.iter().map(|it| self.start + Span::from_millis(it.at));
+            let exits = self.running.keys().flat_map(|app| self.tasks(*app)).map(|it| it.0);
+            let next = arrivals.chain(exits).chain(self.cluster.scheduler.next_deadline()).min();
+            let Some(next) = next.filter(|time| *time <= end) else { break };
+            self.cluster.now = self.cluster.now.max(next);
+            self.step();
         }
+        self.cluster.now = end;
+        self
     }
-    for app in [first, second] {
-        let (status, diagnostics) = (FinalStatus::Succeeded, SECRET.to_owned());
-        cluster.apply(input::Finish { app, status, diagnostics }).unwrap();
+
+    fn tasks(&self, app: AppId) -> Vec<(Timestamp, String, ContainerHistory)> {
+        let run = Span::from_millis(self.running[&app].0.run);
+        let live = self.cluster.scheduler.inventory(app, self.cluster.now).unwrap().containers;
+        let tasks = live.into_iter().filter(|(it, _)| !it.request.id.is_master());
+        tasks.map(|(it, node)| (it.container.grant.at + run, node.name.to_string(), it)).collect()
     }
-    cluster.settle();
-    assert_eq!(cluster.notices(first).len(), 2);
-    cluster
+
+    fn step(&mut self) {
+        let now = self.cluster.now;
+        let due = self.running.keys().flat_map(|app| self.tasks(*app)).filter(|it| it.0 <= now);
+        let exit = |it: ContainerHistory| ended(it.container.grant.id, CompletionReason::Exited);
+        self.cluster.report_together(Vec::from_iter(due.map(|(_, node, it)| (node, exit(it)))));
+        let elapsed = now.since(self.start).millis();
+        for job in self.to_come.extract_if(.., |job| job.at <= elapsed) {
+            self.running.insert(self.cluster.submit_new(job.new.clone()).unwrap(), (job, 0));
+        }
+        let cluster = &mut self.cluster;
+        let stopped = |(node, order)| match order {
+            Order::Stop(id) => Some((node, ended(id, CompletionReason::Killed))),
+            _ => None,
+        };
+        let stops = Vec::from_iter(cluster.orders.drain(..).filter_map(stopped));
+        cluster.report_together(stops);
+        self.running.retain(|app, (job, asked)| {
+            let (ends, wanted) = (cluster.completions(*app), job.ask["count"].as_u64().unwrap());
+            let ends = Vec::from_iter(ends.iter().filter_map(|it| it.strip_prefix("x ")));
+            let done = ends.iter().filter(|reason| **reason == "exited").count() as u64;
+            let count = wanted + ends.len() as u64 - done;
+            let has_master = job.new.master.is_none()
+                || cluster.record(*app).attempts.last().unwrap().master.is_some();
+            if has_master && std::mem::replace(asked, count) != count {
+                cluster.ask(*app, job.clone().with("count", count.into()).ask);
+            }
+            if done == wanted {
+                let (status, diagnostics) = (FinalStatus::Succeeded, SECRET.to_owned());
+                cluster.apply(input::Finish { app: *app, status, diagnostics }).unwrap();
+                if let Some(it) = cluster.record(*app).attempts.last().unwrap().master.clone() {
+                    let exit = ended(it.container, CompletionReason::Exited);
+                    cluster.report(it.node.as_str(), exit).unwrap();
+                }
+                cluster.settle();
+            }
+            done < wanted
+        });
+    }
+
+    /// Through text, as it is sent.
+    fn history(&self, from_seconds: u64) -> History {
+        let from = Timestamp(self.start.0 + from_seconds * 1000 - 1);
+        let settings = Box::new(self.cluster.settings.clone());
+        let period = HistoryEntry::Period { from, to: self.cluster.now, settings };
+        let mut history = History::default();
+        for entry in [period].into_iter().chain(self.cluster.journal.history()) {
+            let line = serde_json::to_string(&entry).unwrap();
+            assert!(!line.contains(SECRET), "{line}");
+            history.add(serde_json::from_str(&line).unwrap()).unwrap();
+        }
+        history
+    }
+
+    fn replay(&self, settings: Settings, changes: &NodeChanges) -> Comparison {
+        replay_history(self.history(0), settings, changes).unwrap()
+    }
+
+    /// Also checks that it gives what happened.
+    fn unchanged(&self, from_seconds: u64) -> Outcome {
+        let (history, settings) = (self.history(from_seconds), self.cluster.settings.clone());
+        let Comparison { happened, replayed, refused, .. } =
+            replay_history(history, settings, &NodeChanges::default()).unwrap();
+        assert!(refused.is_none(), "{refused:?}");
+        assert_eq!(summary(&replayed), summary(&happened));
+        happened
+    }
 }
 
-fn through_text(cluster: &Cluster) -> Vec<RecordedInputs> {
-    let text = serde_json::to_string(&cluster.recording).unwrap();
-    assert!(!text.contains(SECRET), "{text}");
-    serde_json::from_str(&text).unwrap()
+fn waits(outcome: &Outcome, queue: &str) -> Vec<u64> {
+    outcome.queues[queue].waits.iter().map(|wait| (wait.millis() + 500) / 1000).collect()
 }
 
-/// Each task's container number, with when it was granted and when it ended.
-fn tasks(journal: &Journal) -> BTreeMap<Task, (u64, Timestamp, Timestamp)> {
-    let histories = journal.clone().take_container_histories().unwrap().into_iter();
-    let task = |it: ContainerHistory| {
-        let GrantRecord { id, index, at, .. } = it.container.grant;
-        ((id.app, it.request.id, index), (id.number, at, it.completion.unwrap().at))
+fn summary(outcome: &Outcome) -> Vec<String> {
+    let queue = |(path, it): (&String, &QueueOutcome)| {
+        let (waits, counts) =
+            (waits(outcome, path), [it.never_started, it.preempted, it.located, it.local]);
+        format!("{path} {waits:?} {counts:?} {:.3?}", outcome.use_of(it))
     };
-    histories.filter(|it| !it.request.id.is_master()).map(task).collect()
+    outcome.queues.iter().map(queue).collect()
+}
+
+fn halves(preempts: bool) -> Settings {
+    settings(
+        json!({"a": {"guaranteed": "50%", "preempt": preempts}, "b": {"guaranteed": "50%", "preempt": preempts}}),
+    )
+}
+
+fn removing(name: &str) -> NodeChanges {
+    NodeChanges { removed: BTreeSet::from([name.parse().unwrap()]), ..NodeChanges::default() }
 }
 
 #[test]
-fn a_recording_has_no_secrets_and_gives_the_same_decisions() {
-    let (cluster, mut again) = (record(), Journal::default());
-    replay(fresh(halves()), &through_text(&cluster), |_, it| again.append(it.journal)).unwrap();
-    assert_eq!(again.grants.len(), 9);
-    assert_eq!(again.grants, cluster.journal.grants);
-    assert_eq!(again.stops, cluster.journal.stops);
-    assert_eq!(again.completions, cluster.journal.completions);
+fn waits_grow_and_shrink_with_the_nodes_and_the_queues_limit() {
+    let world = World::new(Settings::default(), 2, &[job("default", 0, 8, 100)]).run_until(400);
+    let happened = world.unchanged(0);
+    assert_eq!(waits(&happened, "default"), [0, 0, 0, 0, 100, 100, 100, 100]);
+    assert!((happened.use_of(&happened.all)[0].unwrap() - 0.5).abs() < 0.001);
+
+    let played = |settings, changes| waits(&world.replay(settings, &changes).replayed, "default");
+    let more = NodeChanges { added: vec![("a".parse().unwrap(), 1)], ..NodeChanges::default() };
+    assert_eq!(played(Settings::default(), more), [0, 0, 0, 0, 0, 0, 100, 100]);
+    assert_eq!(played(Settings::default(), removing("b")), [0, 0, 100, 100, 200, 200, 300, 300]);
+    let narrow = settings(json!({"default": {"max": {"cpu": 1}}}));
+    assert_eq!(played(narrow, NodeChanges::default()), [0, 100, 200, 300, 400, 500, 600, 700]);
+    let unknown = replay_history(world.history(0), Settings::default(), &removing("z")).err();
+    assert!(unknown.unwrap().detail.contains("no node named z"));
 }
 
 #[test]
-fn under_other_settings_each_task_runs_as_long_as_it_did_and_the_applications_finish() {
-    let (cluster, mut other) = (record(), Journal::default());
-    let recording = through_text(&cluster);
-    let run_times = replay(fresh(halves()), &recording, |_, _| {}).unwrap();
-    let narrow = settings(json!({"a": {"max": {"cpu": 1}}, "b": {}}));
-    let unrun = replay_with_run_times(fresh(narrow), &recording, run_times, |_, output| {
-        other.append(output.journal)
-    });
-    assert_eq!(unrun, RunTimes::new());
+fn a_task_that_was_preempted_runs_once_and_whole_where_it_is_not_and_the_other_way_round() {
+    let jobs = [job("a", 0, 4, 1000), job("b", 100, 2, 50)];
+    let [with, without] = [true, false].map(|it| World::new(halves(it), 2, &jobs).run_until(2000));
+    let [real_with, real_without] = [&with, &without].map(|world| world.unchanged(0));
+    assert_eq!([real_with.queues["a"].preempted, real_without.queues["a"].preempted], [2, 0]);
+    assert_eq!(waits(&real_without, "b"), [900, 900]);
 
-    let [before, after] = [&cluster.journal, &other].map(tasks);
-    let lengths = |tasks: &BTreeMap<Task, (u64, Timestamp, Timestamp)>| {
-        Vec::from_iter(tasks.iter().map(|(task, (_, from, to))| (task.clone(), to.since(*from))))
-    };
-    assert_eq!((after.len(), lengths(&after)), (8, lengths(&before)));
-    assert!(before.iter().any(|(task, (number, ..))| after[task].0 != *number), "{after:?}");
-    assert!(after.values().any(|(_, from, _)| *from > cluster.now), "{after:?}");
-    assert!(other.app_events.is_empty());
-    assert!(other.apps.values().all(|app| app.state == AppState::Finished && app.settled));
+    let none = NodeChanges::default();
+    assert_eq!(summary(&with.replay(halves(false), &none).replayed), summary(&real_without));
+    assert_eq!(summary(&without.replay(halves(true), &none).replayed), summary(&real_with));
 }
 
 #[test]
-fn nothing_is_recorded_unless_that_is_asked_for() {
-    let mut cluster = Cluster::three_nodes(1);
-    cluster.wanting("default", 1, 1);
-    assert!(!cluster.recording.is_empty() && cluster.recording.iter().all(Vec::is_empty));
+fn nodes_are_lost_drained_and_changed_when_they_really_were() {
+    let on_ssd = job("default", 0, 1, 10).with("needs_labels", json!(["ssd"]));
+    let mut world =
+        World::new(Settings::default(), 3, &[job("default", 0, 6, 500), on_ssd]).run_until(100);
+    world.cluster.lose("a");
+    world.step();
+    let mut world = world.run_until(200);
+    let deadline = Some(world.cluster.now + Span::from_secs(30));
+    world.cluster.apply(input::Drain { node: "b".parse().unwrap(), deadline }).unwrap();
+    let mut world = world.run_until(300);
+    world.cluster.join(joining("a", "r1", "cpu:5", &["ssd"])).unwrap();
+    let happened = world.run_until(1000).unchanged(0);
+    assert_eq!(waits(&happened, "default"), [0, 0, 0, 0, 0, 0, 70, 70, 200, 200, 300]);
+}
+
+#[test]
+fn what_ran_at_the_start_goes_on_and_what_runs_at_the_end_is_kept_until_then() {
+    let jobs = [job("a", 0, 2, 50), job("a", 0, 4, 300), job("b", 10, 2, 10_000)];
+    let world = World::new(halves(false), 2, &jobs).run_until(1000);
+    let happened = world.unchanged(100);
+    assert_eq!([waits(&happened, "a"), waits(&happened, "b")], [vec![200, 200], vec![]]);
+}
+
+#[test]
+fn a_managed_masters_asks_follow_its_start_and_work_that_cannot_start_is_counted() {
+    let managed = |job: Job| Job { new: managed(5, true), ..job };
+    let jobs = [job("", 0, 1, 100), job("", 1, 1, 100).with("resources", json!({"cpu": 2}))];
+    let world = World::new(Settings::default(), 2, &jobs.map(managed)).run_until(500);
+    assert_eq!(waits(&world.unchanged(0), "default"), [0, 0, 0, 0]);
+
+    let none = NodeChanges::default();
+    let one_by_one =
+        Settings { max_running_apps: Some(1.try_into().unwrap()), ..Settings::default() };
+    assert_eq!(waits(&world.replay(one_by_one, &none).replayed, "default"), [0, 0, 0, 99]);
+    let small = world.replay(settings(json!({"default": {"max_container": {"cpu": 1}}})), &none);
+    assert_eq!(small.replayed.all.never_started, 1);
+    assert!(small.refused.unwrap().1.detail.contains("may have cpu 1 at most"));
+    let renamed = world.replay(settings(json!({"other": {}})), &none);
+    assert_eq!(renamed.replayed.all.never_started, 4);
+    assert!(renamed.refused.unwrap().1.detail.contains("name one of: other"));
+}
+
+#[test]
+fn an_ask_that_was_lowered_and_raised_waits_from_the_raise_and_a_huge_one_ends() {
+    let mut world = World::new(Settings::default(), 1, &[job("default", 0, 2, 100)]).run_until(1);
+    let app = world.cluster.app();
+    let ask = |count: u64| json!({"id": "x", "count": count, "launch": {"command": ["true"]}});
+    for (seconds, count) in [(10, 1_000_000_000_000), (20, 0), (60, 1_000_000_000_000)] {
+        world = world.run_until(seconds);
+        world.cluster.ask(app, ask(count));
+    }
+    let world = world.run_until(200);
+    assert_eq!(waits(&world.unchanged(0), "default"), [0, 0, 40, 40]);
+    let more = NodeChanges { added: vec![("a".parse().unwrap(), 3)], ..NodeChanges::default() };
+    assert_eq!(world.replay(Settings::default(), &more).replayed.all.never_started, 0);
+}
+
+#[test]
+fn random_work_under_unchanged_settings_gives_what_happened() {
+    let mut seen = [0; 2];
+    for seed in 0..12 {
+        let mut random = Rng::with_seed(seed);
+        let jobs = Vec::from_iter((0..14).map(|_| {
+            let mut job = job(["a", "b"][random.usize(..2)], 0, random.u64(1..6), 0);
+            (job.at, job.run) = (random.u64(..600_000), random.u64(5000..200_000));
+            job.new.owner = user(["ann", "bob", "cat"][random.usize(..3)], &[]);
+            job.new.priority = -random.i32(0..2);
+            job.ask["launch"]["env"] = json!({"KEY": SECRET});
+            job.ask["launch"]["timeout"] = json!(random.bool().then_some("300s"));
+            match random.u8(..5) {
+                0 => job.with("gang", "g".into()),
+                1 => job.with("nodes", json!(["a"])),
+                2 => job.with("resources", json!({"cpu": 2})),
+                3 => job.with("max_per_node", 1.into()),
+                _ => job,
+            }
+        }));
+        // Victims end in one millisecond, and their order there is not recorded.
+        let all = World::new(halves(false), 3, &jobs).run_until(5000).unchanged(0).all;
+        seen = [seen[0] + all.located - all.local, seen[1] + all.wait_of(50).unwrap().millis()];
+    }
+    assert!(seen.iter().all(|count| *count > 0), "{seen:?}");
 }

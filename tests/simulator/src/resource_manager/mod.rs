@@ -1,7 +1,6 @@
 //! The resource manager: the real scheduler, before a database that commits when it pleases.
 
 mod mailboxes;
-mod recording;
 mod yarn;
 
 use std::collections::VecDeque;
@@ -19,7 +18,6 @@ use crate::database::Database;
 use crate::network::{Call, Caller, MasterCall, Network, Reply};
 pub use mailboxes::NODE_TIMEOUT;
 use mailboxes::{MASTER_TIMEOUT, Mailboxes};
-use recording::{Recording, Start};
 
 /// Few, so that a crash can fall between the grants of one ask.
 const ATTEMPTS_PER_SLICE: usize = 2;
@@ -46,7 +44,6 @@ pub struct ResourceManager {
     mailboxes: Mailboxes,
     /// Each ends at a later tick, by when its snapshot is stale.
     errands: VecDeque<Errand>,
-    pub recording: Option<Recording>,
 }
 
 impl ResourceManager {
@@ -54,28 +51,16 @@ impl ResourceManager {
     pub fn start(
         database: &mut Database,
         settings: Rc<Settings>,
-        is_recorded: bool,
         longest_search: usize,
         now: Timestamp,
     ) -> Self {
         let (epoch, restored_seconds) = database.begin_epoch(now);
         let (last_app_number, journal) = (database.last_app_number(), database.journal.clone());
-        let start = Start { settings: (*settings).clone(), epoch, last_app_number, journal };
-        let recording = is_recorded.then(|| Recording::new(start.clone()));
-        let mut scheduler = start.recover();
-        if is_recorded {
-            scheduler.start_recording();
-        }
+        let scheduler =
+            Scheduler::recover((*settings).clone(), epoch, last_app_number, journal).unwrap();
         let (uncommitted, mailboxes, errands) = Default::default();
-        let mut manager = Self {
-            scheduler,
-            settings,
-            started_at: now,
-            uncommitted,
-            mailboxes,
-            errands,
-            recording,
-        };
+        let mut manager =
+            Self { scheduler, settings, started_at: now, uncommitted, mailboxes, errands };
         manager.tell(now, |it| {
             it.apply(input::Delegate { above: longest_search }).unwrap();
             restored_seconds
@@ -104,7 +89,6 @@ impl ResourceManager {
             self.errands.extend(self.scheduler.at(now).apply(input::BeginErrand {}).unwrap());
         }
         let (output, settings) = (self.scheduler.take_output(), self.settings.clone());
-        self.recording.iter_mut().for_each(|recording| recording.add(&output));
         self.uncommitted.push_back(Slice { output, settings, answer });
         assert_eq!(self.scheduler.check(), Vec::<String>::new(), "the scheduler's own check");
     }

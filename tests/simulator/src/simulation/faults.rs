@@ -69,9 +69,8 @@ impl Simulation {
             let (settings, now) = (self.settings.clone(), self.network.now);
             // On so few nodes, only a very low limit leaves any search to an errand.
             let longest_search = [1, 4, 2048, 2048][self.random.usize(..4)];
-            let (database, is_recorded) = (&mut self.database, self.is_recorded);
             self.manager =
-                Some(ResourceManager::start(database, settings, is_recorded, longest_search, now));
+                Some(ResourceManager::start(&mut self.database, settings, longest_search, now));
             self.commit(true);
         }
         let node = &mut self.nodes[index];
@@ -104,7 +103,7 @@ impl Simulation {
                 if self.random.bool() {
                     self.commit(false);
                 }
-                self.end_epoch();
+                self.manager = None;
                 "RM crash"
             }
             Fault::NmCrash => {
@@ -185,7 +184,7 @@ impl Simulation {
             Fault::Restore => {
                 let Some(backup) = &self.backup else { return };
                 self.database = backup.clone();
-                self.end_epoch();
+                self.manager = None;
                 self.checker.on_restore();
                 // It takes at least a second, and no connection to the old process outlasts it.
                 self.network.now = now + Span::from_secs(1);

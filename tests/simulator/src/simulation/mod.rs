@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use creel_common::lifecycle::{AppState, FinalStatus};
 use creel_common::time::{Span, Timestamp};
-use creel_scheduler::{Settings, input};
+use creel_scheduler::{History, HistoryEntry, NodeChanges, Settings, input, replay_history};
 use fastrand::Rng;
 
 use crate::checker::Checker;
@@ -20,6 +20,7 @@ use crate::resource_manager::NODE_TIMEOUT;
 use crate::resource_manager::ResourceManager;
 use faults::Fault;
 
+const START: Timestamp = Timestamp(1_000_000);
 const MASTERS: usize = 4;
 const FAULTY_STEPS: usize = 6000;
 const MOST_HEALED_STEPS: usize = 200_000;
@@ -28,8 +29,6 @@ pub struct Simulation {
     random: Rng,
     is_traced: bool,
     is_faulty: bool,
-    /// Replaying doubles the scheduler's work, so only some runs do.
-    is_recorded: bool,
     faults: Vec<Fault>,
     /// Out of 100 packets.
     packet_faults: u8,
@@ -48,11 +47,10 @@ impl Simulation {
     pub fn new(seed: u64, is_traced: bool) -> Self {
         let mut random = Rng::with_seed(seed);
         let mut network = Network::default();
-        network.now = Timestamp(1_000_000);
+        network.now = START;
         Self {
             is_traced,
             is_faulty: true,
-            is_recorded: random.u8(..4) == 0,
             faults: faults::choose(&mut random),
             packet_faults: [0, 3, 10, 25][random.usize(..4)],
             network,
@@ -84,7 +82,7 @@ impl Simulation {
             self.step();
             self.finish_second_copy();
         }
-        self.end_epoch();
+        self.replay();
         let apps = &self.database.journal.apps;
         for app in apps.values().filter(|app| app.restored.is_none()) {
             assert_eq!(app.state, AppState::Finished, "{}: {}", app.id, app.diagnostics);
@@ -111,11 +109,29 @@ impl Simulation {
         }
     }
 
-    fn end_epoch(&mut self) {
-        if let Some(recording) = self.manager.take().and_then(|manager| manager.recording) {
-            recording.check(random_settings(&mut self.random));
-            self.checker.count("replayed");
+    /// Whatever happened, its history must play to an end, from any time and under any settings.
+    fn replay(&mut self) {
+        let (journal, to) = (&self.database.journal, self.network.now);
+        let is_whole = self.random.bool();
+        let from = Timestamp(if is_whole { 0 } else { self.random.u64(START.0..to.0) });
+        let mut history = History::default();
+        let period = HistoryEntry::Period { from, to, settings: Box::default() };
+        [period].into_iter().chain(journal.history()).for_each(|it| history.add(it).unwrap());
+        let settings = random_settings(&mut self.random);
+        let played = replay_history(history, settings, &NodeChanges::default()).unwrap();
+        let grants = journal.grants.len() + journal.late_grants.len();
+        let counted = played.happened.all.waits.len();
+        assert!(
+            !is_whole || self.database.restored_in > 0 || counted == grants,
+            "{counted} of {grants} grants"
+        );
+        for share in played.replayed.use_of(&played.replayed.all).into_iter().flatten() {
+            assert!(share.is_finite() && share >= 0.0, "a replay uses {share} of the cluster");
         }
+        self.checker.count(match played.replayed.all.never_started {
+            0 => "replayed",
+            _ => "replayed, and some work never started",
+        });
     }
 
     /// Each application that has not settled, with why its requests wait.

@@ -38,8 +38,15 @@ impl State {
                 "masters are in the way of {need}, and are about to be moved"
             )));
         }
+        if self.needs_waiver(app, holder, &group) {
+            return Some(cause(format!(
+                "its own master is in the way of {need}, and is about to give up its room"
+            )));
+        }
         let own = app.master().map(|master| self.held(app, master));
-        let is_own = |held: &HeldContainer<'_>| held.key().app == holder.app && held.is_lasting();
+        let is_own = |held: &HeldContainer<'_>| {
+            held.key().app == holder.app && held.is_lasting() && !held.is_overhead()
+        };
         let never = "it can never start while its own master is in the way";
         let others =
             "no task's end will let it start, since other applications' masters are in the way";

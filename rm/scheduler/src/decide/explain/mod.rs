@@ -416,10 +416,9 @@ fn cause_of(
     };
     let (who, need) =
         (app.requester(holder.request, &placer.request.terms.partition), state.need(holder));
-    Some(
-        held.and_then(|held| holding(state, held, now))
-            .unwrap_or_else(|| state.with_guarantee(shortage, (who, placer), &need, false)),
-    )
+    Some(held.and_then(|held| holding(state, held, now)).unwrap_or_else(|| {
+        state.with_past_use(state.with_guarantee(shortage, (who, placer), &need, false), who)
+    }))
 }
 
 fn holding(state: &State, held: &Reservation, now: Timestamp) -> Option<Cause> {

@@ -107,6 +107,10 @@ pub(super) fn describe(
     }
 }
 
+fn is_shortage(reason: WaitReason) -> bool {
+    matches!(reason, WaitReason::Busy | WaitReason::GangBusy | WaitReason::StrictLocality)
+}
+
 impl State {
     pub(crate) fn pause_cause(&self, app: &App) -> Option<Cause> {
         let record = &app.record;
@@ -134,6 +138,25 @@ impl State {
         }
     }
 
+    /// Adds to a shortage of room the past use that counts most against it, if any does.
+    pub(super) fn with_past_use(&self, cause: Cause, who: Requester<'_>) -> Cause {
+        const LEAST_TOLD: f64 = 0.005;
+        let own = (who.user.to_string(), self.queues[who.queue].past_shares.of(who.user));
+        let queues = self.queues.lineage(who.queue).map(|key| &self.queues[key]);
+        let shares = queues.map(|it| (format!("queue {}", it.path), it.past_shares.own));
+        match shares.chain([own]).max_by(|a, b| a.1.total_cmp(&b.1)) {
+            Some((whose, share)) if share >= LEAST_TOLD && is_shortage(cause.reason) => {
+                let detail = format!(
+                    "{}; {whose} has held {:.0}% of the cluster lately, so those who have held less go first (usage_half_life)",
+                    cause.detail,
+                    100.0 * share
+                );
+                Cause { detail, ..cause }
+            }
+            _ => cause,
+        }
+    }
+
     /// Adds to a shortage of room what the queue's guarantee has to do with it, if it has one.
     pub(super) fn with_guarantee(
         &self,
@@ -152,11 +175,8 @@ impl State {
         };
         let covering =
             promising().find(|key| queues.guarantee(*key, partition).covers(held(*key), need));
-        let is_short_of_room = matches!(
-            cause.reason,
-            WaitReason::Busy | WaitReason::GangBusy | WaitReason::StrictLocality
-        );
-        let Some(key) = covering.or(promising().next()).filter(|_| is_short_of_room) else {
+        let Some(key) = covering.or(promising().next()).filter(|_| is_shortage(cause.reason))
+        else {
             return cause;
         };
         let (path, own_setting) = (

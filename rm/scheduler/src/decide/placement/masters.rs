@@ -2,7 +2,7 @@
 //!
 //! A master stays until its tasks have run, so one on every node would keep out for ever a task
 //! that needs a whole node. They are gathered on few nodes, and those that lose nothing by a
-//! restart make way where that is not enough.
+//! restart make way where that is not enough. One that has nowhere to go gives its room to its own job.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -127,6 +127,33 @@ impl State {
             stuck.extend(unable.iter().map(|held| held.key().app));
         }
         None
+    }
+
+    /// The application's built-in master, if it may run on uncharged. A node has one such at most,
+    /// which bounds the memory that is promised twice.
+    pub(crate) fn waivable_master<'a>(&'a self, app: &'a App) -> Option<HeldContainer<'a>> {
+        let own = self.held(app, app.master()?);
+        let mut neighbours = self.masters_on(&self.nodes[own.container.grant.node]);
+        (own.is_overhead() && neighbours.all(|held| !held.size().is_zero())).then_some(own)
+    }
+
+    /// Whether the request could never start beside its own master, which may give up its room.
+    pub(crate) fn needs_waiver(
+        &self,
+        app: &App,
+        holder: RequestRef,
+        group: &GrantGroup<'_>,
+    ) -> bool {
+        let Some(own) = self.waivable_master(app) else { return false };
+        let is_own = |held: &HeldContainer<'_>| held.key() == own.key();
+        let need = self.requests[holder.app].need(holder.request);
+        let limits = self.limits_filled_by_masters(self.requester(holder), &need);
+        let fills_limit = limits.iter().any(|(cap, masters)| {
+            masters.iter().any(is_own) && cap.exceeded_by(own.size(), &need).is_some()
+        });
+        (fills_limit || group.plan(Basis::Beside(&is_own)).is_err())
+            && group.plan(Basis::Empty).is_ok()
+            && !self.block_if(app, holder, true).is_some_and(|block| block.is_lasting())
     }
 
     /// The nodes that `group` could use, and that hold nothing but masters that can be moved.
@@ -283,6 +310,9 @@ impl State {
         let group = self.group(app, holder.request, now).widened();
         if let Some(displacement) = self.end_deadlock(app, holder, &group, now) {
             return Some((displacement, now));
+        }
+        if self.needs_waiver(app, holder, &group) {
+            return Some((Displacement::WAIVER, now));
         }
         let idle = self.idle_but_for_masters(&group);
         if idle.is_empty() || self.block(app, holder, now).is_some() {

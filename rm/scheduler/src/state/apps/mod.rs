@@ -73,6 +73,7 @@ pub struct App {
     pub master_container: Option<u64>,
     /// That one, and those of earlier attempts that are still stopping.
     pub live_masters: u64,
+    pub held_by_masters: Resources,
     /// Nodes where its master has failed, which the next one keeps off if it can.
     pub avoided: Exclusions,
     /// The lists of files of recent launches, for later ones with the same files to share.
@@ -114,6 +115,7 @@ impl App {
             launched_on: BTreeSet::new(),
             master_container: None,
             live_masters: 0,
+            held_by_masters: Resources::NONE,
             avoided: Exclusions::default(),
             recent_files: Recent::default(),
             recent_sizes: Recent::default(),
@@ -179,7 +181,10 @@ impl App {
         self.allocated.add(size);
         self.sizing_times.add_held(size, container.sized_at().0);
         container.held_before().into_iter().for_each(|held| self.held_before_resizes.add(held));
-        self.live_masters += u64::from(self.is_master_request(container.request));
+        if self.is_master_request(container.request) {
+            self.live_masters += 1;
+            self.held_by_masters.add(size);
+        }
     }
 
     /// A gang is forgotten once none of its members is in `containers`.
@@ -195,7 +200,10 @@ impl App {
             .held_before()
             .into_iter()
             .for_each(|held| self.held_before_resizes.subtract(held));
-        self.live_masters -= u64::from(self.is_master_request(container.request));
+        if self.is_master_request(container.request) {
+            self.live_masters -= 1;
+            self.held_by_masters.subtract(size);
+        }
         if let Some((numbers, _)) = self.gang_of(container.grant.id.number)
             && !self.containers.has_any_beside(container.grant.id.number, numbers.clone())
         {

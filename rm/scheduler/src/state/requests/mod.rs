@@ -150,13 +150,19 @@ impl PendingRequests {
             self.of(app).entry_mut(key).request.count = request.count;
         }
         self.open(app, key, since);
-        (key, Some(self.revise(app, key, is_redefined)))
+        (key, Some(self.revise(app, key, is_redefined, now)))
     }
 
-    pub fn cancel(&mut self, app: AppId, key: RequestKey, nodes: &Nodes) -> RequestRecord {
+    pub fn cancel(
+        &mut self,
+        app: AppId,
+        key: RequestKey,
+        nodes: &Nodes,
+        now: Timestamp,
+    ) -> RequestRecord {
         self.close(app, key, nodes);
         self.of(app).entry_mut(key).cancelled = true;
-        self.revise(app, key, false)
+        self.revise(app, key, false, now)
     }
 
     /// Ends the demand of up to `most` requests from `first` on. Returns the next, if there is one.
@@ -196,7 +202,13 @@ impl PendingRequests {
         }
     }
 
-    fn revise(&mut self, app: AppId, key: RequestKey, is_redefined: bool) -> RequestRecord {
+    fn revise(
+        &mut self,
+        app: AppId,
+        key: RequestKey,
+        is_redefined: bool,
+        at: Timestamp,
+    ) -> RequestRecord {
         let requests = self.of(app);
         requests.last_revision += 1;
         let revision = requests.last_revision;
@@ -213,6 +225,7 @@ impl PendingRequests {
             id: id.clone(),
             count: *count,
             cancelled: entry.cancelled,
+            at,
             waiting_since: entry.waiting.as_ref().map(|waiting| waiting.since),
             definition: is_redefined
                 .then(|| Definition { nodes: nodes.clone(), terms: terms.clone() }),

@@ -1,0 +1,8 @@
+-- What nodes were before each change, for a replay. It is read backwards from `nodes`, so the oldest
+-- rows can go, and a node with no row has always been as it is.
+CREATE TABLE node_history (
+    bytes BIGINT NOT NULL,
+    at BIGINT NOT NULL,
+    changes TEXT NOT NULL,
+    PRIMARY KEY (bytes)
+);

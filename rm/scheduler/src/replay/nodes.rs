@@ -1,0 +1,84 @@
+//! When each node joined, changed and left, with those that a replay adds or removes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use creel_common::names::HostName;
+use creel_common::node::{Drain, NodeDescription};
+use creel_common::problem::Problem;
+use creel_common::time::Timestamp;
+
+use super::named;
+use super::tally::{Period, Tally};
+use crate::keys::NodeKey;
+use crate::records::PastNode;
+
+/// How the replay's cluster differs from the real one, for the whole period.
+#[derive(Debug, Clone, Default)]
+pub struct NodeChanges {
+    /// So many more that are each as this node last was.
+    pub added: Vec<(HostName, u32)>,
+    pub removed: BTreeSet<HostName>,
+}
+
+/// What a node was for a time.
+#[derive(Clone)]
+pub struct Spell {
+    pub time: (Timestamp, Timestamp),
+    pub is_up: bool,
+    pub drain: Option<Drain>,
+    pub description: Arc<NodeDescription>,
+}
+
+/// Those that reach into the period, in order of their starts.
+pub fn spells(nodes: BTreeMap<NodeKey, Vec<PastNode>>, period: Period) -> Vec<Spell> {
+    let mut spells = Vec::new();
+    for past in nodes.into_values() {
+        let (first, mut description) = (spells.len(), None);
+        for (at, it) in past.iter().enumerate().rev() {
+            description = it.description.clone().or(description);
+            let start = past[..at].last().map_or(period.from, |it| it.until.max(period.from));
+            if let Some(description) = description.clone()
+                && (it.until > period.from && start <= period.to)
+            {
+                let (is_up, drain) = (it.is_up, it.drain);
+                spells.push(Spell { time: (start, it.until), is_up, drain, description });
+            }
+        }
+        spells[first..].reverse();
+    }
+    spells.sort_by_key(|spell| spell.time.0);
+    spells
+}
+
+pub fn count_capacity(spells: &[Spell], tally: &mut Tally) {
+    for spell in spells.iter().filter(|spell| spell.is_up) {
+        tally.offered(&spell.description.offer.capacity(), spell.time);
+    }
+}
+
+impl NodeChanges {
+    pub(super) fn apply(&self, spells: &mut Vec<Spell>, period: Period) -> Result<(), Problem> {
+        let up = spells.iter().filter(|spell| spell.is_up);
+        let latest = BTreeMap::from_iter(up.map(|it| (&it.description.name, &it.description)));
+        let find = |name: &HostName| {
+            let detail = || format!("no node named {name} was in the cluster during that time");
+            latest.get(name).ok_or_else(|| Problem::invalid("nodes", detail()))
+        };
+        self.removed.iter().try_for_each(|name| find(name).map(drop))?;
+        let mut added = Vec::new();
+        for (model, count) in &self.added {
+            let model =
+                NodeDescription { health_problem: None, ..NodeDescription::clone(find(model)?) };
+            for _ in 0..*count {
+                let name = named(&format!("added-{}.invalid", added.len() + 1))?;
+                let description = Arc::new(NodeDescription { name, ..model.clone() });
+                let time = (period.from, period.to);
+                added.push(Spell { time, is_up: true, drain: None, description });
+            }
+        }
+        spells.retain(|spell| !self.removed.contains(&spell.description.name));
+        spells.splice(..0, added);
+        Ok(())
+    }
+}
