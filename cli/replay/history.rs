@@ -77,7 +77,7 @@ pub async fn run(
 }
 
 async fn fetch(client: &Client, since: Span) -> Result<History> {
-    let mut download = client.recording(&RecordingQuery { since }).await?;
+    let mut download = client.recording(&RecordingQuery { since: Some(since) }).await?;
     let (mut history, mut line) = (History::default(), Vec::new());
     while let Some(piece) = download.next_piece().await? {
         for part in piece.split_inclusive(|byte| *byte == b'\n') {
@@ -106,7 +106,7 @@ pub fn by_queue(
 #[derive(Serialize)]
 struct Figures {
     containers: usize,
-    never_started: u64,
+    unserved: u64,
     mean_wait_s: Option<f64>,
     p95_wait_s: Option<f64>,
     max_wait_s: Option<f64>,
@@ -126,7 +126,7 @@ fn as_json(comparison: &Comparison) -> serde_json::Value {
         let used = USED_RESOURCES.iter().zip(outcome.use_of(queue));
         Figures {
             containers: queue.waits.len(),
-            never_started: queue.never_started,
+            unserved: queue.unserved,
             mean_wait_s: seconds(queue.mean_wait()),
             p95_wait_s: seconds(queue.wait_of(95)),
             max_wait_s: seconds(queue.wait_of(100)),
@@ -151,7 +151,7 @@ fn show(comparison: &Comparison) -> Result<()> {
         "QUEUE",
         " ",
         "CONTAINERS",
-        if replayed.all.never_started > 0 { "NEVER STARTED" } else { "" },
+        "UNSERVED",
         "MEAN WAIT",
         "95% WAIT",
         "MAX WAIT",
@@ -166,8 +166,8 @@ fn show(comparison: &Comparison) -> Result<()> {
         let [cpu, memory, gpu] = outcome.use_of(it).map(percent);
         let waits = [it.mean_wait(), it.wait_of(95), it.wait_of(100)];
         let [mean, most, max] = waits.map(|wait| or_none(wait.map(roughly)));
-        let (granted, unstarted, local) = (it.waits.len(), it.never_started, percent(locality(it)));
-        row![name, side, granted, unstarted, mean, most, max, cpu, memory, gpu, local, it.preempted]
+        let (granted, unserved, local) = (it.waits.len(), it.unserved, percent(locality(it)));
+        row![name, side, granted, unserved, mean, most, max, cpu, memory, gpu, local, it.preempted]
     };
     let is_shown = |queue: Option<&str>| queue.is_some() || happened.queues.len() > 1;
     let shown = by_queue(comparison).filter(|(queue, _)| is_shown(*queue));

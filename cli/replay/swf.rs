@@ -24,7 +24,8 @@ pub struct Log {
 pub fn read(path: &Path, load: f64) -> Result<Log> {
     let document = Document::read_up_to(path, MAX_FILE_BYTES)?;
     let mut log = Log { jobs: Vec::new(), skipped: 0 };
-    for (at, line) in document.text().lines().map(str::trim).enumerate() {
+    let lines = document.text().lines().flat_map(|line| line.split('\r'));
+    for (at, line) in lines.map(str::trim).enumerate() {
         if line.is_empty() || line.starts_with(';') {
             continue;
         }

@@ -85,7 +85,8 @@ fn a_batch_log_gives_its_waits_however_it_was_saved() {
     });
     let utf_16 = [0xfeff].into_iter().chain(jobs.encode_utf16()).flat_map(u16::to_le_bytes);
     let untidy = jobs.replace('\n', " \r\n\r\n").replace(" 1000 ", "\t1000.00\t");
-    for file in [jobs.clone().into_bytes(), utf_16.collect(), untidy.into_bytes()] {
+    let old_mac = jobs.replace('\n', "\r");
+    for file in [jobs.clone().into(), utf_16.collect(), untidy.into_bytes(), old_mac.into()] {
         let output = replay(file, &["--nodes", "2", "--json"]);
         assert_eq!(
             String::from_utf8_lossy(&output.stderr),

@@ -75,7 +75,8 @@ fn queues_show_their_shares_and_who_is_asking() {
         &format!("Held by: {} (test, dave: cpu 3, memory 1.5GiB)", dev.id),
         "Nodes: 1 in all: 1 with room",
     ];
-    assert_eq!(why[4..], expected);
+    assert!(why[5].starts_with("Expected start: ") && why[5].ends_with("(a guess)"), "{why:#?}");
+    assert_eq!([&why[4..5], &why[6..]].concat(), expected);
     cluster.assert_consistent();
 }
 

@@ -59,11 +59,13 @@ fn the_past_is_played_again_under_other_settings_and_on_other_nodes_even_after_a
 
 #[test]
 fn a_recording_of_several_pages_is_whole_and_knows_when_each_node_joined() {
-    const CONTAINERS: usize = 2500;
+    const CONTAINERS: usize = 400;
     let mut cluster = Cluster::start("");
     let mut master = Master::submit(&cluster.admin, json!({"name": "many"}));
     let ask = |at| json!({"id": format!("r{at}"), "resources": {"cpu": 0.1, "memory": 16}});
-    master.allocate(json!({"ask": Vec::from_iter((0..CONTAINERS).map(ask))}));
+    for asks in Vec::from_iter((0..CONTAINERS).map(ask)).chunks(5) {
+        master.allocate(json!({"ask": asks}));
+    }
     cluster.add_node("a", &["--resources", "cpu:250;memory:64GiB"]);
     master.until("all are granted", |it| it.allocated.len() == CONTAINERS);
     stdout(cluster.creel(&["kill", &master.id]));

@@ -116,8 +116,8 @@ pub struct ReloadQuery {
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct RecordingQuery {
-    /// How far back it goes, such as `7d`. It is shorter where retention has removed applications.
-    pub since: Span,
+    /// How far back it goes, such as `7d`. By default, and at most, as far as retention has removed nothing.
+    pub since: Option<Span>,
 }
 
 /// The configuration file has been read again, and is in force.

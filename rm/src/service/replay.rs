@@ -25,7 +25,7 @@ impl Service {
         let declared = self.store.declared_partitions().await.map_err(store_failed)?;
         let settings = Box::new(self.config().settings_with(declared));
         let kept_from = self.store.history_starts_at().await.map_err(store_failed)?;
-        let from = Timestamp(to.0.saturating_sub(since.millis())).max(kept_from);
+        let from = Timestamp(since.map_or(0, |it| to.0.saturating_sub(it.millis()))).max(kept_from);
         release_permit();
 
         let pages = stream::try_unfold(self.store.history(from), async |mut pages| {

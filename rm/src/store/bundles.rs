@@ -118,6 +118,26 @@ pub async fn read_after<R: Bundled>(db: &mut Db<'_>, app: AppId, after: u64) -> 
     search(db, app, Search { after, ..Search::ALL }, |_| true).await
 }
 
+/// The records of the next `count` bundles, with their last key if there may be more.
+pub async fn read_bundles<R: Bundled>(
+    db: &mut Db<'_>,
+    app: AppId,
+    after: u64,
+    count: usize,
+) -> Result<(Vec<R>, Option<u64>)> {
+    let (ends, mut records) = (bundle_ends::<R>(db, app, after + 1, count).await?, Vec::new());
+    let mut query = select::<R>(app);
+    push_in(query.push(" AND "), db.dialect(), "last", &ends);
+    if !ends.is_empty() {
+        scan::<R>(db, query, |_, line| {
+            records.push(R::parse(line, app)?);
+            Ok(ControlFlow::Continue(()))
+        })
+        .await?;
+    }
+    Ok((records, ends.get(count - 1).copied()))
+}
+
 #[derive(Clone, Copy)]
 pub struct Search<'a> {
     pub after: u64,

@@ -7,8 +7,7 @@ use creel_common::ids::AppId;
 use creel_common::time::Timestamp;
 use creel_scheduler::Journal;
 
-use super::bundles::{Bundled, Search, search};
-use super::database::Db;
+use super::bundles::read_bundles;
 use super::history::AppFilter;
 use super::requests::with_parts;
 use super::rows::NodeRow;
@@ -16,7 +15,7 @@ use super::tables::select;
 use super::{Store, node_history};
 
 const APPS_PER_PAGE: usize = 256;
-const RECORDS_PER_PAGE: usize = 2048;
+const BUNDLES_PER_PAGE: usize = 32;
 
 /// The nodes, and then all the records of each application that had not ended by some time.
 pub struct HistoryPages {
@@ -76,17 +75,19 @@ impl HistoryPages {
             }
             Page::Requests(app, after) => {
                 let db = &mut store.database.snapshot().await?;
-                let (lines, last) = read_page(db, app, after).await?;
+                let (lines, last) = read_bundles(db, app, after, BUNDLES_PER_PAGE).await?;
                 journal.requests = with_parts(db, app, lines).await?;
                 last.map(|key| Page::Requests(app, key))
             }
             Page::Grants(app, after) => {
-                let (grants, last) = read_page(&mut store.reader().await?, app, after).await?;
+                let (grants, last) =
+                    read_bundles(&mut store.reader().await?, app, after, BUNDLES_PER_PAGE).await?;
                 journal.grants = grants;
                 last.map(|key| Page::Grants(app, key))
             }
             Page::Completions(app, after) => {
-                let (ends, last) = read_page(&mut store.reader().await?, app, after).await?;
+                let (ends, last) =
+                    read_bundles(&mut store.reader().await?, app, after, BUNDLES_PER_PAGE).await?;
                 journal.completions = ends;
                 last.map(|key| Page::Completions(app, key))
             }
@@ -94,16 +95,4 @@ impl HistoryPages {
         rest.into_iter().for_each(|page| self.to_read.push_front(page));
         Ok(Some(journal))
     }
-}
-
-/// With its last key, if there may be more.
-async fn read_page<R: Bundled>(
-    db: &mut Db<'_>,
-    app: AppId,
-    after: u64,
-) -> Result<(Vec<R>, Option<u64>)> {
-    let page = Search { after, limit: RECORDS_PER_PAGE, ..Search::ALL };
-    let records: Vec<R> = search(db, app, page, |_| true).await?;
-    let last = records.get(RECORDS_PER_PAGE - 1).map(Bundled::key);
-    Ok((records, last))
 }

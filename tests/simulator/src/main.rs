@@ -90,6 +90,8 @@ fn a_short_run_passes_and_meets_every_kind_of_trouble() {
         "YARN: granted",
         "YARN: inherited",
         "replayed",
+        "granted on a reserved node",
+        "granted while past use counted",
         "placed: strict",
         "placed: on a named node",
         "placed: on a named rack",
@@ -106,6 +108,7 @@ fn a_short_run_passes_and_meets_every_kind_of_trouble() {
         "placed: GPUs",
         "placed: linked GPUs",
         "placed: gang",
+        "placed: gang within a level",
         "placed: queue's max",
     ] {
         assert!(counts.contains_key(what), "no run met this: {what}");

@@ -35,6 +35,7 @@ pub enum HistoryEntry {
         container: u64,
         attempt: u32,
         revision: u64,
+        node: NodeKey,
         locality: LocalityLevel,
         #[serde(with = "Millis")]
         at: Timestamp,
@@ -74,7 +75,7 @@ impl PastNode {
         until: Timestamp,
     ) -> Option<Self> {
         let mut past = Self::of(node, old, until);
-        past.description.take_if(|it| *it == new.description);
+        past.description.take_if(|it| *it == without_diagnostics(&new.description));
         let is_same =
             past.description.is_none() && (old.state, old.drain) == (new.state, new.drain);
         (!is_same).then_some(past)
@@ -86,8 +87,23 @@ impl PastNode {
 
     fn of(node: NodeKey, record: &NodeRecord, until: Timestamp) -> Self {
         let (is_up, drain) = (record.state == NodeState::Running, record.drain);
-        Self { node, until, is_up, drain, description: Some(record.description.clone()) }
+        Self {
+            node,
+            until,
+            is_up,
+            drain,
+            description: Some(without_diagnostics(&record.description)),
+        }
     }
+}
+
+/// A health script may print anything.
+fn without_diagnostics(node: &Arc<NodeDescription>) -> Arc<NodeDescription> {
+    let mut node = node.clone();
+    if node.health_problem.is_some() {
+        Arc::make_mut(&mut node).health_problem = Some("it was unhealthy".to_owned());
+    }
+    node
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -142,6 +158,7 @@ impl Journal {
             container: it.id.number,
             attempt: it.id.attempt,
             revision: it.revision,
+            node: it.node,
             locality: it.locality,
             at: it.at,
         });

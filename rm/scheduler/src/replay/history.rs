@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use creel_common::lifecycle::CompletionReason;
-use creel_common::names::GangName;
+use creel_common::names::{GangName, HostName};
 use creel_common::packed_ask::PackedAsk;
 use creel_common::problem::{Code, Problem};
 use creel_common::resource_request::{Ask, LocalityLevel, PlaceCounts};
@@ -14,8 +14,11 @@ use creel_common::time::Timestamp;
 use crate::keys::{NodeKey, RequestKey, Settings};
 use crate::records::{HistoryEntry, PastApp, PastAsk, PastNode, PastTerms};
 
-/// Asks and containers together. Each takes a few hundred bytes of memory.
-const MOST_RECORDS: u64 = 10_000_000;
+/// About what each takes of memory in a replay.
+const BYTES_PER_APP: u64 = 3000;
+const BYTES_PER_WISH: u64 = 1500;
+const BYTES_PER_RECORD: u64 = 300;
+const MOST_GIB: u64 = 4;
 
 /// What a cluster was asked, and what it did, over one period.
 #[derive(Clone, Default)]
@@ -25,7 +28,7 @@ pub struct History {
     settings: Settings,
     pub(super) nodes: BTreeMap<NodeKey, Vec<PastNode>>,
     pub(super) apps: BTreeMap<u32, AppHistory>,
-    records: u64,
+    bytes: u64,
     is_whole: bool,
 }
 
@@ -45,6 +48,7 @@ pub(super) struct Revision {
 }
 
 /// A request, less its count.
+#[derive(Clone)]
 pub(super) struct Wish {
     pub ask: PackedAsk,
     pub caps: Option<Arc<PlaceCounts>>,
@@ -61,6 +65,7 @@ pub(super) struct Run {
     pub key: RequestKey,
     pub wish: Arc<Wish>,
     pub attempt: u32,
+    pub node: HostName,
     pub locality: LocalityLevel,
     pub granted_at: Timestamp,
     pub end: Option<(Timestamp, CompletionReason)>,
@@ -79,26 +84,29 @@ impl History {
                 app.finished_at.take_if(|time| *time > self.to);
                 let (revisions, runs) = Default::default();
                 self.apps.insert(app.number, AppHistory { app: *app, revisions, runs });
+                self.bytes += BYTES_PER_APP;
             }
             HistoryEntry::Ask(PastAsk { app, revision, key, at, count, terms })
                 if at <= self.to =>
             {
                 let wish = terms.map(|terms| Arc::new(Wish::from(*terms)));
                 if let Some(app) = self.apps.get_mut(&app) {
+                    self.bytes += BYTES_PER_RECORD + u64::from(wish.is_some()) * BYTES_PER_WISH;
                     app.revisions.insert(revision, Revision { key, at, count, wish });
-                    self.records += 1;
                 }
             }
-            HistoryEntry::Grant { app, container, attempt, revision, locality, at }
+            HistoryEntry::Grant { app, container, attempt, revision, node, locality, at }
                 if at <= self.to =>
             {
                 if let Some(AppHistory { revisions, runs, .. }) = self.apps.get_mut(&app)
                     && let Some(Revision { key, wish: Some(wish), .. }) = revisions.get(&revision)
+                    && let Some(past) = self.nodes.get(&node).and_then(|all| all.last())
+                    && let Some(node) = past.description.as_ref().map(|it| it.name.clone())
                 {
                     let (key, wish) = (*key, wish.clone());
-                    let run = Run { key, wish, attempt, locality, granted_at: at, end: None };
+                    let run = Run { key, wish, attempt, node, locality, granted_at: at, end: None };
                     runs.insert(container, run);
-                    self.records += 1;
+                    self.bytes += BYTES_PER_RECORD;
                 }
             }
             HistoryEntry::Completion { app, container, reason, at } if at <= self.to => {
@@ -108,9 +116,9 @@ impl History {
             HistoryEntry::End => self.is_whole = true,
             _ => {}
         }
-        if self.records > MOST_RECORDS {
+        if self.bytes > MOST_GIB << 30 {
             let detail = format!(
-                "the applications of that time have over {MOST_RECORDS} asks and containers; give a shorter time"
+                "the applications of that time have too many asks and containers to play in {MOST_GIB} GiB of memory; give a shorter time"
             );
             return Err(Problem::new(Code::LimitExceeded, detail));
         }
@@ -122,12 +130,27 @@ impl History {
     }
 
     pub fn has_work(&self) -> bool {
-        self.records > 0
+        self.apps.values().any(|app| !app.revisions.is_empty())
     }
 
     /// Those in force at its end.
     pub fn settings(&self) -> &Settings {
         &self.settings
+    }
+}
+
+impl Wish {
+    /// The same on these nodes, or later on any other if they have no room.
+    pub fn preferring(&self, nodes: impl IntoIterator<Item = HostName>) -> Arc<Self> {
+        let ask = Ask {
+            nodes: Some(nodes.into_iter().collect()),
+            racks: Some(Vec::new()),
+            relax_locality: Some(true),
+            relax_to: Some(LocalityLevel::Any),
+            prefer: Some(Vec::new()),
+            ..self.ask.clone().into()
+        };
+        Arc::new(Self { ask: ask.into(), caps: None, named: None, ..self.clone() })
     }
 }
 

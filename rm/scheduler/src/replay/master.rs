@@ -11,7 +11,8 @@ use creel_common::time::Timestamp;
 
 use super::history::Wish;
 use super::named;
-use super::workload::{Step, Task, Workload};
+use super::tasks::Task;
+use super::workload::{Step, Workload};
 use crate::keys::RequestKey;
 use crate::records::Allocation;
 
@@ -21,11 +22,19 @@ struct Request {
     is_wish_sent: bool,
     /// With when each was asked for.
     waiting: VecDeque<(Timestamp, Task)>,
+    /// Wanted beyond those, and never really granted.
     unserved: u64,
+    unserved_since: Timestamp,
     /// How many of those the replay has granted.
     served: u64,
     /// Under its present ID.
     granted: u64,
+}
+
+impl Request {
+    fn wanted(&self) -> u64 {
+        self.waiting.len() as u64 + self.unserved - self.served
+    }
 }
 
 /// Its members are asked for again together, once the last has ended.
@@ -64,12 +73,25 @@ pub struct Master {
     pub live: BTreeMap<ContainerId, Live>,
     /// Those that it has asked for, and that have yet to end.
     tasks_left: u64,
+    /// Those that wait now, of either kind. A count may be 10^12.
+    waiting: u128,
+    given_up: u64,
 }
 
 impl Master {
     pub fn new(workload: Workload) -> Self {
         let (requests, changed, gangs, live) = Default::default();
-        Self { workload, began_at: None, requests, changed, gangs, live, tasks_left: 0 }
+        Self {
+            workload,
+            began_at: None,
+            requests,
+            changed,
+            gangs,
+            live,
+            tasks_left: 0,
+            waiting: 0,
+            given_up: 0,
+        }
     }
 
     pub fn next_step_at(&self) -> Option<Timestamp> {
@@ -78,49 +100,62 @@ impl Master {
 
     pub fn take_steps(&mut self, now: Timestamp) {
         while self.next_step_at().is_some_and(|time| time <= now)
-            && let Some(Step { key, wish, tasks, unserved, .. }) = self.workload.steps.pop_front()
+            && let Some(step) = self.workload.steps.pop_front()
         {
+            let Step { key, wish, tasks, unserved, gives_up, is_alone, .. } = step;
             let request = self.requests.entry(key).or_default();
+            self.waiting -= u128::from(request.wanted());
+            if gives_up > 0 {
+                self.given_up = self.given_up.saturating_add(request.unserved - request.served);
+            }
+            if request.unserved == request.served {
+                request.unserved_since = now;
+            }
             if wish.is_some() {
                 (request.wish, request.is_wish_sent) = (wish, false);
             }
             self.tasks_left += tasks.len() as u64;
             request.waiting.extend(tasks.into_iter().map(|task| (now, task)));
             (request.unserved, request.served) = (unserved, request.served.min(unserved));
+            self.waiting += u128::from(request.wanted());
             self.changed.insert(key);
+            if is_alone {
+                break;
+            }
         }
+    }
+
+    pub fn waiting(&self) -> u64 {
+        self.waiting.try_into().unwrap_or(u64::MAX)
     }
 
     pub fn is_done(&self) -> bool {
         self.began_at.is_some() && self.workload.steps.is_empty() && self.tasks_left == 0
     }
 
-    /// Its tasks that have not started, or not started again.
-    pub fn unstarted(&self) -> u64 {
-        let asked = self.requests.values().map(|request| request.waiting.len());
-        let returned = self.gangs.values().map(|gang| gang.returned.len());
-        let to_come = self.workload.steps.iter().map(|step| step.tasks.len());
-        asked.chain(returned).chain(to_come).sum::<usize>() as u64
-    }
-
-    /// So that its next calls give every count again.
-    pub fn review_requests(&mut self) {
-        self.changed.extend(self.requests.keys());
+    /// What it has not been granted, if it ends now.
+    pub fn unserved(&self) -> u64 {
+        let asked = self.requests.values().map(|request| request.waiting.len() as u64);
+        let returned = self.gangs.values().map(|gang| gang.returned.len() as u64);
+        let to_come = self.workload.steps.iter().map(|step| {
+            let served = self.requests.get(&step.key).map_or(0, |request| request.served);
+            step.tasks.len() as u64 + step.gives_up.saturating_sub(served)
+        });
+        asked.chain(returned).chain(to_come).fold(self.given_up, u64::saturating_add)
     }
 
     /// For a new attempt, which has none of the last one's requests.
     pub fn forget_requests(&mut self) {
         self.requests.values_mut().for_each(|it| (it.is_wish_sent, it.granted) = (false, 0));
-        self.review_requests();
+        self.changed.extend(self.requests.keys());
     }
 
     /// One for each gang and each other request that has changed, so that a refusal spares the rest.
-    pub fn calls(&mut self, wants_unserved: bool) -> Result<Vec<Allocation>, Problem> {
+    pub fn calls(&mut self) -> Result<Vec<Allocation>, Problem> {
         let (mut calls, mut gangs) = (Vec::<Allocation>::new(), BTreeMap::new());
         for key in std::mem::take(&mut self.changed) {
             let Some(request) = self.requests.get_mut(&key) else { continue };
-            let unserved = if wants_unserved { request.unserved - request.served } else { 0 };
-            let count = request.granted + request.waiting.len() as u64 + unserved;
+            let count = request.granted + request.wanted();
             let Some(wish) = request.wish.as_ref().filter(|_| count > 0 || request.is_wish_sent)
             else {
                 continue;
@@ -156,6 +191,7 @@ impl Master {
     ) -> Option<(&Live, Timestamp)> {
         let key = key_of(request)?;
         let request = self.requests.get_mut(&key)?;
+        self.waiting -= u128::from(request.wanted().min(1));
         let (asked_at, task) = request.waiting.pop_front().unzip();
         request.granted += 1;
         request.served = request.unserved.min(request.served + u64::from(task.is_none()));
@@ -163,7 +199,7 @@ impl Master {
         if let Some(gang) = live.gang() {
             self.gangs.entry(gang).or_default().live.insert(id);
         }
-        Some((self.live.entry(id).or_insert(live), asked_at.unwrap_or(now)))
+        Some((self.live.entry(id).or_insert(live), asked_at.unwrap_or(request.unserved_since)))
     }
 
     /// Returns it, and the members of its gang that must go with it.
@@ -194,6 +230,7 @@ impl Master {
         }
         for (key, task) in returned {
             self.requests.entry(key).or_default().waiting.push_back((now, task));
+            self.waiting += 1;
             self.changed.insert(key);
         }
         Some((live, others))

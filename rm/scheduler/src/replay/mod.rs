@@ -1,6 +1,6 @@
 //! Plays work through a scheduler in virtual time: a cluster's own history, or a batch system's log.
 //!
-//! `history` gathers the stored records, and `workload` works out from them what each application
+//! `history` gathers the stored records, and `tasks` and `workload` work out from them what each application
 //! wanted. `player` then stands in for the nodes, and has a `master` for each application.
 
 mod batch;
@@ -9,6 +9,7 @@ mod master;
 mod nodes;
 mod player;
 mod tally;
+mod tasks;
 mod workload;
 
 use creel_common::ids::ContainerId;

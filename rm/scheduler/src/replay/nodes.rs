@@ -10,6 +10,7 @@ use creel_common::time::Timestamp;
 
 use super::named;
 use super::tally::{Period, Tally};
+use super::workload::MOMENT;
 use crate::keys::NodeKey;
 use crate::records::PastNode;
 
@@ -47,8 +48,27 @@ pub fn spells(nodes: BTreeMap<NodeKey, Vec<PastNode>>, period: Period) -> Vec<Sp
         }
         spells[first..].reverse();
     }
+    // What ran on a node that takes no work is put back there first.
+    let mut openings = Vec::new();
+    for it in spells.iter_mut().filter(|it| it.is_up && it.time.0 == period.from) {
+        if it.drain.is_some() || it.description.health_problem.is_some() {
+            let description = healthy(&it.description).into();
+            it.time.0 = period.from + MOMENT;
+            openings.push(Spell {
+                time: (period.from, it.time.0),
+                is_up: true,
+                drain: None,
+                description,
+            });
+        }
+    }
+    spells.append(&mut openings);
     spells.sort_by_key(|spell| spell.time.0);
     spells
+}
+
+fn healthy(node: &NodeDescription) -> NodeDescription {
+    NodeDescription { health_problem: None, ..node.clone() }
 }
 
 pub fn count_capacity(spells: &[Spell], tally: &mut Tally) {
@@ -68,8 +88,7 @@ impl NodeChanges {
         self.removed.iter().try_for_each(|name| find(name).map(drop))?;
         let mut added = Vec::new();
         for (model, count) in &self.added {
-            let model =
-                NodeDescription { health_problem: None, ..NodeDescription::clone(find(model)?) };
+            let model = healthy(find(model)?);
             for _ in 0..*count {
                 let name = named(&format!("added-{}.invalid", added.len() + 1))?;
                 let description = Arc::new(NodeDescription { name, ..model.clone() });

@@ -16,7 +16,8 @@ use super::master::Master;
 use super::nodes::{self, NodeChanges, Spell};
 use super::report;
 use super::tally::{Outcome, Period, Tally};
-use super::workload::{MOMENT, TIME_TO_STOP, Workload, is_interruption};
+use super::tasks::{TIME_TO_STOP, is_interruption};
+use super::workload::{MOMENT, Workload};
 use crate::keys::{Actor, Epoch, Settings};
 use crate::reactor::{Apply, Scheduler};
 use crate::records::{
@@ -60,20 +61,10 @@ pub fn replay_history(
 
     let epoch = Epoch { number: 1, started_at: from };
     let scheduler = Scheduler::recover(settings, epoch, 0, Journal::default());
-    let (scheduler, due) = (scheduler.map_err(Problem::internal)?, [(period.to, Due::PeriodEnds)]);
-    let (nodes, hosts, apps, stirred, refused) = Default::default();
-    let mut player = Player {
-        scheduler,
-        period,
-        now: from,
-        due: due.into(),
-        nodes,
-        hosts,
-        apps,
-        stirred,
-        tally,
-        refused,
-    };
+    let scheduler = scheduler.map_err(Problem::internal)?;
+    let (due, nodes, hosts, apps, stirred, refused) = Default::default();
+    let mut player =
+        Player { scheduler, period, now: from, due, nodes, hosts, apps, stirred, tally, refused };
     player.play(spells, workloads)?;
     let Player { tally, refused, .. } = player;
     let (happened, replayed) = (happened.finish(), tally.finish());
@@ -83,7 +74,6 @@ pub fn replay_history(
 /// Of two at one time, the first here comes first.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Due {
-    PeriodEnds,
     Stopped(ContainerId),
     Exit(ContainerId),
     Step(AppId),
@@ -106,6 +96,15 @@ struct App {
     down_since: Option<Timestamp>,
     last_event: u64,
     is_finishing: bool,
+    /// How many containers it has waited for, and since when.
+    waiting: (u64, Timestamp),
+}
+
+impl App {
+    fn count_waiting(&mut self, count: u64, now: Timestamp, tally: &mut Tally) {
+        let (before, since) = std::mem::replace(&mut self.waiting, (count, now));
+        tally.waited(&self.master.workload.app.queue, before, (since, now));
+    }
 }
 
 struct Player {
@@ -150,7 +149,7 @@ impl Player {
             let Some(time) = deadline.or(next) else { break };
             self.now = self.now.max(time);
         }
-        std::mem::take(&mut self.apps).into_values().for_each(|app| self.count_leftovers(&app));
+        std::mem::take(&mut self.apps).into_values().for_each(|app| self.count_leftovers(app));
         Ok(())
     }
 
@@ -217,13 +216,19 @@ impl Player {
         };
         let (is_managed, has_begun) = (workload.master.is_some(), workload.began_at.is_some());
         let (master, down_since) = (Master::new(workload), is_managed.then_some(self.now));
-        let mut app =
-            App { master, container: None, down_since, last_event: 0, is_finishing: false };
+        let mut app = App {
+            master,
+            container: None,
+            down_since,
+            last_event: 0,
+            is_finishing: false,
+            waiting: (0, self.now),
+        };
         let id = match submitted {
             Ok(record) => record.id,
             Err(problem) => {
                 self.refuse(problem);
-                self.count_leftovers(&app);
+                self.count_leftovers(app);
                 return Ok(());
             }
         };
@@ -245,10 +250,6 @@ impl Player {
 
     fn handle(&mut self, due: Due) -> Result<(), Problem> {
         match due {
-            Due::PeriodEnds => {
-                self.apps.values_mut().for_each(|app| app.master.review_requests());
-                self.stirred.extend(self.apps.keys());
-            }
             Due::Stopped(id) => self.report_end(id, CompletionReason::Killed)?,
             Due::Exit(id) => self.report_end(id, CompletionReason::Exited)?,
             Due::Step(app) => _ = self.stirred.insert(app),
@@ -289,23 +290,26 @@ impl Player {
 
     fn call(&mut self, id: AppId) -> Result<(), Problem> {
         let Some(app) = self.apps.get_mut(&id) else { return Ok(()) };
-        if self.scheduler.apps.get(&id).is_none_or(|it| it.record.state.has_ended()) {
+        if has_ended(&self.scheduler, id) {
+            app.count_waiting(0, self.now, &mut self.tally);
             if app.master.live.is_empty() && app.container.is_none() {
-                self.apps.remove(&id).inspect(|app| self.count_leftovers(app));
+                self.apps.remove(&id).into_iter().for_each(|app| self.count_leftovers(app));
             }
             return Ok(());
         }
         if app.down_since.is_some() {
+            app.count_waiting(app.master.waiting().saturating_add(1), self.now, &mut self.tally);
             return Ok(());
         }
         app.master.take_steps(self.now);
+        app.count_waiting(app.master.waiting(), self.now, &mut self.tally);
         self.due.extend(app.master.next_step_at().map(|time| (time, Due::Step(id))));
         if app.master.is_done() && !std::mem::replace(&mut app.is_finishing, true) {
             let end = app.master.workload.tail.map_or(self.period.to, |tail| self.now + tail);
             self.due.insert((end, Due::Finish(id)));
         }
         let ack = Allocation { ack: Some(app.last_event), ..Allocation::default() };
-        for call in [ack].into_iter().chain(app.master.calls(self.now < self.period.to)?) {
+        for call in [ack].into_iter().chain(app.master.calls()?) {
             let asked = Vec::from_iter(call.ask.iter().map(|ask| ask.id.clone()));
             if let Err(problem) = self.apply(input::Allocate { app: id, call }) {
                 self.apps.entry(id).and_modify(|app| app.master.on_refusal(&asked));
@@ -355,7 +359,7 @@ impl Player {
         if let Some(wish) = master.workload.master.clone().filter(|_| event.request_id.is_master())
         {
             let is_first = master.began_at.is_none();
-            let is_new = master.workload.began_at.is_some_and(|time| time > from || !is_first);
+            let is_new = !is_first || master.workload.began_at != Some(from);
             if let Some(since) = down_since.take().filter(|_| is_new) {
                 self.tally.granted(&queue, &wish, locality, (since, now));
             }
@@ -365,9 +369,11 @@ impl Player {
             (*container, master.began_at) = (Some((id, now)), master.began_at.or(Some(now)));
             return;
         }
+        // By then, what was never granted is no longer asked for.
+        let to = to + MOMENT;
         let guess = master.workload.mean_run.map_or(to, |run| now + run.max(SHORTEST_GUESS));
         let Some((live, asked_at)) = master.on_grant(id, &event.request_id, now) else { return };
-        if live.task.as_ref().is_some_and(|task| !task.is_carried) {
+        if live.task.as_ref().is_none_or(|task| !task.is_carried) {
             self.tally.granted(&queue, &live.wish, locality, (asked_at, now));
         }
         let end = match live.task.as_ref().and_then(|task| task.tries.last()) {
@@ -395,19 +401,25 @@ impl Player {
             *down_since = Some(self.now);
             return Ok(());
         }
-        let is_cut = is_interruption(reason)
-            || matches!(reason, CompletionReason::Killed | CompletionReason::Stopped);
+        let is_stopped = matches!(reason, CompletionReason::Killed | CompletionReason::Stopped);
+        let is_cut = (is_stopped || is_interruption(reason)) && !has_ended(&self.scheduler, id.app);
         let Some((live, others)) = master.on_end(id, is_cut, self.now) else { return Ok(()) };
         self.tally.held(&queue, &live.wish.size, (live.granted_at, self.now));
         others.into_iter().try_for_each(|container| self.apply(input::Stop { container }))
     }
 
-    fn count_leftovers(&mut self, App { master, container, .. }: &App) {
-        let Workload { app, master: wish, began_at, .. } = &master.workload;
-        let is_unstarted = wish.is_some() && began_at.is_some() && master.began_at.is_none();
-        self.tally.never_started(&app.queue, master.unstarted() + u64::from(is_unstarted));
+    fn count_leftovers(&mut self, mut left: App) {
+        left.count_waiting(0, self.period.to, &mut self.tally);
+        let App { master, container, .. } = &left;
+        let Workload { app, master: wish, .. } = &master.workload;
+        let is_unstarted = wish.is_some() && master.began_at.is_none();
+        self.tally.unserved(&app.queue, master.unserved().saturating_add(is_unstarted.into()));
         if let Some((wish, (_, granted_at))) = wish.as_ref().zip(*container) {
             self.tally.held(&app.queue, &wish.size, (granted_at, self.period.to));
         }
     }
+}
+
+fn has_ended(scheduler: &Scheduler, app: AppId) -> bool {
+    scheduler.apps.get(&app).is_none_or(|it| it.record.state.has_ended())
 }

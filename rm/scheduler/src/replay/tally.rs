@@ -29,13 +29,13 @@ pub struct Outcome {
 pub struct QueueOutcome {
     /// Of each container that was granted. They ascend.
     pub waits: Vec<Span>,
-    /// Containers that really ran, and that a replay never started.
-    pub never_started: u64,
+    /// Containers that were still wanted when their applications ended, or the period did.
+    pub unserved: u64,
     pub preempted: u64,
     /// Grants whose requests named a place, and those of them that were as close as they asked.
     pub located: u64,
     pub local: u64,
-    /// How many of those containers were waiting.
+    /// How many containers were waiting.
     pub waiting: Series,
     /// For each of [`USED_RESOURCES`].
     pub used: [Series; 3],
@@ -126,12 +126,15 @@ impl Tally {
     ) {
         self.count(queue, |it, period| {
             it.waits.push(wait.1.since(wait.0.max(period.from)));
-            period.spread(&mut it.waiting, 1.0, wait);
             if let Some(named) = wish.named {
                 it.located += 1;
                 it.local += u64::from([named, LocalityLevel::Node].contains(&locality));
             }
         });
+    }
+
+    pub fn waited(&mut self, queue: &str, containers: u64, time: (Timestamp, Timestamp)) {
+        self.count(queue, |it, period| period.spread(&mut it.waiting, containers as f64, time));
     }
 
     pub fn held(&mut self, queue: &str, size: &Resources, time: (Timestamp, Timestamp)) {
@@ -142,8 +145,8 @@ impl Tally {
         self.count(queue, |it, _| it.preempted += 1);
     }
 
-    pub fn never_started(&mut self, queue: &str, containers: u64) {
-        self.count(queue, |it, _| it.never_started += containers);
+    pub fn unserved(&mut self, queue: &str, containers: u64) {
+        self.count(queue, |it, _| it.unserved = it.unserved.saturating_add(containers));
     }
 
     pub fn finish(mut self) -> Outcome {

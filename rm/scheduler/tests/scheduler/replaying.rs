@@ -9,7 +9,7 @@ use creel_scheduler::*;
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use crate::cluster::{Cluster, ended, joining, managed, new_app, settings, user};
+use crate::cluster::{Cluster, ended, joining, managed, new_app, running, settings, user};
 
 const SECRET: &str = "hunter2";
 
@@ -149,8 +149,9 @@ fn waits(outcome: &Outcome, queue: &str) -> Vec<u64> {
 fn summary(outcome: &Outcome) -> Vec<String> {
     let queue = |(path, it): (&String, &QueueOutcome)| {
         let (waits, counts) =
-            (waits(outcome, path), [it.never_started, it.preempted, it.located, it.local]);
-        format!("{path} {waits:?} {counts:?} {:.3?}", outcome.use_of(it))
+            (waits(outcome, path), [it.unserved, it.preempted, it.located, it.local]);
+        let waiting = it.waiting.iter().sum::<f64>() / it.waiting.len() as f64;
+        format!("{path} {waits:?} {counts:?} {:.3?} {waiting:.2e}", outcome.use_of(it))
     };
     outcome.queues.iter().map(queue).collect()
 }
@@ -220,6 +221,60 @@ fn what_ran_at_the_start_goes_on_and_what_runs_at_the_end_is_kept_until_then() {
 }
 
 #[test]
+fn what_ran_at_the_start_is_put_back_on_its_node_even_one_that_takes_no_work() {
+    let small = job("default", 0, 2, 500).with("nodes", json!(["a"]));
+    let large = job("default", 1, 1, 500).with("resources", json!({"cpu": 2}));
+    let mut world = World::new(Settings::default(), 3, &[small, large, job("default", 2, 2, 500)])
+        .run_until(10);
+    world.cluster.apply(input::Drain { node: "b".parse().unwrap(), deadline: None }).unwrap();
+    let mut unhealthy = joining("c", "r1", "cpu:2", &[]);
+    unhealthy.description.health_problem = Some(SECRET.to_owned());
+    unhealthy.containers = world
+        .cluster
+        .live(*world.running.keys().last().unwrap())
+        .into_iter()
+        .map(running)
+        .collect();
+    world.cluster.join(unhealthy).unwrap();
+    let happened = world.run_until(200).unchanged(100);
+    assert!(happened.use_of(&happened.all)[0].unwrap() > 0.999);
+}
+
+#[test]
+fn a_starved_queue_shows_what_it_lacked_and_a_killed_application_asks_no_more() {
+    let mut world = World::new(halves(false), 1, &[job("a", 0, 40, 1000), job("b", 10, 1, 1000)])
+        .run_until(100);
+    let starved = world.unchanged(0);
+    assert_eq!([starved.queues["a"].unserved, starved.queues["b"].unserved], [38, 1]);
+    let cured = world.replay(halves(true), &NodeChanges::default()).replayed;
+    assert_eq!((waits(&cured, "b"), cured.queues["b"].unserved), (vec![15], 0));
+
+    let (hog, _) = world.running.pop_first().unwrap();
+    let [quick, slow] = world.cluster.live(hog)[..] else { panic!() };
+    world.cluster.apply(input::Kill { app: hog, by: SECRET.to_owned() }).unwrap();
+    for container in [quick, slow] {
+        world.cluster.now = world.cluster.now + Span::from_secs(5);
+        world.cluster.report("a", ended(container, CompletionReason::Killed)).unwrap();
+    }
+    assert_eq!(waits(&world.run_until(300).unchanged(0), "b"), [95]);
+}
+
+#[test]
+fn a_cancel_that_the_first_release_stored_with_no_time_loses_no_container() {
+    let mut world = World::new(Settings::default(), 1, &[job("default", 0, 9, 100)]).run_until(150);
+    let (app, _) = world.running.pop_first().unwrap();
+    let cancel = Allocation { cancel: vec!["x".parse().unwrap()], ..Allocation::default() };
+    world.cluster.call(app, cancel).unwrap();
+    world
+        .cluster
+        .journal
+        .requests
+        .iter_mut()
+        .for_each(|it| it.at = it.waiting_since.unwrap_or_default());
+    assert_eq!(waits(&world.run_until(180).unchanged(0), "default"), [0, 0, 100, 100]);
+}
+
+#[test]
 fn a_managed_masters_asks_follow_its_start_and_work_that_cannot_start_is_counted() {
     let managed = |job: Job| Job { new: managed(5, true), ..job };
     let jobs = [job("", 0, 1, 100), job("", 1, 1, 100).with("resources", json!({"cpu": 2}))];
@@ -231,10 +286,10 @@ fn a_managed_masters_asks_follow_its_start_and_work_that_cannot_start_is_counted
         Settings { max_running_apps: Some(1.try_into().unwrap()), ..Settings::default() };
     assert_eq!(waits(&world.replay(one_by_one, &none).replayed, "default"), [0, 0, 0, 99]);
     let small = world.replay(settings(json!({"default": {"max_container": {"cpu": 1}}})), &none);
-    assert_eq!(small.replayed.all.never_started, 1);
+    assert_eq!(small.replayed.all.unserved, 1);
     assert!(small.refused.unwrap().1.detail.contains("may have cpu 1 at most"));
     let renamed = world.replay(settings(json!({"other": {}})), &none);
-    assert_eq!(renamed.replayed.all.never_started, 4);
+    assert_eq!(renamed.replayed.all.unserved, 4);
     assert!(renamed.refused.unwrap().1.detail.contains("name one of: other"));
 }
 
@@ -250,7 +305,11 @@ fn an_ask_that_was_lowered_and_raised_waits_from_the_raise_and_a_huge_one_ends()
     let world = world.run_until(200);
     assert_eq!(waits(&world.unchanged(0), "default"), [0, 0, 40, 40]);
     let more = NodeChanges { added: vec![("a".parse().unwrap(), 3)], ..NodeChanges::default() };
-    assert_eq!(world.replay(Settings::default(), &more).replayed.all.never_started, 0);
+    let Comparison { happened, replayed, .. } = world.replay(Settings::default(), &more);
+    assert_eq!(
+        [happened.all.unserved, replayed.all.unserved],
+        [2, 8].map(|it| 1_000_000_000_000 - it)
+    );
 }
 
 #[test]

@@ -104,7 +104,16 @@ impl Stored {
             assert!(members.clone().any(|it| it.index + 1 == count), "{id} is part of a gang");
             let is_near =
                 |it: &GrantRecord| self.nodes[&it.node].description.rack == node.description.rack;
-            assert!(!gang.same_rack || members.all(is_near), "the gang of {id} spans racks");
+            assert!(
+                !gang.same_rack || members.clone().all(is_near),
+                "the gang of {id} spans racks"
+            );
+            if let Some(level) = &gang.within {
+                let domain = |it: &GrantRecord| self.nodes[&it.node].description.labels.get(level);
+                let is_within = |it| domain(it).is_some() && domain(it) == domain(grant);
+                assert!(members.all(is_within), "the gang of {id} spans values of {level}");
+                tested.push("gang within a level");
+            }
             tested.push("gang");
         }
         let queue = &self.apps[&id.app].queue;

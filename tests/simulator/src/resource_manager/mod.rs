@@ -11,7 +11,7 @@ use creel_common::lifecycle::FinalStatus;
 use creel_common::problem::{Code, Problem};
 use creel_common::time::Timestamp;
 use creel_scheduler::{
-    Cursor, Errand, Journal, NewApp, Output, Scheduler, Settings, Writer, input,
+    Cursor, Errand, Journal, NewApp, NodeKey, Output, Scheduler, Settings, Writer, input,
 };
 
 use crate::database::Database;
@@ -44,6 +44,8 @@ pub struct ResourceManager {
     mailboxes: Mailboxes,
     /// Each ends at a later tick, by when its snapshot is stale.
     errands: VecDeque<Errand>,
+    /// Rules that were in play at a grant, and leave no record.
+    pub rules_met: Vec<&'static str>,
 }
 
 impl ResourceManager {
@@ -58,9 +60,16 @@ impl ResourceManager {
         let (last_app_number, journal) = (database.last_app_number(), database.journal.clone());
         let scheduler =
             Scheduler::recover((*settings).clone(), epoch, last_app_number, journal).unwrap();
-        let (uncommitted, mailboxes, errands) = Default::default();
-        let mut manager =
-            Self { scheduler, settings, started_at: now, uncommitted, mailboxes, errands };
+        let (uncommitted, mailboxes, errands, rules_met) = Default::default();
+        let mut manager = Self {
+            scheduler,
+            settings,
+            started_at: now,
+            uncommitted,
+            mailboxes,
+            errands,
+            rules_met,
+        };
         manager.tell(now, |it| {
             it.apply(input::Delegate { above: longest_search }).unwrap();
             restored_seconds
@@ -89,8 +98,18 @@ impl ResourceManager {
             self.errands.extend(self.scheduler.at(now).apply(input::BeginErrand {}).unwrap());
         }
         let (output, settings) = (self.scheduler.take_output(), self.settings.clone());
+        output.journal.grants.iter().for_each(|grant| self.note_rules(grant.node));
         self.uncommitted.push_back(Slice { output, settings, answer });
         assert_eq!(self.scheduler.check(), Vec::<String>::new(), "the scheduler's own check");
+    }
+
+    fn note_rules(&mut self, granted_on: NodeKey) {
+        let name = &self.scheduler.node_description(granted_on).unwrap().name;
+        let is_reserved = self.scheduler.node(name).is_ok_and(|node| !node.reserved.is_zero());
+        self.rules_met.extend(is_reserved.then_some("granted on a reserved node"));
+        let queues = self.scheduler.snapshot_queues().views();
+        let has_past = queues.into_iter().any(|queue| queue.past_share > Some(0.0));
+        self.rules_met.extend(has_past.then_some("granted while past use counted"));
     }
 
     /// Does what its timers call for.

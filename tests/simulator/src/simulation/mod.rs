@@ -121,14 +121,11 @@ impl Simulation {
         let played = replay_history(history, settings, &NodeChanges::default()).unwrap();
         let grants = journal.grants.len() + journal.late_grants.len();
         let counted = played.happened.all.waits.len();
-        assert!(
-            !is_whole || self.database.restored_in > 0 || counted == grants,
-            "{counted} of {grants} grants"
-        );
+        assert!(!is_whole || counted == grants, "{counted} of {grants} grants");
         for share in played.replayed.use_of(&played.replayed.all).into_iter().flatten() {
             assert!(share.is_finite() && share >= 0.0, "a replay uses {share} of the cluster");
         }
-        self.checker.count(match played.replayed.all.never_started {
+        self.checker.count(match played.replayed.all.unserved {
             0 => "replayed",
             _ => "replayed, and some work never started",
         });
@@ -186,6 +183,7 @@ impl Simulation {
 
     fn commit(&mut self, then_tell: bool) {
         let Some(manager) = &mut self.manager else { return };
+        manager.rules_met.drain(..).for_each(|rule| self.checker.count(rule));
         if let Some((journal, settings)) = manager.next_commit() {
             self.checker.on_commit(journal, settings, &self.nodes);
         }
