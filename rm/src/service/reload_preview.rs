@@ -17,8 +17,8 @@ impl Service {
         let config = read_again(&last).await.map_err(refuse)?;
         let declared = self.store.declared_partitions().await.map_err(store_failed)?;
         let settings = config.settings_with(declared);
-        let tried = term.engine.ask_at_length(move |before, _| {
-            let after = before.with_queues_of(settings);
+        let tried = term.engine.ask_at_length(move |before, now| {
+            let after = before.with_queues_of(settings, now);
             (queue_changes(before, &after), after.configuration_warnings())
         });
         let ((queues, found), mut warnings) = (tried.await?, config.warnings.clone());

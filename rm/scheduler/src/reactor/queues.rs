@@ -154,9 +154,14 @@ impl Scheduler {
 
 impl State {
     /// A snapshot whose queues are as a reload would leave them. Only they may be read.
-    pub fn with_queues_of(&self, settings: Settings) -> Self {
+    pub fn with_queues_of(&self, settings: Settings, now: Timestamp) -> Self {
         let mut state = Self { settings, ..self.snapshot() };
         state.configure_queues();
+        let readings = state.readings_until(now);
+        readings
+            .into_iter()
+            .for_each(|(account, it)| _ = state.usage_readings.latest.insert(account, it));
+        state.usage_readings.read_at = Some(now);
         state.entitle_queues();
         state
     }

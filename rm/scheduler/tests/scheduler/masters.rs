@@ -3,7 +3,7 @@
 use creel_common::ids::AppId;
 use creel_common::launch::LaunchSpec;
 use creel_common::lifecycle::{FinalStatus, WaitReason};
-use creel_scheduler::{Allocation, input};
+use creel_scheduler::{Allocation, NewApp, input};
 use serde_json::{Value, json};
 
 use crate::cluster::*;
@@ -17,12 +17,15 @@ fn nodes(queue: Value, names: &[&str]) -> Cluster {
 }
 
 /// One whose master, of 64 MiB, first goes to one of `nodes`.
-fn submit(cluster: &mut Cluster, command: &[&str], nodes: &[&str]) -> AppId {
-    let mut new = managed(5, true);
+fn with_master(mut new: NewApp, command: &[&str], nodes: &[&str]) -> NewApp {
     new.master.as_mut().unwrap().0 = ask(json!({
         "id": "x", "resources": {"cpu": 0, "memory": 64}, "nodes": nodes, "launch": {"command": command},
     }));
-    cluster.submit_new(new).unwrap()
+    new
+}
+
+fn submit(cluster: &mut Cluster, command: &[&str], nodes: &[&str]) -> AppId {
+    cluster.submit_new(with_master(managed(5, true), command, nodes)).unwrap()
 }
 
 fn job(cluster: &mut Cluster, nodes: &[&str]) -> AppId {
@@ -153,7 +156,7 @@ fn a_built_in_master_gives_its_room_to_its_own_job_and_any_other_says_that_it_is
 }
 
 #[test]
-fn a_node_has_one_uncharged_master_at_most_even_after_a_restart() {
+fn a_user_has_one_uncharged_master_on_a_node_at_most_even_after_a_restart() {
     let mut cluster = nodes(json!({}), &["a"]);
     let service = cluster.wanting("default", 1, 1);
     cluster
@@ -176,6 +179,28 @@ fn a_node_has_one_uncharged_master_at_most_even_after_a_restart() {
     cluster.restart();
     cluster.advance(60_000);
     assert_eq!(uncharged(&cluster), 1);
+}
+
+#[test]
+fn a_master_keeps_its_charge_while_that_would_not_help_and_no_other_user_waits_for_it() {
+    let mut cluster = nodes(json!({}), &["a"]);
+    let movable = job(&mut cluster, &[]);
+    let fixed = cluster
+        .submit_new(with_master(managed(1, true), &LaunchSpec::JOB_MASTER_COMMAND, &[]))
+        .unwrap();
+    [movable, fixed].iter().for_each(|app| drop(cluster.ask(*app, whole_nodes(1))));
+    assert_eq!(run_all(&mut cluster, [movable, fixed]), [2, 1]);
+
+    let mut cluster = nodes(json!({"max_per_user": {"memory": 256}}), &["a", "b"]);
+    let apps = ["alice", "bob"].map(|name| {
+        let new = NewApp { owner: user(name, &[]), ..managed(5, true) };
+        let app =
+            cluster.submit_new(with_master(new, &LaunchSpec::JOB_MASTER_COMMAND, &[])).unwrap();
+        cluster.ask(app, json!({"id": "x", "resources": {"memory": 256}}));
+        app
+    });
+    cluster.advance(5000);
+    assert_eq!(apps.map(|app| cluster.request(app, "x").granted), [1, 1]);
 }
 
 #[test]

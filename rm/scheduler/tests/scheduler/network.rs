@@ -58,6 +58,16 @@ fn it_leaves_whole_the_domain_that_a_larger_gang_could_use() {
 }
 
 #[test]
+fn it_takes_the_tightest_domain_even_if_its_first_nodes_lie_in_another() {
+    let network_levels = vec!["rack".parse().unwrap()];
+    let cluster = Cluster::with(Settings { network_levels, ..Settings::default() });
+    let names = ["a1", "a2", "a3", "a4", "b1", "b2"];
+    let mut cluster = names.iter().fold(cluster, |it, name| it.node(name, &name[..1], 1));
+    let [two, four] = [2, 4].map(|count| gang(&mut cluster, count, json!({})));
+    assert_eq!([two, four].map(|app| domains(&cluster, app, 1)), [["b"], ["a"]]);
+}
+
+#[test]
 fn the_nodes_that_it_names_come_first() {
     let mut cluster = wired(Settings::default());
     let apart = gang(&mut cluster, 2, json!({"nodes": ["a1x1", "b1x1"]}));

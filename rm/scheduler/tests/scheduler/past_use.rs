@@ -128,3 +128,16 @@ fn a_wait_says_whose_past_use_counts_against_it() {
     assert!(detail("dave", "a").contains("; queue a has held 50% of the cluster lately"));
     assert!(!detail("dave", "b").contains("lately"));
 }
+
+#[test]
+fn a_preview_of_the_setting_counts_the_use_since_midnight() {
+    let queues = json!({"a": {}, "b": {}});
+    let mut cluster = Cluster::sharing(queues.clone()).node("n", "r", 12);
+    cluster.asking("alice", "a", 12);
+    cluster.asking("bob", "b", 12);
+    cluster.advance(12 * HOUR);
+    let preview = cluster.scheduler.with_queues_of(weighing(queues.clone(), 1), cluster.now);
+    let view = preview.snapshot_queues().views().into_iter().find(|it| it.path == "a").unwrap();
+    cluster.reload(weighing(queues, 1));
+    assert!(view.past_share > Some(0.2) && view.past_share == cluster.queue("a").past_share);
+}

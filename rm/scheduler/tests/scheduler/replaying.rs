@@ -306,10 +306,7 @@ fn an_ask_that_was_lowered_and_raised_waits_from_the_raise_and_a_huge_one_ends()
     assert_eq!(waits(&world.unchanged(0), "default"), [0, 0, 40, 40]);
     let more = NodeChanges { added: vec![("a".parse().unwrap(), 3)], ..NodeChanges::default() };
     let Comparison { happened, replayed, .. } = world.replay(Settings::default(), &more);
-    assert_eq!(
-        [happened.all.unserved, replayed.all.unserved],
-        [2, 8].map(|it| 1_000_000_000_000 - it)
-    );
+    assert_eq!([happened.all.waits.len(), replayed.all.waits.len()], [4, 10]);
 }
 
 #[test]

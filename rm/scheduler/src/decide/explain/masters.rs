@@ -44,10 +44,17 @@ impl State {
             )));
         }
         let own = app.master().map(|master| self.held(app, master));
+        // One that may give up its room has not, only because others are in the way too.
+        let may_stay = self.waivable_master(app).is_some();
         let is_own = |held: &HeldContainer<'_>| {
-            held.key().app == holder.app && held.is_lasting() && !held.is_overhead()
+            held.key().app == holder.app && held.is_lasting() && !may_stay
         };
-        let never = "it can never start while its own master is in the way";
+        let never = match own.is_some_and(|own| own.is_overhead()) {
+            true => {
+                "its own master is in the way, until its owner's other job with a master on that node ends"
+            }
+            false => "it can never start while its own master is in the way",
+        };
         let others =
             "no task's end will let it start, since other applications' masters are in the way";
 

@@ -129,15 +129,19 @@ impl State {
         None
     }
 
-    /// The application's built-in master, if it may run on uncharged. A node has one such at most,
-    /// which bounds the memory that is promised twice.
+    /// The application's built-in master, if it may run on uncharged. A node has one such at most for
+    /// each user and queue, which bounds the memory that is promised twice.
     pub(crate) fn waivable_master<'a>(&'a self, app: &'a App) -> Option<HeldContainer<'a>> {
         let own = self.held(app, app.master()?);
         let mut neighbours = self.masters_on(&self.nodes[own.container.grant.node]);
-        (own.is_overhead() && neighbours.all(|held| !held.size().is_zero())).then_some(own)
+        let has_the_place = |held: HeldContainer<'_>| {
+            held.size().is_zero()
+                && (held.app.queue, &held.app.record.user) == (app.queue, &app.record.user)
+        };
+        (own.is_overhead() && !neighbours.any(has_the_place)).then_some(own)
     }
 
-    /// Whether the request could never start beside its own master, which may give up its room.
+    /// Whether the request could never start beside its own master, and could if that gave up its room.
     pub(crate) fn needs_waiver(
         &self,
         app: &App,
@@ -151,8 +155,10 @@ impl State {
         let fills_limit = limits.iter().any(|(cap, masters)| {
             masters.iter().any(is_own) && cap.exceeded_by(own.size(), &need).is_some()
         });
+        let stays =
+            |held: &HeldContainer<'_>| held.is_lasting() && !is_own(held) && !held.is_movable();
         (fills_limit || group.plan(Basis::Beside(&is_own)).is_err())
-            && group.plan(Basis::Empty).is_ok()
+            && group.plan(Basis::Beside(&stays)).is_ok()
             && !self.block_if(app, holder, true).is_some_and(|block| block.is_lasting())
     }
 

@@ -175,15 +175,17 @@ impl<'a> GrantGroup<'a> {
                     let mut values = nodes().map(|node| domain_of(node, level));
                     are_alike(values.clone()) && values.next().flatten().is_some()
                 });
-                if is_within && !(is_one_model && is_mixed) {
+                let will_do = is_within && !(is_one_model && is_mixed);
+                if will_do && (level.is_none() || are_alike(nodes().map(|node| node.key))) {
                     return None;
                 }
                 let levels = Vec::from_iter(self.required_levels().into_iter().chain(level));
                 let domains = self.domains(&levels, basis, is_wanted).0.into_iter();
                 let mut scopes =
                     domains.flat_map(|it| if is_one_model { self.by_model(it) } else { vec![it] });
-                if let Some(plans) = scopes.find_map(|scope| self.plan_in(&scope, basis).ok()) {
-                    return Some(plans);
+                let tightest = scopes.find_map(|scope| self.plan_in(&scope, basis).ok());
+                if will_do || tightest.is_some() {
+                    return tightest;
                 }
             }
         }
