@@ -113,9 +113,9 @@ fn reservations_and_preemption_make_room_in_one_domain() {
 
 #[test]
 fn with_no_settings_it_keeps_to_one_model_of_gpu_where_it_can() {
-    for (count, expected) in [(2, &["v"][..]), (3, &["h"]), (5, &["h", "v"])] {
+    for (count, expected) in [(2, &["v"][..]), (3, &["h"]), (5, &["v", "h"])] {
         let mut cluster = Cluster::new();
-        for name in ["h1", "v1", "h2", "v2", "h3"] {
+        for name in ["v1", "h1", "v2", "h2", "h3"] {
             let mut node = joining(name, &name[..1], "cpu:1;gpu:1", &[]);
             let gpus = node.description.offer.sets.get_mut(&Resource::Gpu).unwrap();
             gpus[0].labels = Labels::new([("name", &name[..1])]).unwrap();

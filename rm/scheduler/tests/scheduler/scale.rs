@@ -1,6 +1,7 @@
 //! What a grant costs on a large cluster, as the scheduler counts it, and that it is still the right grant.
 
 use creel_common::ids::{AppId, ContainerId};
+use creel_common::labels::Labels;
 use creel_common::names::HostName;
 use creel_common::resources::Resource;
 use creel_common::sharing::PlacementPolicy;
@@ -231,4 +232,29 @@ fn a_constraint_on_the_name_looks_only_at_those_nodes() {
     cluster.inner.apply(input::RegisterNode { joining }).unwrap();
     let asked = json!({"id": "alias", "constraint": "name == alias"});
     assert_eq!(cluster.call(app, Some(asked), &[]).grants[0].1.as_str(), "other");
+}
+
+#[test]
+fn a_gang_keeps_to_one_model_of_gpu_with_no_look_at_every_node() {
+    let work_on = |nodes: usize| {
+        let mut large = Large::new(Settings::default(), 0, "");
+        for at in 0..nodes {
+            let model = ["h", "v", "a"][at % 3];
+            let mut joining = joining(&format!("{model}{at}"), "r", "cpu:1;gpu:1", &[]);
+            let gpus = joining.description.offer.sets.get_mut(&Resource::Gpu).unwrap();
+            gpus[0].labels = Labels::new([("name", model)]).unwrap();
+            large.inner.apply(input::RegisterNode { joining }).unwrap();
+        }
+        let app = large.app_of("alice");
+        let mut gang = |id| {
+            let asked = json!({"id": id, "gang": id, "count": 8, "resources": {"gpu": 1}});
+            large.call(app, Some(asked), &[])
+        };
+        let [.., last] = ["a", "b", "c", "d"].map(&mut gang);
+        let models = Vec::from_iter(last.grants.iter().map(|(_, node)| &node.as_str()[..1]));
+        assert_eq!(models, [models[0]; 8]);
+        last.work
+    };
+    let [few, many] = [300, 3000].map(work_on);
+    assert!(many < 2 * few, "{few} on few nodes, and {many} on many");
 }

@@ -127,7 +127,7 @@ impl Simulation {
         }
         self.checker.count(match played.replayed.all.unserved {
             0 => "replayed",
-            _ => "replayed, and some work never started",
+            _ => "replayed, with some unserved",
         });
     }
 

@@ -36,8 +36,9 @@ pub struct Scope<'a> {
 }
 
 impl Scope<'_> {
+    /// It may still want one model.
     pub fn is_everywhere(&self) -> bool {
-        self.rack.is_none() && self.values.is_empty() && self.model.is_none()
+        self.rack.is_none() && self.values.is_empty()
     }
 
     pub fn admits(&self, node: &Node, size: &Resources) -> bool {
@@ -159,7 +160,11 @@ impl<'a> GrantGroup<'a> {
             self.members.iter().filter(|member| has_gpu(member.size())).map(|member| member.key),
         );
         let gpu_plans = plans.iter().filter(|(key, _)| with_gpus.contains(key));
-        let is_mixed = !are_alike(gpu_plans.map(|(_, plan)| model_of(&state.nodes[plan.node])));
+        let mut models = Vec::new();
+        for model in gpu_plans.map(|(_, plan)| model_of(&state.nodes[plan.node])) {
+            models.extend((!models.contains(&model)).then_some(model));
+        }
+        let is_mixed = models.len() > 1;
         if state.settings.network_levels.is_empty() && !is_mixed {
             return None;
         }
@@ -180,6 +185,18 @@ impl<'a> GrantGroup<'a> {
                     return None;
                 }
                 let levels = Vec::from_iter(self.required_levels().into_iter().chain(level));
+                // The indexes most often find room on a model that it has, with no look at every node.
+                if levels.is_empty() {
+                    let scope =
+                        |model: &GpuModel<'a>| Scope { model: Some(*model), ..Scope::default() };
+                    let mut found =
+                        models.iter().filter_map(|it| self.plan_in(&scope(it), basis).ok());
+                    let is_own =
+                        |plans: &Plans| plans.iter().all(|it| is_wanted(&state.nodes[it.1.node]));
+                    if let Some(plans) = found.find(is_own) {
+                        return Some(plans);
+                    }
+                }
                 let domains = self.domains(&levels, basis, is_wanted).0.into_iter();
                 let mut scopes =
                     domains.flat_map(|it| if is_one_model { self.by_model(it) } else { vec![it] });
