@@ -31,6 +31,9 @@ const MOST_ENTRIES: usize = 1 << 18;
 const MOST_RANKINGS: usize = 512;
 /// A pass that has not gone on while other rankings were used this often has lost its request.
 const USES_TO_ABANDON: u64 = 1 << 17;
+/// One that was used this lately does not make way for packing alone. With more shapes in use than
+/// rankings, each grant would otherwise rank every node.
+const TIME_IN_USE: Span = Span::from_secs(1);
 /// A gang of more asks, or more containers, is searched for afresh.
 const MOST_ASKS_RANKED: usize = 8;
 const LONGEST_SHORTLIST: usize = 256;
@@ -49,6 +52,7 @@ struct Kept {
     ranking: Ranking,
     last_use: u64,
     trusted_until: Timestamp,
+    in_use_until: Timestamp,
     /// Of a pass that has begun.
     nodes_left: Option<usize>,
 }
@@ -87,9 +91,12 @@ impl Rankings {
         kept
     }
 
+    fn is_full(&self, nodes: usize) -> bool {
+        self.kept.len() >= (MOST_ENTRIES / nodes.max(1)).clamp(2 * USERS_AT_ONCE, MOST_RANKINGS)
+    }
+
     fn make_way(&mut self, nodes: usize) {
-        let most = (MOST_ENTRIES / nodes.max(1)).clamp(2 * USERS_AT_ONCE, MOST_RANKINGS);
-        if self.kept.len() >= most {
+        if self.is_full(nodes) {
             // One that is being built would never be finished.
             let is_building = |kept: &Kept| {
                 kept.nodes_left.is_some() && self.uses - kept.last_use < USES_TO_ABANDON
@@ -108,12 +115,20 @@ impl Rankings {
     ) -> Search {
         let has_room_on_few = |few| within(WORK_IN_TURN, || placer.nodes_with_room(few + 1) <= few);
         // A new ranking would push out another.
-        if !self.kept.contains_key(&key_of(holder, placer))
-            && has_room_on_few(TOO_FEW_TO_RANK) == Some(true)
-        {
-            return Search::Afresh;
+        if !self.kept.contains_key(&key_of(holder, placer)) {
+            if has_room_on_few(TOO_FEW_TO_RANK) == Some(true) {
+                return Search::Afresh;
+            }
+            if placer.request.terms.hardware.prefer.is_empty()
+                && self.is_full(placer.nodes.count())
+                && self.kept.values().all(|it| now < it.in_use_until)
+            {
+                let best = within(WORK_IN_TURN, || placer.best_of_few(wanted)).flatten();
+                return best.map_or(Search::Afresh, Search::Found);
+            }
         }
         let (each, kept) = (placer.work_per_node(), self.get(holder, placer));
+        kept.in_use_until = now + TIME_IN_USE;
         let (ranking, most) = (&mut kept.ranking, (WORK_IN_TURN / each).max(1));
         if ranking.is_too_costly {
             return Search::Afresh;

@@ -122,6 +122,22 @@ fn a_request_that_ranks_every_node_gets_the_best_for_the_cost_of_those_that_chan
 }
 
 #[test]
+fn more_shapes_than_rankings_do_not_rank_every_node_for_each_grant() {
+    const NODES: usize = 4000;
+    let mut cluster = Large::new(Settings::default(), NODES, "cpu:8;gpu:2");
+    let app = cluster.app_of("alice");
+    let mut round = |round: usize| {
+        let size = |shape: usize| json!({"gpu": 1, "memory": 100 + shape});
+        let ask = |shape| json!({"id": format!("r{round}-{shape}"), "resources": size(shape)});
+        let outcomes = Vec::from_iter((0..80).map(|at| cluster.call(app, Some(ask(at)), &[])));
+        assert!(outcomes.iter().all(|outcome| outcome.grants.len() == 1));
+        outcomes.iter().map(|outcome| outcome.work).sum::<usize>() / outcomes.len()
+    };
+    let [_, later] = [0, 1].map(&mut round);
+    assert!(later < NODES / 10, "{later} for each grant");
+}
+
+#[test]
 fn a_costly_ranking_is_made_in_slices_while_others_are_served() {
     let mut cluster = Large::new(Settings::default(), 300, "cpu:8");
     let (heavy, quiet) = (cluster.app_of("alice"), cluster.app_of("bob"));

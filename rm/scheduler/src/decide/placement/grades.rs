@@ -6,7 +6,7 @@ use creel_common::resource_request::{Alignment, LocalityLevel};
 use creel_common::resources::{Assignment, Resource, UNIT};
 
 use super::pack::{Packer, PackingScore};
-use super::{Placer, Stage};
+use super::{Placer, Shortlist, Stage};
 use crate::keys::work::charge;
 use crate::state::hardware::{Fit, FitScore};
 use crate::state::nodes::{Ledger, Measure, Node, Rank};
@@ -15,6 +15,8 @@ use crate::state::nodes::{Ledger, Measure, Node, Rank};
 const NODES_TO_ALIGN: usize = 256;
 /// Once a node has linked GPUs, this many in all are looked at for a stronger link.
 const NODES_FOR_STRONGER_LINK: usize = 32;
+/// A container is packed among this many, where no ranking can be kept for it.
+const NODES_WITHOUT_RANKING: usize = 16;
 
 /// The least goes first.
 pub type Grade = (FitScore, PackingScore);
@@ -96,6 +98,18 @@ impl<'a> Placer<'a> {
             }
         }
         best.map(|(_, node)| node.rank())
+    }
+
+    /// The best of the emptiest few nodes that have room. `None` if there are fewer than `wanted`.
+    pub fn best_of_few(&self, wanted: usize) -> Option<Shortlist> {
+        let (shape, mut grader) = (&self.waiting.shape, self.grader());
+        let ranked = self.nodes.ranked(None, (shape, self.owner), Measure::Free, &shape.resources);
+        let usable =
+            ranked.filter(|node| node.fits(shape, Measure::Free) && self.allows(node, Stage::Room));
+        let few = usable.take(wanted.max(NODES_WITHOUT_RANKING));
+        let mut graded = Vec::from_iter(few.map(|node| (grader.grade(&node.ledger), node.rank())));
+        graded.sort_unstable();
+        Some(graded.get(..wanted)?.iter().map(|(_, rank)| *rank).collect())
     }
 
     /// The particular things that it gets, where it has room.
