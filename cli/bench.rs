@@ -116,7 +116,7 @@ fn show(report: &Report) -> Result<()> {
     };
     let figures = [
         (rate, Some(format!("{grants_per_second:.0}"))),
-        ("Node-local", node_local_share.map(|share| format!("{:.1}%", 100.0 * share))),
+        ("Node-local", node_local_share.map(output::percent)),
         ("CPU time a grant", cpu_micros_per_grant.map(|micros| format!("{micros:.1} µs"))),
         ("Memory", report.resident_bytes.map(|bytes| format!("{} MiB", bytes >> 20))),
         ("Ask to grant, quiet", Some(format!("median {median:.2} ms, p99 {p99:.2} ms"))),

@@ -122,6 +122,11 @@ pub fn or_none(value: Option<impl Display>) -> String {
     value.map_or_else(|| NONE.to_owned(), |value| value.to_string())
 }
 
+/// `12.5%`
+pub fn percent(share: f64) -> String {
+    format!("{:.1}%", 100.0 * share)
+}
+
 pub fn amounts(resources: &Resources) -> String {
     or_none((!resources.is_zero()).then_some(resources))
 }

@@ -123,7 +123,7 @@ fn block(
 }
 
 fn percent(share: Option<f64>) -> String {
-    output::or_empty(share.map(|share| format!("{:.1}%", 100.0 * share)))
+    output::or_empty(share.map(output::percent))
 }
 
 /// A percentage of memory is seldom a round amount, and is easier to read in GiB.

@@ -101,7 +101,7 @@ impl Report {
             ("Mean wait", span(self.mean_wait_s)),
             ("Longest wait", span(self.max_wait_s)),
             ("Bounded slowdown", format!("{:.1}", self.bounded_slowdown)),
-            ("Use", format!("{:.1}%", 100.0 * self.share_used)),
+            ("Use", output::percent(self.share_used)),
         ];
         output::fields(figures.map(|(name, figure)| [name.to_owned(), figure]))
     }

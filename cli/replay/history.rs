@@ -162,7 +162,7 @@ fn show(comparison: &Comparison) -> Result<()> {
         "PREEMPTED",
     ];
     let row = |name: &str, side: &str, outcome: &Outcome, it: &QueueOutcome| {
-        let percent = |share: Option<f64>| or_none(share.map(|it| format!("{:.1}%", 100.0 * it)));
+        let percent = |share: Option<f64>| or_none(share.map(output::percent));
         let [cpu, memory, gpu] = outcome.use_of(it).map(percent);
         let waits = [it.mean_wait(), it.wait_of(95), it.wait_of(100)];
         let [mean, most, max] = waits.map(|wait| or_none(wait.map(roughly)));

@@ -8,7 +8,7 @@ use crate::decide::attempt::{Attempt, Shortlists};
 use crate::decide::placement::{Basis, GrantGroup, Member, Placer, Shortlist};
 use crate::keys::RequestRef;
 use crate::keys::work::{Meter, within};
-use crate::records::input::{self, Input};
+use crate::records::input::{self, ErrandResult};
 use crate::records::{AsOf, Finding, Help, PlannedHelp, Plans, Verdict, Wanted};
 use crate::state::State;
 
@@ -39,20 +39,25 @@ impl Errand {
     }
 
     /// It may take long. Its result is to be applied to the scheduler that it came from.
-    pub fn run(self) -> Input {
+    pub fn run(self) -> ErrandResult {
         let Self { task, state, now } = self;
         match task {
             Task::Search { user, holders } => {
                 let findings = state.search_in_turn(holders, now);
-                input::EndErrand { user, as_of: state.as_of(), findings }.into()
+                ErrandResult::Searches(input::EndErrand { user, as_of: state.as_of(), findings })
             }
             Task::PlanHelp { holder, help, .. } => {
                 let (wanted, help) = (state.wanted(holder), state.plan_help(holder, help, now));
-                input::EndHelpErrand { holder, wanted, as_of: state.as_of(), help }.into()
+                ErrandResult::Help(input::EndHelpErrand {
+                    holder,
+                    wanted,
+                    as_of: state.as_of(),
+                    help,
+                })
             }
-            Task::PlanPreemption => {
-                input::EndPreemptionPass { plan: state.plan_preemption(now) }.into()
-            }
+            Task::PlanPreemption => ErrandResult::Preemption(input::EndPreemptionPass {
+                plan: state.plan_preemption(now),
+            }),
         }
     }
 }

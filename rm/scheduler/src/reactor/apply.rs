@@ -62,7 +62,7 @@ pub trait Apply {
     fn handle(self, permit: Permit<'_>, now: Timestamp) -> Result<Self::Outcome, Problem>;
 }
 
-/// Implements [`Apply`] for each input and for [`Input`], which fails to compile if one is missing.
+/// Implements [`Apply`] for each input.
 macro_rules! handlers {
     (|$it:ident, $now:ident| $($name:ident $fields:tt -> $outcome:ty = $body:expr;)+) => {
         $(impl Apply for $name {
@@ -74,17 +74,19 @@ macro_rules! handlers {
                 Ok($body)
             }
         })+
-
-        impl Apply for Input {
-            type Outcome = ();
-
-            fn handle(self, permit: Permit<'_>, now: Timestamp) -> Result<(), Problem> {
-                match self {
-                    $(Self::$name(input) => input.handle(permit, now).map(drop),)+
-                }
-            }
-        }
     };
+}
+
+impl Apply for ErrandResult {
+    type Outcome = ();
+
+    fn handle(self, permit: Permit<'_>, now: Timestamp) -> Result<(), Problem> {
+        match self {
+            Self::Searches(input) => input.handle(permit, now),
+            Self::Preemption(input) => input.handle(permit, now),
+            Self::Help(input) => input.handle(permit, now),
+        }
+    }
 }
 
 handlers! { |it, now|

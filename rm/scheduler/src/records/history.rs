@@ -145,7 +145,7 @@ pub struct PastTerms {
 }
 
 impl Journal {
-    /// An application's records refer to its own, so a journal that has them comes after one that has that.
+    /// Across journals, an application must come before its requests, and those before their grants.
     pub fn history(&self) -> impl Iterator<Item = HistoryEntry> {
         let now = self.nodes.iter().map(|(key, it)| PastNode::of(*key, it, Timestamp(u64::MAX)));
         let nodes = self.past_nodes.iter().cloned().chain(now).map(HistoryEntry::Node);

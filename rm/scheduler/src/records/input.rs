@@ -21,28 +21,25 @@ use super::{
 };
 use crate::keys::{Actor, RequestRef, Settings};
 
-/// Declares a struct for each input, and the enum of them all.
+/// Declares a struct for each input.
 macro_rules! inputs {
     ($($(#[$doc:meta])* $name:ident { $($field:ident: $type:ty),* })+) => {
-        /// Any input. A caller applies the struct itself, and so gets a result of its own type.
-        #[derive(Debug, Clone)]
-        pub enum Input {
-            $($name(Box<$name>),)+
-        }
         $(
             $(#[$doc])*
             #[derive(Debug, Clone)]
             pub struct $name {
                 $(pub $field: $type,)*
             }
-
-            impl From<$name> for Input {
-                fn from(input: $name) -> Self {
-                    Self::$name(Box::new(input))
-                }
-            }
         )+
     };
+}
+
+/// Whichever input ends an errand.
+#[derive(Debug, Clone)]
+pub enum ErrandResult {
+    Searches(EndErrand),
+    Preemption(EndPreemptionPass),
+    Help(EndHelpErrand),
 }
 
 inputs! {

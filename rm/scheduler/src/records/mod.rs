@@ -30,7 +30,6 @@ pub use calls::*;
 pub use cluster_events::*;
 pub use containers::*;
 pub use history::*;
-pub use input::Input;
 pub use messages::*;
 pub use nodes::*;
 pub use past_runs::*;

@@ -13,10 +13,10 @@ use creel_common::resource_request::Ask;
 use creel_common::resources::{Offer, Resource, Resources};
 use creel_common::time::{Span, Timestamp};
 
-use super::{named, report};
-use crate::keys::{Epoch, Settings};
+use super::{empty_scheduler, named, report};
+use crate::keys::Settings;
 use crate::reactor::{Apply, Scheduler};
-use crate::records::{Allocation, AppEvent, EventKind, Journal, NewApp, RegisteringNode, input};
+use crate::records::{Allocation, AppEvent, EventKind, NewApp, RegisteringNode, input};
 
 #[derive(Debug, Clone)]
 pub struct BatchJob {
@@ -69,9 +69,7 @@ struct Batch {
 
 impl Batch {
     fn new(settings: Settings, nodes: u64) -> Result<Self, Problem> {
-        let epoch = Epoch { number: 1, started_at: START };
-        let scheduler = Scheduler::recover(settings, epoch, 0, Journal::default())
-            .map_err(Problem::internal)?;
+        let scheduler = empty_scheduler(settings, START)?;
         let (offer, mut node_size) = (Offer::machine(1, 1024), Resources::NONE);
         for resource in [Resource::Cpu, Resource::Memory] {
             node_size.set(&resource, offer.capacity().get(&resource));

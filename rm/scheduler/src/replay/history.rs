@@ -21,7 +21,7 @@ const BYTES_PER_RECORD: u64 = 300;
 const MOST_GIB: u64 = 4;
 
 /// What a cluster was asked, and what it did, over one period.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct History {
     pub(super) from: Timestamp,
     pub(super) to: Timestamp,
@@ -32,14 +32,12 @@ pub struct History {
     is_whole: bool,
 }
 
-#[derive(Clone)]
 pub(super) struct AppHistory {
     pub app: PastApp,
     pub revisions: BTreeMap<u64, Revision>,
     pub runs: BTreeMap<u64, Run>,
 }
 
-#[derive(Clone)]
 pub(super) struct Revision {
     pub key: RequestKey,
     pub at: Timestamp,
@@ -60,7 +58,6 @@ pub(super) struct Wish {
 }
 
 /// One container's life.
-#[derive(Clone)]
 pub(super) struct Run {
     pub key: RequestKey,
     pub wish: Arc<Wish>,

@@ -16,12 +16,22 @@ use creel_common::ids::ContainerId;
 use creel_common::lifecycle::CompletionReason;
 use creel_common::node::{ContainerReport, Exit};
 use creel_common::problem::Problem;
+use creel_common::time::Timestamp;
+
+use crate::keys::{Epoch, Settings};
+use crate::reactor::Scheduler;
+use crate::records::Journal;
 
 pub use batch::{BatchJob, replay_batch};
 pub use history::History;
 pub use nodes::NodeChanges;
 pub use player::{Comparison, replay_history};
 pub use tally::{Outcome, QueueOutcome, USED_RESOURCES};
+
+fn empty_scheduler(settings: Settings, started_at: Timestamp) -> Result<Scheduler, Problem> {
+    let epoch = Epoch { number: 1, started_at };
+    Scheduler::recover(settings, epoch, 0, Journal::default()).map_err(Problem::internal)
+}
 
 fn report(id: ContainerId, end: Option<CompletionReason>) -> ContainerReport {
     let exit = end.map(|reason| Exit::new(reason, ""));

@@ -23,7 +23,6 @@ pub struct NodeChanges {
 }
 
 /// What a node was for a time.
-#[derive(Clone)]
 pub struct Spell {
     pub time: (Timestamp, Timestamp),
     pub is_up: bool,

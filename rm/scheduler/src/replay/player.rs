@@ -14,15 +14,15 @@ use creel_common::time::{Span, Timestamp};
 use super::history::History;
 use super::master::Master;
 use super::nodes::{self, NodeChanges, Spell};
-use super::report;
 use super::tally::{Outcome, Period, Tally};
 use super::tasks::{TIME_TO_STOP, is_interruption};
 use super::workload::{MOMENT, Workload};
-use crate::keys::{Actor, Epoch, Settings};
+use super::{empty_scheduler, report};
+use crate::keys::{Actor, Settings};
 use crate::reactor::{Apply, Scheduler};
 use crate::records::{
-    Allocation, AppEvent, Change, ContainerEvent, EventKind, Journal, MasterPolicy, NewApp,
-    NodeMessage, Order, RegisteringNode, input,
+    Allocation, AppEvent, Change, ContainerEvent, EventKind, MasterPolicy, NewApp, NodeMessage,
+    Order, RegisteringNode, input,
 };
 
 /// After the period, work for which nothing has happened in this long is taken never to start.
@@ -59,12 +59,10 @@ pub fn replay_history(
     changes.apply(&mut spells, period)?;
     nodes::count_capacity(&spells, &mut tally);
 
-    let epoch = Epoch { number: 1, started_at: from };
-    let scheduler = Scheduler::recover(settings, epoch, 0, Journal::default());
-    let scheduler = scheduler.map_err(Problem::internal)?;
-    let (due, nodes, hosts, apps, stirred, refused) = Default::default();
+    let scheduler = empty_scheduler(settings, from)?;
+    let (due, drains, apps, stirred, refused) = Default::default();
     let mut player =
-        Player { scheduler, period, now: from, due, nodes, hosts, apps, stirred, tally, refused };
+        Player { scheduler, period, now: from, due, drains, apps, stirred, tally, refused };
     player.play(spells, workloads)?;
     let Player { tally, refused, .. } = player;
     let (happened, replayed) = (happened.finish(), tally.finish());
@@ -78,14 +76,6 @@ enum Due {
     Exit(ContainerId),
     Step(AppId),
     Finish(AppId),
-}
-
-#[derive(Default)]
-struct Node {
-    session: Option<u64>,
-    generation: u64,
-    drain: Option<Drain>,
-    containers: BTreeSet<ContainerId>,
 }
 
 struct App {
@@ -112,8 +102,8 @@ struct Player {
     period: Period,
     now: Timestamp,
     due: BTreeSet<(Timestamp, Due)>,
-    nodes: BTreeMap<HostName, Node>,
-    hosts: BTreeMap<ContainerId, HostName>,
+    /// As they really were. The scheduler dates each by when it is played.
+    drains: BTreeMap<HostName, Option<Drain>>,
     apps: BTreeMap<AppId, App>,
     /// Those whose masters may have a call to make.
     stirred: BTreeSet<AppId>,
@@ -165,30 +155,25 @@ impl Player {
         &mut self,
         Spell { is_up, drain, description, .. }: Spell,
     ) -> Result<(), Problem> {
-        let name = description.name.clone();
-        let mut node = self.nodes.remove(&name).unwrap_or_default();
-        if is_up {
-            node.generation += 1;
-            let joining = RegisteringNode {
-                generation: node.generation,
-                containers: node.containers.iter().map(|id| report(*id, None)).collect(),
-                ..RegisteringNode::first(NodeDescription::clone(&description))
-            };
-            node.session = Some(self.apply(input::RegisterNode { joining })?.session);
-            match drain {
-                _ if drain == node.drain => {}
-                Some(it) => {
-                    self.apply(input::Drain { node: name.clone(), deadline: it.deadline })?
-                }
-                None => self.apply(input::Undrain { node: name.clone() })?,
-            }
-            node.drain = drain;
-        } else if let session @ Some(_) = node.session.take() {
-            node.containers.clear();
-            self.apply(input::NodeSilent { node: name.clone(), session, timeout: Span::ZERO })?;
+        let (node, nodes) = (description.name.clone(), &self.scheduler.nodes);
+        let known = nodes.directory.owner(&node).map(|key| &nodes[key]);
+        if !is_up {
+            let session = known.and_then(|it| it.session).map(|it| it.number);
+            return self.apply(input::NodeSilent { node, session, timeout: Span::ZERO });
         }
-        self.nodes.insert(name, node);
-        Ok(())
+        let held = known.into_iter().flat_map(|it| self.scheduler.containers_on(it));
+        let joining = RegisteringNode {
+            generation: known.map_or(0, |it| it.record.generation) + 1,
+            containers: held.map(|it| report(it.container.grant.id, None)).collect(),
+            ..RegisteringNode::first(NodeDescription::clone(&description))
+        };
+        let is_new_drain = self.drains.insert(node.clone(), drain).flatten() != drain;
+        self.apply(input::RegisterNode { joining })?;
+        match drain {
+            _ if !is_new_drain => Ok(()),
+            Some(it) => self.apply(input::Drain { node, deadline: it.deadline }),
+            None => self.apply(input::Undrain { node }),
+        }
     }
 
     /// As an admin, since who may submit is not known for the past.
@@ -266,8 +251,10 @@ impl Player {
     }
 
     fn report_end(&mut self, id: ContainerId, reason: CompletionReason) -> Result<(), Problem> {
-        let Some(node) = self.hosts.get(&id).cloned() else { return Ok(()) };
-        let Some(session) = self.nodes.get(&node).and_then(|it| it.session) else { return Ok(()) };
+        let Some(live) = self.scheduler.live_container(id.into()) else { return Ok(()) };
+        let host = &self.scheduler.nodes[live.grant.node];
+        let Some(session) = host.session.map(|it| it.number) else { return Ok(()) };
+        let node = host.name().clone();
         self.apply(input::NodeReports { node, session, reports: vec![report(id, Some(reason))] })
     }
 
@@ -350,8 +337,6 @@ impl Player {
 
     fn on_grant(&mut self, event: &ContainerEvent, locality: LocalityLevel) {
         let (id, now, Period { from, to }) = (event.container, self.now, self.period);
-        self.hosts.insert(id, event.node.name.clone());
-        self.nodes.entry(event.node.name.clone()).or_default().containers.insert(id);
         let Some(App { master, container, down_since, .. }) = self.apps.get_mut(&id.app) else {
             return;
         };
@@ -385,9 +370,6 @@ impl Player {
     }
 
     fn on_end(&mut self, id: ContainerId, reason: CompletionReason) -> Result<(), Problem> {
-        if let Some(node) = self.hosts.remove(&id).and_then(|name| self.nodes.get_mut(&name)) {
-            node.containers.remove(&id);
-        }
         let Some(App { master, container, down_since, .. }) = self.apps.get_mut(&id.app) else {
             return Ok(());
         };

@@ -19,7 +19,7 @@ pub const TIME_TO_STOP: Span = Span::from_secs(60);
 
 #[derive(Clone)]
 pub struct Task {
-    /// The next is the last.
+    /// In reverse order, so the next to run is at the end.
     pub tries: SmallVec<[Try; 1]>,
     /// It had started before the period, so its wait does not count.
     pub is_carried: bool,

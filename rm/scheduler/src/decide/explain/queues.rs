@@ -141,20 +141,22 @@ impl State {
     /// Adds to a shortage of room the past use that counts most against it, if any does.
     pub(super) fn with_past_use(&self, cause: Cause, who: Requester<'_>) -> Cause {
         const LEAST_TOLD: f64 = 0.005;
-        let own = (who.user.to_string(), self.queues[who.queue].past_shares.of(who.user));
+        let own = (None, self.queues[who.queue].past_shares.of(who.user));
         let queues = self.queues.lineage(who.queue).map(|key| &self.queues[key]);
-        let shares = queues.map(|it| (format!("queue {}", it.path), it.past_shares.own));
-        match shares.chain([own]).max_by(|a, b| a.1.total_cmp(&b.1)) {
-            Some((whose, share)) if share >= LEAST_TOLD && is_shortage(cause.reason) => {
-                let detail = format!(
-                    "{}; {whose} has held {:.0}% of the cluster lately, so those who have held less go first (usage_half_life)",
-                    cause.detail,
-                    100.0 * share
-                );
-                Cause { detail, ..cause }
-            }
-            _ => cause,
-        }
+        let shares = queues.map(|it| (Some(&it.path), it.past_shares.own)).chain([own]);
+        let largest = shares.max_by(|a, b| a.1.total_cmp(&b.1));
+        let Some((queue, share)) =
+            largest.filter(|it| it.1 >= LEAST_TOLD && is_shortage(cause.reason))
+        else {
+            return cause;
+        };
+        let whose = queue.map_or_else(|| who.user.to_string(), |path| format!("queue {path}"));
+        let detail = format!(
+            "{}; {whose} has held {:.0}% of the cluster lately, so those who have held less go first (usage_half_life)",
+            cause.detail,
+            100.0 * share
+        );
+        Cause { detail, ..cause }
     }
 
     /// Adds to a shortage of room what the queue's guarantee has to do with it, if it has one.
