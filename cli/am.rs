@@ -14,7 +14,8 @@ pub async fn run() -> Result<()> {
     // It was started through /proc/self/exe, and would show as `exe`.
     #[cfg(target_os = "linux")]
     nix::sys::prctl::set_name(c"creel-am")?;
-    let job: JobFile = Document::read(Path::new(MASTER_JOB_FILE))?.parse()?;
+    let job: JobFile =
+        Document::read_up_to(Path::new(MASTER_JOB_FILE), JobFile::MAX_BYTES)?.parse()?;
     let (mut master, registered) = Master::register_from_env().await?;
     master.on_outage(|error| output::note(format_args!("creel: {error}; trying again")));
     let log = |report| match report {

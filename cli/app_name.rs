@@ -5,9 +5,11 @@ use std::str::FromStr;
 use anyhow::{Result, bail};
 use creel_client::Client;
 use creel_common::ids::{AppId, ContainerId};
+use creel_common::lifecycle::ContainerState;
 use creel_common::names::UserName;
+use creel_common::task::task_name;
 use creel_common::text::{ParseError, quoted};
-use creel_common::wire::{App, AppsQuery, MAX_PAGE_ITEMS};
+use creel_common::wire::{App, AppsQuery, Container, ContainersQuery, MAX_PAGE_ITEMS};
 
 use crate::output;
 
@@ -39,6 +41,40 @@ impl FromStr for Subject {
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
         text.parse().map(Self::Container).or_else(|_| text.parse().map(Self::App))
+    }
+}
+
+impl Subject {
+    /// The container, or the only one that runs a task of the application. A name never means another user's.
+    pub async fn running(&self, client: &Client) -> Result<ContainerId> {
+        let app = match self {
+            Self::Container(id) => return Ok(*id),
+            Self::App(name) => name.find_to_change(client).await?,
+        };
+        let query = ContainersQuery {
+            state: Some(ContainerState::Running),
+            limit: Some(CHOICES_SHOWN),
+            ..ContainersQuery::default()
+        };
+        let mut running = client.containers(app, &query).await?.items;
+        running.retain(|container| !container.request_id.is_master());
+        let choice = |it: &Container| {
+            let task = it.task.map(|task| task_name(&it.request_id, task.number, task.attempt));
+            format!(
+                "\n  {}  {}  {}",
+                it.id,
+                task.unwrap_or_else(|| it.request_id.to_string()),
+                it.node
+            )
+        };
+        match &running[..] {
+            [only] => Ok(only.id),
+            [] => bail!("{app} has no running task; see `creel status {app}`"),
+            _ => bail!(
+                "{app} has several running; give the ID of one, such as:{}",
+                String::from_iter(running.iter().map(choice))
+            ),
+        }
     }
 }
 

@@ -4,37 +4,45 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
-use creel_client::job::{self, Group, Next, Report, Summary};
+use creel_client::job::{self, Group, JobFile, Next, Report, Summary, Unsent};
 use creel_client::{Client, Error, Master};
-use creel_common::ids::AppId;
+use creel_common::ids::{AppId, ContainerId};
 use creel_common::lifecycle::CompletionReason;
 use creel_common::problem::Code;
-use creel_common::wire::Submission;
+use tokio::sync::watch;
 
 use crate::console::{self, Console};
 use crate::interruption::Interruption;
 use crate::outcome::{self, JobFailure};
-use crate::output;
 use crate::streams::reader::End;
 use crate::streams::{OtherOutput, Start, Streams, View, follow};
+use crate::{output, sending, stdin};
 
 const TIME_TO_KILL: Duration = Duration::from_secs(5);
 
-pub async fn run(client: &Client, submission: &Submission, group: Group, view: View) -> Result<()> {
+/// `job` has one group.
+pub async fn run(client: &Client, mut job: JobFile, unsent: Unsent, view: View) -> Result<()> {
     let mut interruption = Interruption::catch()?;
     let (console, mut closed) = Console::open()?;
     let submitted = tokio::select! {
         biased;
-        submitted = client.submit_once(submission) => submitted?,
+        submitted = sending::submit(client, &mut job, unsent, sending::Master::ThisProcess) => submitted?,
         why = interruption.next() => return Err(why),
     };
+    let (group, (started, starts)) = (job.groups.remove(0), watch::channel(None));
+    let has_stdin = group.stdin;
     // With its own token, the master cannot be crowded out by the logs that are followed.
     let (app, as_master) = (submitted.id, client.with_token(submitted.token));
     let mut streams = Streams::new(client.clone(), Some(as_master.clone()), console.clone(), view);
 
     let mut heard = HashSet::new();
+    let on_start = |id: ContainerId| {
+        heard.insert(id.number);
+        started.send_replace(Some(id));
+    };
     let ran = tokio::select! {
-        ran = run_job(as_master.clone(), app, group, &console, &mut streams, &mut heard) => ran,
+        ran = run_job(as_master.clone(), app, group, &console, &mut streams, on_start) => ran,
+        error = stdin::pass_on(client, starts), if has_stdin => Err(anyhow!("{error:#}; so {app} is killed")),
         unwritable = &mut closed => {
             output::note(format_args!("creel: the output is closed, so the rest of {app} is killed"));
             Err(console::fault(unwritable))
@@ -79,7 +87,7 @@ pub async fn run(client: &Client, submission: &Submission, group: Group, view: V
 }
 
 /// Kills the application with the first of `clients` that may, and fails with `error`.
-async fn abandon([user, master]: [&Client; 2], app: AppId, error: anyhow::Error) -> Result<()> {
+pub async fn abandon([user, master]: [&Client; 2], app: AppId, error: anyhow::Error) -> Result<()> {
     let kill = async {
         match user.kill(app).await {
             Err(Error::Refused { status: 401, .. }) => master.kill(app).await,
@@ -97,14 +105,13 @@ async fn abandon([user, master]: [&Client; 2], app: AppId, error: anyhow::Error)
     bail!("{error:#}; but it could not be reached, and will expire by itself: {cause}")
 }
 
-/// Notes in `heard` the number of each container that starts.
 async fn run_job(
     as_master: Client,
     app: AppId,
     group: Group,
     console: &Console,
     streams: &mut Streams,
-    heard: &mut HashSet<u64>,
+    mut on_start: impl FnMut(ContainerId),
 ) -> Result<Summary> {
     let (mut master, registered) = Master::register(as_master, app).await?;
     let told = console.clone();
@@ -118,7 +125,7 @@ async fn run_job(
     let is_gang = group.gang.is_some();
     let summary = job::run(&mut master, registered, vec![group], |report| match report {
         Report::Started(start) => {
-            heard.insert(start.container.number);
+            on_start(start.container);
             let (id, request, task) = (start.container, &start.group, Ok(start.task));
             streams.on_start(Start { id, request, task, other_output, is_old: false });
         }

@@ -7,6 +7,7 @@ mod apps;
 mod audit;
 mod backup;
 mod bench;
+mod command_line;
 mod completions;
 mod config;
 mod connection;
@@ -17,8 +18,12 @@ mod dev;
 mod dev_registry;
 mod drain;
 mod events;
+mod exec;
 mod foreground;
+mod forward;
+mod get;
 mod interruption;
+mod job_flags;
 mod kill;
 mod label;
 mod login;
@@ -29,20 +34,28 @@ mod node;
 mod nodes;
 mod outcome;
 mod output;
+mod progress;
 mod queues;
 mod registry_login;
 mod reload;
 mod replay;
+mod rerun;
 mod rm;
 mod run;
-mod secrets;
+mod secret;
+mod sending;
+mod shell;
 mod signal;
 mod status;
+mod stdin;
+mod storage;
 mod streams;
 mod submit;
+mod terminal;
 mod token;
 mod topology;
 mod usage;
+mod wait;
 mod why;
 mod yarn_env;
 
@@ -73,7 +86,16 @@ enum Command {
     /// Forget the URL and the token that `creel login` saved
     Logout,
     Run(Box<run::Args>),
-    Submit(submit::Args),
+    Submit(Box<submit::Args>),
+    Wait(wait::Args),
+    Get(get::Args),
+    Rerun(rerun::Args),
+    #[command(mut_args = shell::hide_if_for_many)]
+    Shell(Box<shell::Args>),
+    Exec(exec::Args),
+    Forward(forward::Args),
+    Secret(secret::Args),
+    Storage(storage::Args),
     Apps(apps::Args),
     Status(status::Args),
     Why(why::Args),
@@ -139,7 +161,7 @@ fn main() -> ExitCode {
     }
     if daemon::logs_json() {
         tracing::error!("{error:#}");
-    } else {
+    } else if !error.to_string().is_empty() {
         output::note(format_args!("creel: {error:#}"));
     }
     interruption::die_if_interrupted();
@@ -150,7 +172,7 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> Result<()> {
-    secrets::hide_from_process_list().context(
+    command_line::hide_from_process_list().context(
         "cannot hide a secret in the command line from other accounts; give it in the environment or a file",
     )?;
     let mut runtime = match command {
@@ -173,7 +195,15 @@ fn run(command: Command) -> Result<()> {
             Command::Login(args) => login::run(args).await,
             Command::Logout => login::log_out(),
             Command::Run(args) => run::run(*args).await,
-            Command::Submit(args) => submit::run(args).await,
+            Command::Submit(args) => submit::run(*args).await,
+            Command::Wait(args) => wait::run(args).await,
+            Command::Get(args) => get::run(args).await,
+            Command::Rerun(args) => rerun::run(args).await,
+            Command::Shell(args) => shell::run(*args).await,
+            Command::Exec(args) => exec::run(args).await,
+            Command::Forward(args) => forward::run(args).await,
+            Command::Secret(args) => secret::run(args).await,
+            Command::Storage(args) => storage::run(args).await,
             Command::Completions(args) => completions::run(args),
             Command::Am => am::run().await,
             Command::Apps(args) => apps::run(args).await,

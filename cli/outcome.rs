@@ -21,6 +21,11 @@ pub struct JobFailure {
 }
 
 impl JobFailure {
+    /// With no message, nothing is printed.
+    pub fn with_code(code: u8, message: String) -> Self {
+        Self { code, message }
+    }
+
     /// The exit code of a job's only task is passed on.
     pub fn new(message: String, tasks: TaskCounts, exit_code: Option<i32>) -> Self {
         let own = exit_code.and_then(|code| u8::try_from(code).ok()).filter(|_| tasks.total == 1);
@@ -28,14 +33,29 @@ impl JobFailure {
     }
 }
 
+/// `None` for an application that has finished.
+pub async fn failure(client: &Client, app: &App, ending: &str) -> Option<JobFailure> {
+    let tasks = (app.state != AppState::Finished).then(|| app.tasks.unwrap_or_default())?;
+    let exit_code = async { client.container(tasks.first_failure?).await.ok()?.exit_code };
+    Some(JobFailure::new(ending.to_owned(), tasks, exit_code.await))
+}
+
 /// `ID failed: …`, for an application whose output has been shown.
 pub async fn ending(client: &Client, app: &App) -> String {
+    ending_with_stderr(client, app, first_unseen_failure(app.tasks)).await
+}
+
+pub async fn ending_with_stderr(
+    client: &Client,
+    app: &App,
+    failure: Option<ContainerId>,
+) -> String {
     let verb = match app.state {
         AppState::Finished => "finished",
         AppState::Killed => "was killed",
         _ => "failed",
     };
-    let summary = with_stderr(client, &app.diagnostics, first_unseen_failure(app.tasks)).await;
+    let summary = with_stderr(client, &app.diagnostics, failure).await;
     format!("{} {verb}{}{summary}", app.id, if summary.is_empty() { "" } else { ": " })
 }
 

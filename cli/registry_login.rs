@@ -18,23 +18,12 @@ use crate::output;
 /// The name under which Docker keeps the login for Docker Hub.
 const DOCKER_HUB_SERVER: &str = "https://index.docker.io/v1/";
 
-/// Gives each image the user's saved login, unless it has one. A public image needs none, so a
-/// login that cannot be read is only remarked on.
-pub fn fill_in<'a>(
-    launches: impl IntoIterator<Item = (&'a Option<ImageRef>, &'a mut Option<RegistryLogin>)>,
-) {
-    let mut found = BTreeMap::new();
-    for (image, login) in launches {
-        let (Some(image), None) = (image, &login) else { continue };
-        let registry = image.registry();
-        let saved = found.entry(registry).or_insert_with(|| {
-            Config::read().and_then(|config| config.login(registry)).unwrap_or_else(|error| {
-                output::note(format_args!("creel: no login is sent for {registry}: {error:#}"));
-                None
-            })
-        });
-        login.clone_from(saved);
-    }
+/// A public image needs none, so a login that cannot be read is only remarked on.
+pub fn saved(registry: &str) -> Option<RegistryLogin> {
+    Config::read().and_then(|config| config.login(registry)).unwrap_or_else(|error| {
+        output::note(format_args!("creel: no login is sent for {registry}: {error:#}"));
+        None
+    })
 }
 
 /// Docker's `config.json`.

@@ -4,7 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use creel_common::server::{Tls, reloads, termination};
-use creel_rm::{ClusterOptions, Config, DatabaseUrl, Options, ResourceManager, TlsMode, Transport};
+use creel_rm::{
+    ClusterOptions, Config, DatabaseUrl, Options, ResourceManager, StoreLocation, TlsMode,
+    Transport,
+};
 
 use crate::UsageError;
 use crate::daemon::{Certificates, Logging, announce, host_and_port};
@@ -51,6 +54,13 @@ pub struct Server {
     /// The shared folder that nodes archive logs to, which is looked in first
     #[arg(long, value_name = "DIR")]
     pub log_archive: Option<PathBuf>,
+    /// Where users' files, results and logs are kept: a folder, or s3://BUCKET/PREFIX. Standbys must share it [default: store, in the data directory]
+    // Plain text here, since clap would repeat a password that it failed to parse.
+    #[arg(long, value_name = "PLACE", env = "CREEL_STORE", hide_env_values = true)]
+    store: Option<String>,
+    /// The key that encrypts users' secrets. Standbys must have the same [default: secrets.key, in the data directory]
+    #[arg(long, value_name = "FILE")]
+    secrets_key: Option<PathBuf>,
     /// The most open connections; a node takes up to three [default: 65536, or 3/4 of the limit on open files]
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u64).range(8..))]
     max_connections: Option<u64>,
@@ -79,7 +89,11 @@ impl Server {
     ) -> Result<ResourceManager> {
         let reloads = reloads()?;
         let config = self.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
+        let store =
+            self.store.as_deref().filter(|it| !it.is_empty()).map(str::parse::<StoreLocation>);
         ResourceManager::start(Options {
+            store: store.transpose().map_err(|error| UsageError(format!("--store: {error}")))?,
+            secrets_key: self.secrets_key.clone(),
             data_dir,
             listen: self.listen.clone(),
             yarn_listen: self.yarn_listen.clone(),

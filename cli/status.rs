@@ -1,12 +1,17 @@
 //! `creel status`
 
+use std::collections::HashSet;
+use std::time::SystemTime;
+
 use anyhow::Result;
 use creel_client::all_pages;
+use creel_client::job::Group;
 use creel_common::launch::Mount;
 use creel_common::lifecycle::AppState;
 use creel_common::resources::Resource;
 use creel_common::sharing::Weight;
 use creel_common::task::task_name;
+use creel_common::time::{Span, Timestamp};
 use creel_common::usage::{Level, Usage};
 use creel_common::wire::{
     App, Container, ContainersQuery, MAX_PAGE_ITEMS, Page, RequestStatus, RequestsQuery,
@@ -15,10 +20,11 @@ use serde::Serialize;
 
 use crate::app_name::Subject;
 use crate::connection::Connection;
-use crate::outcome;
 use crate::output::{self, or_empty, or_none, row};
+use crate::{outcome, rerun};
 
 const ROWS_SHOWN: usize = 50;
+const MOST_UNSTARTED: usize = 1_000_000;
 
 /// Show an application: its requests, why any of them waits, and its containers
 ///
@@ -72,6 +78,7 @@ pub async fn run(Args { id, all, connection }: Args) -> Result<()> {
     let request_row = |request: RequestStatus| {
         let RequestStatus { id, count, granted, outstanding, priority, resources, .. } = &request;
         let waiting = if request.cancelled { "cancelled" } else { &outstanding.to_string() };
+        let count = request.keep.map_or_else(|| count.to_string(), |keep| format!("keep {keep}"));
         row![id, count, granted, waiting, priority, resources, placing(&request)]
     };
     let header = ["REQUEST", "COUNT", "GRANTED", "WAITING", "PRIORITY", "EACH", "WHERE"];
@@ -88,6 +95,18 @@ pub async fn run(Args { id, all, connection }: Args) -> Result<()> {
     )?;
     // A job's containers go by their tasks, as they do in its output.
     let has_tasks = app.tasks.is_some();
+    let has_params =
+        containers.items.iter().flat_map(|it| &it.launch).any(|it| !it.params.is_empty());
+    let now = Timestamp(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64);
+    let has_run_all = app.tasks.is_some_and(|it| it.running + it.succeeded + it.failed >= it.total);
+    // Without all of its containers, there is no telling which have had none.
+    let job = match containers.next.is_none() && !has_run_all && app.r#type.is_some() {
+        true => rerun::job_of(&client, id).await.ok().flatten(),
+        false => None,
+    };
+    let started = HashSet::<_>::from_iter(
+        containers.items.iter().filter_map(|it| Some((it.request_id.clone(), it.task?.number))),
+    );
     let container_row = |it: Container| {
         let task = if has_tasks { or_none(task_of(&it)) } else { it.index.to_string() };
         let [cpu, memory, disk] = usage(&it);
@@ -95,9 +114,11 @@ pub async fn run(Args { id, all, connection }: Args) -> Result<()> {
             it.id,
             it.request_id,
             task,
+            params(it.launch.iter().flat_map(|launch| &launch.params)),
             it.node,
             it.locality,
             it.state,
+            or_none(time_run(&it, now)),
             cpu,
             memory,
             disk,
@@ -113,15 +134,53 @@ pub async fn run(Args { id, all, connection }: Args) -> Result<()> {
         "CONTAINER",
         "REQUEST",
         task,
+        if has_params { "PARAMS" } else { "" },
         "NODE",
         "LOCALITY",
         "STATE",
+        "TIME",
         "CPU/PEAK",
         "MEMORY/PEAK",
         if has_disk { "DISK/PEAK" } else { "" },
         "DETAIL",
     ];
-    section(header, containers, container_row)
+    section(header, containers, container_row)?;
+    let sweeps =
+        job.iter().flat_map(|job| &job.groups).filter(|group| !group.params_of(0).is_empty());
+    let mut unstarted = sweeps
+        .flat_map(|group| (0..group.tasks()).map(move |task| (group, task)))
+        .filter(|(group, task)| {
+            !group.skip.contains(task) && !started.contains(&(group.name.clone(), *task))
+        });
+    let items =
+        Vec::from_iter(unstarted.by_ref().take(if all { MOST_UNSTARTED } else { ROWS_SHOWN }));
+    let state = if app.state.has_ended() { "never ran" } else { "waiting" };
+    let task_row = |(group, task): (&Group, u64)| {
+        row![task_name(&group.name, task, 1), params(&group.params_of(task)), state]
+    };
+    section(
+        ["TASK", "PARAMS", "STATE"],
+        Page { items, next: unstarted.next().map(|_| String::new()) },
+        task_row,
+    )
+}
+
+fn params<'a>(params: impl IntoIterator<Item = (&'a String, &'a String)>) -> String {
+    or_none(
+        params
+            .into_iter()
+            .map(|(name, value)| format!("{name}={value}"))
+            .reduce(|all, next| format!("{all} {next}")),
+    )
+}
+
+/// To the second, or to the tenth for a short one.
+fn time_run(container: &Container, now: Timestamp) -> Option<String> {
+    let millis = container.completed_at.unwrap_or(now).since(container.started_at?).millis();
+    Some(match millis {
+        ..60_000 => format!("{:.1}s", millis as f64 / 1000.0),
+        _ => Span::from_secs(millis / 1000).to_string(),
+    })
 }
 
 /// The first page of a list, or all of it as one page.
@@ -155,6 +214,7 @@ fn show_app(app: &App) -> Result<()> {
         row!["Priority", or_empty((app.priority != 0).then_some(app.priority))],
         row!["State", app.state],
         row!["Tasks", or_empty(app.tasks)],
+        row!["Starts after", Vec::from_iter(app.after.iter().map(ToString::to_string)).join(", ")],
         row!["Attempt", or_empty((app.attempt.attempt > 1).then_some(app.attempt.attempt))],
         row!["Master", or_empty(app.am_container)],
         row!["Final status", or_empty(app.final_status)],
@@ -187,11 +247,18 @@ fn show_container(it: &Container) -> Result<()> {
         row!["Application", it.app_id],
         row!["Request", it.request_id],
         row!["Task", or_empty(task_of(it))],
+        row![
+            "Params",
+            or_empty(
+                it.launch.as_ref().filter(|it| !it.params.is_empty()).map(|it| params(&it.params))
+            )
+        ],
         row!["State", it.state],
         row!["Detail", detail(it)],
         row!["Node", it.node],
         row!["Image", or_empty(it.launch.as_ref().and_then(|launch| launch.image.as_ref()))],
         row!["Mounts", mounts.join(", ")],
+        row!["Outputs", or_empty(it.launch.as_ref().map(|launch| launch.outputs.join(", ")))],
         row!["Directory", or_empty(it.work_dir.as_ref())],
         row!["Holds", it.resources],
         row!["CPU/peak", cpu],

@@ -3,78 +3,109 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, bail};
-use creel_client::Error;
-use creel_client::job::JobFile;
+use creel_client::job::{JobFile, Unsent};
+use creel_client::{Client, Error};
 use creel_common::document::Document;
-use creel_common::lifecycle::AppState;
+use creel_common::wire::Submitted;
 
 use crate::connection::Connection;
-use crate::outcome::{self, JobFailure};
+use crate::job_flags::{AppFlags, TaskFlags};
 use crate::streams::View;
-use crate::{logs, output, registry_login};
+use crate::{UsageError, logs, outcome, output, sending};
 
-/// Run a job file in the cluster, where it outlives this terminal
+/// Leave a command, or a job file, running in the cluster, where it outlives this terminal
 ///
-/// The file, in TOML or JSON, has groups of tasks for the built-in master, or else `am` for a
-/// master of your own. This prints the application's ID, for `creel status` and `creel logs -f`.
+/// A command comes after `--`, and takes the flags of `creel run`. A job file, in TOML or JSON, has
+/// groups of tasks for the built-in master, or else `am` for a master of your own. This prints the
+/// application's ID, for `creel wait`, `creel status`, `creel logs -f` and `creel get`.
 #[derive(clap::Args)]
+#[command(
+    override_usage = "creel submit [OPTIONS] -- <COMMAND>...\n       creel submit [OPTIONS] <FILE>",
+    after_help = "Example: creel submit --dir . --param lr=0.1,0.01 --output 'out/**' -- python train.py --lr @param.lr@"
+)]
 pub struct Args {
     /// The job file
-    file: PathBuf,
+    #[arg(value_name = "FILE", required_unless_present_any = ["command", "dry_run", "image"])]
+    job_file: Vec<PathBuf>,
+    /// The program and its arguments; no shell is involved unless you name one
+    #[arg(last = true)]
+    command: Vec<String>,
+    #[command(flatten)]
+    following: Following,
+    #[command(flatten)]
+    tasks: Option<TaskFlags>,
+    #[command(flatten)]
+    app: AppFlags,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(clap::Args)]
+pub struct Following {
     /// Stream its output until it ends, and exit as `creel run` does; Ctrl-C leaves it running
     #[arg(short, long, alias = "wait")]
     follow: bool,
     /// Put its task's name before each line, even in a pipe, which then gets all tasks' lines as they come
     #[arg(long, requires = "follow")]
     prefix: bool,
-    /// The queue to run in, whatever the file says
-    #[arg(long)]
-    queue: Option<String>,
-    #[command(flatten)]
-    connection: Connection,
 }
 
-pub async fn run(Args { file, follow, prefix, queue, connection }: Args) -> Result<()> {
-    let document = Document::read(&file)?;
-    let mut job = JobFile::load(&document, &file)?;
-    let is_queue_flag =
-        |field: &Option<String>| queue.is_some() && field.as_deref() == Some("queue");
-    job.queue = queue.clone().or(job.queue);
-    let master = job.am.iter_mut().flat_map(|am| &mut am.launch);
-    let groups = job.groups.iter_mut().map(|it| (&it.image, &mut it.registry_login));
-    registry_login::fill_in(groups.chain(master.map(|it| (&it.image, &mut it.registry_login))));
-    let client = connection.client()?;
-    let submitted =
-        client.submit_once(&job.into_submission()).await.map_err(|error| match error {
-            Error::Refused { status: 422, problem } if !is_queue_flag(&problem.field) => {
-                anyhow!(document.locate(&problem))
-            }
-            other => other.into(),
-        })?;
-    let id = submitted.id;
-    if !follow {
-        for warning in &submitted.warnings {
-            output::note(format_args!("creel: {}", warning.detail));
+pub async fn run(
+    Args { job_file, command, following, tasks, app, connection }: Args,
+) -> Result<()> {
+    let is_dry_run = tasks.as_ref().is_some_and(|it| it.dry_run);
+    let (mut job, unsent, document) = match (&job_file[..], &command[..]) {
+        ([], _) => tasks.unwrap_or_default().job(command).map(|(job, unsent)| (job, unsent, None))?,
+        ([file], []) if tasks.is_none() => {
+            let (document, mut unsent) = (Document::read(file)?, Unsent::default());
+            (JobFile::load(&document, file, &mut unsent)?, unsent, Some(document))
         }
-        return if connection.json {
-            output::json(&client.app(id).await?)
-        } else {
-            output::line(id)
-        };
+        ([_], []) => bail!(UsageError(
+            "a job file says what its tasks are, so it takes none of their flags; put a command after `--`".to_owned()
+        )),
+        _ => bail!(UsageError("give one job file, or else put the whole command after `--`".to_owned())),
+    };
+    let client = connection.client()?;
+    app.apply_to(&mut job, &client).await?;
+    if is_dry_run {
+        return crate::run::dry_run(&client, job, connection.json).await;
     }
-    output::note(format_args!("creel: submitted {id}"));
-    let view = View { is_stdout_taken: connection.json, is_prefixed: prefix, ..View::default() };
-    let (app, written) = logs::follow_app(&client, id, view).await?;
-    let reported = if connection.json { output::json(&app) } else { Ok(()) };
-    let ending = outcome::ending(&client, &app).await;
-    if app.state != AppState::Finished {
-        let tasks = app.tasks.unwrap_or_default();
-        let exit_code = match tasks.first_failure {
-            Some(id) => client.container(id).await.ok().and_then(|failed| failed.exit_code),
-            None => None,
-        };
-        bail!(JobFailure::new(ending, tasks, exit_code));
+    let is_in_file =
+        |field: &Option<String>| app.queue.is_none() || field.as_deref() != Some("queue");
+    let submitted = sending::submit(&client, &mut job, unsent, sending::Master::InCluster).await;
+    let submitted = submitted.map_err(|error| match (error.downcast_ref(), document) {
+        (Some(Error::Refused { status: 422, problem }), Some(document))
+            if is_in_file(&problem.field) =>
+        {
+            anyhow!(document.locate(problem))
+        }
+        _ => error,
+    })?;
+    following.report(&client, submitted, connection.json).await
+}
+
+impl Following {
+    pub async fn report(
+        &self,
+        client: &Client,
+        Submitted { id, warnings, .. }: Submitted,
+        is_json: bool,
+    ) -> Result<()> {
+        if !self.follow {
+            for warning in warnings.iter().filter(|warning| warning.code != "after") {
+                output::note(format_args!("creel: {}", warning.detail));
+            }
+            return if is_json { output::json(&client.app(id).await?) } else { output::line(id) };
+        }
+        output::note(format_args!("creel: submitted {id}"));
+        let view = View { is_stdout_taken: is_json, is_prefixed: self.prefix, ..View::default() };
+        let (app, written) = logs::follow_app(client, id, view).await?;
+        let reported = if is_json { output::json(&app) } else { Ok(()) };
+        let ending = outcome::ending(client, &app).await;
+        if let Some(failure) = outcome::failure(client, &app, &ending).await {
+            bail!(failure);
+        }
+        output::note(format_args!("creel: {ending}"));
+        written.and(reported)
     }
-    output::note(format_args!("creel: {ending}"));
-    written.and(reported)
 }

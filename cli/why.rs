@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use creel_common::preparation::PreparationStep;
 use creel_common::time::Timestamp;
 use creel_common::wire::{DryRunResult, ExplainedRequest, MAX_PAGE_ITEMS, NodeCensus, PageQuery};
 
@@ -54,8 +55,11 @@ pub async fn run(Args { app, all, connection }: Args) -> Result<()> {
     if explanation.next.is_some() {
         output::line("... and more, which --all shows")?;
     }
+    let is_storing =
+        explanation.preparing.iter().any(|it| it.progress.step == PreparationStep::StoringOutputs);
+    let heading = if is_storing { "CONTAINER" } else { "STARTING" };
     let rows = explanation.preparing.iter().map(|it| row![it.id, it.node, it.progress]);
-    output::section(["STARTING", "NODE", "PROGRESS"], rows)?;
+    output::section([heading, "NODE", "PROGRESS"], rows)?;
     match explanation.preparing_others {
         0 => Ok(()),
         others => output::line(format_args!("... and {others} more, which `creel status` shows")),

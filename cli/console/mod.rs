@@ -14,7 +14,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use crate::output;
 use line::Line;
 pub use line::Origin;
-use sink::Sink;
+pub use sink::Sink;
 
 /// Pieces of output that may wait for a slow reader. Beyond these, reading from the nodes waits.
 const PIECES_IN_HAND: usize = 16;

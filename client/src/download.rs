@@ -83,12 +83,17 @@ impl Log {
     }
 }
 
-/// A backup or a recording, as it arrives.
+/// A backup, a recording or a stored file, as it arrives.
 pub struct Download(pub(crate) Log);
 
 impl Download {
     /// `None` at the end. One that is cut short gives an error.
     pub async fn next_piece(&mut self) -> Result<Option<Bytes>, Error> {
         self.0.next_piece().await
+    }
+
+    /// All of it, in memory.
+    pub async fn bytes(self) -> Result<Bytes, Error> {
+        self.0.bytes().await
     }
 }

@@ -22,6 +22,9 @@ pub enum Error {
     NoReply { url: String, cause: String },
     #[error("{url} answered {status}, but not as a Creel resource manager does: {cause}")]
     BadReply { url: String, status: u16, cause: String },
+    /// A file could not be read, written or sent, for a cause that is not the cluster's.
+    #[error("{0}")]
+    File(String),
 }
 
 impl Error {
@@ -40,7 +43,9 @@ impl Error {
             Self::Refused { status, .. } | Self::BadReply { status, .. } => {
                 *status >= 500 || *status == 408 || self.code() == Some(Code::NotLeader)
             }
-            Self::BadUrl { .. } | Self::BadCaFile { .. } | Self::Environment(_) => false,
+            Self::BadUrl { .. } | Self::BadCaFile { .. } | Self::Environment(_) | Self::File(_) => {
+                false
+            }
         }
     }
 }

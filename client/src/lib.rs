@@ -6,6 +6,7 @@
 //!
 #![doc = concat!("```no_run\n", include_str!("../examples/greet.rs"), "```")]
 
+pub mod content;
 mod download;
 mod error;
 pub mod http;
@@ -16,6 +17,7 @@ mod pin;
 mod resync;
 mod retry;
 mod routes;
+pub mod session;
 mod transport;
 
 /// The values and bodies that the calls take and return.

@@ -135,7 +135,8 @@ impl Master {
     pub fn cancel(&mut self, request: RequestId) {
         // A call cancels before it asks, so an ask that is not yet confirmed would live on.
         if let Some(at) = self.unconfirmed.ask_positions.get(&request) {
-            self.unconfirmed.asks[*at].count = Some(0);
+            let ask = &mut self.unconfirmed.asks[*at];
+            (ask.count, ask.keep) = (Some(0), None);
         }
         self.unconfirmed.cancel.push(request);
     }

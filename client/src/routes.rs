@@ -2,27 +2,37 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use creel_common::ids::{AppId, ContainerId, RequestId};
 use creel_common::names::HostName;
 use creel_common::problem::Code;
+use creel_common::secrets::SecretName;
 use creel_common::wire::{
-    AllocateCall, AllocateReply, App, AppChange, AppsQuery, AuditEntry, AuditQuery, Check, Cluster,
-    ConfirmCall, Confirmed, Container, ContainersQuery, DailyUsage, DailyUsageQuery, DrainCall,
-    DryRun, DryRunResult, Events, EventsQuery, Explanation, FinishCall, Heartbeat, IssuedToken,
-    LabelsCall, LogsQuery, Node, NodeRegistration, NodeSession, NodesQuery, Orders, Page,
-    PageQuery, Queue, RecordingQuery, RegisterCall, Registered, RelayCall, ReloadPreview,
-    ReloadQuery, Reloaded, RequestStatus, RequestsQuery, ResolvedTag, RevokedToken,
-    STREAM_PROTOCOL, SignalCall, StreamLogQuery, Submission, Submitted, TokenCall, TokenInfo,
-    UsageQuery, UsageTotal, YarnAccess,
+    AllocateCall, AllocateReply, App, AppChange, AppsQuery, AuditEntry, AuditQuery, Check,
+    ChunkList, Cluster, ConfirmCall, Confirmed, Container, ContainersQuery, ContentQuery,
+    DailyUsage, DailyUsageQuery, DrainCall, DryRun, DryRunResult, Events, EventsQuery, ExecQuery,
+    Explanation, FinishCall, ForwardQuery, Freed, Heartbeat, HoldCall, IssuedToken, LabelsCall,
+    LaunchInputs, LogsQuery, Node, NodeRegistration, NodeSession, NodesQuery, Orders, Outputs,
+    Page, PageQuery, Queue, RecordingQuery, RegisterCall, Registered, RelayCall, ReloadPreview,
+    ReloadQuery, Reloaded, RequestStatus, RequestsQuery, ResolvedTag, ResultsCall, RevokedToken,
+    STREAM_PROTOCOL, SecretCall, SecretInfo, SignalCall, StdinQuery, StdinTaken, Storage,
+    StreamLogQuery, Submission, Submitted, TokenCall, TokenInfo, UsageQuery, UsageTotal, UserQuery,
+    YarnAccess,
 };
 use reqwest::header::{CONNECTION, UPGRADE};
-use reqwest::{Method, RequestBuilder};
+use reqwest::{Method, RequestBuilder, Upgraded};
 
-use crate::transport::REPLY_TIMEOUT;
+use crate::transport::{REPLY_TIMEOUT, no_reply};
 use crate::{Backoff, Client, Download, Error, Log};
 
 /// Short, so that a node tries a dead connection again well before it is taken for lost.
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(5);
+/// For a pack over a poor link, or the removal of many.
+const TRANSFER_TIMEOUT: Duration = Duration::from_secs(900);
+
+fn upgrading(request: RequestBuilder) -> RequestBuilder {
+    request.header(CONNECTION, "upgrade").header(UPGRADE, STREAM_PROTOCOL)
+}
 
 impl Client {
     fn get(&self, segments: &[&str]) -> RequestBuilder {
@@ -54,7 +64,10 @@ impl Client {
         let (key, mut backoff) = (uuid::Uuid::new_v4().to_string(), Backoff::default());
         for _ in 0..RETRIES {
             match self.submit(submission, Some(&key)).await {
-                Err(error) if error.is_transient() && error.code() != Some(Code::NotLeader) => {
+                Err(error)
+                    if error.is_transient()
+                        && !matches!(error.code(), Some(Code::NotLeader | Code::StorageFailed)) =>
+                {
                     backoff.pause().await
                 }
                 result => return result,
@@ -135,8 +148,118 @@ impl Client {
     /// before the log does, and [`Self::logs`] has the rest.
     pub async fn stream_log(&self, id: ContainerId, query: &StreamLogQuery) -> Result<Log, Error> {
         let request = self.get(&["containers", &id.to_string(), "logs", "stream"]).query(query);
-        let request = request.header(CONNECTION, "upgrade").header(UPGRADE, STREAM_PROTOCOL);
-        Log::in_stream(self, self.send(request).await?).await
+        Log::in_stream(self, self.send(upgrading(request)).await?).await
+    }
+
+    /// The stream carries [frames](crate::session).
+    pub async fn exec(&self, id: ContainerId, query: &ExecQuery) -> Result<Upgraded, Error> {
+        self.open_stream(self.get(&["containers", &id.to_string(), "exec"]).query(query)).await
+    }
+
+    /// The stream carries [frames](crate::session).
+    pub async fn forward(&self, id: ContainerId, port: u16) -> Result<Upgraded, Error> {
+        let request = self.get(&["containers", &id.to_string(), "forward"]);
+        self.open_stream(request.query(&ForwardQuery { port })).await
+    }
+
+    async fn open_stream(&self, request: RequestBuilder) -> Result<Upgraded, Error> {
+        let response = self.send(upgrading(request)).await?;
+        let url = response.url().clone();
+        response.upgrade().await.map_err(|error| no_reply(&url, &error))
+    }
+
+    pub async fn write_stdin(
+        &self,
+        id: ContainerId,
+        query: StdinQuery,
+        bytes: Bytes,
+    ) -> Result<StdinTaken, Error> {
+        let request = self.request(Method::POST, &["containers", &id.to_string(), "stdin"]);
+        self.reply(request.query(&query).body(bytes)).await
+    }
+
+    pub async fn launch_inputs(&self, id: ContainerId) -> Result<LaunchInputs, Error> {
+        self.reply(self.get(&["containers", &id.to_string(), "inputs"])).await
+    }
+
+    pub async fn secrets(&self, query: &UserQuery) -> Result<Page<SecretInfo>, Error> {
+        self.reply(self.get(&["secrets"]).query(query)).await
+    }
+
+    pub async fn set_secret(
+        &self,
+        name: &SecretName,
+        query: &UserQuery,
+        call: &SecretCall,
+    ) -> Result<SecretInfo, Error> {
+        self.reply(self.request(Method::PUT, &["secrets", name.as_str()]).query(query).json(call))
+            .await
+    }
+
+    pub async fn remove_secret(&self, name: &SecretName, query: &UserQuery) -> Result<(), Error> {
+        self.done(self.request(Method::DELETE, &["secrets", name.as_str()]).query(query)).await
+    }
+
+    pub async fn storage(&self, query: &UserQuery) -> Result<Storage, Error> {
+        self.reply(self.get(&["storage"]).query(query)).await
+    }
+
+    pub async fn prune_storage(&self, query: &UserQuery) -> Result<Freed, Error> {
+        let request = self.request(Method::POST, &["storage", "prune"]).query(query);
+        self.reply_within(TRANSFER_TIMEOUT, request).await
+    }
+
+    pub async fn missing_chunks(
+        &self,
+        query: &ContentQuery,
+        list: &ChunkList,
+    ) -> Result<ChunkList, Error> {
+        self.reply(self.post(&["storage", "missing"], list).query(query)).await
+    }
+
+    pub async fn add_pack(&self, query: &ContentQuery, pack: Bytes) -> Result<(), Error> {
+        let request = self.request(Method::POST, &["storage", "packs"]).query(query).body(pack);
+        self.send(request.timeout(TRANSFER_TIMEOUT)).await.map(drop)
+    }
+
+    /// [`Content`](crate::content::Content) reads them through an outage, and checks them.
+    pub async fn read_chunks(
+        &self,
+        query: &ContentQuery,
+        list: &ChunkList,
+    ) -> Result<Download, Error> {
+        self.download(self.post(&["storage", "read"], list).query(query)).await
+    }
+
+    pub async fn hold(&self, app: AppId, call: &HoldCall) -> Result<(), Error> {
+        self.done(self.post(&["apps", &app.to_string(), "trees"], call)).await
+    }
+
+    pub async fn job(&self, app: AppId) -> Result<Download, Error> {
+        self.download(self.get(&["apps", &app.to_string(), "job"])).await
+    }
+
+    pub async fn add_results(&self, app: AppId, call: &ResultsCall) -> Result<(), Error> {
+        self.done(self.post(&["apps", &app.to_string(), "results"], call)).await
+    }
+
+    pub async fn remove_results(&self, app: AppId) -> Result<Freed, Error> {
+        let request = self.request(Method::DELETE, &["apps", &app.to_string(), "results"]);
+        self.reply_within(TRANSFER_TIMEOUT, request).await
+    }
+
+    pub async fn outputs(&self, app: AppId, query: &PageQuery) -> Result<Page<Outputs>, Error> {
+        self.reply(self.get(&["apps", &app.to_string(), "outputs"]).query(query)).await
+    }
+
+    /// For a reply that has no body.
+    async fn done(&self, request: RequestBuilder) -> Result<(), Error> {
+        self.send(request.timeout(REPLY_TIMEOUT)).await.map(drop)
+    }
+
+    /// It has no time limit, since the reply may be large.
+    async fn download(&self, request: RequestBuilder) -> Result<Download, Error> {
+        Ok(Download(Log::in_body(self, self.send(request).await?)))
     }
 
     pub async fn signal(&self, id: ContainerId, call: &SignalCall) -> Result<Container, Error> {
@@ -210,15 +333,12 @@ impl Client {
         self.reply(request.query(&ReloadQuery { force: Some(true) })).await
     }
 
-    /// It has no time limit, since a database may be large.
     pub async fn backup(&self) -> Result<Download, Error> {
-        let response = self.send(self.request(Method::POST, &["admin", "backup"])).await?;
-        Ok(Download(Log::in_body(self, response)))
+        self.download(self.request(Method::POST, &["admin", "backup"])).await
     }
 
     pub async fn recording(&self, query: &RecordingQuery) -> Result<Download, Error> {
-        let response = self.send(self.get(&["admin", "recording"]).query(query)).await?;
-        Ok(Download(Log::in_body(self, response)))
+        self.download(self.get(&["admin", "recording"]).query(query)).await
     }
 
     pub async fn whoami(&self) -> Result<creel_common::wire::Whoami, Error> {
@@ -242,9 +362,7 @@ impl Client {
     }
 
     pub async fn remove_node(&self, name: &HostName) -> Result<(), Error> {
-        self.send(self.request(Method::DELETE, &["nodes", name.as_str()]).timeout(REPLY_TIMEOUT))
-            .await
-            .map(drop)
+        self.done(self.request(Method::DELETE, &["nodes", name.as_str()])).await
     }
 
     pub async fn register_node(

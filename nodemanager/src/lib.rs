@@ -38,7 +38,7 @@ use agent::heartbeat::RmConnection;
 use agent::identity::Identity;
 use agent::{Agent, api, tags, yarn};
 use description::{Describer, Withhold};
-use files::Cache;
+use files::{Cache, StoreAccess};
 use images::Images;
 use isolation::{Accounts, Cgroups, Tenancy};
 use launch::{ClaimedContainers, Launcher, NodeContext};
@@ -93,7 +93,8 @@ pub async fn run(
     // Every private thing has a mode of its own, and a stricter mask would shut containers out of their folders.
     set_umask(USUAL_UMASK);
     let has_own_authority = options.join_token.authority().is_some();
-    let client = Client::trusting(&options.rm_urls, options.join_token, &options.trust)?;
+    let connect = || Client::trusting(&options.rm_urls, options.join_token.clone(), &options.trust);
+    let (client, store) = (connect()?, StoreAccess::new(connect()?));
     let data_dir = DataDir::open(&options.data_dir)?;
     let accounts = Accounts::choose(&options.isolation, data_dir.path())?;
     let allowed = &options.isolation.allow_users;
@@ -152,7 +153,7 @@ pub async fn run(
     let node = description.borrow().clone();
     tracing::info!(node = %node.name, isolation = %node.isolation.kind, accounts = %node.isolation.accounts, "offering {}", node.offer.capacity());
 
-    let (cache, archive) = open_storage(options.storage, &layout).await?;
+    let (cache, archive) = open_storage(options.storage, &layout, store.clone()).await?;
     let (images, tag_calls) = Images::start(cache.clone(), room);
     let launcher = Launcher::start(NodeContext {
         node: description.clone(),
@@ -168,7 +169,7 @@ pub async fn run(
         cleaner,
         archive,
     })?;
-    let agent = Agent::start(launcher, &layout).await?;
+    let agent = Agent::start(launcher, &layout, store).await?;
     tokio::spawn(agent.clone().kill_those_that_fill_the_disk(disk_stops));
     let rm = Arc::new(RmConnection::new(
         client,
@@ -206,9 +207,10 @@ pub async fn run(
 async fn open_storage(
     storage: StorageOptions,
     layout: &Layout,
+    store: StoreAccess,
 ) -> Result<(Arc<Cache>, Option<Arc<Archive>>)> {
     let StorageOptions { max_file_bytes, max_cache_bytes, fetch_proxy, log_archive, .. } = storage;
-    let cache = Cache::new(layout.clone(), max_cache_bytes, max_file_bytes, fetch_proxy);
+    let cache = Cache::new(layout.clone(), max_cache_bytes, max_file_bytes, fetch_proxy, store);
     let Some(root) = log_archive else {
         // These would keep their logs for ever.
         for id in layout.unarchived()? {

@@ -7,6 +7,7 @@ mod api;
 mod config;
 mod dashboard;
 mod engine;
+mod objects;
 pub mod service;
 mod startup;
 mod store;
@@ -27,14 +28,16 @@ use tokio::task::JoinHandle;
 
 pub use api::openapi_json;
 pub use config::Config;
+pub use objects::StoreLocation;
 pub use service::published_files::{ADMIN_TOKEN_FILE, AUTHORITY_FILE, NODE_TOKEN_FILE};
 pub use startup::database_location::{move_database, restore};
 pub use startup::transport::{TlsMode, Transport};
 pub use store::{Carried, DatabaseUrl, RestoreReport};
 
 use engine::Clock;
-use service::{MasterHooks, Ports, Service, TermRunner, Tokens};
-use startup::database_location::open_store;
+use objects::Objects;
+use service::{Belongings, KeyFile, MasterHooks, Ports, Service, TermRunner, Tokens};
+use startup::database_location::{DATABASE_FILE, open_store};
 use startup::transport::ChosenTls;
 
 pub struct Options {
@@ -48,6 +51,10 @@ pub struct Options {
     pub reloads: Signal,
     /// The folder that nodes archive logs to.
     pub log_archive: Option<PathBuf>,
+    /// For users' files. By default, `store` in the data directory.
+    pub store: Option<StoreLocation>,
+    /// By default, `secrets.key` in the data directory.
+    pub secrets_key: Option<PathBuf>,
     pub max_connections: Option<u64>,
     pub transport: Transport,
     pub cluster_options: ClusterOptions,
@@ -109,9 +116,28 @@ impl ResourceManager {
         let ports = Ports { http: listener.address().port(), scheme: listener.scheme(), yarn };
         let lease = store.lease(advertise.map_or_else(|| own_url(&listener), Ok)?);
         let tokens = Tokens::new(store.clone(), clock, authority).await?;
-        let (config, archive) = (options.config, options.log_archive);
-        let service =
-            Service::new(store, clock, tokens, config, ports, archive, trust, master_hooks);
+        if database.is_some() && options.store.is_none() {
+            tracing::warn!(
+                "users' files are kept in the data directory, where no standby can read them; if there are standbys, give all the same --store"
+            );
+        }
+        let location = options.store.unwrap_or_else(|| StoreLocation::Folder(folder.join("store")));
+        let own_key = || KeyFile::own(folder.join("secrets.key"));
+        let belongings = Belongings {
+            objects: Objects::open(&location, folder.join(DATABASE_FILE))?,
+            secrets_key: options.secrets_key.map_or_else(own_key, KeyFile::given)?,
+            log_archive: options.log_archive,
+        };
+        let service = Service::new(
+            store,
+            clock,
+            tokens,
+            options.config,
+            ports,
+            belongings,
+            trust,
+            master_hooks,
+        );
         let service = Arc::new(service);
         service.check_config().await?;
 
@@ -170,6 +196,7 @@ impl ResourceManager {
             never = self.service.follow_groups() => never,
             never = self.service.reload_on(self.reloads) => never,
             never = self.service.enforce_retention() => never,
+            never = self.service.expire_content() => never,
             result = &mut self.terms => result?,
             () = shutdown => {
                 drop(self.stop_terms);

@@ -12,7 +12,26 @@ use crate::harness::{Api, Cluster, Daemon, Master, each, items, text, until};
 const OPEN: [&str; 3] = ["GET /healthz", "GET /readyz", "GET /openapi.json"];
 
 /// Every other route, and who may call it for alice's application on node a.
-const ALLOWED: [(&str, &str); 49] = [
+const ALLOWED: [(&str, &str); 68] = [
+    ("GET /v1/storage", "admin owner stranger"),
+    ("POST /v1/storage/prune", "admin owner stranger"),
+    ("POST /v1/storage/missing", "admin owner stranger app other-app"),
+    ("POST /v1/storage/packs", "admin owner stranger app other-app"),
+    ("POST /v1/storage/read", "admin owner stranger app other-app"),
+    ("POST /v1/apps/{id}/trees", "admin owner app"),
+    ("GET /v1/apps/{id}/job", "admin owner app"),
+    ("POST /v1/apps/{id}/results", "node"),
+    ("DELETE /v1/apps/{id}/results", "admin owner"),
+    ("GET /v1/apps/{id}/outputs", "admin owner app"),
+    ("GET /v1/containers/{id}/outputs", "admin owner app"),
+    ("GET /v1/containers/{id}/outputs/file?path=a", "admin owner app"),
+    ("GET /v1/containers/{id}/inputs", "node"),
+    ("GET /v1/containers/{id}/exec", "admin owner"),
+    ("GET /v1/containers/{id}/forward", "admin owner"),
+    ("POST /v1/containers/{id}/stdin", "admin owner"),
+    ("GET /v1/secrets", "admin owner stranger"),
+    ("PUT /v1/secrets/{name}", "admin owner stranger"),
+    ("DELETE /v1/secrets/{name}", "admin owner stranger"),
     ("GET /v1/admin/audit", "admin"),
     ("POST /v1/containers/{id}/relay", "node"),
     ("POST /v1/containers/{id}/image", "node"),
@@ -80,7 +99,11 @@ fn every_route_refuses_no_token_and_the_wrong_roles() {
             .keys()
             .map(move |method| format!("{} {path}", method.to_uppercase()))
     });
-    let covered = ALLOWED.iter().map(|(route, _)| *route).chain(OPEN).map(String::from);
+    let covered = ALLOWED
+        .iter()
+        .map(|(route, _)| route.split('?').next().unwrap())
+        .chain(OPEN)
+        .map(String::from);
     assert_eq!(BTreeSet::from_iter(served), covered.collect());
     assert!(OPEN.iter().all(|route| nobody.send("GET", &route[4..], "").status == 200));
 

@@ -1,11 +1,12 @@
 //! Job files, and the submissions that they turn into.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use creel_common::capabilities::Capability;
+use creel_common::content::ContentHash;
 use creel_common::document::{Document, DocumentError};
-use creel_common::ids::RequestId;
+use creel_common::ids::{AppId, RequestId};
 use creel_common::launch::{FileSpec, LaunchSpec};
 use creel_common::names::UserName;
 use creel_common::problem::Problem;
@@ -16,13 +17,16 @@ use creel_common::time::Span;
 use creel_common::wire::{MasterSpec, Submission};
 use serde::{Deserialize, Serialize};
 
-use super::local_files::read_local_files;
-use super::{Group, check_gangs};
+use super::{Dir, Group, Unsent, check_gangs};
 
 /// The file in which the built-in master finds its groups, when it runs in the cluster.
 pub const MASTER_JOB_FILE: &str = "job.json";
 
 const MAX_GROUPS: usize = 1000;
+/// The most that the master's launch spec can carry itself.
+const MOST_INLINE_BYTES: usize = 2000 << 10;
+/// To read its job, the master needs this many times the size.
+const MEMORY_PER_BYTE: u64 = 8;
 
 /// Groups for the built-in master or, with `am.launch` and no groups, a master of the user's own.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -42,19 +46,30 @@ pub struct JobFile {
     pub keep_containers: Option<bool>,
     pub start_deadline: Option<Span>,
     pub max_lifetime: Option<Span>,
+    /// Applications that must succeed first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub after: Vec<AppId>,
     pub groups: Vec<Group>,
 }
 
 impl JobFile {
+    /// As JSON, with its small files and its rows of parameters.
+    pub const MAX_BYTES: u64 = 64 << 20;
+
     /// Parses and checks a job, and reads the local files that it names, which are beside `path`.
-    pub fn load(document: &Document, path: &Path) -> Result<Self, DocumentError> {
+    pub fn load(
+        document: &Document,
+        path: &Path,
+        unsent: &mut Unsent,
+    ) -> Result<Self, DocumentError> {
         let mut job: Self = document.parse()?;
         job.name = job.name.or_else(|| Some(path.file_stem()?.to_string_lossy().into_owned()));
-        job.prepare(path.parent().unwrap_or(path)).map_err(|problem| document.locate(&problem))?;
+        job.prepare(path.parent().unwrap_or(path), unsent)
+            .map_err(|problem| document.locate(&problem))?;
         Ok(job)
     }
 
-    fn prepare(&mut self, base: &Path) -> Result<(), Problem> {
+    fn prepare(&mut self, base: &Path, unsent: &mut Unsent) -> Result<(), Problem> {
         let has_own_master = self.am.as_ref().is_some_and(|am| am.launch.is_some());
         match (self.groups.is_empty(), has_own_master) {
             (true, false) => {
@@ -72,13 +87,14 @@ impl JobFile {
             _ => {}
         }
         if let Some(launch) = self.am.as_mut().and_then(|am| am.launch.as_mut()) {
-            launch.files = read_local_files(&launch.files, base)
+            launch.files = unsent
+                .add_files(&launch.files, base)
                 .map_err(|problem| problem.within("am.launch"))?;
         }
         Problem::check_limit("groups", self.groups.len(), MAX_GROUPS, "groups")?;
         for at in 0..self.groups.len() {
             let checked =
-                self.groups[at].prepare(base).and_then(|()| check_names(&self.groups, at));
+                self.groups[at].prepare(base, unsent).and_then(|()| check_names(&self.groups, at));
             checked.map_err(|problem| problem.within(format_args!("groups[{at}]")))?;
         }
         check_gangs(&self.groups)
@@ -86,27 +102,63 @@ impl JobFile {
         check_order(&self.groups)
     }
 
-    /// What to submit, so that the job runs in the cluster.
-    pub fn into_submission(self) -> Submission {
-        let mut submission = Submission {
-            name: self.name.unwrap_or_default(),
-            queue: self.queue,
-            r#type: self.r#type,
+    /// That of its own master, or else those of its groups.
+    pub fn specs(&self) -> impl Iterator<Item = LaunchSpec> {
+        self.am.iter().flat_map(|am| am.launch.clone()).chain(self.groups.iter().map(Group::spec))
+    }
+
+    /// Puts the hashes of what has been stored in place of their stand-ins.
+    pub fn on_stored(&mut self, trees: &BTreeMap<ContentHash, ContentHash>) {
+        let real = |hash: ContentHash| trees.get(&hash).copied().unwrap_or(hash);
+        let mut lists = Vec::from_iter(
+            self.am.iter_mut().flat_map(|am| &mut am.launch).map(|it| &mut it.files),
+        );
+        for group in &mut self.groups {
+            if let Some(Dir::Stored { stored }) = &mut group.dir {
+                *stored = real(*stored);
+            }
+            lists.push(&mut group.files);
+        }
+        for file in lists.into_iter().flat_map(std::sync::Arc::make_mut) {
+            file.stored = file.stored.map(real);
+        }
+    }
+
+    /// Whether its master can be given this JSON of it only through the store.
+    pub fn must_be_stored(json: &str) -> bool {
+        json.len() > MOST_INLINE_BYTES
+    }
+
+    /// What to submit, so that the job runs in the cluster. `stored` is a tree that has it.
+    pub fn into_submission(self, stored: Option<ContentHash>) -> Submission {
+        let mut submission = self.submission_without_master(stored);
+        if !self.groups.is_empty() {
+            use_built_in_master(&mut submission, self.groups);
+        }
+        submission
+    }
+
+    /// What to submit, where the caller is to run its groups.
+    pub fn submission_without_master(&self, stored: Option<ContentHash>) -> Submission {
+        let trees = BTreeSet::from_iter(self.specs().flat_map(|spec| Vec::from_iter(spec.trees())));
+        Submission {
+            name: self.name.clone().unwrap_or_default(),
+            queue: self.queue.clone(),
+            r#type: self.r#type.clone(),
             priority: self.priority,
             weight: self.weight,
-            on_behalf_of: self.on_behalf_of,
-            tags: self.tags,
-            am: self.am,
+            on_behalf_of: self.on_behalf_of.clone(),
+            tags: self.tags.clone(),
+            am: self.am.clone(),
             max_attempts: self.max_attempts,
             attempt_window: self.attempt_window,
             keep_containers: self.keep_containers,
             start_deadline: self.start_deadline,
             max_lifetime: self.max_lifetime,
-        };
-        if !self.groups.is_empty() {
-            use_built_in_master(&mut submission, self.groups);
+            after: self.after.clone(),
+            trees: trees.into_iter().collect(),
+            job: stored,
         }
-        submission
     }
 }
 
@@ -115,8 +167,11 @@ fn use_built_in_master(submission: &mut Submission, groups: Vec<Group>) {
     let is_of_all =
         |it: &Partition| groups.iter().all(|group| group.partition.as_ref() == Some(it));
     let partition = groups[0].partition.clone().filter(is_of_all);
-    let content = serde_json::to_string(&JobFile { groups, ..JobFile::default() }).ok();
-    let job = FileSpec { path: Some(MASTER_JOB_FILE.to_owned()), content, ..FileSpec::default() };
+    let json = serde_json::to_string(&JobFile { groups, ..JobFile::default() }).unwrap_or_default();
+    let stored = submission.job.filter(|_| JobFile::must_be_stored(&json));
+    let more_memory = stored.map_or(0, |_| (json.len() as u64 * MEMORY_PER_BYTE) >> 20);
+    let (path, content) = (Some(MASTER_JOB_FILE.to_owned()), stored.is_none().then_some(json));
+    let job = FileSpec { path, content, stored, ..FileSpec::default() };
     let am = submission.am.get_or_insert_default();
     am.partition = am.partition.take().or(partition);
     am.needs_capabilities.get_or_insert_default().push(Capability::JOB_MASTER);
@@ -125,7 +180,7 @@ fn use_built_in_master(submission: &mut Submission, groups: Vec<Group>) {
     // It is all but idle, and a share of a CPU would keep a task that needs them all off its node.
     am.resources.get_or_insert_with(|| {
         let mut resources = Resources::default();
-        resources.set(&Resource::Memory, LaunchSpec::JOB_MASTER_MEMORY);
+        resources.set(&Resource::Memory, LaunchSpec::JOB_MASTER_MEMORY + more_memory);
         resources
     });
     submission.r#type.get_or_insert_with(|| "job".to_owned());
@@ -180,7 +235,11 @@ mod tests {
                        [[groups]]\nname = \"train\"\ncommand = [\"true\"]\nafter = [\"prepare\"]\n";
 
     fn load(text: &str) -> Result<Vec<Group>, String> {
-        let job = JobFile::load(&Document::new("job".to_owned(), text), Path::new("job"));
+        let job = JobFile::load(
+            &Document::new("job".to_owned(), text),
+            Path::new("job"),
+            &mut Unsent::default(),
+        );
         job.map(|job| job.groups).map_err(|error| error.to_string())
     }
 
@@ -188,7 +247,7 @@ mod tests {
     fn a_job_reads_the_same_however_it_was_saved_or_spelt_and_as_its_master_gets_it() {
         let clean = load(JOB).unwrap();
         let sent = JobFile { groups: clean.clone(), ..JobFile::default() }
-            .into_submission()
+            .into_submission(None)
             .am
             .unwrap()
             .launch
@@ -228,6 +287,15 @@ mod tests {
                 12,
                 "at line 1, column 7: expected a label's key",
             ),
+            (format!("{JOB}params = {{ seed = \"3..1\" }}"), 12, "is not a range"),
+            (format!("{JOB}params = {{ lr = [1] }}\ncount = 2"), 13, "say how many tasks"),
+            (
+                JOB.replace("[\"true\"]", "[\"@param.seeds@\"]\nparams.seed = [1]"),
+                10,
+                "did you mean `seed`?",
+            ),
+            (format!("{JOB}dir = \"no-such-folder\""), 12, "No such file"),
+            (format!("{JOB}outputs = [\"/tmp/out\"]"), 12, "inside the working directory"),
             (format!("{JOB}same_rack = true"), 12, "needs `gang`"),
             (JOB.replace("[\"true\"]", "[\"@gang.size@\"]"), 10, "needs a `gang`"),
             (JOB.replace("command", "gang = \"all\"\ncommand"), 13, "the same `after`"),

@@ -1,19 +1,21 @@
 //! A group: some number of tasks that run the same command, under one request ID.
 
-use std::collections::BTreeMap;
-use std::path::Path;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use creel_common::document::Document;
 use creel_common::ids::RequestId;
-use creel_common::launch::{FileSpec, ImageRef, LaunchSpec, Mount, RegistryLogin, WhenCutOff};
+use creel_common::launch::{FileSpec, ImageRef, LaunchSpec, Mount, WhenCutOff, check_param_names};
 use creel_common::problem::Problem;
 use creel_common::resource_request::Ask;
+use creel_common::secrets::SecretName;
 use creel_common::task::TaskAttempt;
 use creel_common::time::Span;
 use creel_common::with_ask_fields;
 use serde::{Deserialize, Serialize};
 
-use super::local_files::read_local_files;
+use super::{Dir, Rows, Unsent, Values};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -40,6 +42,21 @@ with_ask_fields! {
         pub retries: u32,
         #[serde(default)]
         pub restart: Restart,
+        /// The most tasks that run at once.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub max_running: Option<u64>,
+        /// There is a task for each combination. The last name in the alphabet changes fastest.
+        #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+        pub params: BTreeMap<String, Values>,
+        /// A CSV file, which is read into `param_rows`.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub params_file: Option<PathBuf>,
+        /// Each row is combined with all of `params`.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub param_rows: Option<Rows>,
+        /// The numbers of tasks that are not to run.
+        #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+        pub skip: BTreeSet<u64>,
 
         #[serde(default)]
         pub command: Vec<String>,
@@ -47,12 +64,18 @@ with_ask_fields! {
         pub image: Option<ImageRef>,
         #[serde(skip_serializing_if = "Option::is_none")]
         pub entrypoint: Option<Vec<String>>,
-        #[serde(skip_serializing_if = "Option::is_none")]
-        pub registry_login: Option<RegistryLogin>,
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         pub mounts: Vec<Mount>,
         #[serde(default)]
         pub env: BTreeMap<String, String>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        pub secrets: Vec<SecretName>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub dir: Option<Dir>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        pub outputs: Vec<String>,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        pub stdin: bool,
         /// Here a `url` may also be the path of a file on the submitter's machine.
         #[serde(default, deserialize_with = "FileSpec::deserialize_list")]
         pub files: Arc<[FileSpec]>,
@@ -69,16 +92,33 @@ with_ask_fields! {
 impl Group {
     /// One task of `command`, with every default.
     pub fn new(name: RequestId, command: Vec<String>) -> Self {
-        let (after, restart, env, files, discovery) = Default::default();
-        let (image, entrypoint, login, mounts) = Default::default();
+        let (after, restart, params, skip, mounts, env) = Default::default();
+        let (secrets, outputs, files, discovery) = Default::default();
         Self::with_only(
-            name, after, 0, restart, command, image, entrypoint, login, mounts, env, files, None,
-            discovery, None, None,
+            name, after, 0, restart, None, params, None, None, skip, command, None, None, mounts,
+            env, secrets, None, outputs, false, files, None, discovery, None, None,
         )
     }
 
     pub fn tasks(&self) -> u64 {
-        self.count.unwrap_or(1)
+        let counts =
+            self.params.values().map(Values::count).chain(self.param_rows.iter().map(Rows::count));
+        self.count.unwrap_or_else(|| counts.fold(1, u64::saturating_mul))
+    }
+
+    pub fn tasks_to_run(&self) -> u64 {
+        self.tasks().saturating_sub(self.skip.len() as u64)
+    }
+
+    pub fn params_of(&self, mut task: u64) -> BTreeMap<String, String> {
+        let mut params = BTreeMap::new();
+        for (name, values) in self.params.iter().rev() {
+            let count = values.count().max(1);
+            params.insert(name.clone(), values.nth(task % count));
+            task /= count;
+        }
+        params.extend(self.param_rows.iter().flat_map(|rows| rows.nth(task)));
+        params
     }
 
     pub fn is_service(&self) -> bool {
@@ -87,8 +127,11 @@ impl Group {
 
     /// Reads the local files that it names, relative to `base`, and checks all that can be
     /// checked without a cluster.
-    pub fn prepare(&mut self, base: &Path) -> Result<(), Problem> {
-        self.files = read_local_files(&self.files, base)?;
+    pub fn prepare(&mut self, base: &Path, unsent: &mut Unsent) -> Result<(), Problem> {
+        self.files = unsent.add_files(&self.files, base)?;
+        self.dir.iter_mut().try_for_each(|dir| unsent.add_dir(dir, base))?;
+        self.read_params(base)?;
+        self.check_pacing()?;
         if self.name.is_master() {
             let detail = format!("{} is reserved for the job's master", self.name);
             return Err(Problem::invalid("name", detail));
@@ -104,6 +147,43 @@ impl Group {
             return Err(Problem::invalid("env", format!("the master sets {name} itself")));
         }
         Ok(())
+    }
+
+    fn read_params(&mut self, base: &Path) -> Result<(), Problem> {
+        if let Some(path) = self.params_file.take().map(|path| base.join(path)) {
+            let invalid = |detail: String| Problem::invalid("params_file", detail);
+            let document = Document::read_up_to(&path, Rows::MAX_BYTES)
+                .map_err(|it| invalid(it.to_string()))?;
+            let rows = document
+                .text()
+                .parse()
+                .map_err(|it| invalid(format!("{}: {it}", path.display())))?;
+            if self.param_rows.replace(rows).is_some() {
+                return Err(invalid("give params_file or param_rows, and not both".to_owned()));
+            }
+        }
+        check_param_names(self.params.keys().chain(self.param_rows.iter().flat_map(Rows::names)))?;
+        if self.count.is_some() && (!self.params.is_empty() || self.param_rows.is_some()) {
+            let detail = "the parameters say how many tasks there are; to repeat each, add one such as seed=1..3";
+            return Err(Problem::invalid("count", detail));
+        }
+        Ok(())
+    }
+
+    fn check_pacing(&self) -> Result<(), Problem> {
+        let is_whole = self.gang.is_some() || self.is_service();
+        let (field, detail) = if self.keep.is_some() {
+            ("keep", "for tasks that are kept alive, give count, and restart = \"always\"")
+        } else if self.max_running == Some(0) {
+            ("max_running", "max_running must be at least 1")
+        } else if is_whole && self.max_running.is_some() {
+            ("max_running", "all the tasks of a gang or a service run at once; leave this out")
+        } else if self.skip.last().is_some_and(|last| is_whole || *last >= self.tasks()) {
+            ("skip", "skip lists numbers of the group's tasks, and is not for a gang or a service")
+        } else {
+            return Ok(());
+        };
+        Err(Problem::invalid(field, detail))
     }
 
     /// The ask for `count` containers in all.
@@ -123,22 +203,25 @@ impl Group {
         }
     }
 
-    /// With `@task.index@` still in it.
-    pub(super) fn spec(&self) -> LaunchSpec {
-        let own = self.clone();
+    /// With `@task.index@` still in it, and the first task's parameters.
+    pub fn spec(&self) -> LaunchSpec {
         let when_cut_off = self.when_cut_off.or((self.retries > 0).then_some(WhenCutOff::Freeze));
         LaunchSpec {
-            command: own.command,
-            image: own.image,
-            entrypoint: own.entrypoint,
-            registry_login: own.registry_login,
-            mounts: own.mounts,
-            env: own.env,
-            files: own.files,
-            chdir: own.chdir,
-            discovery: own.discovery,
-            timeout: own.timeout,
-            stop_grace: own.stop_grace,
+            command: self.command.clone(),
+            image: self.image.clone(),
+            entrypoint: self.entrypoint.clone(),
+            mounts: self.mounts.clone(),
+            env: self.env.clone(),
+            secrets: self.secrets.clone(),
+            params: self.params_of(0),
+            dir: self.dir.as_ref().and_then(Dir::stored),
+            outputs: self.outputs.clone(),
+            stdin: self.stdin,
+            files: self.files.clone(),
+            chdir: self.chdir.clone(),
+            discovery: self.discovery.clone(),
+            timeout: self.timeout,
+            stop_grace: self.stop_grace,
             when_cut_off,
         }
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use creel_common::launch::LaunchSpec;
 use creel_common::lifecycle::CompletionReason;
+use creel_common::task::TaskAttempt;
 
 use super::{Group, Next, TaskEnd};
 
@@ -33,6 +34,8 @@ pub struct Tasks {
     pub failed: BTreeMap<u64, TaskEnd>,
     /// This task and those after it have never had a container.
     first_fresh: u64,
+    /// Those among them that are not to run.
+    skipped: BTreeSet<u64>,
     requeued: BTreeSet<u64>,
     /// When each of a service's stopped tasks may start again.
     resting: BTreeMap<u64, Duration>,
@@ -42,8 +45,9 @@ pub struct Tasks {
 impl Tasks {
     pub fn new(group: Group) -> Self {
         let (failed, requeued, resting, records) = Default::default();
-        Self {
+        let mut tasks = Self {
             spec: group.spec(),
+            skipped: group.skip.clone(),
             group,
             granted: 0,
             running: 0,
@@ -53,12 +57,32 @@ impl Tasks {
             requeued,
             resting,
             records,
+        };
+        tasks.pass_skipped();
+        tasks
+    }
+
+    fn pass_skipped(&mut self) {
+        while self.skipped.remove(&self.first_fresh) {
+            self.first_fresh += 1;
         }
+    }
+
+    pub fn spec_of(&self, task: TaskAttempt) -> LaunchSpec {
+        LaunchSpec { params: self.group.params_of(task.number), ..task.spec(&self.spec) }
     }
 
     /// How many need a container now.
     pub fn queued(&self) -> u64 {
-        self.group.tasks().saturating_sub(self.first_fresh) + self.requeued.len() as u64
+        let fresh = self.group.tasks().saturating_sub(self.first_fresh + self.skipped.len() as u64);
+        fresh + self.requeued.len() as u64
+    }
+
+    /// How many of those may have one, under `max_running`.
+    pub fn startable(&self) -> u64 {
+        let room =
+            self.group.max_running.map_or(u64::MAX, |most| most.saturating_sub(self.running));
+        self.queued().min(room)
     }
 
     /// Those that have yet to start, or to start again.
@@ -72,14 +96,15 @@ impl Tasks {
     }
 
     pub fn is_over(&self) -> bool {
-        self.succeeded + self.failed.len() as u64 >= self.group.tasks()
+        self.succeeded + self.failed.len() as u64 >= self.group.tasks_to_run()
     }
 
     /// Marks a task as running, whatever it was. A master that reads its history may meet tasks
     /// out of order, where a launch never arrived. Returns its attempt, which is `at_least` so high.
     pub fn start(&mut self, task: u64, at_least: u32) -> u32 {
-        self.requeued.extend(self.first_fresh..task);
+        self.requeued.extend((self.first_fresh..=task).filter(|it| !self.skipped.remove(it)));
         self.first_fresh = self.first_fresh.max(task + 1);
+        self.pass_skipped();
         self.requeued.remove(&task);
         self.resting.remove(&task);
         self.failed.remove(&task);

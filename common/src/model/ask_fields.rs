@@ -12,6 +12,8 @@ macro_rules! with_ask_fields {
             [
                 /// The total that this ID is to be granted over its life, not the number still wanted. Default 1.
                 count: u64,
+                /// In place of `count`: how many containers to hold alive. Each that ends is replaced.
+                keep: u32,
                 /// For each container. Default 1 CPU and 512 MiB, and at least 0.1 CPU and 16 MiB. Fixed by the first grant.
                 #[serde(default, deserialize_with = "creel_common::resources::Resources::deserialize_task")]
                 resources: creel_common::resources::Resources,

@@ -21,8 +21,13 @@ impl Capability {
     pub const FILE_PATTERN: Self = Self(SmolStr::new_static("file_pattern"));
     /// Its `creel am` reads this release's job files and follows its rules. The number rises when
     /// either changes, and a node lists each that it can serve.
-    pub const JOB_MASTER: Self = Self(SmolStr::new_static("job_master_3"));
+    pub const JOB_MASTER: Self = Self(SmolStr::new_static("job_master_4"));
     const EARLIER_JOB_MASTER: Self = Self(SmolStr::new_static("job_master_2"));
+    /// It fetches a spec's `dir` and its `stored` files, and stores its `outputs`.
+    pub const CONTENT: Self = Self(SmolStr::new_static("content"));
+    pub const PARAMS: Self = Self(SmolStr::new_static("params"));
+    pub const SECRETS: Self = Self(SmolStr::new_static("secrets"));
+    pub const STDIN: Self = Self(SmolStr::new_static("stdin"));
     /// It runs each container in a sandbox, and so can give it `mounts`. That takes root.
     pub const SANDBOX: Self = Self(SmolStr::new_static("sandbox"));
     /// It can run a container from an `image`. That takes a sandbox, and overlayfs.
@@ -30,7 +35,17 @@ impl Capability {
 
     /// What every node manager of this release lists.
     pub fn of_this_release() -> Capabilities {
-        [Self::FILE_PATTERN, Self::FREEZE, Self::EARLIER_JOB_MASTER, Self::JOB_MASTER].into()
+        [
+            Self::CONTENT,
+            Self::FILE_PATTERN,
+            Self::FREEZE,
+            Self::EARLIER_JOB_MASTER,
+            Self::JOB_MASTER,
+            Self::PARAMS,
+            Self::SECRETS,
+            Self::STDIN,
+        ]
+        .into()
     }
 }
 
@@ -53,7 +68,10 @@ impl LaunchSpec {
 
     /// Whether it starts the built-in master, with no environment or mount that could load other code into it.
     pub fn is_job_master(&self) -> bool {
-        self.command == Self::JOB_MASTER_COMMAND && self.env.is_empty() && self.mounts.is_empty()
+        self.command == Self::JOB_MASTER_COMMAND
+            && self.env.is_empty()
+            && self.secrets.is_empty()
+            && self.mounts.is_empty()
     }
 
     /// What a node must list to run it as written. An older one would drop those fields.
@@ -61,6 +79,10 @@ impl LaunchSpec {
         let implied = [
             (self.files.iter().any(|file| file.pattern.is_some()), Capability::FILE_PATTERN),
             (self.freezes_when_cut_off(), Capability::FREEZE),
+            (self.trees().next().is_some() || !self.outputs.is_empty(), Capability::CONTENT),
+            (!self.params.is_empty(), Capability::PARAMS),
+            (!self.secrets.is_empty(), Capability::SECRETS),
+            (self.stdin, Capability::STDIN),
             (self.image.is_some(), Capability::IMAGE),
             (!self.mounts.is_empty(), Capability::SANDBOX),
         ];

@@ -13,6 +13,13 @@ named_enum! {
         "app_changed" => AppChanged,
         "app_killed" => AppKilled,
         "container_signalled" => ContainerSignalled,
+        "container_entered" => ContainerEntered,
+        "port_forwarded" => PortForwarded,
+        "stdin_opened" => StdinOpened,
+        "results_removed" => ResultsRemoved,
+        "storage_pruned" => StoragePruned,
+        "secret_set" => SecretSet,
+        "secret_removed" => SecretRemoved,
         "node_joined" => NodeJoined,
         "node_labelled" => NodeLabelled,
         "node_drained" => NodeDrained,
@@ -97,6 +104,8 @@ named_enum! {
         /// It used more disk than it asked for, or room that it had not asked for and its node needed.
         "out_of_disk" => OutOfDisk,
         "timed_out" => TimedOut,
+        /// It exited with 0, but its `outputs` could not be stored, and are only on its node.
+        "outputs_not_stored" => OutputsNotStored,
         "node_lost" => NodeLost,
         "launch_failed" => LaunchFailed,
         "killed" => Killed,
@@ -181,6 +190,8 @@ named_enum! {
         /// Its queue may no longer use its partition.
         "partition_access" => PartitionAccess,
         "queue_stopped" => QueueStopped,
+        /// Its application is to start after another, which has not ended.
+        "after" => After,
         /// A more urgent request of its application is waiting out a locality delay.
         "held_back" => HeldBack,
         /// The master has too many events to acknowledge.

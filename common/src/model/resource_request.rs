@@ -146,6 +146,8 @@ pub struct ResourceRequest {
 /// The fields that many requests have in common, held once for them all.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Terms {
+    /// With it, the scheduler sets the request's count, to this many more than have ended.
+    pub keep: Option<u32>,
     pub resources: Resources,
     pub racks: Sparse<Vec<Rack>>,
     pub relax_locality: bool,
@@ -182,6 +184,7 @@ pub struct GangTerms {
 impl Default for Terms {
     fn default() -> Self {
         Self {
+            keep: None,
             resources: Resources::task_default(),
             racks: Sparse::default(),
             relax_locality: true,
@@ -253,7 +256,11 @@ impl Ask {
         let launch = later.launch.clone().or(self.launch.clone());
         // A later spec replaces the keys, unless they come with it.
         let prefer_cached = self.prefer_cached.clone().filter(|_| later.launch.is_none());
-        Self { launch, prefer_cached, ..self }.with_fields_of(later)
+        let (count, keep) = match (later.count, later.keep) {
+            (None, None) => (self.count, self.keep),
+            given => given,
+        };
+        Self { launch, prefer_cached, count, keep, ..self }.with_fields_of(later)
     }
 
     /// It without its count and nodes, to compare others with.
@@ -273,13 +280,21 @@ impl Ask {
 
     /// The new request that it makes, where `terms` are known to be what it would resolve to.
     pub fn on_terms(self, terms: Arc<Terms>) -> Result<ResourceRequest, Problem> {
+        self.check_count()?;
         let nodes = self.nodes.map(Arc::from).unwrap_or_default();
-        let request = ResourceRequest { id: self.id, count: self.count.unwrap_or(1), nodes, terms };
+        let count = self.count.or(terms.keep.map(u64::from)).unwrap_or(1);
+        let request = ResourceRequest { id: self.id, count, nodes, terms };
         request.validate().map(|()| request)
+    }
+
+    fn check_count(&self) -> Result<(), Problem> {
+        let detail = "give count, for a total, or keep, for how many to hold alive, and not both";
+        self.count.and(self.keep).map_or(Ok(()), |_| Err(Problem::invalid("keep", detail)))
     }
 
     /// The request that results from this ask, given what is `known` under its ID.
     pub fn resolve(self, known: Option<&ResourceRequest>) -> Result<ResourceRequest, Problem> {
+        self.check_count()?;
         let old = known.map_or_else(Terms::default, |known| Terms::clone(&known.terms));
         let prefer_cached = self.cache_keys().map_or(old.prefer_cached, Sparse::from);
         let gang = match (self.gang, old.gang) {
@@ -301,6 +316,7 @@ impl Ask {
         }
         let constraint = self.constraint.or(old.hardware.constraint);
         let terms = Terms {
+            keep: self.keep.or(old.keep).filter(|_| self.count.is_none()),
             resources: self.resources.unwrap_or(old.resources),
             racks: self.racks.map_or(old.racks, Sparse::from),
             relax_locality: self.relax_locality.unwrap_or(old.relax_locality),
@@ -334,7 +350,9 @@ impl Ask {
         };
         let request = ResourceRequest {
             id: self.id,
-            count: self.count.or(known.map(|known| known.count)).unwrap_or(1),
+            count: (self.count.or(terms.keep.map(u64::from)))
+                .or(known.map(|known| known.count))
+                .unwrap_or(1),
             nodes: match (self.nodes, known) {
                 (Some(nodes), _) => nodes.into(),
                 (None, Some(known)) => known.nodes.clone(),
@@ -357,6 +375,10 @@ impl ResourceRequest {
         let terms = &self.terms;
         if self.count > MAX_COUNT {
             return Err(Problem::invalid("count", "count must be at most 10^12"));
+        }
+        if terms.keep.is_some() && terms.gang.is_some() {
+            let detail = "a gang's members are not replaced one by one; give it a count";
+            return Err(Problem::invalid("keep", detail));
         }
         for (field, items) in [
             ("nodes", self.nodes.len()),

@@ -94,6 +94,53 @@ impl<S: Sync, T: DeserializeOwned + Send + 'static> FromRequest<S> for MeteredBo
     }
 }
 
+/// A body of bytes, up to `MOST`, which has yet to be read.
+pub struct RawBody<const MOST: usize> {
+    body: axum::body::Body,
+    /// What it says that it has, or else `MOST`.
+    pub bytes: usize,
+}
+
+impl<S: Sync, const MOST: usize> FromRequest<S> for RawBody<MOST> {
+    type Rejection = Problem;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self, Problem> {
+        let body = request.into_body();
+        let declared = axum::body::HttpBody::size_hint(&body).exact();
+        let bytes = declared.map_or(MOST, |bytes| bytes as usize);
+        if bytes > MOST { Err(Self::too_large()) } else { Ok(Self { body, bytes }) }
+    }
+}
+
+impl<const MOST: usize> RawBody<MOST> {
+    fn too_large() -> Problem {
+        Problem::new(
+            Code::BodyTooLarge,
+            format!("this body must arrive whole, and be at most {MOST} bytes"),
+        )
+    }
+
+    /// It may come slowly, as over a poor link, so long as it does not stop.
+    pub async fn read(self) -> Result<axum::body::Bytes, Problem> {
+        let (mut pieces, mut buffered) = (self.body.into_data_stream(), Buffered::new());
+        buffered.add(self.bytes)?;
+        let mut bytes = Vec::with_capacity(self.bytes);
+        let too_slow = |_| {
+            let detail = format!("no more of the body came for {}s", TIME_FOR_BODY.as_secs());
+            Problem::new(Code::BodyTooSlow, detail)
+        };
+        while let Some(piece) =
+            tokio::time::timeout(TIME_FOR_BODY, pieces.next()).await.map_err(too_slow)?
+        {
+            let piece = piece.ok().filter(|piece| bytes.len() + piece.len() <= MOST);
+            bytes.extend_from_slice(&piece.ok_or_else(Self::too_large)?);
+            // A fast sender must not keep other connections waiting.
+            tokio::task::yield_now().await;
+        }
+        Ok(bytes.into())
+    }
+}
+
 /// A query string.
 pub struct Query<T>(pub T);
 

@@ -25,7 +25,8 @@ pub use data_dir::{
     DataDir, check_private, read_own_secret, read_secret, write_private, write_private_bytes,
 };
 pub use extract::{
-    Body, MAX_BODY_BYTES, MeteredBody, Query, bearer_token, path_parameter, presented_token,
+    Body, MAX_BODY_BYTES, MeteredBody, Query, RawBody, bearer_token, path_parameter,
+    presented_token,
 };
 pub use inherited::{
     USUAL_UMASK, allow_huge_pages, raise_open_file_limit, restore_inherited_state, set_umask,

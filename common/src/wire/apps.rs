@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::Container;
+use crate::model::content::ContentHash;
 use crate::model::credentials::Secret;
 use crate::model::ids::{AppId, AttemptId, ContainerId, RequestId};
 use crate::model::labels::LabelKey;
@@ -60,6 +61,15 @@ pub struct Submission {
     /// It is killed this long after submission, or sooner if its queue says so.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_lifetime: Option<Span>,
+    /// It is granted nothing until these have finished, and fails if one of them does not.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub after: Vec<AppId>,
+    /// Stored trees that its launches will need, which are then kept for as long as its results.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub trees: Vec<ContentHash>,
+    /// A stored tree whose only file is the job, as JSON, for `creel rerun`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job: Option<ContentHash>,
 }
 
 /// A master's container. The fields mean what they do in a `ResourceRequest`.
@@ -192,6 +202,9 @@ pub struct App {
     pub am_container: Option<ContainerId>,
     pub start_deadline: Option<Span>,
     pub max_lifetime: Option<Span>,
+    /// The applications that it is still to start after.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub after: Vec<AppId>,
     pub blacklist: Vec<String>,
     /// The digest that each tag had when one of its containers first used it. The others then use that too.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -210,6 +223,9 @@ pub struct App {
 pub struct RequestStatus {
     pub id: RequestId,
     pub count: u64,
+    /// With it, `count` rises as containers end.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub keep: Option<u32>,
     pub granted: u64,
     /// Its grants so far.
     #[serde(default)]

@@ -39,7 +39,7 @@ pub struct Container {
     pub locality: LocalityLevel,
     pub resources: Resources,
     pub assigned: Assigned,
-    /// Present while its node pulls its image or fetches its files.
+    /// Present while its node pulls its image, fetches its files or stores its outputs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub preparing: Option<Preparation>,
     /// Filled in once it has started.

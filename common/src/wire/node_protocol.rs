@@ -9,14 +9,16 @@ use uuid::Uuid;
 
 use super::Assigned;
 use crate::model::cache_key::CacheKey;
+use crate::model::content::ContentHash;
 use crate::model::credentials::Secret;
 use crate::model::ids::{AppId, ContainerId, RequestId};
 use crate::model::labels::Labels;
-use crate::model::launch::{Digest, ImageRef, LaunchSpec};
+use crate::model::launch::{Digest, ImageRef, LaunchSpec, RegistryLogin};
 use crate::model::names::UserName;
 use crate::model::node::{ContainerReport, NodeDescription};
 use crate::model::preparation::Preparation;
 use crate::model::resources::Resources;
+use crate::model::secrets::SecretName;
 use crate::model::time::Span;
 use crate::model::usage::Usage;
 use crate::text::input::parse_json;
@@ -102,7 +104,7 @@ pub struct Heartbeat {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<BTreeMap<String, Usage>>)]
     pub usage: Option<BTreeMap<ContainerId, Usage>>,
-    /// The containers that wait for an image or for files, in place of the last such report. It is not stored.
+    /// The containers whose image, files or outputs are on their way, in place of the last such report. It is not stored.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<BTreeMap<String, Preparation>>)]
     pub preparing: Option<BTreeMap<ContainerId, Preparation>>,
@@ -194,6 +196,19 @@ pub struct RelayCall {
     pub launch: Option<LaunchSpec>,
     #[serde(default)]
     pub stop: bool,
+}
+
+/// What a launch needs that no order or record has.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct LaunchInputs {
+    /// Those that its spec names.
+    #[schema(value_type = BTreeMap<String, Secret>)]
+    pub secrets: BTreeMap<SecretName, Secret>,
+    /// For its image, if its owner has one.
+    pub registry_login: Option<RegistryLogin>,
+    /// Those of the last attempt at its task that stored any.
+    pub earlier_outputs: Option<ContentHash>,
 }
 
 /// A tag, and the digest that it stands for in one application.

@@ -51,8 +51,10 @@ fn http_status(code: Code) -> u16 {
         | Code::AppEnded
         | Code::QueueClosed
         | Code::QueueFull
+        | Code::StorageFull
         | Code::NameTaken
         | Code::NodeInUse
+        | Code::NotEnded
         | Code::NotRunning
         | Code::Unsupported
         | Code::RegisterAgain
@@ -67,7 +69,7 @@ fn http_status(code: Code) -> u16 {
         | Code::IdempotencyKeyReused => 422,
         Code::UpgradeRequired => 426,
         Code::Internal | Code::Unknown => 500,
-        Code::NodeUnreachable => 502,
+        Code::NodeUnreachable | Code::StorageFailed => 502,
         Code::Unavailable | Code::NotLeader => 503,
     }
 }

@@ -1,6 +1,8 @@
 //! The node manager's own API. Only the resource manager may call it about containers; users go through that.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use axum::extract::{FromRequestParts, State};
 use axum::http::StatusCode;
@@ -8,18 +10,24 @@ use axum::http::request::Parts;
 use axum::response::Response;
 use axum::routing::{get, post};
 use axum::{Json, Router};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
 use creel_common::ids::ContainerId;
 use creel_common::problem::{Code, Problem};
 use creel_common::server::{
-    Body, Query, Upgrade, bearer_token, log_file, log_reply, path_parameter, release_permit,
+    Body, Query, RawBody, Upgrade, bearer_token, log_file, log_reply, path_parameter,
+    release_permit,
 };
-use creel_common::wire::{Health, LogState, LogsQuery, SignalCall, StreamLogQuery};
+use creel_common::wire::{
+    ExecQuery, ForwardQuery, Health, LogState, LogsQuery, MAX_STDIN_BYTES, SignalCall, StdinQuery,
+    StdinTaken, StreamLogQuery,
+};
 
-use super::Agent;
 use super::heartbeat::RmConnection;
+use super::{Agent, sessions};
 use crate::storage::layout::Layout;
 use crate::supervisor::Markers;
-use crate::supervisor::control::{Command, Unsupported};
+use crate::supervisor::control::{Command, Exec, Reply, Stream, Unsupported};
 
 #[derive(Clone)]
 struct Node {
@@ -35,6 +43,9 @@ pub fn router(rm: Arc<RmConnection>, agent: Arc<Agent>, layout: Layout) -> Route
         .route("/metrics", get(async |State(node): State<Node>| node.rm.scrape().await))
         .route("/v1/containers/{id}/logs", get(container_logs))
         .route("/v1/containers/{id}/logs/stream", get(stream_log))
+        .route("/v1/containers/{id}/exec", get(exec))
+        .route("/v1/containers/{id}/forward", get(forward))
+        .route("/v1/containers/{id}/stdin", post(write_stdin))
         .route("/v1/containers/{id}/signal", post(signal))
         .with_state(Node { rm, agent, layout })
 }
@@ -90,23 +101,105 @@ async fn stream_log(
     Query(query): Query<StreamLogQuery>,
     upgrade: Upgrade,
 ) -> Result<Response, Problem> {
-    relay_to_supervisor(&node, id, Command::StreamLog(query), upgrade).await
+    let (_, stream) = call_supervisor(&node, id, Command::StreamLog(query)).await?;
+    // The resource manager checks the user's token.
+    Ok(upgrade.relay(stream.socket, || true))
 }
 
-async fn relay_to_supervisor(
+async fn exec(
+    State(node): State<Node>,
+    Authorised(id): Authorised,
+    Query(query): Query<ExecQuery>,
+    upgrade: Upgrade,
+) -> Result<Response, Problem> {
+    let exec = Exec { command: query.words()?, terminal: query.terminal, term: query.term };
+    let session = match call_supervisor(&node, id, Command::Exec(exec)).await? {
+        (Reply::NotStarted { code, why }, _) => sessions::not_started(code, why),
+        (_, stream) => sessions::exec(stream).map_err(Problem::internal)?,
+    };
+    Ok(upgrade.relay(session, || true))
+}
+
+async fn forward(
+    State(node): State<Node>,
+    Authorised(id): Authorised,
+    Query(ForwardQuery { port }): Query<ForwardQuery>,
+    upgrade: Upgrade,
+) -> Result<Response, Problem> {
+    const PORTS_SHOWN: usize = 20;
+    release_permit();
+    let all = node
+        .agent
+        .listeners(id)
+        .await
+        .map_err(Problem::internal)?
+        .ok_or_else(|| not_running(id))?;
+    let Some(address) = all.iter().find(|address| address.port() == port) else {
+        let ports = BTreeSet::from_iter(all.iter().map(|address| address.port()));
+        let others = Vec::from_iter(ports.iter().take(PORTS_SHOWN).map(u16::to_string)).join(", ");
+        let hint = if others.is_empty() {
+            "any port yet".to_owned()
+        } else {
+            format!("{port}, only on {others}")
+        };
+        return Err(Problem::invalid_parameter("port", format!("{id} does not listen on {hint}")));
+    };
+    let connection = tokio::net::TcpStream::connect(address).await;
+    let refused = |error| {
+        Problem::new(Code::Unavailable, format!("cannot connect to port {port} of {id}: {error}"))
+    };
+    Ok(upgrade.relay(sessions::forward(connection.map_err(refused)?), || true))
+}
+
+/// It waits a moment for the container to read, and then says how far that has got.
+async fn write_stdin(
+    State(node): State<Node>,
+    Authorised(id): Authorised,
+    Query(query): Query<StdinQuery>,
+    body: RawBody<MAX_STDIN_BYTES>,
+) -> Result<Json<StdinTaken>, Problem> {
+    const PIECE_BYTES: usize = 128 << 10;
+    const TIME_TO_READ: Duration = Duration::from_secs(5);
+    let (bytes, began) = (body.read().await?, Instant::now());
+    let (mut sent, mut pause) = (0, Duration::from_millis(1));
+    loop {
+        let piece = &bytes[sent..bytes.len().min(sent + PIECE_BYTES)];
+        let at = StdinQuery {
+            offset: query.offset.saturating_add(sent as u64),
+            end: query.end && sent + piece.len() == bytes.len(),
+        };
+        let command = Command::Stdin { at, base64: BASE64.encode(piece) };
+        let (Reply::Taken(taken), _) = call_supervisor(&node, id, command).await? else {
+            return Err(not_running(id));
+        };
+        let Some(had) = taken.offset.checked_sub(query.offset) else { return Ok(Json(taken)) };
+        let is_full = had < (sent + piece.len()) as u64;
+        if taken.closed
+            || had >= bytes.len() as u64 && (at.end || !query.end)
+            || began.elapsed() > TIME_TO_READ
+        {
+            return Ok(Json(taken));
+        }
+        sent = had.min(bytes.len() as u64) as usize;
+        if is_full {
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(Duration::from_millis(50));
+        }
+    }
+}
+
+async fn call_supervisor(
     node: &Node,
     id: ContainerId,
     command: Command,
-    upgrade: Upgrade,
-) -> Result<Response, Problem> {
+) -> Result<(Reply, Stream), Problem> {
     // A supervisor that is slow to answer must not hold up calls about other containers.
     release_permit();
-    let stream = node.agent.open_stream(id, command).await.map_err(|error| {
+    let answer = node.agent.call(id, command).await.map_err(|error| {
         let code = if error.is::<Unsupported>() { Code::Unsupported } else { Code::Unavailable };
         Problem::new(code, format!("cannot open a stream to {id}: {error:#}"))
     })?;
-    // The resource manager checks the user's token.
-    Ok(upgrade.relay(stream.ok_or_else(|| not_running(id))?, || true))
+    answer.filter(|(reply, _)| *reply != Reply::NotRunning).ok_or_else(|| not_running(id))
 }
 
 async fn signal(

@@ -257,6 +257,7 @@ impl RmConnection {
             tracing::warn!(node = %self.name, "{error:#}");
         }
         *self.session.lock() = Some(session.clone());
+        self.agent.store.on_joined(session.token.clone());
         self.agent.apply(|state| state.on_registered(&registration.containers, &session.disowned));
         self.note_contact(sent, session.lease);
         tracing::info!(node = %self.name, containers = registration.containers.len(), "joined {}", client.origin());

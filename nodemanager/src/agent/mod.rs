@@ -7,10 +7,12 @@ pub mod certificate;
 pub mod heartbeat;
 pub mod identity;
 mod metrics;
+mod sessions;
 pub mod tags;
 pub mod yarn;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,11 +28,12 @@ use creel_common::wire::SignalCall;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 
+use crate::files::StoreAccess;
 use crate::launch::{Adopted, DiskStops, Launcher};
 use crate::state::{Effect, NodeState};
 use crate::storage::layout::Layout;
 use crate::supervisor::Uptime;
-use crate::supervisor::control::{Command, Stream};
+use crate::supervisor::control::{Command, Reply, Stream};
 use metrics::Metrics;
 
 const TIME_TO_SEE_EXITS: Duration = Duration::from_secs(2);
@@ -45,6 +48,7 @@ struct Lease {
 
 pub struct Agent {
     pub metrics: Metrics,
+    pub store: StoreAccess,
     state: watch::Sender<NodeState>,
     launcher: Launcher,
     lease: Mutex<Option<Lease>>,
@@ -56,14 +60,18 @@ impl Agent {
     ///
     /// It gives those that have ended a moment to be seen so. Registered as running, they would
     /// count against room that may have been granted again.
-    pub async fn start(launcher: Launcher, layout: &Layout) -> Result<Arc<Self>> {
+    pub async fn start(
+        launcher: Launcher,
+        layout: &Layout,
+        store: StoreAccess,
+    ) -> Result<Arc<Self>> {
         let (observations, mut observed) = mpsc::unbounded_channel();
         let Adopted { reports, receipts, ended } = launcher.adopt(&observations)?;
         let state = watch::Sender::new(
             NodeState::adopting(reports, layout.apps()?).with_receipts(receipts),
         );
         let (metrics, lease) = Default::default();
-        let agent = Arc::new(Self { metrics, state, launcher, lease, observations });
+        let agent = Arc::new(Self { metrics, store, state, launcher, lease, observations });
         let observer = agent.clone();
         tokio::spawn(async move {
             while let Some(report) = observed.recv().await {
@@ -121,9 +129,14 @@ impl Agent {
         Ok(self.is_running(id) && self.launcher.signal(id, call).await?)
     }
 
-    /// A stream to the container's supervisor. `None` if the container has no process.
-    pub async fn open_stream(&self, id: ContainerId, command: Command) -> Result<Option<Stream>> {
-        if self.is_running(id) { self.launcher.open_stream(id, command).await } else { Ok(None) }
+    /// The reply of the container's supervisor. `None` if the container has no process.
+    pub async fn call(&self, id: ContainerId, command: Command) -> Result<Option<(Reply, Stream)>> {
+        if self.is_running(id) { self.launcher.call(id, command).await } else { Ok(None) }
+    }
+
+    /// Where the container listens. `None` if it has no process.
+    pub async fn listeners(&self, id: ContainerId) -> Result<Option<BTreeSet<SocketAddr>>> {
+        if self.is_running(id) { self.launcher.listeners(id).await } else { Ok(None) }
     }
 
     /// Of the running containers that have been measured.

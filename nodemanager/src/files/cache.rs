@@ -20,8 +20,9 @@ use tokio::task::spawn_blocking;
 
 use super::fetch::Fetch;
 use super::fetcher::{FetchProxy, Fetcher};
-use super::hex;
+use super::packs::LocalTrees;
 use super::progress::{FetchProgress, Transfer};
+use super::{StoreAccess, hex};
 use crate::storage::holdings::Holdings;
 use crate::storage::layout::Layout;
 use crate::storage::quota::Quota;
@@ -33,6 +34,8 @@ pub struct Cache {
     pub limit_bytes: u64,
     pub quota: Arc<Quota>,
     pub holdings: Holdings,
+    pub store: StoreAccess,
+    pub(super) trees: LocalTrees,
     proxy: Option<FetchProxy>,
     /// Containers that want the same file wait for the first to fetch it.
     fetching: Mutex<HashMap<PathBuf, Weak<Transfer>>>,
@@ -53,12 +56,15 @@ impl Cache {
         room_bytes: u64,
         limit_bytes: u64,
         proxy: Option<FetchProxy>,
+        store: StoreAccess,
     ) -> Self {
         let quota = Arc::new(Quota::new(layout.clone(), room_bytes));
         Self {
             holdings: Holdings::load(&layout),
             layout,
             limit_bytes,
+            store,
+            trees: LocalTrees::default(),
             proxy,
             quota,
             fetching: Mutex::default(),

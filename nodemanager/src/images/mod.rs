@@ -117,6 +117,7 @@ impl Images {
         name: &ImageRef,
         order: &LaunchOrder,
         task: &TaskSpec,
+        login: &Option<RegistryLogin>,
     ) -> Result<Arc<Image>> {
         let (pulling, meter) = {
             let mut uses = self.uses.lock();
@@ -127,8 +128,8 @@ impl Images {
             }
             let current = known.pull.as_ref();
             let joined = current.and_then(|(pull, meter)| Some((pull.upgrade()?, meter.clone())));
-            let (pulling, meter) =
-                joined.unwrap_or_else(|| self.begin(name, order, task, known.contents.clone()));
+            let (pulling, meter) = joined
+                .unwrap_or_else(|| self.begin(name, order, task, login, known.contents.clone()));
             known.pull = pulling.downgrade().map(|pull| (pull, meter.clone()));
             (pulling, meter)
         };
@@ -151,9 +152,10 @@ impl Images {
         name: &ImageRef,
         order: &LaunchOrder,
         task: &TaskSpec,
+        login: &Option<RegistryLogin>,
         known: Option<Arc<Contents>>,
     ) -> (Shared<Pulling>, Arc<Meter>) {
-        let (meter, login) = (Arc::new(Meter::default()), &order.spec.registry_login);
+        let meter = Arc::new(Meter::default());
         let pull = Pull {
             images: self.clone(),
             name: name.clone(),

@@ -313,7 +313,9 @@ impl Registry {
             (401 | 403, None) => {
                 "; check the name, and for a private image run `docker login` first"
             }
-            (401 | 403, Some(_)) => "; check the name, and that your login may pull it",
+            (401 | 403, Some(_)) => {
+                "; check the name, and that your login may pull it; `creel secret list` shows the logins that are kept"
+            }
             (404, _) => "; it has no such image, so check the name and the tag",
             _ => "",
         };

@@ -1,6 +1,7 @@
 //! Starts containers through supervisors, and follows each until it is gone.
 
 mod gpus;
+mod listeners;
 mod mailbox;
 mod monitor;
 mod occupants;
@@ -8,13 +9,15 @@ mod pinning;
 mod pool;
 mod prepare;
 mod progress;
+mod results;
 mod shared_memory;
 mod spawner;
 mod task_spec;
 mod thread;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io::ErrorKind;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -31,7 +34,7 @@ use rustix::process::Signal;
 use tokio::sync::mpsc::{self, UnboundedSender};
 
 use crate::description::Description;
-use crate::files::Cache;
+use crate::files::{Cache, LogSender};
 use crate::images::Images;
 use crate::isolation::{Accounts, Cgroups, IsolationOptions, Tenancy};
 use crate::sandbox::{Sandboxes, scratch};
@@ -91,6 +94,7 @@ struct Shared {
     spares: SpareFiles,
     lookups: AccountLookups,
     fetches: Fetches,
+    logs: Arc<LogSender>,
 }
 
 impl Shared {
@@ -162,7 +166,10 @@ impl Launcher {
         };
         let spares = SpareFiles::in_folder(context.layout.root().join("spares"));
         let pinning = Pinning::new(context.layout.clone(), context.boot_id.clone())?;
+        let logs = LogSender::new(context.cache.store.clone(), context.layout.clone());
+        thread.runtime.spawn(logs.clone().retry_unstored());
         let shared = Arc::new(Shared {
+            logs,
             context,
             pool,
             pinning,
@@ -311,9 +318,20 @@ impl Launcher {
     }
 
     /// `None` if the container has no process.
-    pub async fn open_stream(&self, id: ContainerId, command: Command) -> Result<Option<Stream>> {
+    pub async fn call(&self, id: ContainerId, command: Command) -> Result<Option<(Reply, Stream)>> {
         self.with_claim(id, async move |markers, claim| {
-            control::open(&markers, &claim, &command).await
+            control::call(&markers, &claim, &command).await
+        })
+        .await
+    }
+
+    /// Where the container's processes listen. `None` if it has none.
+    pub async fn listeners(&self, id: ContainerId) -> Result<Option<BTreeSet<SocketAddr>>> {
+        self.with_claim(id, async move |markers, claim| {
+            let found =
+                tokio::task::spawn_blocking(move || listeners::of(claim.supervisor)).await?;
+            // Its supervisor may have gone on to another container.
+            Ok((!markers.has_ended()?).then_some(found))
         })
         .await
     }
@@ -349,6 +367,7 @@ impl Launcher {
             shared: self.shared.clone(),
             mailbox: Mailbox::new(messages, lease),
             started: None,
+            has_copies: false,
             frozen_at: None,
             observations,
         };

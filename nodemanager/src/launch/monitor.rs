@@ -22,6 +22,7 @@ use super::Shared;
 use super::mailbox::Mailbox;
 use super::pool::Supervisor;
 use super::prepare::{failed, stopped};
+use crate::storage::manifest;
 use crate::supervisor::channel::{Order, Report};
 use crate::supervisor::control::{self, Command, Reply};
 use crate::supervisor::{Claim, MarkerContents, Markers, TaskSpec, Uptime, kill_orphans};
@@ -42,6 +43,8 @@ pub struct ContainerMonitor {
     pub(super) shared: Arc<Shared>,
     pub mailbox: Mailbox,
     pub started: Option<Discovery>,
+    /// It has been given files from the cluster's store.
+    pub has_copies: bool,
     /// When its supervisor is due to freeze it.
     pub frozen_at: Option<Uptime>,
     pub observations: UnboundedSender<ContainerReport>,
@@ -79,6 +82,13 @@ impl ContainerMonitor {
             Some(order) => self.launch_and_follow(order).await.unwrap_or_else(|exit| (exit, None)),
             None => (self.follow_adopted().await, None),
         };
+        self.store_outputs(&mut exit).await;
+        if self.has_copies {
+            // Now, so that the container which takes its place finds them.
+            let (layout, id) = (self.shared.context.layout.clone(), self.id);
+            let _ =
+                tokio::task::spawn_blocking(move || manifest::remove_unchanged(&layout, id)).await;
+        }
         // Its supervisor says so only where it has also taken its folders away.
         let has_left_nothing = exit.was_silent();
         if !has_left_nothing {
@@ -95,6 +105,9 @@ impl ContainerMonitor {
         self.shared.pool.release(self.id, warm);
         if let Some(archive) = self.shared.context.archive.as_ref().filter(|_| !has_left_nothing) {
             archive.add(self.id).await;
+        }
+        if !exit.was_silent() && (self.started.is_some() || exit.exit_code.is_some()) {
+            self.shared.logs.add(self.id).await;
         }
         self.report(Some(exit));
     }

@@ -8,14 +8,16 @@ use creel_common::access::Identity;
 use creel_common::lifecycle::CompletionReason;
 use creel_common::names::UserName;
 use creel_common::node::Exit;
-use creel_common::wire::LaunchOrder;
+use creel_common::task::TaskAttempt;
+use creel_common::wire::{LaunchInputs, LaunchOrder};
 use parking_lot::Mutex;
 
 use super::mailbox::Mailbox;
 use super::monitor::ContainerMonitor;
 use super::pinning::Binding;
+use super::results::Outputs;
 use super::{Shared, gpus, task_spec};
-use crate::files::FetchProgress;
+use crate::files::{FetchProgress, Wanted};
 use crate::images::Image;
 use crate::isolation::Account;
 use crate::supervisor::TaskSpec;
@@ -49,6 +51,17 @@ impl Shared {
         Ok(access)
     }
 
+    /// Most launches need none, and make no call.
+    async fn inputs_of(&self, LaunchOrder { id, spec, .. }: &LaunchOrder) -> Result<LaunchInputs> {
+        let may_resume =
+            !spec.outputs.is_empty() && TaskAttempt::of(spec).is_some_and(|it| it.attempt > 1);
+        if !may_resume && spec.secrets.is_empty() && spec.image.is_none() {
+            return Ok(LaunchInputs::default());
+        }
+        let content = self.context.cache.store.content_for(*id).await;
+        Ok(Box::pin(content.patiently(|| content.client.launch_inputs(*id))).await?)
+    }
+
     fn admit(&self, order: &LaunchOrder, account: &Account) -> Result<TaskSpec> {
         let (context, node) = (&self.context, self.context.node.borrow().clone());
         let limits = context.isolation.limits(order);
@@ -57,6 +70,10 @@ impl Shared {
         task.markers.create().context("cannot record the launch")?;
         if let Some(receipt) = order.receipt.clone() {
             task.markers.record_receipt(receipt).context("cannot record the launch")?;
+        }
+        if !order.spec.outputs.is_empty() {
+            let wanted = Outputs::Wanted(order.spec.outputs.clone());
+            task.markers.record_outputs(&wanted).context("cannot record the launch")?;
         }
         task.affinity.cpus =
             self.pinning.admit(order.id, Binding::of(&order.assigned, &node.topology))?;
@@ -88,18 +105,29 @@ impl ContainerMonitor {
         let fencing = shared.fence_gpus(&mut order);
         let gpus = step(mailbox, "while its GPUs were looked for", fencing).await?;
         let mut task = shared.admit(&order, &account).map_err(failed)?;
+        let asking = shared.inputs_of(&order);
+        let inputs =
+            step(mailbox, "while the resource manager was asked for its inputs", asking).await?;
         let image = match &order.spec.image {
             Some(name) => {
-                let pulling = shared.context.images.get(name, &order, &task);
+                let pulling =
+                    shared.context.images.get(name, &order, &task, &inputs.registry_login);
                 Some(step(mailbox, "while its image was pulled", pulling).await?)
             }
             None => None,
         };
         let files = order.spec.placements().map_err(failed)?;
-        if !files.is_empty() {
+        let wanted = Wanted { files, dir: order.spec.dir, earlier_outputs: inputs.earlier_outputs };
+        self.has_copies = wanted.has_trees();
+        // Before its files, since a proxy's URL may be one.
+        let secrets = inputs.secrets.into_iter();
+        task.env.extend(secrets.map(|(name, value)| (name.to_string(), value.expose().to_owned())));
+        if !wanted.files.is_empty() || wanted.has_trees() {
             let progress = FetchProgress::default();
-            let _listed = shared.fetches.list(order.id, progress.clone());
-            let localizing = shared.context.cache.localize(files, &task, &order.user, &progress);
+            let shown = progress.clone();
+            let _listed = shared.fetches.list(order.id, Arc::new(move || shown.read()));
+            let localizing =
+                Box::pin(shared.context.cache.localize(wanted, &task, &order.user, &progress));
             step(mailbox, "while its files were fetched", localizing).await?;
         }
         // After its files, which are not to be fetched through an image's proxy.

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::Context;
 use creel_common::labels::{LabelKey, Labels};
-use creel_common::launch::{LaunchContext, LaunchSpec};
+use creel_common::launch::{LaunchContext, LaunchSpec, param_variable};
 use creel_common::node::NodeDescription;
 use creel_common::problem::Problem;
 use creel_common::wire::LaunchOrder;
@@ -60,6 +60,7 @@ pub fn prepare(
     if spec.chdir.is_some() {
         env.remove("PWD");
     }
+    env.extend(spec.params.into_iter().map(|(name, value)| (param_variable(&name), value)));
     env.extend(spec.env);
     gpus::set_variables(&mut env, &order.assigned.gpus, &node.offer);
     if let Some(token) = &order.master_token {
@@ -81,6 +82,7 @@ pub fn prepare(
         command: spec.command,
         chdir: spec.chdir.map(|path| Path::new(&work_dir).join(path)),
         env,
+        has_stdin: spec.stdin,
         discovery: spec.discovery,
         timeout: spec.timeout,
         stop_grace: spec.stop_grace.unwrap_or(LaunchSpec::DEFAULT_STOP_GRACE),
@@ -104,14 +106,16 @@ pub fn use_image(task: &mut TaskSpec, spec: &LaunchSpec, image: &Image) -> anyho
     sandbox.layers = image.layers();
     task.command = process.command(spec.entrypoint.as_deref(), &task.command)?;
     for (name, value) in BTreeMap::from_iter(process.env()) {
-        let is_default = ["PATH", "HOME"].contains(&name) && !spec.env.contains_key(name);
+        let is_given =
+            spec.env.contains_key(name) || spec.secrets.iter().any(|it| it.as_str() == name);
+        let is_default = ["PATH", "HOME"].contains(&name) && !is_given;
         // The node leaves CUDA's unset on purpose, for a container with AMD's GPUs.
         let is_the_nodes = name.starts_with("CREEL_") || name == gpus::CUDA;
         if is_default || !(task.env.contains_key(name) || is_the_nodes) {
             task.env.insert(name.to_owned(), value.to_owned());
         }
     }
-    if let (None, Some(folder)) = (&task.chdir, process.working_dir()) {
+    if let (None, None, Some(folder)) = (&task.chdir, spec.dir, process.working_dir()) {
         task.chdir = Some(Path::new("/").join(folder));
         sandbox.image_work_dir.clone_from(&task.chdir);
         task.env.remove("PWD");

@@ -144,9 +144,32 @@ impl Sandbox {
     /// Makes it ready for a container, and returns that one's working directory as it will see it.
     pub fn prepare(&self, work_dir: &Path) -> Result<OwnedFd> {
         self.names.iter().try_for_each(|names| names.set_home(work_dir))?;
+        self.find_work_dir(work_dir)
+    }
+
+    pub fn find_work_dir(&self, work_dir: &Path) -> Result<OwnedFd> {
         let (path, folder) = &self.data_dir;
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         Ok(openat(folder, work_dir.strip_prefix(path)?, flags, Mode::empty())?)
+    }
+
+    /// The master of a new terminal among its own.
+    pub fn new_terminal(&self) -> Result<OwnedFd> {
+        and_come_back(|| {
+            setns(&self.namespace, CloneFlags::CLONE_NEWNS)?;
+            let terminals = find("/dev/pts".as_ref())?;
+            let kind = nix::sys::statfs::fstatfs(&terminals)?.filesystem_type();
+            anyhow::ensure!(
+                kind == nix::sys::statfs::DEVPTS_SUPER_MAGIC,
+                "a mount hides its /dev/pts"
+            );
+            let flags = OFlags::RDWR
+                | OFlags::NOCTTY
+                | OFlags::NOFOLLOW
+                | OFlags::NONBLOCK
+                | OFlags::CLOEXEC;
+            Ok(openat(terminals, "ptmx", flags, Mode::empty())?)
+        })
     }
 
     /// The kernel drops a mount whose file the host replaces, as `useradd` does. This mounts it again.

@@ -7,6 +7,7 @@
 //! containers/CONTAINER          markers, until the resource manager has stored the exit
 //! containers/CONTAINER.binding  the CPUs that it keeps to, if any, for as long
 //! containers/CONTAINER.usage    what it was last seen to use, for as long
+//! containers/CONTAINER.outputs  what to store when it ends, and then how that went, for as long
 //! apps/APP/shared/              @app.dir@, until the application ends
 //! apps/APP/downloads/           files fetched with no checksum, at most as long
 //! work/CONTAINER/               the working directory, until its logs go or the disk is short
@@ -14,6 +15,8 @@
 //! manifests/CONTAINER           what was placed in the working directory, until that is tidied
 //! cache/SHA256[.UID]            files fetched with a checksum, for each account that could read them
 //! cache/at-DIGEST[.UID]         files fetched with a time of modification
+//! cache/pack-USER-RANDOM        chunks from the cluster's store
+//! copies/OWNER.TREE.CONTAINER/  its files that a container left unchanged, for the owner's next
 //! images/layers/DIFF_ID/        an image's layer, unpacked, which only root can reach
 //! incoming/                     files that are being fetched or placed
 //! tmp/CONTAINER/                /tmp and /var/tmp, for it and for those that follow it under its supervisor
@@ -21,6 +24,7 @@
 //! spares/                       empty files, to serve as markers again
 //! logs/CONTAINER/               stdout and stderr, unless it wrote nothing at all
 //! unarchived/CONTAINER          says that its logs have yet to reach the archive
+//! unstored/CONTAINER            says that they have yet to reach the cluster's store
 //! ```
 //!
 //! A container's paths spell out one ID, which leaves room in them for a Unix socket's name. The first
@@ -60,6 +64,8 @@ impl Layout {
             ("images/layers", 0o700),
             ("incoming", 0o700),
             ("unarchived", 0o700),
+            ("unstored", 0o700),
+            ("copies", 0o700),
             ("manifests", 0o700),
             ("spares", 0o700),
             ("tmp", 0o700),
@@ -142,6 +148,18 @@ impl Layout {
 
     pub fn unarchived(&self) -> Result<Vec<ContainerId>> {
         self.ids_in("unarchived")
+    }
+
+    pub fn unstored_mark(&self, id: ContainerId) -> PathBuf {
+        format!("{}/unstored/{id}", self.root).into()
+    }
+
+    pub fn unstored(&self) -> Result<Vec<ContainerId>> {
+        self.ids_in("unstored")
+    }
+
+    pub fn copies_dir(&self) -> PathBuf {
+        self.root().join("copies")
     }
 
     pub fn downloads_dir(&self, app: AppId) -> PathBuf {

@@ -4,6 +4,7 @@ pub mod allowance;
 pub mod archive;
 pub mod cancel;
 pub mod cleanup;
+pub mod copies;
 pub mod holdings;
 pub mod layers;
 pub mod layout;

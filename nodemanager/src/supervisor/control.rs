@@ -5,8 +5,9 @@
 //! container ends, so no command reaches the supervisor's next. Nothing that must last goes through it.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -14,19 +15,25 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use creel_common::lifecycle::CompletionReason;
 use creel_common::time::Span;
-use creel_common::wire::{SignalCall, StreamLogQuery};
+use creel_common::wire::{SignalCall, StdinQuery, StdinTaken, StreamLogQuery, WindowSize};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::Uid;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncWriteExt, Interest};
 
 use super::{Claim, Markers, Uptime};
 
 /// It rises with each new command.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 pub const FIRST_VERSION: u32 = 1;
 
-const MAX_LINE_BYTES: u64 = 4096;
+const MAX_LINE_BYTES: u64 = 1 << 20;
+/// A command's three pipes.
+const MOST_DESCRIPTORS: usize = 3;
 /// Callers that have connected and not yet spoken. The oldest makes way.
 const MOST_CALLS: usize = 16;
 const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
@@ -47,6 +54,20 @@ pub enum Command {
         reason: CompletionReason,
         diagnostics: String,
     },
+    /// The reply comes with the command's terminal, or its three pipes. One byte follows, with its exit code.
+    Exec(Exec),
+    Stdin {
+        at: StdinQuery,
+        base64: String,
+    },
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Exec {
+    /// By default, a shell.
+    pub command: Option<Vec<String>>,
+    pub terminal: Option<WindowSize>,
+    pub term: Option<String>,
 }
 
 impl Command {
@@ -55,6 +76,7 @@ impl Command {
             Self::Signal(_) | Self::Renew { .. } => FIRST_VERSION,
             Self::StreamLog(_) => 2,
             Self::Kill { .. } => 3,
+            Self::Exec(_) | Self::Stdin { .. } => 4,
         }
     }
 }
@@ -67,7 +89,38 @@ pub enum Reply {
     Thawed(Span),
     /// It has no process that could take a signal.
     NotRunning,
+    /// With the exit code that a shell would give.
+    NotStarted {
+        code: u8,
+        why: String,
+    },
+    Taken(StdinTaken),
     Refused(String),
+}
+
+/// A reply, and the descriptors that go with it.
+pub(super) struct Answer {
+    pub reply: Reply,
+    pub descriptors: Vec<OwnedFd>,
+}
+
+impl From<Reply> for Answer {
+    fn from(reply: Reply) -> Self {
+        Self { reply, descriptors: Vec::new() }
+    }
+}
+
+impl Answer {
+    fn send(&self, caller: &UnixStream) -> io::Result<()> {
+        let (line, descriptors) =
+            (line(&self.reply)?, Vec::from_iter(self.descriptors.iter().map(AsFd::as_fd)));
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !descriptors.is_empty() {
+            control.push(SendAncillaryMessage::ScmRights(&descriptors));
+        }
+        Ok(sendmsg(caller, &[IoSlice::new(&line)], &mut control, SendFlags::NOSIGNAL).map(drop)?)
+    }
 }
 
 /// The supervisor is older than a command. It outlives an upgrade, with its container.
@@ -83,21 +136,46 @@ impl std::fmt::Display for Unsupported {
 impl std::error::Error for Unsupported {}
 
 /// A connection on which the supervisor has replied.
-pub type Stream = BufReader<tokio::net::UnixStream>;
+pub struct Stream {
+    pub socket: tokio::net::UnixStream,
+    pub descriptors: Vec<OwnedFd>,
+}
+
+impl Stream {
+    /// A byte at a time, since what follows is not the reply's. It is empty if the socket was closed.
+    async fn read_line(&mut self) -> io::Result<Vec<u8>> {
+        let (mut line, mut byte) = (Vec::new(), [0]);
+        while !line.ends_with(b"\n") && (line.len() as u64) < MAX_LINE_BYTES {
+            let receive = || {
+                let mut space =
+                    [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS))];
+                let mut control = RecvAncillaryBuffer::new(&mut space);
+                let mut data = [IoSliceMut::new(&mut byte)];
+                let received =
+                    recvmsg(&self.socket, &mut data, &mut control, RecvFlags::CMSG_CLOEXEC)?;
+                for message in control.drain() {
+                    if let RecvAncillaryMessage::ScmRights(descriptors) = message {
+                        self.descriptors.extend(descriptors);
+                    }
+                }
+                Ok(received.bytes)
+            };
+            if self.socket.async_io(Interest::READABLE, receive).await? == 0 {
+                break;
+            }
+            line.extend(byte);
+        }
+        Ok(line)
+    }
+}
 
 /// Gives the supervisor of `claim` a command, waiting if it has yet to open its socket.
 pub async fn send(markers: &Markers, claim: &Claim, command: &Command) -> Result<Reply> {
     Ok(call(markers, claim, command).await?.map_or(Reply::NotRunning, |(reply, _)| reply))
 }
 
-/// Gives a command that opens a stream. `None` if the container is not running.
-pub async fn open(markers: &Markers, claim: &Claim, command: &Command) -> Result<Option<Stream>> {
-    let answered = call(markers, claim, command).await?;
-    Ok(answered.and_then(|(reply, stream)| (reply == Reply::Done).then_some(stream)))
-}
-
 /// `None` if the container has ended.
-async fn call(
+pub async fn call(
     markers: &Markers,
     claim: &Claim,
     command: &Command,
@@ -117,15 +195,15 @@ async fn call(
         };
         let peer = stream.peer_cred()?.pid();
         ensure!(peer == Some(claim.supervisor.pid), "another process answers on its socket");
-        let (mut stream, mut reply) = (BufReader::new(stream), Vec::new());
+        let mut stream = Stream { socket: stream, descriptors: Vec::new() };
         let exchange = async {
-            stream.write_all(&line(command)?).await?;
-            (&mut stream).take(MAX_LINE_BYTES).read_until(b'\n', &mut reply).await
+            stream.socket.write_all(&line(command)?).await?;
+            stream.read_line().await
         };
-        match exchange.await {
+        let reply = match exchange.await {
             // It closes the socket only once the container has ended.
             Err(error) if has_closed(&error) => return Ok(None),
-            Ok(0) => return Ok(None),
+            Ok(reply) if reply.is_empty() => return Ok(None),
             result => result?,
         };
         match serde_json::from_slice(&reply)? {
@@ -184,7 +262,7 @@ impl Server {
     }
 
     /// To keep a connection as a stream, `run_command` clones it, and writes to it only after this returns.
-    pub fn serve(&mut self, mut run_command: impl FnMut(Command, &UnixStream) -> Reply) {
+    pub fn serve(&mut self, mut run_command: impl FnMut(Command, &UnixStream) -> Answer) {
         for (stream, _) in (0..MOST_CALLS).map_while(|_| self.listener.accept().ok()) {
             if stream.set_nonblocking(true).is_ok() {
                 self.calls.push((stream, Vec::new()));
@@ -196,15 +274,15 @@ impl Server {
             if !received.ends_with(b"\n") {
                 return read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
             }
-            let reply = match serde_json::from_slice(received) {
+            let answer = match serde_json::from_slice(received) {
                 _ if !is_of_own_account(stream) => {
-                    Reply::Refused("only the account that started it may call it".to_owned())
+                    Reply::Refused("only the account that started it may call it".to_owned()).into()
                 }
                 Ok(command) => run_command(command, stream),
-                Err(_) => Reply::Refused(format!("version {VERSION} has no such command")),
+                Err(_) => Reply::Refused(format!("version {VERSION} has no such command")).into(),
             };
             // The caller may have gone.
-            let _ = line(&reply).and_then(|reply| stream.write_all(&reply));
+            let _ = answer.send(stream);
             false
         });
         self.calls.drain(..self.calls.len().saturating_sub(MOST_CALLS));
@@ -218,6 +296,8 @@ fn is_of_own_account(stream: &UnixStream) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use std::io::Write;
+
     use super::super::processes::ProcessIdentity;
     use super::*;
 
@@ -241,7 +321,7 @@ mod tests {
 
         let serving = async {
             loop {
-                server.serve(|_, _| Reply::Done);
+                server.serve(|_, _| Reply::Done.into());
                 tokio::task::yield_now().await;
             }
         };

@@ -4,7 +4,6 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-use creel_common::ids::ContainerId;
 use creel_common::node::Exit;
 use creel_common::time::Span;
 use creel_common::wire::SignalCall;
@@ -12,12 +11,15 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signalfd::SignalFd;
 use rustix::process::{Pid, Signal};
 
+use super::TaskSpec;
 use super::channel::Channel;
-use super::control::{Command, Reply, Server};
+use super::control::{Answer, Command, Reply, Server};
 use super::lease::{Lease, Uptime};
 use super::log_streams::LogStreams;
 use super::processes::{signal_descendants, signal_named};
-use super::{Markers, TaskSpec};
+use super::sessions::Sessions;
+use super::stdin::Stdin;
+use super::task::Enclosure;
 
 /// Making the socket's file would cost a very short task a tenth of its time, so it has none.
 const OPEN_AFTER: Duration = Duration::from_millis(50);
@@ -47,8 +49,11 @@ pub struct EventLoop<'a> {
     /// How it is to have ended, once it has been told to kill the container.
     pub verdict: Option<Exit>,
     pub log_streams: LogStreams<'a>,
-    id: ContainerId,
-    markers: &'a Markers,
+    pub sessions: Sessions,
+    /// These two are set once the container has started.
+    pub stdin: Option<Stdin>,
+    pub enclosure: Option<&'a Enclosure>,
+    task: &'a TaskSpec,
     /// Or else when to open it.
     server: Result<Server, Instant>,
 }
@@ -62,9 +67,11 @@ impl<'a> EventLoop<'a> {
             lease: task.lease.map(|ends| Lease::until(ends, task.cgroup.as_ref())).transpose()?,
             verdict: None,
             log_streams: LogStreams::new(&task.log_dir),
-            id: task.id,
-            markers: &task.markers,
-            server: Err(Instant::now() + OPEN_AFTER),
+            sessions: Sessions::default(),
+            stdin: None,
+            enclosure: None,
+            task,
+            server: Err(Instant::now() + if task.has_stdin { Duration::ZERO } else { OPEN_AFTER }),
         })
     }
 
@@ -90,34 +97,52 @@ impl<'a> EventLoop<'a> {
         sources.extend(self.inputs.channel.source());
         sources.extend(self.server.iter().flat_map(Server::sources));
         sources.extend(self.lease.as_ref().and_then(Lease::alarm));
+        sources.extend(self.sessions.sources());
         let mut sources =
             Vec::from_iter(sources.into_iter().map(|it| PollFd::new(it, PollFlags::POLLIN)));
         sources.extend(self.log_streams.sources());
         let _ = poll(&mut sources, left.try_into().unwrap_or(PollTimeout::MAX));
 
         if let Ok(server) = &mut self.server {
-            server.serve(|command, socket| match command {
-                Command::Renew { until } => renew(&mut self.lease, until, leader),
-                // CONT would undo the freeze.
-                Command::Signal(_) if self.lease.as_ref().is_some_and(Lease::is_over) => {
-                    Reply::NotRunning
-                }
-                Command::Signal(call) => signal(&call, leader),
-                Command::Kill { reason, diagnostics } => {
-                    self.verdict.get_or_insert(Exit::new(reason, diagnostics));
-                    Reply::Done
-                }
-                Command::StreamLog(_) if leader.is_none() => Reply::NotRunning,
-                Command::StreamLog(query) => self.log_streams.add(&query, socket),
+            server.serve(|command, socket| {
+                Answer::from(match command {
+                    Command::Renew { until } => renew(&mut self.lease, until, leader),
+                    // CONT would undo the freeze, and a new process would freeze with its parent waiting.
+                    Command::Signal(_) | Command::Exec(_)
+                        if self.lease.as_ref().is_some_and(Lease::is_over) =>
+                    {
+                        Reply::NotRunning
+                    }
+                    Command::Signal(call) => signal(&call, leader),
+                    Command::Kill { reason, diagnostics } => {
+                        self.verdict.get_or_insert(Exit::new(reason, diagnostics));
+                        Reply::Done
+                    }
+                    Command::StreamLog(_) if leader.is_none() => Reply::NotRunning,
+                    Command::StreamLog(query) => self.log_streams.add(&query, socket),
+                    Command::Exec(exec) => {
+                        match self.enclosure.filter(|_| leader.is_some() && !self.is_told_to_stop) {
+                            Some(enclosure) => {
+                                return self.sessions.start(enclosure, self.task, exec, socket);
+                            }
+                            None => Reply::NotRunning,
+                        }
+                    }
+                    Command::Stdin { at, base64 } => {
+                        self.stdin.as_mut().map_or(Reply::NotRunning, |it| it.write(at, &base64))
+                    }
+                })
             });
         }
+        self.sessions.hang_up_on_the_abandoned();
         self.lease.iter_mut().for_each(Lease::enforce);
         if self.server.as_ref().is_err_and(|due| *due <= Instant::now()) {
-            self.server = Server::open(self.markers).map_err(|_| Instant::now() + OPEN_AGAIN_AFTER);
+            self.server =
+                Server::open(&self.task.markers).map_err(|_| Instant::now() + OPEN_AGAIN_AFTER);
         }
         self.inputs.read_signals();
         self.is_told_to_stop |=
-            self.inputs.channel.has_stop_for(self.id) || self.inputs.has_had_term;
+            self.inputs.channel.has_stop_for(self.task.id) || self.inputs.has_had_term;
     }
 }
 

@@ -24,6 +24,7 @@ use crate::storage::spares::SpareFiles;
 /// Extensions of the files that most containers never have.
 const BINDING: &str = "binding";
 const USAGE: &str = "usage";
+const OUTPUTS: &str = "outputs";
 const SOCKET: &str = "socket";
 const DRAFT: &str = "draft";
 
@@ -204,7 +205,7 @@ impl Markers {
     }
 
     fn remove_those_beside(&self) {
-        for extension in [BINDING, USAGE, SOCKET, DRAFT] {
+        for extension in [BINDING, USAGE, OUTPUTS, SOCKET, DRAFT] {
             let _ = fs::remove_file(self.0.with_extension(extension));
         }
     }
@@ -245,6 +246,14 @@ impl Markers {
 
     pub fn binding<T: DeserializeOwned>(&self) -> Option<T> {
         self.read_beside(BINDING)
+    }
+
+    pub fn record_outputs(&self, outputs: &impl Serialize) -> io::Result<()> {
+        self.write_beside(OUTPUTS, outputs)
+    }
+
+    pub fn outputs<T: DeserializeOwned>(&self) -> Option<T> {
+        self.read_beside(OUTPUTS)
     }
 
     pub fn record_usage(&self, usage: &Usage) -> io::Result<()> {

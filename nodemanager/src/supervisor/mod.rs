@@ -24,7 +24,9 @@ mod meter;
 mod output;
 mod priority;
 mod processes;
+mod sessions;
 mod spawner;
+mod stdin;
 mod supervise;
 mod task;
 mod warm;
@@ -48,6 +50,7 @@ pub(crate) use markers::{Claim, MarkerContents, Markers};
 pub(crate) use processes::{
     ProcessIdentity, ProcessTree, boot_id, check_pidfd, kill_orphans, signal_named, signal_task,
 };
+pub(crate) use sessions::set_window_size;
 pub use spawner::{SPAWNER_ARGUMENT, run_spawner};
 
 const SUPERVISOR_NAME: &CStr = c"creel-supervise";
@@ -61,6 +64,7 @@ pub(crate) struct TaskSpec {
     pub command: Vec<String>,
     pub chdir: Option<PathBuf>,
     pub env: BTreeMap<String, String>,
+    pub has_stdin: bool,
     pub discovery: Discovery,
     pub timeout: Option<Span>,
     pub stop_grace: Span,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 use std::time::Duration;
 
@@ -94,7 +94,7 @@ pub struct Stat {
     pub identity: ProcessIdentity,
     pub parent: i32,
     pub group: i32,
-    session: i32,
+    pub session: i32,
     state: char,
     is_exiting: bool,
     /// Its own, and those of the children that it has waited for.
@@ -134,10 +134,10 @@ impl Stat {
         matches!(self.state, 'R' | 'S')
     }
 
-    /// Whether its stdin is a pipe, named or not.
-    pub fn reads_a_pipe(&self) -> bool {
+    /// Whether its stdin is a pipe, named or not, other than the one with the inode `except`.
+    pub fn reads_a_pipe(&self, except: Option<u64>) -> bool {
         let stdin = fs::metadata(format!("/proc/{}/fd/0", self.identity.pid));
-        stdin.is_ok_and(|it| it.file_type().is_fifo())
+        stdin.is_ok_and(|it| it.file_type().is_fifo() && Some(it.ino()) != except)
     }
 }
 

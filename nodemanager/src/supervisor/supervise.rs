@@ -22,6 +22,7 @@ use super::log_folder::LogFolder;
 use super::meter::Meter;
 use super::output::Output;
 use super::processes::ProcessTree;
+use super::task::{Enclosure, Started};
 use crate::isolation::Cgroup;
 use crate::sandbox::Sandbox;
 
@@ -60,11 +61,12 @@ pub struct TaskProcesses<'a> {
 impl<'a> TaskProcesses<'a> {
     pub fn new(
         task: &'a TaskSpec,
-        leader: Pid,
-        outputs: [Output; 2],
-        event_loop: EventLoop<'a>,
-        sandbox: Option<&'a Sandbox>,
+        Started { leader, outputs, stdin }: Started,
+        mut event_loop: EventLoop<'a>,
+        enclosure: Option<&'a Enclosure>,
     ) -> Self {
+        (event_loop.stdin, event_loop.enclosure) = (stdin, enclosure);
+        let sandbox = enclosure.and_then(|it| it.sandbox.as_ref());
         let (log_folder, meter) = (LogFolder::of(task), Meter::start(task));
         Self { task, leader, status: None, event_loop, outputs, log_folder, meter, sandbox }
     }
@@ -225,7 +227,12 @@ impl<'a> TaskProcesses<'a> {
         }
         let tree = ProcessTree::read();
         let left = tree.descendants_of(getpid().as_raw_pid());
-        let filters = left.iter().copied().filter(|stat| stat.reads_a_pipe());
+        let EventLoop { stdin, sessions, .. } = &self.event_loop;
+        let own_stdin = stdin.as_ref().map(|it| it.inode);
+        let filters = left
+            .iter()
+            .copied()
+            .filter(|it| it.reads_a_pipe(own_stdin) && !sessions.began(it.session));
         let spared: BTreeSet<i32> = filters
             .flat_map(|filter| tree.descendants_of(filter.identity.pid).into_iter().chain([filter]))
             .map(|stat| stat.identity.pid)
@@ -279,6 +286,9 @@ impl<'a> TaskProcesses<'a> {
                     if pid == self.leader.as_raw() {
                         self.status.get_or_insert(ExitStatus::from_raw(status));
                     }
+                    self.event_loop
+                        .sessions
+                        .on_reaped(Pid::from_raw(pid), ExitStatus::from_raw(status));
                 }
                 Err(Errno::EINTR) => {}
                 Err(_) => return false,

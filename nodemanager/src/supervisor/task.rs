@@ -1,8 +1,10 @@
 //! Makes a container's directories, and starts its process in them.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File, Permissions};
-use std::io::{self, PipeWriter};
-use std::os::fd::OwnedFd;
+use std::io::{self, PipeReader, PipeWriter};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
@@ -16,13 +18,14 @@ use nix::sched::{CloneFlags, setns};
 use nix::sys::prctl;
 use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::unistd::{
-    Gid, Pid, Uid, chdir, dup2_stderr, dup2_stdout, fchdir, setgid, setgroups, setpgid, setuid,
-    write,
+    Gid, Pid, Uid, chdir, dup2_stderr, dup2_stdin, dup2_stdout, fchdir, setgid, setgroups, setpgid,
+    setsid, setuid, write,
 };
 
 use super::exec::{Executor, Failure, Program, Step};
 use super::log_files::LogFiles;
 use super::output::Output;
+use super::stdin::Stdin;
 use super::{TaskSpec, affinity};
 use crate::isolation::AccountIds;
 use crate::sandbox::Sandbox;
@@ -31,7 +34,7 @@ use crate::storage::spares::{SpareFolder, rename_unless_taken};
 
 /// What is made for a supervisor's first container, and serves those that follow it.
 pub struct Enclosure {
-    executor: Executor,
+    executor: RefCell<Executor>,
     /// Those by which a process joins its cgroup.
     procs_files: Vec<File>,
     pub sandbox: Option<Sandbox>,
@@ -52,7 +55,7 @@ impl Enclosure {
         }
         make_directory(&task.app_dir, account)?;
         let spare = task.scratch.as_ref().map(|scratch| SpareFolder::at(scratch.join("work")));
-        let executor = Executor::new(account.is_some())?;
+        let executor = Executor::new(account.is_some())?.into();
         Ok(Self { executor, procs_files, sandbox, spare, logs: None })
     }
 
@@ -76,8 +79,7 @@ impl Enclosure {
             .take_if(|logs| !spare_logs(task).is_some_and(|to| logs.put_away(&task.log_dir, &to)));
     }
 
-    /// Returns the process, which leads a group of its own, and its stdout and stderr.
-    pub fn start(&mut self, task: &TaskSpec) -> Result<(Pid, [Output; 2])> {
+    pub fn start(&mut self, task: &TaskSpec) -> Result<Started> {
         if !self.spare.as_mut().is_some_and(|spare| spare.place(&task.work_dir)) {
             make_directory(&task.work_dir, task.run_as.as_ref())?;
             self.spare.iter_mut().for_each(|spare| spare.note_new(&task.work_dir));
@@ -98,22 +100,94 @@ impl Enclosure {
             Some(sandbox) => sandbox.prepare(&task.work_dir),
             None => File::open(&task.work_dir).map(OwnedFd::from).map_err(Into::into),
         };
-        let groups = task.run_as.iter().flat_map(|ids| &ids.groups);
-        let child = Child {
+        let work_dir = work_dir.context("cannot enter the working directory")?;
+        let (stdin, input) = task
+            .has_stdin
+            .then(|| Stdin::open(task))
+            .transpose()
+            .context("cannot make a pipe")?
+            .unzip();
+        let streams = (input.as_ref().map(AsFd::as_fd), [stdout.1.as_fd(), stderr.1.as_fd()]);
+        let leader = self.spawn(
             task,
-            procs_files: &self.procs_files,
-            sandbox: self.sandbox.as_ref(),
-            outputs: [stdout.1, stderr.1],
-            work_dir: work_dir.context("cannot enter the working directory")?,
-            groups: groups.copied().map(Gid::from_raw).collect(),
+            &Program::new(&task.command, &task.env)?,
+            work_dir,
+            streams,
+            Leads::Group,
+        );
+        let leader = leader.map_err(|failure| explain(failure, task, &task.command))?;
+        Ok(Started { leader, outputs: [stdout.0, stderr.0], stdin })
+    }
+
+    /// Starts another process in a running container. It leads a session, with these as its stdin, stdout and stderr.
+    pub fn enter(
+        &self,
+        task: &TaskSpec,
+        (command, env): (&[String], &BTreeMap<String, String>),
+        [input, output, errors]: &[OwnedFd; 3],
+        is_terminal: bool,
+    ) -> Result<Pid, (Errno, String)> {
+        let work_dir = match &self.sandbox {
+            Some(sandbox) => sandbox.find_work_dir(&task.work_dir),
+            None => File::open(&task.work_dir).map(OwnedFd::from).map_err(Into::into),
         };
-        let program = Program::new(&task.command, &task.env)?;
+        let ready = work_dir
+            .context("cannot enter the working directory")
+            .and_then(|it| Ok((it, Program::new(command, env)?)));
+        let (work_dir, program) = ready.map_err(|error| (Errno::EINVAL, format!("{error:#}")))?;
+        let streams = (Some(input.as_fd()), [output.as_fd(), errors.as_fd()]);
+        let process = self.spawn(task, &program, work_dir, streams, Leads::Session { is_terminal });
+        process.map_err(|failure| (failure.1, explain(failure, task, command).to_string()))
+    }
+
+    fn spawn(
+        &self,
+        task: &TaskSpec,
+        program: &Program,
+        work_dir: OwnedFd,
+        (input, outputs): (Option<BorrowedFd<'_>>, [BorrowedFd<'_>; 2]),
+        leads: Leads,
+    ) -> Result<Pid, Failure> {
+        let groups =
+            task.run_as.iter().flat_map(|ids| &ids.groups).copied().map(Gid::from_raw).collect();
+        let (procs_files, sandbox) = (&self.procs_files[..], self.sandbox.as_ref());
+        let child = Child { task, procs_files, sandbox, input, outputs, leads, work_dir, groups };
         // SAFETY: a supervisor has one thread, and reads its signals from a descriptor.
-        let process = unsafe { self.executor.spawn(&program, &|| child.prepare()) };
+        let process = unsafe { self.executor.borrow_mut().spawn(program, &|| child.prepare()) };
         // The setting goes with the memory, which the two shared.
         allow_huge_pages(false);
-        Ok((process.map_err(|failure| explain(failure, task))?, [stdout.0, stderr.0]))
+        process
     }
+}
+
+pub struct Started {
+    /// It leads a group of its own.
+    pub leader: Pid,
+    pub outputs: [Output; 2],
+    pub stdin: Option<Stdin>,
+}
+
+pub struct TaskPipe {
+    pub reader: PipeReader,
+    pub writer: PipeWriter,
+}
+
+pub fn pipe_for(task: &TaskSpec) -> io::Result<TaskPipe> {
+    let (reader, writer) = io::pipe()?;
+    give_to_account(&reader, task).map(|()| TaskPipe { reader, writer })
+}
+
+/// So that the container can open it again by name, as `/dev/stdin` or `/dev/tty`.
+pub fn give_to_account(stream: impl AsFd, task: &TaskSpec) -> io::Result<()> {
+    task.run_as
+        .iter()
+        .try_for_each(|ids| std::os::unix::fs::fchown(&stream, Some(ids.uid), Some(ids.gid)))
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Leads {
+    Group,
+    Session { is_terminal: bool },
 }
 
 /// What a new process does before it runs the command.
@@ -121,7 +195,9 @@ struct Child<'a> {
     task: &'a TaskSpec,
     procs_files: &'a [File],
     sandbox: Option<&'a Sandbox>,
-    outputs: [PipeWriter; 2],
+    input: Option<BorrowedFd<'a>>,
+    outputs: [BorrowedFd<'a>; 2],
+    leads: Leads,
     work_dir: OwnedFd,
     groups: Vec<Gid>,
 }
@@ -133,9 +209,17 @@ impl Child<'_> {
     }
 
     fn confine(&self) -> nix::Result<()> {
-        setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
-        dup2_stdout(&self.outputs[0])?;
-        dup2_stderr(&self.outputs[1])?;
+        match self.leads {
+            Leads::Group => setpgid(Pid::from_raw(0), Pid::from_raw(0))?,
+            Leads::Session { .. } => _ = setsid()?,
+        }
+        self.input.into_iter().try_for_each(dup2_stdin)?;
+        dup2_stdout(self.outputs[0])?;
+        dup2_stderr(self.outputs[1])?;
+        if self.leads == (Leads::Session { is_terminal: true }) {
+            rustix::process::ioctl_tiocsctty(self.outputs[0])
+                .map_err(|it| Errno::from_raw(it.raw_os_error()))?;
+        }
         self.procs_files.iter().try_for_each(|file| write(file, b"0").map(drop))?;
         if !self.task.affinity.cpus.is_empty() {
             affinity::follow_supervisor();
@@ -169,10 +253,10 @@ impl Child<'_> {
     }
 }
 
-fn explain((step, error): Failure, task: &TaskSpec) -> anyhow::Error {
+fn explain((step, error): Failure, task: &TaskSpec, command: &[String]) -> anyhow::Error {
     let (what, path) = match (step, &task.chdir) {
         (Step::Running, _) => {
-            (format!("cannot run {}", quoted(&task.command[0])), Path::new(&task.command[0]))
+            (format!("cannot run {}", quoted(&command[0])), Path::new(&command[0]))
         }
         (Step::EnteringDirectory, Some(path)) => {
             (format!("cannot enter {} (chdir)", path.display()), path.as_path())

@@ -113,9 +113,8 @@ impl Supervisor {
         }
         event_loop.inputs.channel.report(&claimed(started.is_ok()));
         let (mut exit, is_clean) = match started {
-            Ok((leader, outputs)) => {
-                let sandbox = self.enclosure.as_ref().and_then(|it| it.sandbox.as_ref());
-                TaskProcesses::new(task, leader, outputs, event_loop, sandbox).run_to_end()
+            Ok(started) => {
+                TaskProcesses::new(task, started, event_loop, self.enclosure.as_ref()).run_to_end()
             }
             Err(exit) => (exit, false),
         };

@@ -1,25 +1,31 @@
 //! Containers and their logs.
 
-use axum::http::HeaderMap;
+use axum::Json;
 use axum::response::Response;
-use axum::{BoxError, Json};
 use creel_common::ids::{AppId, ContainerId};
 use creel_common::problem::Problem;
-use creel_common::server::{
-    Body, Query, Upgrade, acquire_all_permits, bearer_token, log_reply, page_reply,
-};
+use creel_common::server::{Body, Query, Upgrade, acquire_all_permits, log_reply, page_reply};
 use creel_common::wire::{
-    Container, ContainersQuery, LogsQuery, Page, RelayCall, ResolvedTag, SignalCall, StreamLogQuery,
+    Container, ContainersQuery, LaunchInputs, LogsQuery, Page, RelayCall, ResolvedTag, SignalCall,
+    StreamLogQuery,
 };
-use futures_util::StreamExt;
 
-use super::extract::{As, ContainerInPath};
+use super::extract::{As, ContainerInPath, Token};
 use super::route::routes;
 use super::{Reply, Route, State};
 use crate::service::access::{AppManager, AppReader, JoinedNode};
 
 pub fn routes() -> Vec<Route> {
-    routes![list_containers, get_container, get_logs, stream_log, signal, relay, resolve_tag]
+    routes![
+        list_containers,
+        get_container,
+        get_logs,
+        stream_log,
+        signal,
+        relay,
+        resolve_tag,
+        get_inputs
+    ]
 }
 
 /// List an application's containers
@@ -47,7 +53,7 @@ async fn get_container(
 
 /// Read a container's output
 ///
-/// The resource manager reads it from the archive, or else from the container's node.
+/// The resource manager reads it from the archive or the store, or else from the container's node.
 #[utoipa::path(get, path = "/v1/containers/{id}/logs", tag = "containers", params(("id" = ContainerId, Path), LogsQuery),
     responses((status = 200, description = "The bytes that it wrote.", content_type = "text/plain", body = String,
         headers(("x-creel-log" = String, description = "`running`, `complete` or `truncated`.")))))]
@@ -55,16 +61,11 @@ async fn get_logs(
     service: State,
     manager: AppManager,
     ContainerInPath(id): ContainerInPath,
-    headers: HeaderMap,
+    token: Token,
     Query(query): Query<LogsQuery>,
 ) -> Result<Response, Problem> {
     let (state, output) = service.logs(manager, id, query).await?;
-    // A log can be followed for longer than its token lasts.
-    let pieces = output.into_data_stream().map(move |piece| {
-        service.tokens.authenticate(bearer_token(&headers)?)?;
-        Ok::<_, BoxError>(piece?)
-    });
-    Ok(log_reply(state, axum::body::Body::from_stream(pieces)))
+    Ok(log_reply(state, token.guarding(output.into_data_stream())))
 }
 
 /// Stream a running container's output
@@ -77,14 +78,12 @@ async fn stream_log(
     service: State,
     manager: AppManager,
     ContainerInPath(id): ContainerInPath,
-    headers: HeaderMap,
+    token: Token,
     Query(query): Query<StreamLogQuery>,
     upgrade: Upgrade,
 ) -> Result<Response, Problem> {
     let node = service.stream_log(manager, id, query).await?;
-    let is_allowed =
-        move || bearer_token(&headers).is_ok_and(|it| service.tokens.authenticate(it).is_ok());
-    Ok(upgrade.relay(node, is_allowed))
+    Ok(upgrade.relay(node, token.still_works()))
 }
 
 /// Signal a running container
@@ -125,4 +124,17 @@ async fn resolve_tag(
     Body(call): Body<ResolvedTag>,
 ) -> Reply<ResolvedTag> {
     service.resolve_tag(node, id, call).await.map(Json)
+}
+
+/// Read what a launch needs besides its order
+///
+/// That is its secrets, the login for its image, and the outputs of its task's last attempt.
+#[utoipa::path(get, path = "/v1/containers/{id}/inputs", tag = "node protocol", params(("id" = ContainerId, Path)),
+    responses((status = 200, description = "Its inputs.", body = LaunchInputs)))]
+async fn get_inputs(
+    service: State,
+    As(node): As<JoinedNode>,
+    ContainerInPath(id): ContainerInPath,
+) -> Reply<LaunchInputs> {
+    service.launch_inputs(node, id).await.map(Json)
 }

@@ -2,15 +2,22 @@
 
 use std::sync::Arc;
 
+use axum::BoxError;
+use axum::body::{Body, Bytes};
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 use creel_common::ids::{AppId, ContainerId, RequestId};
 use creel_common::names::HostName;
 use creel_common::problem::Problem;
-use creel_common::server::{bearer_token, path_parameter};
+use creel_common::secrets::SecretName;
+use creel_common::server::{Query, bearer_token, path_parameter};
+use creel_common::wire::{ContentQuery, UserQuery};
+use futures_util::{Stream, StreamExt};
 
 use crate::service::Service;
-use crate::service::access::{AppManager, AppMaster, AppReader, Caller, Right};
+use crate::service::access::{
+    ActingFor, AppManager, AppMaster, AppOwner, AppReader, Caller, ContentOwner, Operator, Right,
+};
 
 const MAX_IDEMPOTENCY_KEY_BYTES: usize = 255;
 
@@ -72,6 +79,73 @@ impl FromRequestParts<Shared> for AppMaster {
     }
 }
 
+impl FromRequestParts<Shared> for AppOwner {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, service: &Shared) -> Result<Self, Problem> {
+        service.app_owner(AppManager::from_request_parts(parts, service).await?).await
+    }
+}
+
+impl FromRequestParts<Shared> for Operator {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, service: &Shared) -> Result<Self, Problem> {
+        service.operator(AppManager::from_request_parts(parts, service).await?).await
+    }
+}
+
+impl FromRequestParts<Shared> for ActingFor {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, service: &Shared) -> Result<Self, Problem> {
+        let As(submitter) = As::from_request_parts(parts, service).await?;
+        let Query(UserQuery { user }) = Query::from_request_parts(parts, service).await?;
+        service.acting_for(submitter, user).await
+    }
+}
+
+/// Whose content the call is for, and its query.
+pub struct ForContent<const IS_READ: bool>(pub ContentOwner, pub ContentQuery);
+
+impl<const IS_READ: bool> FromRequestParts<Shared> for ForContent<IS_READ> {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, service: &Shared) -> Result<Self, Problem> {
+        let caller = caller(parts, service).await?;
+        let Query(query) = Query::from_request_parts(parts, service).await?;
+        Ok(Self(service.content_owner(caller, &query, IS_READ).await?, query))
+    }
+}
+
+/// For a reply that can last longer than its token.
+pub struct Token(Shared, String);
+
+impl FromRequestParts<Shared> for Token {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, service: &Shared) -> Result<Self, Problem> {
+        Ok(Self(service.clone(), bearer_token(&parts.headers)?.to_owned()))
+    }
+}
+
+impl Token {
+    pub fn still_works(self) -> impl Fn() -> bool + Send + Sync + 'static {
+        move || self.0.tokens.authenticate(&self.1).is_ok()
+    }
+
+    /// A body that is cut short once the token no longer works.
+    pub fn guarding<E: Into<BoxError>>(
+        self,
+        pieces: impl Stream<Item = Result<Bytes, E>> + Send + 'static,
+    ) -> Body {
+        Body::from_stream(pieces.map(move |piece| {
+            self.0.tokens.authenticate(&self.1)?;
+            piece.map_err(Into::<BoxError>::into)
+        }))
+    }
+}
+
 /// Declares an extractor for the part of the path with this name.
 macro_rules! in_path {
     ($name:ident, $type:ty, $parameter:literal) => {
@@ -87,6 +161,8 @@ macro_rules! in_path {
     };
 }
 
+in_path!(AppInPath, AppId, "id");
+in_path!(SecretInPath, SecretName, "name");
 in_path!(ContainerInPath, ContainerId, "id");
 in_path!(RequestInPath, RequestId, "request_id");
 in_path!(NodeInPath, HostName, "name");

@@ -4,12 +4,15 @@ mod admin;
 mod apps;
 mod cluster;
 mod containers;
+mod content;
 mod extract;
 mod monitoring;
 mod nodes;
 mod openapi;
 mod route;
 mod schemas;
+mod secrets;
+mod sessions;
 mod standby;
 
 use std::sync::Arc;
@@ -30,6 +33,9 @@ fn routes() -> impl Iterator<Item = Route> {
     [
         apps::routes(),
         containers::routes(),
+        sessions::routes(),
+        content::routes(),
+        secrets::routes(),
         nodes::routes(),
         cluster::routes(),
         monitoring::routes(),

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
-use creel_common::wire::{LogStream, ProblemDocument, UsageBy};
+use creel_common::wire::{LogStream, ProblemDocument, UsageBy, WindowSize};
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa::openapi::{Content, Ref, ResponseBuilder};
@@ -17,7 +17,7 @@ use super::{Route, schemas};
 #[openapi(
     info(title = "Creel", description = "The REST API of Creel's resource manager."),
     security(("token" = [])),
-    components(schemas(ProblemDocument, LogStream, UsageBy))
+    components(schemas(ProblemDocument, LogStream, UsageBy, WindowSize))
 )]
 struct Preamble;
 

@@ -37,6 +37,7 @@ pub struct Config {
     pub(crate) settings: Settings,
     pub(crate) timeouts: Timeouts,
     pub(crate) retention: Retention,
+    pub(crate) storage: Storage,
     pub(crate) metrics: MetricsAccess,
     pub yarn: Yarn,
     pub(crate) groups: BTreeMap<GroupName, Vec<UserName>>,
@@ -50,6 +51,7 @@ struct File {
     scheduler: Scheduling,
     timeouts: Timeouts,
     retention: Retention,
+    storage: Storage,
     metrics: MetricsAccess,
     yarn: Yarn,
     groups: BTreeMap<GroupName, Vec<UserName>>,
@@ -126,6 +128,29 @@ pub(crate) struct Retention {
     pub events: Span,
     #[serde(deserialize_with = "timeout")]
     pub audit: Span,
+    /// Of an application's stored files and logs, from its end.
+    #[serde(deserialize_with = "timeout")]
+    pub results: Span,
+}
+
+/// How much each user may store.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Storage {
+    pub max_per_user: Option<Quota>,
+    /// Exceptions to that.
+    pub users: BTreeMap<UserName, Quota>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Quota {
+    pub bytes: u64,
+}
+
+impl<'de> Deserialize<'de> for Quota {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        size(deserializer).map(|mib| Self { bytes: mib.saturating_mul(1 << 20) })
+    }
 }
 
 impl Default for Retention {
@@ -136,6 +161,7 @@ impl Default for Retention {
             max_finished_apps: 100_000,
             events: Span::from_secs(DAY),
             audit: Span::from_secs(365 * DAY),
+            results: Span::from_secs(30 * DAY),
         }
     }
 }
@@ -148,12 +174,17 @@ fn timeout<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Span, D::Error>
         .ok_or_else(|| de::Error::custom(format!("a timeout must be at least {SHORTEST}")))
 }
 
-fn mebibytes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+/// In MiB.
+fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
     let amount = match Value::deserialize(deserializer)? {
         Value::String(text) => Resource::Memory.parse_amount(&text),
         other => Resource::Memory.parse_amount(&other.to_string()),
     };
-    match amount.map_err(de::Error::custom)? {
+    amount.map_err(de::Error::custom)
+}
+
+fn mebibytes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+    match size(deserializer)? {
         0 => Err(de::Error::custom(
             "with 0, nobody could submit anything; give a size such as \"2GiB\"",
         )),
@@ -241,6 +272,7 @@ impl Config {
             settings,
             timeouts: file.timeouts,
             retention: file.retention,
+            storage: file.storage,
             metrics: file.metrics,
             yarn: file.yarn,
             groups: file.groups,

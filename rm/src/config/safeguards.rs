@@ -53,7 +53,9 @@ impl Config {
     }
 
     fn means_the_same(&self, other: &Self) -> bool {
-        self.settings == other.settings && self.retention == other.retention
+        self.settings == other.settings
+            && self.retention == other.retention
+            && self.storage == other.storage
     }
 }
 
@@ -79,6 +81,8 @@ impl Safeguards {
         );
         all.add_if_changed("retention.events", own.events.cmp(&usual.events));
         all.add_if_changed("retention.audit", own.audit.cmp(&usual.audit));
+        all.add_if_changed("retention.results", own.results.cmp(&usual.results));
+        all.add("storage.max_per_user".to_owned(), config.storage.max_per_user.map(|_| true));
         let (own, usual) = (config.timeouts, Timeouts::default());
         all.add_if_changed("timeouts.node", own.node.cmp(&usual.node));
         all.add_if_changed("timeouts.am", own.am.cmp(&usual.am));

@@ -8,7 +8,7 @@ use creel_common::ids::{AppId, AttemptId};
 use creel_common::names::{HostName, UserName};
 use creel_common::problem::{Code, Problem};
 use creel_common::server::set_caller_name;
-use creel_common::wire::Whoami;
+use creel_common::wire::{ContentQuery, Whoami};
 
 use super::Service;
 use crate::store::Scope;
@@ -200,6 +200,40 @@ pub struct AppMaster {
     pub(super) attempt: Option<u32>,
 }
 
+/// May read and remove an application's stored files. It could run commands as the owner in any case.
+pub struct AppOwner {
+    pub(super) app: AppId,
+    pub(super) user: UserName,
+    /// The caller's, for the audit log.
+    pub(super) name: String,
+    is_master: bool,
+}
+
+impl AppOwner {
+    pub fn unless_master(self) -> Result<Self, Problem> {
+        let detail = "this takes the token of the application's owner or an admin, not its own";
+        (!self.is_master).then_some(self).ok_or_else(|| Problem::new(Code::Forbidden, detail))
+    }
+}
+
+/// May run commands in an application's containers, and reach their ports: its owner, or an admin.
+pub struct Operator(pub(super) UserName);
+
+/// May send this user's content, and read it by its hashes.
+pub struct ContentOwner(pub(super) UserName);
+
+/// May manage the secrets and the storage of `user`.
+pub struct ActingFor {
+    pub(super) user: UserName,
+    pub(super) caller: UserName,
+}
+
+impl From<ActingFor> for ContentOwner {
+    fn from(acting: ActingFor) -> Self {
+        Self(acting.user)
+    }
+}
+
 impl AppManager {
     /// For the audit log.
     pub(super) fn name(&self) -> String {
@@ -316,7 +350,75 @@ impl Service {
         Ok(AppManager { app, role })
     }
 
-    async fn manager_role(
+    pub async fn app_owner(&self, manager: AppManager) -> Result<AppOwner, Problem> {
+        let (app, name, is_master) = (manager.app, manager.name(), manager.attempt().is_some());
+        if let ManagerRole::QueueAdmin(_) = manager.role {
+            let detail = format!(
+                "a queue's admin may change or kill {app}, but not use its files or its stdin"
+            );
+            return Err(Problem::new(Code::Forbidden, detail));
+        }
+        Ok(AppOwner { app, user: self.owner_of(app).await?, name, is_master })
+    }
+
+    pub async fn operator(
+        &self,
+        AppManager { app, role }: AppManager,
+    ) -> Result<Operator, Problem> {
+        match role {
+            ManagerRole::Admin(user) => Ok(Operator(user)),
+            ManagerRole::Owner(user) if user == self.owner_of(app).await? => Ok(Operator(user)),
+            _ => {
+                let detail = format!(
+                    "only the owner of {app} and the cluster's admins may enter its containers"
+                );
+                Err(Problem::new(Code::Forbidden, detail))
+            }
+        }
+    }
+
+    pub async fn acting_for(
+        &self,
+        submitter: Submitter,
+        user: Option<UserName>,
+    ) -> Result<ActingFor, Problem> {
+        let caller = submitter.user.clone();
+        let (owner, _) = self.owner_for(submitter, user).await.map_err(|it| it.at("user"))?;
+        Ok(ActingFor { user: owner.identity.user, caller })
+    }
+
+    /// A node sends for any of its containers, and reads only for those that are live.
+    pub async fn content_owner(
+        &self,
+        caller: Caller,
+        query: &ContentQuery,
+        is_read: bool,
+    ) -> Result<ContentOwner, Problem> {
+        let owner = match (caller, query.container) {
+            (Caller::App(attempt), None) => self.owner_of(attempt.app).await?,
+            (Caller::Node { name, identity }, Some(id)) => {
+                let history = self.container_on(&JoinedNode { name, identity }, id).await?;
+                if is_read && history.completion.is_some() {
+                    return Err(Problem::new(Code::NotRunning, format!("{id} has ended")));
+                }
+                self.owner_of(id.app).await?
+            }
+            (caller, Some(_)) => return Err(caller.refusal("a node's credential").at("container")),
+            (caller, None) => {
+                return Ok(self
+                    .acting_for(Submitter::of(caller)?, query.user.clone())
+                    .await?
+                    .into());
+            }
+        };
+        if query.user.as_ref().is_some_and(|user| *user != owner) {
+            let detail = "this token is only for the content of its application's owner";
+            return Err(Problem::new(Code::Forbidden, detail).at("user"));
+        }
+        Ok(ContentOwner(owner))
+    }
+
+    pub(super) async fn manager_role(
         &self,
         user: UserName,
         may_act_for: &[Principal],
@@ -364,7 +466,7 @@ impl Service {
         Scope { queues, user: identity.user, acts_for: Some(Vec::new()) }
     }
 
-    async fn owner_of(&self, app: AppId) -> Result<UserName, Problem> {
+    pub(super) async fn owner_of(&self, app: AppId) -> Result<UserName, Problem> {
         match self.term()?.mailboxes.app(app) {
             Some(mailbox) => Ok(mailbox.user.clone()),
             None => Ok(self.stored_app(app).await?.record.user),

@@ -63,9 +63,8 @@ impl Service {
             && let Some(mailbox) = self.node_mailbox(&container.node)
         {
             container.usage = mailbox.usage.lock().get(&container.id).copied();
-            if container.state == ContainerState::Launching {
-                container.preparing = mailbox.preparing.lock().get(&container.id).copied();
-            }
+            let preparing = mailbox.preparing.lock().get(&container.id).copied();
+            container.preparing = preparing.filter(|it| it.suits(container.state));
         }
         container
     }

@@ -69,7 +69,9 @@ impl Service {
         }
         all.sort_by_key(|it| it.id.number);
         self.read(move |scheduler, _| {
-            all.retain(|it| scheduler.is_launching_on(it.id, &it.node));
+            all.retain(|it| {
+                scheduler.state_on(it.id, &it.node).is_some_and(|state| it.progress.suits(state))
+            });
             all
         })
         .await

@@ -1,4 +1,4 @@
-//! Relays a container's output, a piece at a time, from the archive or from its node.
+//! Relays a container's output, a piece at a time, from the archive, the store or its node.
 
 use std::io::{self, ErrorKind};
 
@@ -49,6 +49,11 @@ impl Service {
                 Ok(log) => return Ok(log),
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 Err(error) => besides = format!("; the archive cannot be read: {error}"),
+            }
+            match Box::pin(self.stored_log(id, &query)).await {
+                Ok(Some((state, pieces))) => return Ok((state, Body::from_stream(pieces))),
+                Ok(None) => {}
+                Err(problem) => besides += &format!("; {problem}"),
             }
         }
         let name = &node.description.name;

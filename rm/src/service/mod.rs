@@ -9,6 +9,7 @@ mod apps;
 mod audit;
 mod cluster;
 mod containers;
+mod content;
 mod events;
 mod explain;
 mod groups;
@@ -34,16 +35,21 @@ mod reload_preview;
 mod replay;
 mod requests;
 mod revocation;
+mod secrets;
+mod secrets_key;
+mod sessions;
 mod submit;
 mod tokens;
 mod usage;
 mod usage_history;
 
+use std::collections::VecDeque;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
 use creel_client::Trust;
+use creel_common::ids::ContainerId;
 use creel_common::names::{HostName, UserName};
 use creel_common::problem::{Code, Problem};
 use creel_common::server::{caller_name, for_caller};
@@ -54,7 +60,9 @@ use parking_lot::{Mutex, RwLock};
 use crate::config::Config;
 use crate::engine::mailboxes::NodeMailbox;
 use crate::engine::{Clock, Term, recovering};
+use crate::objects::Objects;
 use crate::store::Store;
+use content::Content;
 use groups::Groups;
 use leadership::Leadership;
 use node_calls::NodeClient;
@@ -62,11 +70,13 @@ use usage_history::UsageHistory;
 
 pub use allocate::check_tracking_url;
 pub use apps::{AppDetail, WaitingRequest};
+pub use content::Pieces;
 pub use events::Subscription;
 pub(crate) use leadership::TermRunner;
 pub use master_hooks::MasterHooks;
 pub use master_session::MasterSession;
 pub use received_call::ReceivedCall;
+pub(crate) use secrets_key::KeyFile;
 pub use submit::submit_audited;
 pub use tokens::{Tokens, YARN_USER_SCOPE};
 
@@ -82,6 +92,13 @@ pub struct Ports {
     /// `http` or `https`, on that port.
     pub scheme: &'static str,
     pub yarn: Option<u16>,
+}
+
+/// Where users' things are kept, outside the database.
+pub(crate) struct Belongings {
+    pub objects: Objects,
+    pub secrets_key: KeyFile,
+    pub log_archive: Option<PathBuf>,
 }
 
 pub struct Service {
@@ -101,6 +118,10 @@ pub struct Service {
     groups: Groups,
     node_client: NodeClient,
     log_archive: Option<PathBuf>,
+    content: Content,
+    secrets_key: KeyFile,
+    /// The latest who have been audited for writing to a container's stdin.
+    stdin_writers: Mutex<VecDeque<(ContainerId, String)>>,
     backing_up: tokio::sync::Mutex<()>,
     /// Submissions whose idempotency keys, or IDs, hash alike go one at a time.
     submission_locks: [tokio::sync::Mutex<()>; 32],
@@ -114,7 +135,7 @@ impl Service {
         tokens: Tokens,
         config: Config,
         ports: Ports,
-        log_archive: Option<PathBuf>,
+        Belongings { objects, secrets_key, log_archive }: Belongings,
         trust: Trust,
         master_hooks: MasterHooks,
     ) -> Self {
@@ -133,6 +154,9 @@ impl Service {
             groups: Groups::default(),
             node_client: NodeClient::new(trust),
             log_archive,
+            content: Content::new(objects),
+            secrets_key,
+            stdin_writers: Mutex::default(),
             backing_up: Default::default(),
             submission_locks: Default::default(),
         }

@@ -12,7 +12,7 @@ use creel_common::server::authority::Root;
 use creel_common::server::release_permit;
 use creel_common::time::Timestamp;
 use creel_common::wire::{Container, ProblemDocument, STREAM_PROTOCOL, SignalCall};
-use creel_scheduler::{AuditRecord, NodeRecord};
+use creel_scheduler::{AuditRecord, ContainerHistory, NodeRecord};
 use reqwest::header::{CONNECTION, UPGRADE};
 use reqwest::redirect::Policy;
 use reqwest::{Certificate, Method, RequestBuilder, Response, StatusCode, Upgraded};
@@ -94,6 +94,21 @@ impl Service {
         request.bearer_auth(self.tokens.for_calling_node(&node.identity).expose())
     }
 
+    /// The container and its node, unless it can have no process.
+    pub(super) async fn node_running(
+        &self,
+        id: ContainerId,
+    ) -> Result<(ContainerHistory, NodeRecord), Problem> {
+        let (history, node) = self.stored_container(id).await?;
+        if let state @ (ContainerState::Granted | ContainerState::Completed) = history.state() {
+            return Err(Problem::new(
+                Code::NotRunning,
+                format!("{id} has no process: it is {state}"),
+            ));
+        }
+        Ok((history, node))
+    }
+
     /// Opens the stream at the node's `route`, which leads on to the container's supervisor.
     pub(super) async fn open_stream(
         &self,
@@ -101,11 +116,7 @@ impl Service {
         route: &str,
         query: &(impl Serialize + Sync),
     ) -> Result<Upgraded, Problem> {
-        let (history, node) = self.stored_container(id).await?;
-        if let state @ (ContainerState::Granted | ContainerState::Completed) = history.state() {
-            let detail = format!("{id} has no process to open a stream to: it is {state}");
-            return Err(Problem::new(Code::NotRunning, detail));
-        }
+        let (_, node) = self.node_running(id).await?;
         let unreachable = |cause: String| unreachable("the container is", &node, cause);
         let request = self.node_request(Method::GET, &node, id, route).query(query);
         let request = request.header(CONNECTION, "upgrade").header(UPGRADE, STREAM_PROTOCOL);
@@ -114,16 +125,7 @@ impl Service {
             StatusCode::SWITCHING_PROTOCOLS => {
                 response.upgrade().await.map_err(|_| unreachable("closed the stream".to_owned()))
             }
-            StatusCode::NOT_FOUND => {
-                let detail = format!(
-                    "node {} is of an earlier release, which lacks that stream",
-                    node.description.name
-                );
-                Err(Problem::new(Code::Unsupported, detail))
-            }
-            status => Err(refusal_for_caller(response)
-                .await
-                .unwrap_or_else(|| unreachable(format!("answered {status}")))),
+            _ => Err(refusal_of(response, &node).await),
         }
     }
 
@@ -158,13 +160,28 @@ impl Service {
     }
 }
 
+/// What to tell the caller, whose call the node has refused.
+pub(super) async fn refusal_of(response: Response, node: &NodeRecord) -> Problem {
+    let status = response.status();
+    if status == StatusCode::NOT_FOUND {
+        let name = &node.description.name;
+        let detail = format!("node {name} is of an earlier release, which lacks that stream");
+        return Problem::new(Code::Unsupported, detail);
+    }
+    let other = || unreachable("the container is", node, format_args!("answered {status}"));
+    refusal_for_caller(response).await.unwrap_or_else(other)
+}
+
 /// A node's refusal, unless it is about the resource manager's own call.
 async fn refusal_for_caller(response: Response) -> Option<Problem> {
     response.content_length().filter(|bytes| *bytes <= MAX_PROBLEM_BYTES)?;
     let read = tokio::time::timeout(NODE_TIMEOUT, response.json::<ProblemDocument>());
     let problem = Problem::from(read.await.ok()?.ok()?);
-    matches!(problem.code, Code::NotRunning | Code::Unsupported | Code::Unavailable)
-        .then_some(problem)
+    matches!(
+        problem.code,
+        Code::NotRunning | Code::Unsupported | Code::Unavailable | Code::InvalidParameter
+    )
+    .then_some(problem)
 }
 
 /// The error is a clause about the node.

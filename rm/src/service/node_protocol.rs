@@ -7,7 +7,7 @@ use creel_common::problem::{Code, Problem};
 use creel_common::server::release_permit;
 use creel_common::time::Span;
 use creel_common::wire::{Heartbeat, NodeRegistration, NodeSession, Orders, ResolvedTag};
-use creel_scheduler::{AuditRecord, RegisteredNode, RegisteringNode, input};
+use creel_scheduler::{AuditRecord, ContainerHistory, RegisteredNode, RegisteringNode, input};
 
 use super::access::{JoinedNode, Registrant};
 use super::{Service, present};
@@ -70,6 +70,15 @@ impl Service {
         Ok(NodeSession { session, token, rm_token, disowned, lease, certificate })
     }
 
+    pub(super) async fn container_on(
+        &self,
+        node: &JoinedNode,
+        id: ContainerId,
+    ) -> Result<ContainerHistory, Problem> {
+        let (history, at) = self.stored_container(id).await?;
+        (at.identity == node.identity).then_some(history).ok_or_else(|| node.lacks(id))
+    }
+
     pub async fn resolve_tag(
         &self,
         node: JoinedNode,
@@ -77,10 +86,7 @@ impl Service {
         ResolvedTag { image, digest }: ResolvedTag,
     ) -> Result<ResolvedTag, Problem> {
         // It may have ended, while others on its node still wait for the answer.
-        if self.stored_container(container).await?.1.identity != node.identity {
-            let what = format_args!("container {container} on node {}", node.name);
-            return Err(Problem::not_found(what));
-        }
+        self.container_on(&node, container).await?;
         let call = input::ResolveTag { app: container.app, image: image.clone(), found: digest };
         Ok(ResolvedTag { image, digest: self.write(|it| it.apply(call)).await? })
     }
@@ -147,6 +153,10 @@ impl Service {
 }
 
 impl JoinedNode {
+    pub(super) fn lacks(&self, container: ContainerId) -> Problem {
+        Problem::not_found(format_args!("container {container} on node {}", self.name))
+    }
+
     fn must_be(&self, name: &HostName) -> Result<(), Problem> {
         if self.name.folded() == name.folded() {
             return Ok(());

@@ -26,7 +26,7 @@ fn attempt(record: &AppRecord) -> AttemptId {
 }
 
 fn shown_spec(spec: Option<&LaunchSpec>, sees_specs: bool) -> Option<LaunchSpec> {
-    spec.filter(|_| sees_specs).map(LaunchSpec::shown)
+    spec.filter(|_| sees_specs).map(LaunchSpec::without_inline_content)
 }
 
 pub fn app(
@@ -58,6 +58,7 @@ pub fn app(
         am_container: master_container,
         start_deadline: record.start_deadline,
         max_lifetime: record.max_lifetime,
+        after: record.after,
         blacklist: record.blacklist,
         images: record.images,
         warnings,
@@ -98,6 +99,7 @@ pub fn request(
     RequestStatus {
         id: request.id,
         count: request.count,
+        keep: terms.keep,
         granted,
         locality,
         outstanding,

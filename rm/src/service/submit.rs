@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use creel_common::credentials::fingerprint;
 use creel_common::ids::{AppId, AttemptId};
+use creel_common::launch::LaunchSpec;
 use creel_common::lifecycle::{Action, AppState};
 use creel_common::names::UserName;
 use creel_common::problem::{Code, Problem};
@@ -25,6 +26,7 @@ const DEFAULT_ATTEMPTS: u32 = 2;
 const MOST_ATTEMPTS: u32 = 10_000;
 const SHORTEST_ATTEMPT_WINDOW: Span = Span::from_millis(500);
 const MAX_TAGS: usize = 64;
+const MAX_AWAITED: usize = 256;
 
 impl Service {
     pub async fn submit(
@@ -37,9 +39,25 @@ impl Service {
             let submitted = serde_json::to_vec(&submission).unwrap_or_default();
             Idempotency { key, fingerprint: fingerprint(&submitted) }
         });
+        let (job, of_master) = (submission.job, submission.am.iter().flat_map(|am| &am.launch));
+        let trees = of_master.flat_map(LaunchSpec::trees).chain(submission.trees.iter().copied());
+        let trees = Vec::from_iter(trees.chain(job));
         let new = NewApp { idempotency, ..self.new_app(submitter, submission).await? };
+        let survey = self.survey_submission(&new.owner.identity.user, trees).await?;
         let service = self.clone();
-        let record = to_completion(async move { service.submit_once(new).await }).await?;
+        // If the resource manager dies between the two, the caller's repeat does the second.
+        let record = to_completion(async move {
+            let record = service.submit_once(new).await?;
+            match service.keep_submission(record.id, &survey, job).await {
+                Err(gone) if gone.code == Code::NotFound => {
+                    let by = format!("the resource manager: {}", gone.detail);
+                    service.write(move |it| it.apply(input::Kill { app: record.id, by })).await?;
+                    Err(gone)
+                }
+                kept => kept.map(|()| record),
+            }
+        });
+        let record = record.await?;
         Ok(Submitted {
             token: self.tokens.for_app(AttemptId { app: record.id, attempt: 1 }),
             id: record.id,
@@ -122,6 +140,7 @@ impl Service {
         submission: Submission,
     ) -> Result<NewApp, Problem> {
         check_submission(&submission)?;
+        let after = self.states_of(&submitter, &submission.after).await?;
         let (owner, submitted_by) = self.owner_for(submitter, submission.on_behalf_of).await?;
         let policy = MasterPolicy {
             max_attempts: submission.max_attempts.unwrap_or(DEFAULT_ATTEMPTS),
@@ -143,11 +162,36 @@ impl Service {
             master: submission.am.map(|am| (am.into(), policy)),
             start_deadline: submission.start_deadline,
             max_lifetime: submission.max_lifetime,
+            after,
         })
     }
 
+    /// How an application ends is only for those who may see it.
+    async fn states_of(
+        &self,
+        submitter: &Submitter,
+        apps: &[AppId],
+    ) -> Result<Vec<(AppId, AppState)>, Problem> {
+        Problem::check_limit("after", apps.len(), MAX_AWAITED, "applications")?;
+        let Submitter { user, is_admin, may_act_for } = submitter;
+        let mut states = Vec::new();
+        for (at, &app) in apps.iter().enumerate() {
+            let state = async {
+                if !is_admin && self.manager_role(user.clone(), may_act_for, app).await?.is_none() {
+                    return Err(Problem::new(
+                        Code::Forbidden,
+                        format!("{app} is not this token's application"),
+                    ));
+                }
+                Ok(self.stored_app(app).await?.record.state)
+            };
+            states.push((app, state.await.map_err(|it| it.at(format!("after[{at}]")))?));
+        }
+        Ok(states)
+    }
+
     /// Whose the application is, and the gateway, if it is submitted for someone else.
-    async fn owner_for(
+    pub(super) async fn owner_for(
         &self,
         submitter: Submitter,
         on_behalf_of: Option<UserName>,

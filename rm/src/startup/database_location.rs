@@ -9,7 +9,7 @@ use creel_common::server::{DataDir, write_private};
 use crate::engine::Clock;
 use crate::store::{self, DatabaseUrl, Replacing, RestoreReport, Store};
 
-const DATABASE_FILE: &str = "creel.db";
+pub const DATABASE_FILE: &str = "creel.db";
 /// It has a fingerprint of the cluster's key. With it, a start that lacks the URL or has a wrong one
 /// is refused, where it would bring up an old or an empty cluster.
 const POSTGRES_MARK: &str = "on-postgresql";

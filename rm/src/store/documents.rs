@@ -11,6 +11,7 @@ use anyhow::{Context, Result};
 use creel_common::cache_key::CacheKey;
 use creel_common::capabilities::Capability;
 use creel_common::constraint::{Constraint, Preference};
+use creel_common::ids::AppId;
 use creel_common::labels::{LabelChanges, LabelKey, Labels};
 use creel_common::launch::{Digest, ImageRef, LaunchSpec};
 use creel_common::lifecycle::{FinalStatus, Warning};
@@ -64,6 +65,8 @@ pub struct AppDetails {
     pub queue_lifetime_ms: Option<u64>,
     pub submitted_by: Option<UserName>,
     pub queued: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub after: Vec<AppId>,
     pub weight: Weight,
     pub weight_pinned: bool,
     pub priority: i32,
@@ -119,6 +122,8 @@ pub struct StoredCounters(pub u64, pub u64, pub u64, pub u64, pub u64);
 pub struct StoredDefinition {
     resources: Resources,
     #[serde(skip_serializing_if = "is_default")]
+    keep: Option<u32>,
+    #[serde(skip_serializing_if = "is_default")]
     nodes: Arc<[HostName]>,
     #[serde(skip_serializing_if = "is_default")]
     racks: Sparse<Vec<Rack>>,
@@ -170,6 +175,7 @@ pub struct StoredDefinition {
 impl From<&Definition> for StoredDefinition {
     fn from(Definition { nodes, terms }: &Definition) -> Self {
         let Terms {
+            keep,
             resources,
             racks,
             relax_locality,
@@ -190,6 +196,7 @@ impl From<&Definition> for StoredDefinition {
             launch,
         } = Terms::clone(terms);
         Self {
+            keep,
             resources,
             nodes: nodes.clone(),
             racks,
@@ -227,6 +234,7 @@ impl From<StoredDefinition> for Definition {
         let gang =
             |(name, number, same_rack)| Box::new(GangTerms { name, number, same_rack, within });
         let terms = Terms {
+            keep: stored.keep,
             resources: stored.resources,
             racks: stored.racks,
             relax_locality: !stored.strict,

@@ -18,7 +18,7 @@ const BUNDLE_WEIGHT: u64 = 16;
 const LONGEST_GAP: Span = Span::from_secs(24 * 3600);
 
 /// Every table that has an application's rows, but `apps`, with a column that tells them apart.
-pub(super) const TABLES: [(&str, &str); 11] = [
+pub(super) const TABLES: [(&str, &str); 13] = [
     ("cursors", "app"),
     ("checkpoints", "app"),
     ("requests", "last"),
@@ -30,6 +30,8 @@ pub(super) const TABLES: [(&str, &str); 11] = [
     ("completions", "last"),
     ("gangs", "container"),
     ("app_events", "event"),
+    ("results", "container"),
+    ("holds", "pack"),
 ];
 
 pub(super) async fn pause_after_a_gap(db: &mut Db<'_>, now: Timestamp) -> Result<()> {
@@ -52,6 +54,7 @@ impl Store {
     }
 
     /// Removes the settled applications that ended before `cutoff`, or are not among the last `most` to end. Returns how many.
+    /// One stays for as long as it has outputs, which other users' applications must not push out.
     pub async fn remove_old_apps(
         &self,
         cutoff: Timestamp,
@@ -73,7 +76,8 @@ impl Store {
         loop {
             let old = self.dialect().select(
                 "app",
-                "FROM apps WHERE settled = 1 AND (finished_at, app) <= (?, ?) LIMIT ?",
+                "FROM apps WHERE settled = 1 AND (finished_at, app) <= (?, ?) AND NOT EXISTS \
+                 (SELECT 1 FROM results WHERE results.app = apps.app AND kind = 'outputs') LIMIT ?",
             );
             let old = old.bind(time).bind(app).bind(APPS_AT_ONCE);
             let old: Vec<[u32; 1]> = self.reader().await?.all(old).await?;

@@ -19,6 +19,8 @@ pub fn creel(home: &Path) -> Command {
         .current_dir(home)
         .env("XDG_STATE_HOME", home)
         .env("XDG_CONFIG_HOME", home.join(".config"))
+        .env("XDG_CACHE_HOME", home.join(".cache"))
+        .env_remove("CREEL_STORE")
         .env_remove("CREEL_URL")
         .env_remove("CREEL_TOKEN")
         .env_remove("CREEL_CA_FILE")

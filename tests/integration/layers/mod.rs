@@ -33,8 +33,9 @@ const SCHEDULER: Layers = &[
 const RESOURCE_MANAGER: Layers = &[
     ("store", ""),
     ("config", "store"),
+    ("objects", "store"),
     ("engine", "store config"),
-    ("service", "store config engine"),
+    ("service", "store config objects engine"),
     ("api", "service"),
     ("dashboard", "service"),
     ("startup", "store engine service"),
@@ -51,7 +52,7 @@ const NODE_MANAGER: Layers = &[
     ("images", "storage supervisor files"),
     ("launch", "isolation storage sandbox supervisor hardware description files images"),
     ("state", ""),
-    ("agent", "isolation storage supervisor description images launch state"),
+    ("agent", "isolation storage supervisor description files images launch state"),
 ];
 
 /// Each library's folder, and the others that it may depend on. The binary, the benchmarks and the

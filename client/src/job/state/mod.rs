@@ -128,7 +128,7 @@ impl Job {
         let Some(number) = self.groups[group].first_queued() else { return GrantAction::Release };
         let task = self.start(group, number, 1);
         let is_wanted = !self.gang_of(group).is_some_and(Gang::is_broken);
-        let spec = is_wanted.then(|| task.spec(&self.groups[group].spec));
+        let spec = is_wanted.then(|| self.groups[group].spec_of(task));
         let runs_when_cut_off = spec.as_ref().is_some_and(|spec| !spec.freezes_when_cut_off());
         let node = node.clone();
         self.assign(id, Assignment { group, task, node, since: now, runs_when_cut_off });
@@ -264,7 +264,7 @@ impl Job {
         let is_ready =
             |tasks: &Tasks| tasks.queued() > 0 && !self.earlier(tasks).any(|at| is_held[at]);
         let ready = self.groups.iter().filter(|tasks| is_ready(tasks));
-        ready.map(|tasks| (&tasks.group, tasks.granted + tasks.queued())).collect()
+        ready.map(|tasks| (&tasks.group, tasks.granted + tasks.startable())).collect()
     }
 
     fn earlier<'a>(&'a self, tasks: &'a Tasks) -> impl Iterator<Item = usize> + 'a {
@@ -294,7 +294,7 @@ impl Job {
     pub fn counts(&self) -> TaskCounts {
         let sum = |count: fn(&Tasks) -> u64| self.groups.iter().map(count).sum();
         TaskCounts {
-            total: sum(|tasks| tasks.group.tasks()),
+            total: sum(|tasks| tasks.group.tasks_to_run()),
             succeeded: sum(|tasks| tasks.succeeded),
             failed: sum(|tasks| tasks.failed.len() as u64),
             running: sum(|tasks| tasks.running),

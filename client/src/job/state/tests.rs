@@ -277,3 +277,18 @@ fn a_gang_of_services_rests_and_comes_back_together() {
     run.now += Duration::from_millis(500);
     assert_eq!(run.demand(), ["s 4"]);
 }
+
+#[test]
+fn a_sweep_is_paced_and_passes_over_what_it_is_to_skip() {
+    let params = json!({"seed": "1..3", "lr": [0.1, 0.01]});
+    let mut run =
+        Run::new(json!([{"name": "a", "params": params, "skip": [0, 2, 5], "max_running": 2}]));
+    assert_eq!(run.job.counts().total, 3);
+    let of_task = run.job.groups[0].group.params_of(4);
+    assert_eq!(json!(of_task), json!({"lr": "0.01", "seed": "2"}));
+    for (demand, task) in [("a 2", 1), ("a 3", 3), ("a 3", 4)] {
+        assert_eq!(run.demand(), [demand]);
+        assert_eq!(run.task("a", "n", Exited, 0), (task, Next::Succeeded));
+    }
+    assert_eq!(run.job.summary().unwrap().to_string(), "3 of 3 tasks succeeded");
+}

@@ -12,6 +12,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use url::Url;
 use utoipa::ToSchema;
 
+use crate::model::content::ContentHash;
 use crate::model::time::Timestamp;
 use crate::text::problem::{Code, Problem};
 use crate::text::quoted;
@@ -20,7 +21,7 @@ const MAX_FILES: usize = 1024;
 /// Inline content travels with every launch, so anything larger belongs behind a URL.
 const MAX_INLINE_BYTES: usize = 2 << 20;
 
-/// One file or archive. It has exactly one of `content`, `content_base64` and `url`.
+/// One file or archive. It has exactly one of `content`, `content_base64`, `url` and `stored`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct FileSpec {
@@ -35,6 +36,9 @@ pub struct FileSpec {
     /// An `http:` or `https:` URL, or the `file:` URL of a file or a folder on the node.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub url: Option<String>,
+    /// A stored tree, whose only entry is the file.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stored: Option<ContentHash>,
     /// The SHA-256 of the bytes, in hex. With it, a node fetches them once for all applications.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sha256: Option<String>,
@@ -79,6 +83,7 @@ pub struct Pattern {
 pub enum Source {
     Inline(Vec<u8>),
     Url(Url),
+    Stored(ContentHash),
 }
 
 /// `name` less its suffix, if that is an archive's.
@@ -126,18 +131,19 @@ impl FileSpec {
     }
 
     pub fn source(&self) -> Result<Source, Problem> {
-        Ok(match (&self.content, &self.content_base64, &self.url) {
-            (Some(text), None, None) => Source::Inline(text.clone().into_bytes()),
-            (None, Some(encoded), None) => {
+        Ok(match (&self.content, &self.content_base64, &self.url, self.stored) {
+            (Some(text), None, None, None) => Source::Inline(text.clone().into_bytes()),
+            (None, Some(encoded), None, None) => {
                 // Tools wrap their output in lines.
                 let decoded = BASE64.decode(encoded.split_whitespace().collect::<String>());
                 Source::Inline(decoded.map_err(|error| {
                     Problem::invalid("content_base64", format!("this is not base64: {error}"))
                 })?)
             }
-            (None, None, Some(url)) => Source::Url(parse_url(url)?),
+            (None, None, Some(url), None) => Source::Url(parse_url(url)?),
+            (None, None, None, Some(tree)) => Source::Stored(tree),
             _ => {
-                let detail = "a file needs exactly one of content, content_base64 and url";
+                let detail = "a file needs exactly one of content, content_base64, url and stored";
                 return Err(Problem::new(Code::InvalidField, detail));
             }
         })
@@ -147,7 +153,7 @@ impl FileSpec {
         let source = self.source()?;
         let url_name = match &source {
             Source::Url(url) => last_part(url),
-            Source::Inline(_) => String::new(),
+            Source::Inline(_) | Source::Stored(_) => String::new(),
         };
         let unpack = self.unpack.unwrap_or(archive_stem(&url_name).is_some());
         let default_path = archive_stem(&url_name).filter(|_| unpack).unwrap_or(&url_name);
@@ -234,7 +240,7 @@ fn last_part(url: &Url) -> String {
 
 pub(super) fn placements(files: &[FileSpec]) -> Result<Vec<Placement>, Problem> {
     Problem::check_limit("files", files.len(), MAX_FILES, "files")?;
-    let what = "bytes of inline content (use a URL for more)";
+    let what = "bytes of inline content (store it, or use a URL, for more)";
     Problem::check_limit("files", files.iter().map(FileSpec::bytes).sum(), MAX_INLINE_BYTES, what)?;
     let (mut placed, mut paths) = (Vec::new(), BTreeMap::<PathBuf, usize>::new());
     for (at, file) in files.iter().enumerate() {

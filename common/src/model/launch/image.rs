@@ -160,7 +160,7 @@ fn is_tag(tag: &str) -> bool {
         && tag.chars().all(|c| is_plain(c) || ".-".contains(c))
 }
 
-/// What `docker login` takes. No record or reply shows it.
+/// What `docker login` takes.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RegistryLogin {
@@ -173,8 +173,14 @@ impl RegistryLogin {
     /// The user name by which Docker's credential helpers mark a refresh token.
     pub const REFRESH_TOKEN: &str = "<token>";
 
-    pub(super) fn bytes(&self) -> usize {
-        self.username.len() + self.password.expose().len()
+    /// From a secret's value, which is `USER:PASSWORD`.
+    pub fn in_secret(value: &Secret) -> Option<Self> {
+        let (username, password) = value.expose().split_once(':')?;
+        Some(Self { username: username.to_owned(), password: Secret::new(password) })
+    }
+
+    pub fn as_secret(&self) -> Secret {
+        Secret::new(format!("{}:{}", self.username, self.password.expose()))
     }
 }
 

@@ -4,6 +4,7 @@ mod files;
 mod gang;
 mod image;
 mod mounts;
+mod outputs;
 mod tokens;
 
 use std::collections::BTreeMap;
@@ -16,11 +17,14 @@ pub use files::{FileSpec, Pattern, Placement, Source, archive_stem, contained};
 pub use gang::{GangMember, GangPart};
 pub use image::{Digest, ImageRef, RegistryLogin};
 pub use mounts::Mount;
+pub use outputs::OutputMatcher;
 pub use tokens::LaunchContext;
 use tokens::Token;
 
+use crate::model::content::ContentHash;
 use crate::model::labels::LabelKey;
 use crate::model::resources::{Resource, Resources};
+use crate::model::secrets::SecretName;
 use crate::model::time::Span;
 use crate::text::problem::Problem;
 use crate::text::{named_enum, quoted};
@@ -29,7 +33,8 @@ use crate::text::{named_enum, quoted};
 pub const MAX_SPEC_BYTES: usize = 1 << 20;
 /// A node repeats every running container's discovery values when it registers.
 const MAX_DISCOVERY_BYTES: usize = 8 << 10;
-const MAX_LOGIN_BYTES: usize = 16 << 10;
+const MAX_SECRETS: usize = 64;
+const MAX_PARAMS: usize = 256;
 
 const TASK_VARIABLE: &str = "CREEL_TASK";
 
@@ -57,14 +62,26 @@ pub struct LaunchSpec {
     /// In place of the image's entrypoint and its command. It may be empty.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub entrypoint: Option<Vec<String>>,
-    /// For a private image. Records leave it out.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub registry_login: Option<RegistryLogin>,
     /// Folders of the node to bring in, with the rights of the container's account.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub mounts: Vec<Mount>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub env: BTreeMap<String, String>,
+    /// The owner's secrets, each of which it gets as a variable of that name.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub secrets: Vec<SecretName>,
+    /// The values of `@param.NAME@` and of `CREEL_PARAM_NAME`. They hold no tokens themselves.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub params: BTreeMap<String, String>,
+    /// A stored tree, whose files fill the working directory.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dir: Option<ContentHash>,
+    /// Patterns, such as `out/**`. What they match in the working directory is stored when it ends.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub outputs: Vec<String>,
+    /// Its stdin is what its owner sends, and not `/dev/null`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stdin: bool,
     /// Placed in the working directory first. Records show them without their inline content.
     #[serde(
         default,
@@ -102,6 +119,14 @@ impl LaunchSpec {
         self.check_program()?;
         mounts::check(&self.mounts)?;
         self.placements()?;
+        outputs::globs(&self.outputs)?;
+        self.check_secrets()?;
+        check_param_names(self.params.keys())?;
+        if let Some((name, _)) = self.params.iter().find(|(_, value)| value.contains('\0')) {
+            return Err(
+                Field::Value("params", name).invalid("text passed to a process cannot hold NUL")
+            );
+        }
         if self.timeout == Some(Span::ZERO) {
             let detail = "timeout must be above 0; leave it out for no limit";
             return Err(Problem::invalid("timeout", detail));
@@ -123,20 +148,29 @@ impl LaunchSpec {
 
         let ports = resources.map_or(u64::MAX, |resources| resources.get(&Resource::Ports));
         for (field, text) in self.templates() {
-            check_template(text, ports).map_err(|detail| field.invalid(detail))?;
+            check_template(text, ports, &self.params).map_err(|detail| field.invalid(detail))?;
+        }
+        Ok(())
+    }
+
+    fn check_secrets(&self) -> Result<(), Problem> {
+        Problem::check_limit("secrets", self.secrets.len(), MAX_SECRETS, "secrets")?;
+        for (at, name) in self.secrets.iter().enumerate() {
+            let detail = match self.env.contains_key(name.as_str()) {
+                true => format!("{name} is in env too; give it in one place"),
+                false if name.is_login() => {
+                    format!("{name} is used for pulling images without being named; leave it out")
+                }
+                false => continue,
+            };
+            return Err(Problem::invalid(format!("secrets[{at}]"), detail));
         }
         Ok(())
     }
 
     fn check_program(&self) -> Result<(), Problem> {
-        let for_images = [
-            ("entrypoint", self.entrypoint.is_some()),
-            ("registry_login", self.registry_login.is_some()),
-        ];
-        if let Some((field, _)) =
-            for_images.iter().find(|(_, is_set)| *is_set && self.image.is_none())
-        {
-            return Err(Problem::invalid(*field, format!("{field} needs an image")));
+        if self.entrypoint.is_some() && self.image.is_none() {
+            return Err(Problem::invalid("entrypoint", "entrypoint needs an image"));
         }
         if self.image.is_some() && self.command == Self::JOB_MASTER_COMMAND {
             return Err(Problem::invalid("image", "the built-in master cannot run in an image"));
@@ -163,9 +197,9 @@ impl LaunchSpec {
         files::placements(&self.files)
     }
 
-    /// The spec as records show it.
-    pub fn shown(&self) -> Self {
-        Self { registry_login: None, ..self.without_inline_content() }
+    /// The stored trees that it needs.
+    pub fn trees(&self) -> impl Iterator<Item = ContentHash> {
+        self.dir.into_iter().chain(self.files.iter().filter_map(|file| file.stored))
     }
 
     /// Many containers may repeat the same large files.
@@ -229,7 +263,7 @@ impl LaunchSpec {
         // Shared by all the texts, since many short tokens can grow into more than a node holds.
         let mut room = MAX_SPEC_BYTES;
         let texts = self.templates().map(|(field, text)| {
-            context.expand(text, &mut room).map_err(|error| field.invalid(error))
+            context.expand(text, &self.params, &mut room).map_err(|error| field.invalid(error))
         });
         let expanded =
             self.with_texts(texts.collect::<Result<Vec<String>, Problem>>()?.into_iter());
@@ -246,7 +280,11 @@ impl LaunchSpec {
             chdir: texts.next(),
             image: self.image.clone(),
             entrypoint: self.entrypoint.clone(),
-            registry_login: self.registry_login.clone(),
+            secrets: self.secrets.clone(),
+            params: self.params.clone(),
+            dir: self.dir,
+            outputs: self.outputs.clone(),
+            stdin: self.stdin,
             mounts: self.mounts.clone(),
             files: self.files.clone(),
             timeout: self.timeout,
@@ -262,21 +300,18 @@ impl LaunchSpec {
             + self.files.iter().map(FileSpec::bytes).sum::<usize>()
             + self.mounts.iter().map(|it| it.source.len() + it.target.len()).sum::<usize>()
             + self.image.as_ref().map_or(0, |image| image.as_str().len())
-            + self.login_bytes()
-    }
-
-    fn login_bytes(&self) -> usize {
-        self.registry_login.as_ref().map_or(0, RegistryLogin::bytes)
+            + self.outputs.iter().map(String::len).sum::<usize>()
+            + self.secrets.iter().map(|name| name.as_str().len()).sum::<usize>()
     }
 
     fn process_bytes(&self) -> usize {
         let words = self.entrypoint.iter().flatten().chain(&self.command).chain(&self.chdir);
-        bytes_in(&self.env) + words.map(|word| word.len() + 1).sum::<usize>()
+        let variables = bytes_in(&self.env) + bytes_in(&self.params);
+        variables + words.map(|word| word.len() + 1).sum::<usize>()
     }
 
     fn check_size(&self) -> Result<(), Problem> {
         Problem::check_limit("discovery", bytes_in(&self.discovery), MAX_DISCOVERY_BYTES, "bytes")?;
-        Problem::check_limit("registry_login", self.login_bytes(), MAX_LOGIN_BYTES, "bytes")?;
         let bytes = self.process_bytes();
         Problem::check_limit("command", bytes, MAX_SPEC_BYTES, "bytes of command and env")
     }
@@ -319,17 +354,38 @@ pub(crate) fn is_set_by_node(name: &str) -> bool {
         .is_some_and(|rest| fixed.contains(&rest) || rest.starts_with("LABEL_"))
 }
 
-fn check_template(text: &str, ports: u64) -> Result<(), String> {
+/// `batch-size` becomes `CREEL_PARAM_BATCH_SIZE`.
+pub fn param_variable(name: &str) -> String {
+    format!("CREEL_PARAM_{}", name.to_ascii_uppercase().replace(['-', '.'], "_"))
+}
+
+pub fn check_param_names<'a>(names: impl IntoIterator<Item = &'a String>) -> Result<(), Problem> {
+    let mut variables = BTreeMap::new();
+    for name in names {
+        crate::text::check_word("a parameter's name", name, 64, "._-")
+            .map_err(|error| Problem::invalid("params", error))?;
+        if let Some(other) = variables.insert(param_variable(name), name) {
+            let detail = format!("the parameters {other} and {name} have one name; rename one");
+            return Err(Problem::invalid("params", detail));
+        }
+        Problem::check_limit("params", variables.len(), MAX_PARAMS, "parameters")?;
+    }
+    Ok(())
+}
+
+fn check_template(text: &str, ports: u64, params: &BTreeMap<String, String>) -> Result<(), String> {
     if text.contains('\0') {
         return Err("text passed to a process cannot hold NUL".to_owned());
     }
     for token in tokens::tokens(text) {
-        if let Token::Port(position) = token.map_err(|error| error.0)?
-            && position as u64 >= ports
-        {
-            return Err(format!(
-                "@container.ports.{position}@ needs `ports` above {position} in resources, which has {ports}"
-            ));
+        match token.map_err(|error| error.0)? {
+            Token::Port(position) if position as u64 >= ports => {
+                return Err(format!(
+                    "@container.ports.{position}@ needs `ports` above {position} in resources, which has {ports}"
+                ));
+            }
+            Token::Param(name) => _ = tokens::param(params, name).map_err(|error| error.0)?,
+            _ => {}
         }
     }
     Ok(())

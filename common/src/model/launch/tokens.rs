@@ -1,5 +1,7 @@
 //! The `@scope.name@` tokens of a launch spec.
 
+use std::collections::BTreeMap;
+
 use super::gang::GangToken;
 use crate::model::ids::{ContainerId, RequestId};
 use crate::model::labels::LabelKey;
@@ -7,7 +9,7 @@ use crate::model::node::NodeDescription;
 use crate::text::{ParseError, quoted, refuse, suggestion};
 
 /// Only these open a token, so that addresses and decorators stay ordinary text.
-const SCOPES: [&str; 6] = ["node", "container", "app", "request", "gang", "task"];
+const SCOPES: [&str; 7] = ["node", "container", "app", "request", "gang", "task", "param"];
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Token<'a> {
@@ -25,6 +27,7 @@ pub(super) enum Token<'a> {
     AppDir,
     RequestId,
     Gang(GangToken),
+    Param(&'a str),
 }
 
 enum Piece<'a> {
@@ -93,6 +96,7 @@ impl<'a> TokenText<'a> {
             ("app", _) => return Err(unknown(&["id", "dir"])),
             ("request", "id") => Token::RequestId,
             ("request", _) => return Err(unknown(&["id"])),
+            ("param", _) => Token::Param(self.name),
             ("gang", name) => {
                 Token::Gang(GangToken::named(name).ok_or_else(|| unknown(GangToken::EXAMPLES))?)
             }
@@ -146,6 +150,23 @@ pub(super) fn fill(
     pieces(text).map(written).collect()
 }
 
+/// Its name may be in either case.
+pub(super) fn param<'a>(
+    params: &'a BTreeMap<String, String>,
+    name: &str,
+) -> Result<&'a str, ParseError> {
+    match params.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)) {
+        Some((_, value)) => Ok(value),
+        None if params.is_empty() => {
+            refuse!("@param.{name}@ needs a parameter of that name, and there are none")
+        }
+        None => {
+            let names = Vec::from_iter(params.keys().map(String::as_str));
+            refuse!("there is no parameter {name}; {}", suggestion(name, &names))
+        }
+    }
+}
+
 /// The values of the tokens, for one container.
 pub struct LaunchContext<'a> {
     pub node: &'a NodeDescription,
@@ -162,12 +183,17 @@ pub struct LaunchContext<'a> {
 
 impl LaunchContext<'_> {
     /// Replaces the tokens in one pass, so a value is never expanded again.
-    pub(super) fn expand(&self, text: &str, room: &mut usize) -> Result<String, ParseError> {
+    pub(super) fn expand(
+        &self,
+        text: &str,
+        params: &BTreeMap<String, String>,
+        room: &mut usize,
+    ) -> Result<String, ParseError> {
         let mut expanded = String::with_capacity(text.len());
         for piece in pieces(text) {
             match piece {
                 Piece::Text(text) | Piece::Escaped(text) => expanded.push_str(text),
-                Piece::Token(written) => expanded.push_str(&self.value(&written)?),
+                Piece::Token(written) => expanded.push_str(&self.value(&written, params)?),
             }
             if expanded.len() > *room {
                 refuse!("the spec expands to more than {} bytes", super::MAX_SPEC_BYTES);
@@ -177,7 +203,11 @@ impl LaunchContext<'_> {
         Ok(expanded)
     }
 
-    fn value(&self, written: &TokenText<'_>) -> Result<String, ParseError> {
+    fn value(
+        &self,
+        written: &TokenText<'_>,
+        params: &BTreeMap<String, String>,
+    ) -> Result<String, ParseError> {
         let (Self { node, container, .. }, whole) = (self, written.whole);
         Ok(match written.token()? {
             Token::Label { key, default } => match node.labels.get(&key).or(default) {
@@ -199,6 +229,7 @@ impl LaunchContext<'_> {
             Token::AppId => container.app.to_string(),
             Token::AppDir => self.app_dir.to_owned(),
             Token::RequestId => self.request.to_string(),
+            Token::Param(name) => param(params, name)?.to_owned(),
             // The resource manager has filled in those that it could.
             Token::Gang(_) => refuse!("{whole} has no value in this container's gang"),
         })
@@ -225,7 +256,8 @@ mod tests {
             log_dir: "/logs",
             app_dir: "/app",
         };
-        context.expand(text, &mut 100).map_err(|error| error.0)
+        let params = [("LR".to_owned(), "me@@node.name@".to_owned())].into();
+        context.expand(text, &params, &mut 100).map_err(|error| error.0)
     }
 
     #[test]
@@ -254,6 +286,7 @@ mod tests {
     #[test]
     fn a_value_is_never_expanded_again() {
         assert_eq!(expand("@node.trap@").unwrap(), "@node.name@");
+        assert_eq!(expand("@param.lr@@node.name@").unwrap(), "me@@node.name@n1");
     }
 
     #[test]
@@ -280,6 +313,7 @@ mod tests {
         for text in [
             "@container.ports.2@",
             "@app.name@",
+            "@param.seed@",
             "@gang.size@",
             "@task.index@",
             "@app.id:-x@",

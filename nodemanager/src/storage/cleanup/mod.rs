@@ -27,7 +27,7 @@ pub use guard::{Occupant, Occupants};
 
 use crate::storage::layout::Layout;
 use crate::storage::tree::{self, Space};
-use crate::storage::{layers, manifest};
+use crate::storage::{copies, layers, manifest};
 use guard::Guard;
 use leftovers::Leftover;
 
@@ -35,6 +35,7 @@ const DISK_INTERVAL: Duration = Duration::from_millis(250);
 const MANIFEST_INTERVAL: Duration = Duration::from_secs(2);
 /// So that a flood of them cannot keep the thread from looking at the disk.
 const MESSAGES_AT_ONCE: usize = 256;
+const SETS_AT_ONCE: usize = 32;
 const OLDEST_AT_ONCE: usize = 4096;
 const MOST_FIRST_TO_GO: usize = 256;
 /// A cached file or layer can be fetched again, so it goes as if it were this much older than it is.
@@ -186,6 +187,7 @@ impl CleanerThread {
                     self.remove_placed_files(id);
                 }
             }
+            copies::expired(&self.layout).take(SETS_AT_ONCE).for_each(|set| _ = self.remove(&set));
             self.next_manifests = Instant::now() + MANIFEST_INTERVAL;
         }
         if self.next_expiry <= Instant::now() {
@@ -197,7 +199,7 @@ impl CleanerThread {
 
     fn remove_placed_files(&self, id: ContainerId) {
         let work_dir = PathBuf::from(self.layout.work_dir(id));
-        let tidied = manifest::remove_unchanged(&self.layout.manifest(id), &work_dir)
+        let tidied = manifest::remove_unchanged(&self.layout, id)
             .and_then(|()| leftovers::remove_if_empty(&work_dir));
         if let Err(error) = tidied {
             tracing::warn!(%error, "cannot tidy {}", work_dir.display());
@@ -277,7 +279,8 @@ impl CleanerThread {
         let aged = |used: SystemTime| used.checked_sub(CACHE_HANDICAP).unwrap_or(used);
         let cached = self.layout.cached_files().chain(layers::all(&self.layout));
         let cached = cached.map(|(used, _, path)| (aged(used), path));
-        for leftover in cached.chain(leftovers::work_dirs(&self.layout)) {
+        let copies = copies::all(&self.layout).map(|(_, path)| (SystemTime::UNIX_EPOCH, path));
+        for leftover in cached.chain(copies).chain(leftovers::work_dirs(&self.layout)) {
             if !self.stuck.contains(&leftover.1) {
                 oldest.push(leftover);
             }

@@ -144,6 +144,9 @@ impl State {
             let sent = bytes_of_ask(&ask);
             let mut model = (known.is_none() && is_one_of_many).then(|| ask.only_terms());
             let mut request = ask.resolve(known.map(|known| &known.request))?;
+            if let Some((known, keep)) = known.zip(request.terms.keep) {
+                request.count = known.count_to_keep(keep);
+            }
             // A size that has been granted is fixed, even one that is stored from before it had a floor.
             let size = known.map(|known| &known.request.terms.resources);
             if known.is_none_or(|known| known.granted == 0)

@@ -151,6 +151,17 @@ impl Scheduler {
         Some(key)
     }
 
+    /// Brings the count of a request that has `keep` into line with its live containers.
+    pub(super) fn keep_alive(&mut self, app: AppId, key: RequestKey, now: Timestamp) {
+        let entry = &self.state.requests[app][key];
+        let Some(keep) = entry.terms().keep else { return };
+        if !entry.cancelled && self.state.apps[&app].is_current(key) {
+            let request =
+                ResourceRequest { count: entry.count_to_keep(keep), ..entry.request.clone() };
+            self.ask(app, request, now, &mut Warnings::default());
+        }
+    }
+
     /// Gives up any room that would no longer suit, once `request` is in force. A new count alone keeps it.
     fn unreserve_for(&mut self, app: AppId, request: &ResourceRequest) {
         let requests = &self.state.requests[app];

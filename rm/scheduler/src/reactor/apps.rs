@@ -92,8 +92,11 @@ impl Scheduler {
         let of_master = request.as_ref().map(|it| bytes_of_request(it) + bytes_of_terms(&it.terms));
         self.check_room_for(&new.owner.identity.user, BYTES_PER_APP + of_master.unwrap_or(0))?;
         let (longest, own_lifetime) = (self.state.queues.max_lifetime(queue), new.max_lifetime);
+        let awaited = self.awaited(&new.after)?;
         let id = new.id.map_or_else(|| self.next_app_id(), Ok)?;
+        self.dependencies.add(id, &awaited.active);
         let record = AppRecord {
+            after: awaited.active,
             is_priority_pinned: new.priority > 0
                 && self.state.queues.is_administered_by(queue, &new.owner),
             max_lifetime: own_lifetime.into_iter().chain(longest.as_ref().map(|it| it.0)).min(),
@@ -124,6 +127,9 @@ impl Scheduler {
         }
         self.change_record(id, |record| record.submission_warnings = warnings);
         self.publish_app(EventType::AppSubmitted, id);
+        if let Some(cause) = awaited.failure {
+            self.end_app(id, AppState::Failed, None, cause, now);
+        }
         Ok(self.state.apps[&id].record.clone())
     }
 
@@ -187,6 +193,8 @@ impl Scheduler {
             record.diagnostics = diagnostics;
             record.finished_at = Some(now);
         });
+        self.stop_awaiting(id);
+        self.dependencies.on_ended(id);
         self.publish_app(EventType::AppEnded, id);
         self.timers.set_deadlines(&self.state.apps[&id].record);
         self.wind_down(id, WindingDown::Closing(RequestKey(0)), now);

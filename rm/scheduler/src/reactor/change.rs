@@ -92,7 +92,8 @@ impl Scheduler {
         }
         self.publish_app(EventType::AppChanged, id);
         self.note_priority(id);
-        if self.state.apps[&id].record.is_queued {
+        let record = &self.state.apps[&id].record;
+        if record.is_queued && record.after.is_empty() {
             self.join_queued_apps(id);
             self.state.queued_apps.may_be_out_of_order = true;
             self.running_changed = true;

@@ -94,6 +94,7 @@ impl Scheduler {
         if let Some(spec) = &container.launch {
             self.state.requests.count_bytes(id.app, |it| it.count_spec(spec, true));
         }
+        self.state.requests.count_live(id.app, container.request);
         app.containers.push(container);
         if self.state.nodes[node].awaits_first_user() {
             let user = app.record.user.clone();
@@ -248,6 +249,7 @@ impl Scheduler {
         if is_drained {
             self.publish_node(EventType::NodeChanged, container.grant.node);
         }
+        self.keep_alive(key.app, container.request, now);
         self.state.requests.touch(key.app);
     }
 

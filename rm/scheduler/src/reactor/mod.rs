@@ -10,6 +10,7 @@ mod attempts;
 mod backfill;
 mod change;
 mod containers;
+mod dependencies;
 mod displace;
 mod drain;
 mod errands;
@@ -85,6 +86,7 @@ pub struct Scheduler {
     work_for_sweeps: usize,
     /// Applications that have more to close or to stop.
     winding_down: VecDeque<AppId>,
+    dependencies: dependencies::Dependencies,
     node_news: NodeNews,
     /// Applications whose status must go out with the next output.
     changed_apps: BTreeSet<AppId>,

@@ -35,6 +35,7 @@ impl Scheduler {
             if app.record.state.has_ended()
                 && app.containers.is_empty()
                 && app.winding_down.is_none()
+                && !self.dependencies.has_more_to_tell_of(id)
             {
                 self.settle(id);
             } else if self.is_checkpoint_due(id) {

@@ -60,6 +60,9 @@ impl Scheduler {
     /// Lets a queued application start, if every limit on running ones has room.
     pub(super) fn admit(&mut self, id: AppId) {
         let App { record, queue, .. } = &self.state.apps[&id];
+        if !record.after.is_empty() {
+            return;
+        }
         if self.state.queues.running_limit(*queue, &record.user).is_some() {
             return self.join_queued_apps(id);
         }

@@ -53,6 +53,7 @@ impl Recovery {
             unswept: Vec::new(),
             work_for_sweeps: 0,
             winding_down: Default::default(),
+            dependencies: Default::default(),
             node_news: Default::default(),
             next_usage_reading: Default::default(),
             input_time: epoch.started_at,
@@ -136,6 +137,9 @@ impl Recovery {
     pub fn finish(self) -> Scheduler {
         let Self { mut scheduler, unheard } = self;
         scheduler.state.nodes.resume_indexing();
+        for app in scheduler.state.apps.values().filter(|app| app.record.state.has_ended()) {
+            scheduler.dependencies.on_ended(app.record.id);
+        }
         // Only now does a draining node have its containers.
         for AppEventRecord { app, number, body } in unheard {
             if let EventBody::App(kind) = body
@@ -253,7 +257,8 @@ impl Scheduler {
         }
         self.state.requests.retire_before(id, app.record.first_request, &self.state.nodes);
         self.timers.set_deadlines(&app.record);
-        if app.record.is_queued && !app.record.state.has_ended() {
+        self.dependencies.add(id, &app.record.after);
+        if app.record.is_queued && app.record.after.is_empty() && !app.record.state.has_ended() {
             self.state.queued_apps.insert(id, id, queue, &app.record.user);
         }
         if live.iter().any(|it| it.stop.is_none() && !app.is_current(it.request)) {

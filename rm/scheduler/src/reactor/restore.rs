@@ -106,11 +106,16 @@ impl Scheduler {
         let waiting = self.state.requests[id].all().iter().filter(|entry| {
             // The master's request of an application that was taken back has lost its spec.
             let launches = entry.request.terms.launch.is_some() || entry.request.id.is_master();
-            entry.waiting.is_some() && (!only_launching || launches)
+            let may_want_more = entry.waiting.is_some() || entry.terms().keep.is_some();
+            may_want_more && !entry.cancelled && (!only_launching || launches)
         });
-        let paused = Vec::from_iter(
-            waiting.map(|entry| ResourceRequest { count: entry.granted, ..entry.request.clone() }),
-        );
+        let paused = Vec::from_iter(waiting.map(|entry| {
+            let mut request = ResourceRequest { count: entry.granted, ..entry.request.clone() };
+            if request.terms.keep.is_some() {
+                std::sync::Arc::make_mut(&mut request.terms).keep = None;
+            }
+            request
+        }));
         let ids = paused.iter().map(|request| request.id.clone()).collect();
         for request in paused {
             self.put_request(id, request, now);

@@ -27,6 +27,7 @@ impl Scheduler {
         self.run_timers(now);
         let for_wakes = budget.max(LEAST_WORK_FOR_WAKES);
         let chores = self.go_on_winding_down(budget.div_ceil(2), now)
+            + self.tell_dependents(budget.div_ceil(2), now)
             + self.state.requests.wake_some(for_wakes) / 4;
         self.work_for_sweeps = for_wakes;
         let meter = Meter::start();
@@ -77,6 +78,7 @@ impl Scheduler {
         let has_chores = !(self.ranking_turns.is_empty()
             && self.winding_down.is_empty()
             && self.unswept.is_empty())
+            || self.dependencies.has_more_to_tell()
             || self.state.requests.has_more_to_wake()
             || self.preemption_pass.has_more_to_evict()
             || self.is_anyone_resting();

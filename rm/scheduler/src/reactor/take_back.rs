@@ -252,6 +252,7 @@ impl Scheduler {
         self.raise_granted(id.app, key, index.saturating_add(1));
         self.state.requests.count_arrival(id.app, key, &self.state.nodes[node]);
         if self.state.apps[&id.app].record.is_queued {
+            self.stop_awaiting(id.app);
             self.start_running(id.app);
         }
 
@@ -276,6 +277,7 @@ impl Scheduler {
             self.master_placed(id, node, at);
         }
         self.hold(container);
+        self.keep_alive(id.app, key, now);
         self.state.requests.touch(id.app);
     }
 

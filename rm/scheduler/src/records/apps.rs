@@ -47,8 +47,10 @@ pub struct AppRecord {
     pub has_unknown_queue: bool,
     /// What it held in each queue that it has been moved out of.
     pub earlier_queues: BTreeMap<String, ResourceSeconds>,
-    /// A limit on running applications has yet to let it start.
+    /// `after`, or a limit on running applications, has yet to let it start.
     pub is_queued: bool,
+    /// The applications that it is still to start after.
+    pub after: Vec<AppId>,
     pub weight: Weight,
     /// An admin set the weight, so neither its master nor `max_app_weight` changes it.
     pub is_weight_pinned: bool,

@@ -75,6 +75,8 @@ pub struct NewApp {
     pub master: Option<(Ask, MasterPolicy)>,
     pub start_deadline: Option<Span>,
     pub max_lifetime: Option<Span>,
+    /// Those that it is to start after, each with its state as the store last had it.
+    pub after: Vec<(AppId, AppState)>,
 }
 
 impl NewApp {
@@ -95,6 +97,7 @@ impl NewApp {
             master: None,
             start_deadline: None,
             max_lifetime: None,
+            after: Vec::new(),
         }
     }
 
@@ -116,6 +119,7 @@ impl NewApp {
             groups: self.owner.identity.groups,
             submitted_by: self.submitted_by,
             is_queued: true,
+            after: Vec::new(),
             weight: self.weight,
             is_weight_pinned: false,
             queue,

@@ -236,6 +236,7 @@ fn outline(record: &RequestRecord, Definition { nodes, terms }: &Definition) -> 
         within: gang.and_then(|it| it.within.clone()),
         // Every field is named, so that a new one must be thought about here.
         count: None,
+        keep: None,
         resources: None,
         timeout: None,
         prefer_cached: None,

@@ -199,12 +199,10 @@ impl State {
             .map(|container| container.grant.id.number)
     }
 
-    /// Whether `node` has been told to start the container, and has not yet.
-    pub fn is_launching_on(&self, id: ContainerId, node: &HostName) -> bool {
-        self.apps.get(&id.app).and_then(|app| app.container(id)).is_some_and(|container| {
-            container.state() == ContainerState::Launching
-                && self.nodes[container.grant.node].name() == node
-        })
+    /// `None` unless the container is live on `node`.
+    pub fn state_on(&self, id: ContainerId, node: &HostName) -> Option<ContainerState> {
+        let container = self.apps.get(&id.app)?.container(id)?;
+        (self.nodes[container.grant.node].name() == node).then(|| container.state())
     }
 
     pub fn inventory(&self, id: AppId, now: Timestamp) -> Option<Inventory> {

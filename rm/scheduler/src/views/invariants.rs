@@ -147,7 +147,8 @@ impl State {
                 ));
             }
             let is_listed = self.queued_apps.place_of(*id).is_some();
-            if is_listed != (app.record.is_queued && !app.record.state.has_ended()) {
+            let is_in_line = app.record.is_queued && app.record.after.is_empty();
+            if is_listed != (is_in_line && !app.record.state.has_ended()) {
                 problems.push(format!("{id} is wrongly in or out of the queued applications"));
             }
             recount.count_app(app.queue, &app.record.user, true);
@@ -240,6 +241,13 @@ impl State {
                 entry.waiting.as_ref().is_some_and(|waiting| !waiting.parking.places.is_empty());
             if should_wait != (is_parked || requests.is_ready(entry)) {
                 problems.push(format!("nothing would wake request {name} of {id}"));
+            }
+            let is_kept = |keep| entry.request.count == entry.count_to_keep(keep);
+            if app.is_current(entry.key)
+                && !entry.cancelled
+                && !entry.terms().keep.is_none_or(is_kept)
+            {
+                problems.push(format!("request {name} of {id} does not replace its containers"));
             }
             let occupancy =
                 entry.has_maximum().then(|| occupancies.remove(&entry.key).unwrap_or_default());

@@ -119,3 +119,44 @@ fn grants_pause_until_events_are_acknowledged() {
     cluster.call(app, Allocation { ack: Some(30), ..Allocation::default() }).unwrap();
     assert_eq!(cluster.request(app, "x").outstanding, 20);
 }
+
+#[test]
+fn keep_replaces_each_container_that_ends_until_it_is_lowered_or_becomes_a_count() {
+    let mut cluster = Cluster::three_nodes(4);
+    let app = cluster.app();
+    for _ in 0..2 {
+        cluster.ask(app, json!({"id": "x", "keep": 3}));
+        cluster.release(cluster.live(app)[0]);
+        assert_eq!(cluster.live(app).len(), 3);
+        cluster.restart();
+    }
+    cluster.lose("a");
+    assert_eq!(cluster.live(app).len(), 3);
+
+    cluster.ask(app, json!({"id": "x", "keep": 2}));
+    for left in [2, 2] {
+        cluster.release(cluster.live(app)[0]);
+        assert_eq!(cluster.live(app).len(), left);
+    }
+    let granted = cluster.request(app, "x").granted;
+    cluster.ask(app, json!({"id": "x", "count": granted}));
+    cluster.release(cluster.live(app)[0]);
+    assert_eq!(cluster.live(app).len(), 1);
+    cluster.ask(app, json!({"id": "x", "keep": 4}));
+    assert_eq!(cluster.live(app).len(), 4);
+    cluster.kill(app);
+    assert_eq!(cluster.containers(app).len() as u64, granted + 3);
+}
+
+#[test]
+fn keep_goes_with_neither_a_count_nor_a_gang() {
+    let mut cluster = Cluster::three_nodes(4);
+    let app = cluster.app();
+    let plain = json!({"id": "a", "keep": 1});
+    for bad in
+        [json!({"id": "b", "keep": 1, "count": 1}), json!({"id": "b", "keep": 1, "gang": "g"})]
+    {
+        let call = Allocation { ask: vec![ask(plain.clone()), ask(bad)], ..Allocation::default() };
+        assert_eq!(cluster.call(app, call).unwrap_err().field.unwrap(), "ask[1].keep");
+    }
+}

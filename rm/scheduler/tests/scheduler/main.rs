@@ -3,6 +3,7 @@
 
 mod accounting;
 mod admission;
+mod after;
 mod attempts;
 mod awkward;
 mod backfill;

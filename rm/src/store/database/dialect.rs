@@ -56,6 +56,16 @@ impl Dialect {
         }
     }
 
+    /// Whether `column` is among the texts of one value, which is a JSON array.
+    pub fn is_among_texts(self, column: &str) -> String {
+        match self {
+            Self::Sqlite => self.is_among(column),
+            Self::Postgres => {
+                format!("{column} = ANY (ARRAY(SELECT json_array_elements_text(?::json)))")
+            }
+        }
+    }
+
     /// The text of a field of the JSON object in `column`.
     pub fn text_field(self, column: &str, field: &str) -> String {
         format!("{} ->> '{field}'", self.as_json(column))

@@ -9,7 +9,7 @@ use creel_common::resources::{Quota, Resources};
 use super::Cause;
 use crate::decide::order::{MAX_UNACKNOWLEDGED_EVENTS, Pause};
 use crate::decide::placement::Placer;
-use crate::keys::{QueueKey, queue_field};
+use crate::keys::{QueueKey, SHOWN, listed, queue_field};
 use crate::state::State;
 use crate::state::apps::App;
 use crate::state::containers::HeldContainer;
@@ -123,6 +123,10 @@ impl State {
                 )
                 .citing(queue_field(path, "state"))
             }),
+            Pause::Queued if !record.after.is_empty() => {
+                let detail = format!("it is to start after {}", listed(record.after.iter(), SHOWN));
+                Some(Cause::new(WaitReason::After, detail).set_by("after"))
+            }
             Pause::Queued => self
                 .queues
                 .running_limit(app.queue, &record.user)

@@ -39,6 +39,8 @@ pub struct PendingRequest {
     pub key: RequestKey,
     pub request: ResourceRequest,
     pub granted: u64,
+    /// Those of its grants that have not completed.
+    pub live: u32,
     pub nearby: LocalGrants,
     pub cancelled: bool,
     pub revision: u64,
@@ -57,6 +59,7 @@ impl PendingRequest {
             key,
             request,
             granted: 0,
+            live: 0,
             nearby: Default::default(),
             cancelled: false,
             revision: 0,
@@ -90,6 +93,11 @@ impl PendingRequest {
 
     pub fn wants_more(&self) -> bool {
         !self.cancelled && self.request.count > self.granted
+    }
+
+    /// The count that holds `keep` of its containers alive.
+    pub fn count_to_keep(&self, keep: u32) -> u64 {
+        (self.granted + u64::from(keep)).saturating_sub(self.live.into())
     }
 
     pub fn has_maximum(&self) -> bool {

@@ -90,15 +90,20 @@ pub fn bytes_of_spec(spec: &LaunchSpec) -> usize {
 
 /// Many launches have the same files, which they then share.
 pub fn bytes_but_for_files(spec: &LaunchSpec) -> usize {
-    let maps = [&spec.env, &spec.discovery].into_iter().filter(|map| !map.is_empty()).count();
+    let maps = [&spec.env, &spec.discovery, &spec.params]
+        .into_iter()
+        .filter(|map| !map.is_empty())
+        .count();
     size_of::<LaunchSpec>() + maps * 2 * BYTES_PER_SET + bytes_of_own_texts(spec)
 }
 
 fn bytes_of_own_texts(spec: &LaunchSpec) -> usize {
     let pairs = |map| BTreeMap::iter(map).flat_map(|(name, value)| [name, value]);
     let mounts = spec.mounts.iter().flat_map(|it| [&it.source, &it.target]);
-    let words = spec.command.iter().chain(spec.entrypoint.iter().flatten());
-    bytes_of_texts(words.chain(pairs(&spec.env)).chain(pairs(&spec.discovery)).chain(mounts))
+    let words = spec.command.iter().chain(spec.entrypoint.iter().flatten()).chain(&spec.outputs);
+    let values = [&spec.env, &spec.discovery, &spec.params].into_iter().flat_map(pairs);
+    let secrets = spec.secrets.iter().map(|name| size_of_val(name) + name.as_str().len());
+    bytes_of_texts(words.chain(values).chain(mounts)) + secrets.sum::<usize>()
 }
 
 fn bytes_of_files(files: &[FileSpec]) -> usize {

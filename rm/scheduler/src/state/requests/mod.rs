@@ -317,9 +317,15 @@ impl PendingRequests {
         }
     }
 
+    pub fn count_live(&mut self, app: AppId, key: RequestKey) {
+        self.of(app).entry_mut(key).live += 1;
+    }
+
     /// One of the request's containers has left `node`, which may lift a maximum.
     pub fn count_completion(&mut self, app: AppId, key: RequestKey, node: &Node) {
-        if let Some(occupancy) = &mut self.of(app).entry_mut(key).occupancy {
+        let entry = self.of(app).entry_mut(key);
+        entry.live -= 1;
+        if let Some(occupancy) = &mut entry.occupancy {
             occupancy.remove(node);
             self.wake_if_waiting(app, key);
         }
