@@ -47,6 +47,16 @@ make_venv() {
     cp "$2" "$1/installed.txt"
 }
 
+# Installs conda-forge's package $2 in the folder $1, unless it is there already.
+install_from_conda_forge() {
+    [ "$(cat "$1/installed.txt" 2>/dev/null)" = "$2" ] && return
+    have micromamba || die "install micromamba, which fetches $2 from conda-forge"
+    say "Installing conda-forge's $2 in $1"
+    rm -rf "$1"
+    micromamba create --yes --quiet --prefix "$1" --override-channels --channel conda-forge "$2"
+    echo "$2" >"$1/installed.txt"
+}
+
 # Sets `registry` and `busybox` to those programs of Debian's. They are unpacked and not installed:
 # the one would start a service, and the other would replace busybox.
 unpack_image_tools() {

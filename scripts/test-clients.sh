@@ -7,13 +7,26 @@ cd "$(dirname "$0")/.."
 
 suite=$1
 shift
+target=$(target_dir)
+# What the tests are run through.
+through=(env)
 case $suite in
 dashboard) have chromium || install_packages chromium fonts-dejavu-core ;;
+s3)
+    install_from_conda_forge "$target/minio" minio-server=2025.01.20.14.49.07
+    through=(scripts/with-postgres.sh env CREEL_TEST_MINIO="$target/minio/bin/minio")
+    ;;
 spark) have javac || install_packages default-jdk-headless ;;
 tools) /usr/bin/python3 -c 'import torch' 2>/dev/null || install_packages python3-torch ;;
+tutorial)
+    { /usr/bin/python3 -c 'import sklearn' 2>/dev/null && PATH=$PATH:/usr/sbin:/sbin have ip; } ||
+        install_packages iproute2 python3-sklearn
+    [ "$(id -u)" = 0 ] || say "Only root can make namespaces, so this suite runs with sudo"
+    through=(as_root env)
+    ;;
 esac
 
-target=$(target_dir)
 make_venv "$target/$suite-venv" "tests/clients/requirements-$suite.txt"
-CREEL_BINARY=${CREEL_BINARY:-$target/debug/creel} no_proxy='*' "$target/$suite-venv/bin/python" -B \
+"${through[@]}" CREEL_BINARY="${CREEL_BINARY:-$target/debug/creel}" no_proxy='*' \
+    "$target/$suite-venv/bin/python" -B \
     -m unittest discover --verbose --start-directory tests/clients --pattern "test_$suite*.py" "$@"
