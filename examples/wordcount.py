@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Counts words on a Creel cluster: an application master in plain Python.
+"""Counts words on a Creel cluster: an application master in Python.
 
 The files are dealt into splits, and each split is "stored" on two nodes, as a block is in HDFS.
 The storage is pretend: every node must be able to read the files, at the same paths.
@@ -8,20 +8,18 @@ The storage is pretend: every node must be able to read the files, at the same p
 from __future__ import annotations
 
 import argparse
-import contextlib
-import itertools
 import json
-import os
-import re
 import signal
 import sys
-import uuid
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from creel_api import Api, Failure, note
+# So that it runs from a checkout, with nothing installed.
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "client/python"))
+
+import creel
 
 MAX_TRIES = 3  # containers for one split
 
@@ -40,25 +38,30 @@ json.dump(counts, sys.stdout)
 """
 
 
+class Failure(Exception):
+    """An error to show the user."""
+
+
 @dataclass
 class Split:
     id: str
     files: list[Path]
     stored_on: list[str]
     tries: int = 1
-    grant: Any = None
+    grant: creel.Granted | None = None
     counts: Counter[str] | None = None
 
-    def ask(self, strict: bool) -> dict[str, Any]:
+    def ask(self, master: creel.Master, strict: bool) -> None:
         # Creel expands @scope.name@ in a command, so names travel as JSON with no literal @.
         names = [json.dumps(str(file)).replace("@", r"\u0040") for file in self.files]
-        return {
-            "id": self.id,
-            "resources": {"cpu": 1, "memory": "256MiB"},
-            "nodes": self.stored_on,
-            "relax_locality": not strict,
-            "launch": {"command": ["python3", "-c", TASK, *names]},
-        }
+        master.ask(
+            self.id,
+            cpu=1,
+            memory="256MiB",
+            nodes=self.stored_on,
+            relax_locality=not strict,
+            launch={"command": ["python3", "-c", TASK, *names]},
+        )
 
 
 def find_files(paths: list[Path]) -> list[Path]:
@@ -81,8 +84,8 @@ def find_files(paths: list[Path]) -> list[Path]:
     return sorted(files)
 
 
-def plan(api: Api, files: list[Path], count: int) -> list[Split]:
-    running = api.call("/v1/nodes?state=running&limit=1000")["items"]
+def plan(client: creel.Client, files: list[Path], count: int) -> list[Split]:
+    running = client.call("GET", "/v1/nodes?state=running&limit=1000")["items"]
     nodes = [node["name"] for node in running]
     if not nodes:
         raise Failure("the cluster has no running nodes; start one with `creel node`")
@@ -92,70 +95,55 @@ def plan(api: Api, files: list[Path], count: int) -> list[Split]:
     ]
 
 
-def read_counts(api: Api, ended: Any) -> Counter[str]:
-    """The answer of a container that has ended, or a `task_failed` that says why there is none."""
-    logs = f"/v1/containers/{ended['id']}/logs"
-    if ended["reason"] != "exited":
-        raise Failure(f"{ended['reason']}: {ended['diagnostics']}", "task_failed")
-    if ended["exit_code"] != 0:
-        stderr = api.fetch(f"{logs}?stream=stderr").decode(errors="replace").strip()
-        raise Failure(f"exit code {ended['exit_code']}: {stderr[-1000:]}", "task_failed")
-    return Counter(json.loads(api.fetch(logs)))
+def read_counts(client: creel.Client, end: creel.Completed) -> Counter[str]:
+    """The answer of a container that has ended, or a `Failure` that says why there is none."""
+    if end.reason != "exited":
+        raise Failure(end.describe())
+    try:
+        if end.exit_code != 0:
+            raise Failure(f"{end.describe()}: {client.logs(end.id, 'stderr', tail=1000).strip()}")
+        return Counter(json.loads(client.logs(end.id)))
+    except creel.Refused as refusal:
+        raise Failure(f"its log cannot be read: {refusal}") from None
 
 
-def run(api: Api, app: str, splits: list[Split], strict: bool) -> None:
-    """The master's loop: ask, wait for events, handle them, and acknowledge them."""
+def run(client: creel.Client, master: creel.Master, splits: list[Split], strict: bool) -> None:
     waiting = {split.id: split for split in splits}
-    asks = [split.ask(strict) for split in splits]
-    cursor = 0
-    for seq in itertools.count(1):
-        progress = 1 - len(waiting) / len(splits)
-        call = {"ack": cursor, "seq": seq, "ask": asks, "progress": progress}
-        reply = api.call(f"/v1/apps/{app}/allocate", {**call, "wait": "10s" if waiting else "0s"})
-        if not waiting:
-            return
-        asks, cursor = [], reply["cursor"]
-        for grant in reply["allocated"]:
-            waiting[grant["request_id"]].grant = grant
-        for ended in reply["completed"]:
-            split = waiting[ended["request_id"]]
+    for split in splits:
+        split.ask(master, strict)
+    for event in master.events():
+        if isinstance(event, creel.Granted):
+            waiting[event.request_id].grant = event
+        elif isinstance(event, creel.Completed):
+            split = waiting[event.request_id]
             try:
-                split.counts = read_counts(api, ended)
-                del waiting[split.id]
+                split.counts = read_counts(client, event)
             except Failure as failure:
-                if failure.code not in ("task_failed", "node_unreachable", "not_found"):
-                    raise
-                what = f"{split.id} failed on {ended['node']} (try {split.tries} of {MAX_TRIES})"
+                what = f"{split.id} failed on {event.node} (try {split.tries} of {MAX_TRIES})"
                 if split.tries == MAX_TRIES:
                     raise Failure(f"{what}: {failure}") from None
-                note(f"{what}: {failure}")
+                print(f"{what}: {failure}", file=sys.stderr)
                 # `count` is the total over the request's life, so one more replaces the container.
                 split.tries += 1
-                asks.append({"id": split.id, "count": split.tries})
+                master.ask(split.id, count=split.tries)
+                continue
+            del waiting[split.id]
+            master.set_progress(1 - len(waiting) / len(splits))
+            if not waiting:
+                return
 
 
 def count_words(args: argparse.Namespace) -> dict[str, Any]:
     files = find_files(args.paths)
-    # The first call does not retry, so that a wrong URL fails at once.
-    splits = plan(Api(args.urls, args.token, patience=0), files, args.splits)
-    submission = {"name": "wordcount", "type": "example"}
-    app = Api(args.urls, args.token).call("/v1/apps", submission, key=str(uuid.uuid4()))
-    api, finish = Api(args.urls, app["token"]), f"/v1/apps/{app['id']}/finish"
-    try:
-        run(api, app["id"], splits, args.strict)
-    except BaseException as error:
-        # If this call fails too, the application ends when its master's silence times out.
-        api.patience = 0
-        with contextlib.suppress(Failure):
-            api.call(finish, {"status": "failed", "diagnostics": str(error) or "interrupted"})
-        raise
-    api.call(finish, {"status": "succeeded"})
+    splits = plan(args.client, files, args.splits)
+    with creel.Master("wordcount", args.client, type="example", patience=60) as master:
+        run(args.client, master, splits, args.strict)
 
     total: Counter[str] = Counter()
     for split in splits:
         total.update(split.counts)
     return {
-        "app": app["id"],
+        "app": master.id,
         "files": len(files),
         "words": sum(total.values()),
         "top": sorted(total.items(), key=lambda item: (-item[1], item[0]))[: args.top],
@@ -163,12 +151,13 @@ def count_words(args: argparse.Namespace) -> dict[str, Any]:
             {
                 "id": split.id,
                 "stored_on": split.stored_on,
-                "node": split.grant["node"],
-                "locality": split.grant["locality"],
-                "container": split.grant["id"],
+                "node": split.grant.node,
+                "locality": split.grant.locality,
+                "container": split.grant.id,
                 "tries": split.tries,
             }
             for split in splits
+            if split.grant
         ],
     }
 
@@ -195,16 +184,13 @@ def parse_arguments() -> argparse.Namespace:
     add("--strict", action="store_true", help="run a split only on a node that stores it")
     add("--top", type=int, default=10, metavar="K", help="commonest words to show (default 10)")
     add("--json", action="store_true", help="print the report as one JSON object")
-    add("--url", default=os.environ.get("CREEL_URL", ""), help="default: $CREEL_URL")
+    add("--url", help="default: $CREEL_URL, or else your `creel dev` or your login")
     args = parser.parse_args()
-    args.urls = [url.strip().rstrip("/") for url in args.url.split(",")]
-    # There is no flag for it, since every account can read a command line.
-    args.token = os.environ.get("CREEL_TOKEN", "").strip()
-    form = r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d+)?(/[!-~]*)?"
-    if not all(re.fullmatch(form, url) for url in args.urls):
-        parser.error("give --url or CREEL_URL, such as http://127.0.0.1:8088")
-    if not (args.token and args.token.isascii() and args.token.isprintable()):
-        parser.error("give one token, in CREEL_TOKEN; `creel dev` says where its own is")
+    try:
+        # There is no flag for the token, since every account can read a command line.
+        args.client = creel.Client(args.url, patience=60)
+    except (creel.CreelError, ValueError) as error:
+        parser.error(str(error))
     if args.splits < 1 or args.top < 0:
         parser.error("--splits must be at least 1, and --top at least 0")
     return args
@@ -215,11 +201,11 @@ def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         report = count_words(args)
-    except (Failure, OSError) as failure:
-        note(f"error: {failure}")
+    except (Failure, creel.CreelError, OSError) as failure:
+        print(f"error: {failure}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        note("interrupted")
+        print("interrupted", file=sys.stderr)
         return 130
     if args.json:
         print(json.dumps(report))
