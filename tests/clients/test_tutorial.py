@@ -67,7 +67,9 @@ class Terminal:
     def __init__(self, laptop: Machine, token: str) -> None:
         self.token = token
         env = {**ENVIRONMENT, "HOME": HOME, "TERM": "dumb", "PS1": "<$?>$ ", "PS2": ""}
-        program, *args = laptop.enter("env", "-C", f"{HOME}/creel", "bash", "--norc", uid=UID)
+        # A test that was started in the background ignores Ctrl-C, and would hand that on.
+        login = ["env", "--default-signal", f"--chdir={HOME}/creel", "bash", "--norc"]
+        program, *args = laptop.enter(*login, uid=UID)
         self.pty = pexpect.spawn(
             program, args, env=env, encoding="utf-8", timeout=120, dimensions=(50, 500)
         )
