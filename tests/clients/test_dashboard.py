@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import random
 import re
 import shutil
 import unittest
+from pathlib import Path
 
 from cluster import Cluster, wait_until
 from playwright.sync_api import Locator, expect, sync_playwright
@@ -18,9 +20,11 @@ expect.set_options(timeout=60_000)
 class InBrowser(unittest.TestCase):
     """Fails a test whose page throws, opens an alert, breaks its policy or loads from elsewhere."""
 
+    config = CONFIG
+
     @classmethod
     def setUpClass(cls) -> None:
-        cls.cluster = Cluster(CONFIG)
+        cls.cluster = Cluster(cls.config)
         cls.addClassCleanup(cls.cluster.close)
         playwright = sync_playwright().start()
         cls.addClassCleanup(playwright.stop)
@@ -288,6 +292,152 @@ class Jobs(InBrowser):
         self.screenshot("job")
         self.open("apps", "Applications")
         expect(self.page.get_by_role("row", name="steps")).to_contain_text(counts)
+
+
+class Results(InBrowser):
+    config = f"""{CONFIG}
+        [queues.lab]
+        admins = ["quinn"]
+        [storage]
+        max_per_user = "1GiB"
+        users.tight = "1MiB"
+    """
+    # A file's name can hold no slash.
+    ODD_NAME = "<img src=x onerror=alert(1)> &#+%20?.txt"
+
+    @classmethod
+    def setUpClass(cls) -> None:
+        super().setUpClass()
+        cls.alice = cls.cluster.token_of("alice")
+        code = f"""if True:
+            import os, pathlib, random
+            os.makedirs("out/empty")
+            rate = os.environ["CREEL_PARAM_LR"]
+            pathlib.Path("out/model.bin").write_bytes(random.Random(rate).randbytes(2 << 20))
+            pathlib.Path("out", {cls.ODD_NAME!r}).write_text("odd")
+            os.symlink("model.bin", "out/best")
+        """
+        params = ["--param=lr=0.1,0.01", f"--param=note={MARKUP}"]
+        cls.sweep = cls.run_job("sweep", *params, "--", "python3", "-c", code)
+
+    @classmethod
+    def run_job(cls, name: str, *args: str, user: str = "alice") -> str:
+        flags = [f"--name={name}", f"--on-behalf-of={user}", "--queue=lab", "--output=out/**"]
+        app = cls.cluster.creel("submit", *flags, *args).strip()
+        wait_until(f"{name} ends", lambda: cls.cluster.get(f"/v1/apps/{app}")["finished_at"])
+        return app
+
+    def download(self, path: str) -> tuple[str, bytes]:
+        with self.page.expect_download(timeout=60_000) as started:
+            self.page.get_by_role("button", name=f"Download {path}", exact=True).click()
+        return started.value.suggested_filename, Path(started.value.path()).read_bytes()
+
+    def test_a_sweep_shows_its_parameters_and_each_tasks_files_download(self) -> None:
+        self.open(f"apps/{self.sweep}", "sweep", self.alice)
+        outputs = self.section("Outputs")
+        expect(outputs).to_contain_text(f"creel get {self.sweep} results/")
+        expect(outputs.get_by_role("row", name="out/best → model.bin")).to_be_visible()
+        expect(outputs.get_by_role("row", name="out/model.bin")).to_contain_text("2 MiB")
+        expect(outputs.get_by_role("button", name="Download")).to_have_count(2)
+        for number, rate in enumerate(["0.1", "0.01"]):
+            row = self.section("Containers").get_by_role("row", name=f"[{number}]")
+            expect(row.locator("code")).to_have_text([f"lr={rate}", f"note={MARKUP}"])
+            outputs.get_by_role("link", name=f"[{number}]").click()
+            expect(outputs.get_by_role("columnheader", name=f"[{number}]")).to_be_visible()
+            name, content = self.download("out/model.bin")
+            self.assertEqual(name, "model.bin")
+            self.assertTrue(content == random.Random(rate).randbytes(2 << 20))
+        expect(outputs.get_by_text(f"out/{self.ODD_NAME}")).to_be_visible()
+        self.assertEqual(self.download(f"out/{self.ODD_NAME}")[1], b"odd")
+        expect(self.page.locator("main img")).to_have_count(0)
+        self.screenshot("outputs")
+
+    def test_a_failure_to_list_or_download_is_said_and_then_passes(self) -> None:
+        page, reply = self.page, {"status": 503, "json": {"detail": "the store is down"}}
+        page.route("**/v1/containers/*/outputs?*", lambda it: it.fulfill(**reply))
+        self.open(f"apps/{self.sweep}", "sweep", self.alice)
+        expect(self.section("Outputs")).to_contain_text("cannot be listed: the store is down")
+        page.unroute_all()
+        page.route("**/outputs/file?*", lambda it: it.fulfill(**reply))
+        page.get_by_role("button", name="Download out/model.bin").click()
+        expect(self.section("Outputs")).to_contain_text("not downloaded: the store is down")
+        page.unroute_all()
+        self.download("out/model.bin")
+        expect(self.section("Outputs")).not_to_contain_text("the store is down")
+
+    def test_outputs_are_paged_and_a_large_file_is_left_to_the_command_line(self) -> None:
+        code = "mkdir out; cd out; touch $(seq 10 39); [ $0 != 10 ] || truncate -s 257M large"
+        flags = ["--param=n=0..10", "--max-running=1"]
+        app = self.run_job("many", *flags, "--", "sh", "-c", code, "@param.n@", user="bob")
+        self.open(f"apps/{app}", "many")
+        outputs = self.section("Outputs")
+        expect(outputs.get_by_role("link")).to_have_count(10)
+        outputs.get_by_role("button", name="Next").last.click()
+        expect(outputs.get_by_role("button", name="Download")).to_have_count(5)
+        outputs.get_by_role("button", name="Next").first.click()
+        expect(outputs.get_by_role("link")).to_have_text([re.compile(r"\[10\]")])
+        expect(outputs.get_by_role("button", name="Download")).to_have_count(25)
+        outputs.get_by_role("button", name="Next").last.click()
+        large = outputs.get_by_role("row", name="out/large")
+        expect(large).to_contain_text(re.compile("257 MiB.*use creel get container_"))
+        expect(large.get_by_role("button")).to_have_count(0)
+        self.screenshot("outputs-large")
+
+    def test_viewers_and_queue_admins_see_an_application_without_its_outputs(self) -> None:
+        for user, role, links in [(None, "viewer", 0), ("quinn", "user", 1)]:
+            self.open(f"apps/{self.sweep}", "sweep", self.cluster.token_of(user, role))
+            expect(self.section("Containers")).to_contain_text("task[1]")
+            expect(self.section("Outputs")).to_have_count(0)
+            expect(self.page.get_by_role("link", name="Storage")).to_have_count(links)
+            expect(self.page.locator("#notice")).to_be_empty()
+
+    def test_outputs_that_pass_the_quota_fail_their_task(self) -> None:
+        code = "mkdir out; head -c 3M /dev/urandom > out/noise"
+        app = self.run_job("full", "--", "sh", "-c", code, user="tight")
+        self.open(f"apps/{app}", "full")
+        badge = self.section("Containers").get_by_role("row", name="task[0]").locator(".badge")
+        expect(badge).to_have_text("outputs not stored")
+        failed = self.page.locator(".heading .badge[data-state=failed]")
+        expect(badge).to_have_css("color", failed.evaluate("it => getComputedStyle(it).color"))
+
+    def test_an_application_shows_what_it_starts_after_and_how_many_it_keeps(self) -> None:
+        first = self.cluster.submit("first")
+        second = self.cluster.submit("second", {"id": "workers", "keep": 3}, after=[first])
+        self.open(f"apps/{second}", "second")
+        expect(self.section("Why it waits").locator(".badge")).to_have_text("after")
+        expect(self.section("Requests").get_by_role("cell", name="3", exact=True)).to_be_visible()
+        expect(self.section("Outputs")).to_have_count(0)
+        self.screenshot("after")
+        self.page.locator(".facts").get_by_role("link", name=first).click()
+        expect(self.page.locator("h1")).to_have_text("first")
+        expect(self.page.locator(".facts")).not_to_contain_text("Starts after")
+
+    def test_a_container_that_stores_its_outputs_shows_how_far_it_has_got(self) -> None:
+        # A real one is over too soon to be seen for certain.
+        progress = {"step": "storing_outputs", "bytes": 1 << 20, "total_bytes": 4 << 20}
+        progress |= {"parts": 0, "total_parts": None}
+        container = self.cluster.get(f"/v1/apps/{self.sweep}/containers")["items"][0]
+        reply = self.cluster.get(f"/v1/apps/{self.sweep}/explain")
+        reply["preparing"] = [{"id": container["id"], "node": "node1", "progress": progress}]
+        self.page.route("**/explain?*", lambda it: it.fulfill(json=reply))
+        self.open(f"apps/{self.sweep}", "sweep")
+        expect(self.section("Storing outputs")).to_contain_text("storing outputs: 1 MiB of 4 MiB")
+
+    def test_storage_shows_the_quota_what_takes_it_and_the_names_of_secrets(self) -> None:
+        page = self.page
+        self.cluster.call("PUT", "/v1/secrets/HF_TOKEN", {"value": "hunter2"}, self.alice)
+        self.open("", "Cluster", self.alice)
+        page.get_by_role("link", name="Storage").click()
+        expect(page.locator(".tiles")).to_contain_text(
+            re.compile(r"\d MiB of 1 GiB.*Kept for30 days")
+        )
+        expect(self.section("Secrets").locator("td code")).to_have_text(["HF_TOKEN"])
+        expect(page.locator("main")).not_to_contain_text("hunter2")
+        self.screenshot("storage")
+        self.section("Applications that keep most").get_by_role("link", name="sweep").click()
+        expect(page.locator("h1")).to_have_text("sweep")
+        self.open("storage", "Storage", self.cluster.token_of("newcomer"))
+        expect(page.locator(".empty")).to_have_count(2)
 
 
 class Large(InBrowser):

@@ -41,10 +41,12 @@ const FILES: &[(&str, &str)] = files![
     "app.js",
     "timeline.js",
     "logs.js",
+    "outputs.js",
     "nodes.js",
     "node.js",
     "topology.js",
     "usage.js",
+    "storage.js",
 ];
 
 pub fn router() -> Router<Arc<Service>> {

@@ -1,10 +1,11 @@
-// One application: its requests, why they wait, its containers and their logs.
+// One application: its requests, why they wait, its containers, and their outputs and logs.
 
 import { get, path, send } from "./api.js";
 import { age, progress } from "./apps.js";
 import { h } from "./dom.js";
 import { amounts, count, counted, duration, held, moment, percent, preparation, shortId, since, taskCounts, taskName, words } from "./format.js";
 import { logPane } from "./logs.js";
+import { loadOutputs, outputsCard } from "./outputs.js";
 import { timeline } from "./timeline.js";
 import { after, appLink, badge, bar, card, chooser, confirm, facts, nodeLink, outsideLink, pager, queueLink, table, warnings } from "./widgets.js";
 
@@ -21,18 +22,19 @@ const SHORT_DIGEST = 19;
 /** @param {Route} route @returns {Promise<any>} */
 export async function load(route) {
   const base = path`apps/${route.id}`;
-  const [app, requests, explanation, containers, running] = await Promise.all([
+  const [app, requests, explanation, containers, running, outputs] = await Promise.all([
     get(base),
     get(`${base}/requests`, { limit: PAGE, after: after(route, "requests") }),
     get(`${base}/explain`, { limit: 5, after: after(route, "waits") }),
     get(`${base}/containers`, { limit: PAGE, after: after(route), state: route.params.state, request_id: route.params.request }),
     get(`${base}/containers`, { limit: PAGE, after: after(route, "services"), state: "running" }),
+    loadOutputs(route),
   ]);
-  return { app, requests, explanation, containers, running };
+  return { app, requests, explanation, containers, running, outputs };
 }
 
 /** @param {any} data @param {Route} route @returns {any} */
-export function view({ app, requests, explanation, containers, running }, route) {
+export function view({ app, requests, explanation, containers, running, outputs }, route) {
   const mayManage = route.caller.role !== "viewer";
   const { request } = route.params;
   const filters = [
@@ -48,6 +50,7 @@ export function view({ app, requests, explanation, containers, running }, route)
     h("div", published(running, route)),
     card("Requests", localityLegend(), requestTable(requests.items, route), pager(route, requests.next, "requests")),
     card("Containers", filters, timeline(containers.items, route, mayManage), pager(route, containers.next)),
+    h("div", outputsCard(outputs, route)),
     mayManage && logPane(route, containers.items),
   ];
 }
@@ -68,6 +71,7 @@ function summary(app) {
     ["Type", app.type],
     ["Priority", app.priority !== 0 && app.priority],
     ["Attempt", attempt > 1 && attempt],
+    ["Starts after", app.after?.length > 0 && h("div.links", app.after.map((id) => h("span.id", appLink(id))))],
     ["Submitted", moment(app.submitted_at)],
     ["Time", age(app)],
     ["Progress", progress(app)],
@@ -80,7 +84,7 @@ function summary(app) {
   ]);
 }
 
-/** The containers that wait for an image or for files. @param {any} explanation @returns {any} */
+/** The containers that wait for an image or for files, or that store their outputs. @param {any} explanation @returns {any} */
 function starting({ preparing, preparing_others: others }) {
   const meter = ({ progress: it }) => {
     const done = it.total_bytes ? percent(it.bytes, it.total_bytes) : percent(it.parts, it.total_parts ?? 0);
@@ -91,7 +95,9 @@ function starting({ preparing, preparing_others: others }) {
     ["Node", (it) => nodeLink(it.node)],
     ["Progress", meter, "wide"],
   ];
-  return preparing.length > 0 && card("Starting", others > 0 && h("span.quiet", `and ${count(others)} more`), table(columns, preparing, ""));
+  const storing = preparing.filter((it) => it.progress.step === "storing_outputs").length;
+  const title = storing === 0 ? "Starting" : storing === preparing.length ? "Storing outputs" : "Starting, or storing outputs";
+  return preparing.length > 0 && card(title, others > 0 && h("span.quiet", `and ${count(others)} more`), table(columns, preparing, ""));
 }
 
 /** The values that running containers publish, such as a service's URL. @param {any} page @param {Route} route @returns {any} */
@@ -152,6 +158,7 @@ function requestTable(requests, route) {
   const columns = [
     ["Request ID", (it) => h("a", { href: route.with({ request: it.id, pages: null }) }, it.id), "text"],
     ["Granted", granted],
+    ...(requests.some((it) => it.keep != null) ? [["Keeps alive", (it) => (it.keep == null ? "–" : count(it.keep)), "number"]] : []),
     ["Locality achieved", locality],
     ["Each", (it) => amounts(it.resources)],
     ["Where", where, "text"],

@@ -23,6 +23,12 @@ export function amount(resource, value = 0) {
   return `${ROUGH.format(value / 1024 ** power)} ${["MiB", "GiB", "TiB", "PiB"][power]}`;
 }
 
+/** @param {number} bytes @returns {string} */
+export function size(bytes) {
+  const power = Math.min(5, Math.floor(Math.log2(bytes || 1) / 10));
+  return `${ROUGH.format(bytes / 1024 ** power)} ${["B", "KiB", "MiB", "GiB", "TiB", "PiB"][power]}`;
+}
+
 /** @param {Record<string, number>} resources @returns {string} */
 export function amounts(resources) {
   const parts = Object.entries(resources).filter(([, value]) => value > 0);
@@ -49,7 +55,7 @@ export function duration(millis) {
 /** @param {string} time @returns {string} */
 export const since = (time) => duration(Date.now() - Date.parse(time));
 
-/** @param {string} time @returns {string} */
+/** @param {string | number} time @returns {string} */
 export const moment = (time) => new Date(time).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
 
 /** @param {Record<string, number>} seconds An application's resource-seconds. @returns {string} */
@@ -81,10 +87,10 @@ export function taskName({ request_id: request, index, task }) {
   return `${request}[${task.number}]${task.attempt > 1 ? ` attempt ${task.attempt}` : ""}`;
 }
 
-/** How far a node has got with a container's image or files. @param {any} progress @returns {string} */
+/** How far a node has got with a container's image, files or outputs. @param {any} progress @returns {string} */
 export function preparation({ step, bytes, total_bytes: totalBytes, parts, total_parts: totalParts }) {
-  if (totalParts === null) return words(step);
-  const size = (it) => amount("disk_mib", it / 2 ** 20);
+  if (totalParts === null && totalBytes === null) return words(step);
   const noun = step === "pulling_image" ? "layer" : "file";
-  return `${words(step)}: ${size(bytes)}${totalBytes === null ? "" : ` of ${size(totalBytes)}`}, ${count(parts)} of ${counted(totalParts, noun)}`;
+  const moved = `${words(step)}: ${size(bytes)}${totalBytes === null ? "" : ` of ${size(totalBytes)}`}`;
+  return totalParts === null ? moved : `${moved}, ${count(parts)} of ${counted(totalParts, noun)}`;
 }

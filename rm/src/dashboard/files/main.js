@@ -8,6 +8,7 @@ import { h, render } from "./dom.js";
 import * as node from "./node.js";
 import * as nodes from "./nodes.js";
 import * as queues from "./queues.js";
+import * as storage from "./storage.js";
 import * as usage from "./usage.js";
 
 const LEAST_PAUSE_MS = 2000;
@@ -21,6 +22,7 @@ const SECTIONS = new Map([
   ["apps", ["Applications", apps, app]],
   ["nodes", ["Nodes", nodes, node]],
   ["usage", ["Usage", usage]],
+  ["storage", ["Storage", storage]],
 ]);
 
 const [top, notice, main] = ["top", "notice", "page"].map((id) => document.getElementById(id));
@@ -51,14 +53,15 @@ function drawTop() {
     localStorage.setItem(THEME_KEY, other);
     drawTop();
   };
-  const links = [...SECTIONS].map(([name, [title]]) =>
+  const offered = [...SECTIONS].filter(([, [, page]]) => caller && (page.isFor?.(caller) ?? true));
+  const links = offered.map(([name, [title]]) =>
     h("a", { href: `#/${name}`, "aria-current": name === currentRoute().section && "page" }, title),
   );
   render(
     top,
     h("button.skip", { onclick: () => main.focus() }, "Skip to the page"),
     h("span.brand", h("img", { src: "/dashboard/icon.svg", alt: "" }), "Creel"),
-    h("nav", { "aria-label": "Pages" }, caller && links),
+    h("nav", { "aria-label": "Pages" }, links),
     h("span.quiet", caller && (caller.user && caller.user !== caller.role ? `${caller.user} (${caller.role})` : caller.role)),
     h("button", { onclick: switchTheme }, other === "dark" ? "Dark theme" : "Light theme"),
     caller && h("button", { onclick: () => signOut() }, "Sign out"),

@@ -22,6 +22,9 @@ function usage({ usage: measured, state, resources, preparing }) {
   return h("span", { title }, `${count(level.cpu)} CPU, ${amount("memory", level.memory)}${disk}`, state === "completed" && h("span.quiet", " peak"));
 }
 
+/** A viewer is not shown launch specs, and so sees none. @param {any} container @returns {any[]} */
+const parameters = ({ launch }) => Object.entries(launch?.params ?? {}).map(([name, value]) => h("code", `${name}=${value}`));
+
 /**
  * @param {any[]} containers @param {import("./widgets.js").Route} route @param {boolean} hasLogs
  * @returns {import("./dom.js").Description}
@@ -51,6 +54,7 @@ export function timeline(containers, route, hasLogs) {
   const columns = [
     ["Container", name],
     ["Request", taskName, "text"],
+    ...(containers.some((it) => parameters(it).length) ? [["Parameters", (it) => h("div.labels", parameters(it)), "text"]] : []),
     ["Node", (it) => nodeLink(it.node)],
     ...(containers.some((it) => it.launch?.image) ? [["Image", (it) => it.launch?.image ?? "–", "text"]] : []),
     ["Locality", (it) => it.locality],
