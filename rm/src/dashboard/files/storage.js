@@ -37,7 +37,7 @@ export function view({ storage: { user, bytes, quota_bytes: quota, retention, ap
     ),
     card(
       "Applications that keep most",
-      hint("Free one's room with ", "creel storage remove APP"),
+      hint("Make room with ", "creel storage remove APP"),
       table(appColumns, apps, "No application keeps anything."),
       apps.length > 1 && h("p.quiet", "A file that several keep counts for each, and only once against the quota."),
     ),
