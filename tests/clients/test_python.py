@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import random
+import re
 import shutil
 import signal
 import socket
@@ -44,6 +45,11 @@ class Separate(Cluster):
     def boot(self, *flags: str) -> str:
         self.flags = flags
         return self.start("rm", "--listen=127.0.0.1:0", *flags)
+
+    def add_node(self, name: str, *flags: str) -> str:
+        # A sandbox hides some of the places where this Python may be.
+        own = [] if sys.base_prefix == "/usr" else [f"--mount={sys.base_prefix}:{sys.base_prefix}"]
+        return super().add_node(name, *own, *flags)
 
     def kill_rm(self) -> None:
         self.processes[0].kill()
@@ -142,6 +148,19 @@ class Installing(OnDev):
             env = {**self.environment(), "PYTHONPATH": str(target)}
             said = run(sys.executable, "-S", "-c", script, env=env)
             self.assertEqual(said, f"{target}/creel/__init__.py finished\n")
+
+    def test_the_manuals_examples_run(self) -> None:
+        train = (
+            "import os, sys; os.mkdir('out'); print(*sys.argv[2::2], file=open('out/score', 'w'))"
+        )
+        self.write({"project/train.py": train})
+        blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/jobs/python.md").read_text())
+        env = {**self.environment(), "PYTHONPATH": str(PACKAGE)}
+        sweep, *others = (
+            run(sys.executable, "-Bc", it, env=env, cwd=self.path / "project") for it in blocks
+        )
+        self.assertIn("{'lr': '0.01', 'seed': '2'} 0.01 2\n", sweep)
+        self.assertEqual(others, ["328350\n(3, 1)\n", "[0, 0, 0]\n"])
 
     def test_the_word_count_runs_from_the_checkout_with_nothing_installed(self) -> None:
         self.write({"in/a": "one two two", "in/b @node.name@": "two", "bad": b"\xff"})
@@ -387,14 +406,10 @@ class Jobs(OnDev):
         job = self.client.submit("echo ${#CREEL_PARAM_X}", params=rows)
         self.assertEqual((job.wait(60).succeeded, job.logs(21)), (22, "100000\n"))
 
-    def test_waiting_says_if_no_node_could_hold_a_task(self) -> None:
-        job = self.client.submit(["true"], cpu=1000)
-        self.addCleanup(job.kill)
-        wait_until("it asks", lambda: self.cluster.get(f"/v1/apps/{job.id}")["warnings"])
-        with self.assertLogs("creel") as logs, self.assertRaises(TimeoutError):
-            job.wait(0.1)
-        self.assertEqual(len(logs.output), 1)
-        self.assertIn("1000", logs.output[0])
+    def test_it_warns_if_no_node_could_hold_a_task(self) -> None:
+        with self.assertLogs("creel") as logs:
+            self.client.submit(["true"], cpu=1000).kill()
+        self.assertIn("no node is large enough for cpu 1000", logs.output[0])
 
     def test_a_gang_gets_the_variables_of_torch(self) -> None:
         job = self.client.submit("echo $RANK/$WORLD_SIZE ${MASTER_PORT:+port}", count=2, gang=True)

@@ -7,7 +7,7 @@ import threading
 import time
 from typing import Any
 
-from cluster import ROOT, wait_until
+from cluster import CREEL, ROOT, wait_until
 from test_python import PACKAGE, Case, OnDev, Separate, run
 
 import creel
@@ -125,6 +125,14 @@ class Outages(Case):
         for index in indexes:
             (self.cluster.path / f"go-{index}").touch()
 
+    def restore(self) -> None:
+        """From the backup alone, as if the database had been lost."""
+        self.cluster.kill_rm()
+        for file in self.cluster.path.glob("dev/creel.db*"):
+            file.unlink()
+        run(CREEL, "admin", "restore", "backup.db", "--data-dir=dev", cwd=self.cluster.path)
+        self.cluster.start_rm()
+
     def assert_each_ran_once(self, count: int) -> None:
         ends = collect(self.master, self.heard, creel.Completed, count)
         self.assertEqual({end.describe() for end in ends}, {"exit code 0"})
@@ -165,11 +173,7 @@ class Outages(Case):
         collect(master, heard, creel.Started, 3)
         collect(master, heard, creel.Completed, 1)
 
-        cluster.kill_rm()
-        for file in cluster.path.glob("dev/creel.db*"):
-            file.unlink()
-        cluster.creel("admin", "restore", "backup.db", "--data-dir=dev")
-        cluster.start_rm()
+        self.restore()
         master.ask("work", count=5)
         fresh = collect(master, heard, creel.Granted, 5)[4]
         self.launch(fresh)
@@ -182,6 +186,24 @@ class Outages(Case):
         grants = collect(master, heard, creel.Granted, 5)
         self.assertEqual([grant.index for grant in grants], [0, 1, 2, 3, 4])
         self.assertEqual(sorted((cluster.path / "ran").read_text().split()), ["0", "1", "2", "4"])
+
+    def test_keep_holds_its_number_after_a_restore(self) -> None:
+        master, heard = self.master, self.heard
+        master.ask("server", keep=1, launch=SLEEP)
+        collect(master, heard, creel.Started, 1)
+        self.cluster.creel("admin", "backup", "backup.db")
+        master.ask("server", keep=2)
+        master.release(collect(master, heard, creel.Started, 2)[0].id)
+        collect(master, heard, creel.Started, 3)
+        self.restore()
+        master.release(collect(master, heard, creel.Started, 3)[1].id)
+        started = collect(master, heard, creel.Started, 4)
+        self.assertEqual([event.index for event in started], [0, 1, 2, 3])
+        ends = collect(master, heard, creel.Completed, 2)
+        self.assertEqual(
+            [(end.index, end.reason) for end in ends], [(0, "released"), (1, "released")]
+        )
+        self.assertEqual(master.outstanding, 0)
 
 
 class Dask(OnDev):

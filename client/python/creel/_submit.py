@@ -63,14 +63,16 @@ def check_group(group: dict[str, Any], params: list[str]) -> None:
             raise ValueError(f"outputs: {pattern!r} is not inside the working directory")
 
 
-def check_request(api: Api, group: dict[str, Any], tasks: int) -> None:
+def check_request(api: Api, group: dict[str, Any], tasks: int, queue: str | None) -> None:
     """Has the resource manager read the fields that place a task, before anything is sent."""
     own = {"name", "retries", "restart", "max_running", "params", "param_rows", *LAUNCH_FIELDS}
     request = {name: value for name, value in group.items() if name not in own}
+    request.update(count=tasks if "gang" in group else 1, queue=queue)
     try:
-        api.call("POST", route("explain"), {**request, "count": tasks if "gang" in group else 1})
+        # Such as that no node could ever hold one.
+        log_warnings(api.call("POST", route("explain"), request))
     except Refused as refusal:
-        # Any other is about the caller's default queue, which may not be the job's.
+        # Who may use which queue is for the submission to settle, which may be for another user.
         if refusal.status in (400, 401, 422) and refusal.field != "queue":
             raise
 

@@ -80,7 +80,7 @@ class Client:
         sweep, names, tasks = ({}, [], count or 1) if params is None else params_fields(params)
         group.update(sweep)
         check_group(group, names)
-        check_request(self._api, group, tasks)
+        check_request(self._api, group, tasks, queue)
         user = job.get("on_behalf_of")
         check_secrets(self._api, group.get("secrets", ()), user)
 

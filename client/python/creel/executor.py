@@ -298,12 +298,12 @@ class Executor(concurrent.futures.Executor):
     def _settle(self, call: Call, end: Completed) -> None:
         try:
             outcome, trace = self._fetch(end)
-        except Exception as error:
-            return _resolve(call.future.set_exception, error)
-        if trace is None:
-            return _resolve(call.future.set_result, outcome)
-        outcome.__cause__ = RemoteTraceback(f"in {end.id} on {end.node}\n{trace.rstrip()}")
-        _resolve(call.future.set_exception, outcome)
+            if trace is not None:
+                raise outcome from RemoteTraceback(f"in {end.id} on {end.node}\n{trace.rstrip()}")
+        except BaseException as error:
+            _resolve(call.future.set_exception, error.with_traceback(None))
+        else:
+            _resolve(call.future.set_result, outcome)
 
     def _fetch(self, end: Completed) -> tuple[Any, str | None]:
         api = self._master._api

@@ -105,7 +105,6 @@ class Job:
         it raises `TimeoutError`, and the job goes on.
         """
         deadline, pause = time.monotonic() + (math.inf if timeout is None else timeout), 0.01
-        warned: set[str] = set()
         while True:
             try:
                 app = self._api.within(deadline - time.monotonic()).get(route("apps", self.id))
@@ -113,10 +112,6 @@ class Job:
                 raise TimeoutError(f"{self.id} is out of reach after {timeout} seconds") from error
             if _is_over(app):
                 break
-            # Such as that no node could ever hold a task.
-            for detail in {warning["detail"] for warning in app["warnings"]} - warned:
-                log.warning("creel: %s", detail)
-                warned.add(detail)
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"{self.id} is still {app['state']} after {timeout} seconds")
             time.sleep(pause)
