@@ -1,6 +1,7 @@
 //! An application as a person names it: by its ID, the end of its ID, or its name.
 
 use std::str::FromStr;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use creel_client::Client;
@@ -14,6 +15,7 @@ use creel_common::wire::{App, AppsQuery, Container, ContainersQuery, MAX_PAGE_IT
 use crate::output;
 
 const CHOICES_SHOWN: usize = 10;
+const PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
 pub struct AppName(String);
@@ -45,7 +47,7 @@ impl FromStr for Subject {
 }
 
 impl Subject {
-    /// The container, or the only one that runs a task of the application. A name never means another user's.
+    /// The container, or the only one that runs a task of the application, once one does. A name never means another user's.
     pub async fn running(&self, client: &Client) -> Result<ContainerId> {
         let app = match self {
             Self::Container(id) => return Ok(*id),
@@ -56,8 +58,18 @@ impl Subject {
             limit: Some(CHOICES_SHOWN),
             ..ContainersQuery::default()
         };
-        let mut running = client.containers(app, &query).await?.items;
-        running.retain(|container| !container.request_id.is_master());
+        let mut has_said = false;
+        let running = loop {
+            let mut running = client.containers(app, &query).await?.items;
+            running.retain(|container| !container.request_id.is_master());
+            if !running.is_empty() || client.app(app).await?.state.has_ended() {
+                break running;
+            }
+            if !std::mem::replace(&mut has_said, true) {
+                output::note(format_args!("creel: waiting for a task of {app} to start"));
+            }
+            tokio::time::sleep(PAUSE).await;
+        };
         let choice = |it: &Container| {
             let task = it.task.map(|task| task_name(&it.request_id, task.number, task.attempt));
             format!(
@@ -69,7 +81,7 @@ impl Subject {
         };
         match &running[..] {
             [only] => Ok(only.id),
-            [] => bail!("{app} has no running task; see `creel status {app}`"),
+            [] => bail!("{app} has ended; see `creel status {app}`"),
             _ => bail!(
                 "{app} has several running; give the ID of one, such as:{}",
                 String::from_iter(running.iter().map(choice))

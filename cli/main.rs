@@ -19,6 +19,7 @@ mod dev_registry;
 mod drain;
 mod events;
 mod exec;
+mod folder_notes;
 mod foreground;
 mod forward;
 mod get;

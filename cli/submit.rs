@@ -6,12 +6,14 @@ use anyhow::{Result, anyhow, bail};
 use creel_client::job::{JobFile, Unsent};
 use creel_client::{Client, Error};
 use creel_common::document::Document;
-use creel_common::wire::Submitted;
+use creel_common::wire::{DryRun, Submitted};
 
 use crate::connection::Connection;
 use crate::job_flags::{AppFlags, TaskFlags};
 use crate::streams::View;
 use crate::{UsageError, logs, outcome, output, sending};
+
+const GROUPS_TRIED: usize = 8;
 
 /// Leave a command, or a job file, running in the cluster, where it outlives this terminal
 ///
@@ -70,6 +72,9 @@ pub async fn run(
     if is_dry_run {
         return crate::run::dry_run(&client, job, connection.json).await;
     }
+    if !following.follow {
+        warn_of_long_waits(&client, &job).await;
+    }
     let is_in_file =
         |field: &Option<String>| app.queue.is_none() || field.as_deref() != Some("queue");
     let submitted = sending::submit(&client, &mut job, unsent, sending::Master::InCluster).await;
@@ -82,6 +87,18 @@ pub async fn run(
         _ => error,
     })?;
     following.report(&client, submitted, connection.json).await
+}
+
+/// Such as for a GPU that no node has. Its master would hear of it only once this has exited.
+async fn warn_of_long_waits(client: &Client, job: &JobFile) {
+    for group in job.groups.iter().take(GROUPS_TRIED) {
+        let tasks = if group.gang.is_some() { group.tasks() } else { 1 };
+        let mut call = DryRun::default().with_fields_of(group.ask(tasks));
+        call.queue.clone_from(&job.queue);
+        // Any refusal is for the submission to report.
+        let Ok(tried) = client.dry_run(&call).await else { return };
+        output::warnings(&tried.warnings);
+    }
 }
 
 impl Following {

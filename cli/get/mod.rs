@@ -1,5 +1,6 @@
 //! `creel get`
 
+mod earlier;
 mod files;
 
 use std::collections::{BTreeMap, HashSet};
@@ -21,6 +22,7 @@ use crate::connection::Connection;
 use crate::output::{self, counted};
 use crate::progress::ProgressLine;
 use crate::{UsageError, rerun};
+use earlier::Earlier;
 
 /// Of the tasks that are fetched together, whose lists are in memory at once.
 const FILES_AT_ONCE: u64 = 4096;
@@ -125,7 +127,7 @@ pub async fn run(Args { subject, dir, tasks, only, connection }: Args) -> Result
         match latest.is_empty() {
             true => "a job keeps only what --output names, until that expires or is removed",
             false if only.is_empty() =>
-                "no file matched its --output, which is relative to each task's working directory",
+                "no file that it wrote matched its --output, which is relative to each task's working directory",
             false => "none matches --only",
         }
     );
@@ -168,7 +170,7 @@ async fn fetch(
     let (progress, mut count) = (&content.progress, 0);
     progress.total.store(outputs.values().map(|it| it.bytes).sum(), Relaxed);
     let _line = ProgressLine::show("fetching".to_owned(), progress.clone());
-    let mut rest = outputs.iter().peekable();
+    let (mut rest, mut earlier) = (outputs.iter().peekable(), Earlier::of(dir));
     while rest.peek().is_some() {
         let (mut batch, mut files) = (Vec::new(), 0);
         while let Some(next) = rest.next_if(|_| files < FILES_AT_ONCE) {
@@ -177,19 +179,22 @@ async fn fetch(
         }
         let trees = content.trees(&Vec::from_iter(batch.iter().map(|(_, it)| it.tree))).await?;
         let mut folders = Vec::new();
-        for (((group, number), _), mut entries) in batch.into_iter().zip(trees) {
+        for (((group, number), outputs), mut entries) in batch.into_iter().zip(trees) {
             ensure!(
                 ![".", ".."].contains(&group.as_str()),
                 "a group named {group} can have no folder"
             );
+            let task = PathBuf::from(format!("{group}/{number}"));
+            earlier.make_way(content, &task, outputs.tree, &entries).await;
             let left_out =
                 entries.extract_if(.., |entry| !is_chosen(entry)).map(|it| it.bytes).sum();
             progress.total.fetch_sub(left_out, Relaxed);
             count += entries.iter().filter(|entry| entry.kind != EntryKind::Folder).count() as u64;
-            folders.push((dir.join(group.as_str()).join(number.to_string()), entries));
+            folders.push((dir.join(task), entries));
         }
         folders.retain(|(_, entries)| !entries.is_empty());
         files::write(content, &folders).await?;
     }
+    earlier.save();
     Ok(count)
 }

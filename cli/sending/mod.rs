@@ -101,16 +101,12 @@ async fn send(content: &Content, path: &Path) -> Result<ContentHash> {
     let files = entries.iter().filter(|entry| entry.kind == EntryKind::File).count() as u64;
     let [total, moved] =
         [&content.progress.total, &content.progress.moved].map(|it| it.load(Relaxed));
-    let sent = if moved == 0 {
-        "the cluster had it all".to_owned()
-    } else {
-        format!("sent {}", show_bytes(moved))
-    };
     output::note(format_args!(
-        "creel: {} has {}, {}; {sent}",
+        "creel: {} has {}, {}; sent {}",
         path.display(),
         counted(files, "file"),
-        show_bytes(total)
+        show_bytes(total),
+        show_bytes(moved)
     ));
     Ok(tree)
 }

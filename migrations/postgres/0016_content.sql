@@ -1,3 +1,7 @@
+-- Its packs have a folder of their own, so that no other cluster that is given the same store sweeps them away.
+ALTER TABLE cluster ADD COLUMN store_folder BIGINT NOT NULL DEFAULT 0;
+UPDATE cluster SET store_folder = floor(random() * 1000000000000);
+
 -- Users' files are in a store beside the database, in packs of chunks. These rows say where.
 CREATE TABLE packs (
     id BIGINT NOT NULL,
@@ -7,8 +11,10 @@ CREATE TABLE packs (
     bytes BIGINT NOT NULL, -- what it counts for in the quota; 0 once it is only waiting to be deleted
     chunks BIGINT NOT NULL,
     used_at BIGINT NOT NULL,
+    is_lost BIGINT NOT NULL, -- a read has not found it, though it may yet be put back
     PRIMARY KEY (id)
 );
+CREATE INDEX packs_by_user ON packs (user_name, id);
 
 -- Each user has hashes of their own. Two uploads at once can put one chunk in two packs.
 CREATE TABLE chunks (

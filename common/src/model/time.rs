@@ -109,7 +109,12 @@ impl FromStr for Day {
 
 impl fmt::Display for Span {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        humantime::format_duration(self.duration()).fmt(f)
+        const DAY: u64 = 24 * 3600 * 1000;
+        match self.millis() {
+            // The library's months are not whole days.
+            millis if millis > DAY && millis % DAY == 0 => write!(f, "{}days", millis / DAY),
+            _ => humantime::format_duration(self.duration()).fmt(f),
+        }
     }
 }
 

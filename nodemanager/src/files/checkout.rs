@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -21,6 +22,7 @@ use crate::storage::manifest::Appender;
 use crate::storage::tree;
 
 const PIECE_BYTES: usize = 256 << 10;
+static ZEROS: [u8; PIECE_BYTES] = [0; PIECE_BYTES];
 
 pub(super) struct Checkout<'a> {
     folder: Folder,
@@ -30,6 +32,8 @@ pub(super) struct Checkout<'a> {
     folders: BTreeSet<&'a str>,
     cancellation: &'a Cancellation,
     buffer: Vec<u8>,
+    /// Hard links and repeats cost a store nothing, so a small tree could fill the disk.
+    bytes_allowed: u64,
 }
 
 /// Two files with one key are alike in all but their paths.
@@ -47,8 +51,11 @@ impl<'a> Checkout<'a> {
         copies: Option<&Claimed>,
         manifest: Appender<'a>,
         cancellation: &'a Cancellation,
+        limit_bytes: u64,
     ) -> io::Result<Self> {
+        let disk = rustix::fs::statvfs(draft)?;
         Ok(Self {
+            bytes_allowed: limit_bytes.max(disk.f_bavail.saturating_mul(disk.f_frsize) / 2),
             folder: Folder::open(draft, owner)?,
             owner,
             copies: copies.and_then(|set| tree::open_folder(CWD, set.path.as_os_str()).ok()),
@@ -70,6 +77,11 @@ impl<'a> Checkout<'a> {
             let _ = own.into_iter().chain(above).all(|folder| self.folders.insert(folder));
         }
         Ok(())
+    }
+
+    pub fn place_earlier_outputs(&mut self, tree: &'a LocalTree) -> Result<()> {
+        self.manifest.begin_earlier_outputs()?;
+        self.place(tree, |_| true)
     }
 
     pub fn finish(self) -> io::Result<()> {
@@ -98,11 +110,27 @@ impl<'a> Checkout<'a> {
             return self.manifest.add_copy(&entry.path, &key, &stat);
         }
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let (mut file, mut source) =
-            (File::from(openat(parent, name, flags, Mode::RUSR)?), tree.read(entry));
+        let file = File::from(openat(parent, name, flags, Mode::RUSR)?);
+        let (mut source, mut offset, mut has_holes) = (tree.read(entry), 0, false);
         while let bytes @ 1.. = source.read(&mut self.buffer)? {
             self.cancellation.check()?;
-            file.write_all(&self.buffer[..bytes])?;
+            let piece = &self.buffer[..bytes];
+            // A sparse file stays so.
+            if piece == &ZEROS[..bytes] {
+                has_holes = true;
+            } else {
+                self.bytes_allowed =
+                    self.bytes_allowed.checked_sub(bytes as u64).ok_or_else(|| {
+                        io::Error::other(
+                            "its files pass both --max-file-size and half of the node's free disk",
+                        )
+                    })?;
+                file.write_all_at(piece, offset)?;
+            }
+            offset += bytes as u64;
+        }
+        if has_holes {
+            file.set_len(offset)?;
         }
         fchown(&file, uid, gid)?;
         set_metadata(&file, entry)?;

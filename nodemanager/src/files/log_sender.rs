@@ -13,6 +13,7 @@ use creel_client::Error;
 use creel_client::content::{Upload, blocking, entry_of};
 use creel_common::content::{Entry, EntryKind};
 use creel_common::ids::{AppId, ContainerId};
+use creel_common::problem::Code;
 use creel_common::server::log_file;
 use creel_common::wire::{ContainerResult, LogState, LogStream, ResultKind, ResultsCall};
 use parking_lot::Mutex;
@@ -84,7 +85,11 @@ impl LogSender {
                 }
                 batch
             };
-            let sent = self.send(app, &batch).await;
+            let sent = match self.send(app, &batch).await {
+                // Its owner has just removed what nothing held yet.
+                Err(error) if error.code() == Some(Code::NotFound) => self.send(app, &batch).await,
+                sent => sent,
+            };
             let is_failing = sent.as_ref().is_err_and(Error::is_transient);
             let was_failing = self.is_failing.swap(is_failing, Relaxed);
             match sent {

@@ -202,7 +202,8 @@ impl Placer {
         let (owner, tree) = (tag_of(&self.user) + &account, &first.hash.to_string()[..16]);
         let copies = dir.as_ref().and_then(|_| copies::claim(&self.layout, &owner, tree));
         let list = manifest::Appender::new(list, &format!("{owner}.{tree}"))?;
-        let mut checkout = Checkout::new(draft, ids, copies.as_ref(), list, &self.cancellation)?;
+        let mut checkout =
+            Checkout::new(draft, ids, copies.as_ref(), list, &self.cancellation, self.limit_bytes)?;
         if let Some(dir) = dir {
             checkout.place(dir, |entry| {
                 let (path, is_folder) = (Path::new(&entry.path), entry.kind == EntryKind::Folder);
@@ -211,7 +212,7 @@ impl Placer {
                     .any(|file| path.starts_with(file) || !is_folder && file.starts_with(path))
             })?;
         }
-        outputs.iter().try_for_each(|outputs| checkout.place(outputs, |_| true))?;
+        outputs.iter().try_for_each(|outputs| checkout.place_earlier_outputs(outputs))?;
         Ok(checkout.finish()?)
     }
 

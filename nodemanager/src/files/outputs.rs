@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -18,17 +18,21 @@ use parking_lot::Mutex;
 use rustix::fs::{CWD, FileType, OFlags, readlinkat};
 
 use super::unpack::MAX_DEPTH;
+use crate::storage::layout::Layout;
+use crate::storage::manifest::Inputs;
 use crate::storage::tree;
 
-/// Returns how many files, folders and links it has stored.
+/// Returns how many files and links it has stored.
 pub async fn store(
     content: &Content,
     id: ContainerId,
-    work_dir: PathBuf,
+    layout: Layout,
     patterns: Vec<String>,
 ) -> Result<usize> {
-    let upload = tokio::task::spawn_blocking(move || find(&work_dir, &patterns)).await??;
-    let (open, count) = (upload.open.clone(), upload.entries.len());
+    let find = move || find(layout.work_dir(id).as_ref(), &patterns, Inputs::of(&layout, id)?);
+    let upload = tokio::task::spawn_blocking(find).await??;
+    let count = upload.entries.iter().filter(|entry| entry.kind != EntryKind::Folder).count();
+    let open = upload.open.clone();
     let send = async |upload| {
         let (tree, entries) = content.send(vec![upload]).await?.remove(0);
         let call = ResultsCall {
@@ -49,7 +53,7 @@ pub async fn store(
 }
 
 /// Root reads these, so it follows no link, and takes only what the container's account owns.
-fn find(work_dir: &Path, patterns: &[String]) -> Result<Upload> {
+fn find(work_dir: &Path, patterns: &[String], inputs: Inputs) -> Result<Upload> {
     let top = match tree::open_folder(CWD, work_dir.as_os_str()) {
         // Its supervisor has taken it away, since it was empty.
         Err(error) if error.kind() == ErrorKind::NotFound => {
@@ -60,7 +64,7 @@ fn find(work_dir: &Path, patterns: &[String]) -> Result<Upload> {
         }
         top => top.context("cannot open its working directory")?,
     };
-    let mut search = Search { matcher: OutputMatcher::new(patterns)?, entries: Vec::new() };
+    let mut search = Search { matcher: OutputMatcher::new(patterns)?, inputs, entries: Vec::new() };
     search.walk(&top, "", false)?;
     let (owner, folder) =
         (rustix::fs::fstat(&top)?.st_uid, Mutex::new(Folder::open(work_dir, None)?));
@@ -74,6 +78,7 @@ fn find(work_dir: &Path, patterns: &[String]) -> Result<Upload> {
 
 struct Search {
     matcher: OutputMatcher,
+    inputs: Inputs,
     entries: Vec<Entry>,
 }
 
@@ -87,7 +92,7 @@ impl Search {
             let (is_kept, at) =
                 (keeps_all || self.matcher.matches(&path), || format!("at {}", quoted(&path)));
             let kind = tree::kind(&tree::stat(folder, &name).with_context(at)?);
-            if is_kept {
+            if is_kept && !self.inputs.has_unchanged(&path, folder, &name).with_context(at)? {
                 ensure!(
                     name.to_str().is_some() && !prefix.contains(char::REPLACEMENT_CHARACTER),
                     "{}: its name is not UTF-8",

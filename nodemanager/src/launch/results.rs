@@ -21,7 +21,7 @@ const TIME_ONCE_STOPPED: Duration = Duration::from_secs(300);
 #[serde(rename_all = "snake_case")]
 pub(super) enum Outputs {
     Wanted(Vec<String>),
-    /// So many files, folders and links.
+    /// So many files and links.
     Stored(usize),
     Failed(String),
 }
@@ -43,7 +43,7 @@ impl ContainerMonitor {
             None => return,
         };
         let note = match outcome {
-            Outputs::Stored(0) => "no file matched its outputs".to_owned(),
+            Outputs::Stored(0) => "no file that it wrote matched its outputs".to_owned(),
             Outputs::Failed(cause) => {
                 if (exit.reason, exit.exit_code) == (CompletionReason::Exited, Some(0)) {
                     exit.reason = CompletionReason::OutputsNotStored;
@@ -72,7 +72,7 @@ impl ContainerMonitor {
                 total_parts: None,
             };
             let _listed = shared.fetches.list(id, Arc::new(read));
-            outputs::store(&content, id, shared.context.layout.work_dir(id).into(), patterns).await
+            outputs::store(&content, id, shared.context.layout.clone(), patterns).await
         };
         let overdue = async {
             self.mailbox.until_stopped().await;

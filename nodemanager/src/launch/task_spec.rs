@@ -115,7 +115,8 @@ pub fn use_image(task: &mut TaskSpec, spec: &LaunchSpec, image: &Image) -> anyho
             task.env.insert(name.to_owned(), value.to_owned());
         }
     }
-    if let (None, None, Some(folder)) = (&task.chdir, spec.dir, process.working_dir()) {
+    let uses_own_folder = spec.dir.is_some() || !spec.outputs.is_empty();
+    if let (None, false, Some(folder)) = (&task.chdir, uses_own_folder, process.working_dir()) {
         task.chdir = Some(Path::new("/").join(folder));
         sandbox.image_work_dir.clone_from(&task.chdir);
         task.env.remove("PWD");

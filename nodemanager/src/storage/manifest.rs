@@ -25,6 +25,8 @@ use crate::isolation::AccountIds;
 const FOLDER: &str = "folder";
 const COPIES: &str = "copies";
 const COPY: &str = "copy:";
+/// The records after this one are of a task's earlier outputs.
+const OUTPUTS: &str = "outputs";
 
 /// Remembers the checksums of hard links, so that each file is read once.
 #[derive(Default)]
@@ -58,9 +60,20 @@ impl Fingerprints {
     }
 
     fn matches(&mut self, fingerprint: &str, parent: &OwnedFd, name: &OsStr) -> io::Result<bool> {
-        Ok(fingerprint.starts_with(&Self::outline(&tree::stat(parent, name)?))
-            && self.of(parent, name)? == fingerprint)
+        let stat = tree::stat(parent, name)?;
+        Ok(match key_and_signature(fingerprint) {
+            Some((_, known)) => signature(&stat) == known,
+            None => {
+                fingerprint.starts_with(&Self::outline(&stat))
+                    && self.of(parent, name)? == fingerprint
+            }
+        })
     }
+}
+
+/// Of a file from the cluster's store.
+fn key_and_signature(fingerprint: &str) -> Option<(&str, &str)> {
+    fingerprint.strip_prefix(COPY)?.split_once(':')
 }
 
 fn checksum(content: impl io::Read) -> io::Result<u32> {
@@ -117,6 +130,10 @@ impl<'a> Appender<'a> {
         write!(self.0, "{fingerprint} {path}\0")
     }
 
+    pub fn begin_earlier_outputs(&mut self) -> io::Result<()> {
+        self.add(OUTPUTS, "")
+    }
+
     /// `key` is its name among the copies. A link has none.
     pub fn add_copy(&mut self, path: &str, key: &str, stat: &rustix::fs::Stat) -> io::Result<()> {
         self.add(&format!("{COPY}{key}:{}", signature(stat)), path)
@@ -144,6 +161,49 @@ fn walk(
     Ok(())
 }
 
+/// A record's fingerprint, and its path.
+fn parse(record: &[u8]) -> Option<(&str, &Path)> {
+    let (fingerprint, path) = record.split_at(record.iter().position(|it| *it == b' ')?);
+    Some((str::from_utf8(fingerprint).ok()?, Path::new(OsStr::from_bytes(&path[1..]))))
+}
+
+/// The files that a container was sent, which are none of its results unless it changes them.
+#[derive(Default)]
+pub struct Inputs {
+    placed: HashMap<PathBuf, String>,
+    fingerprints: Fingerprints,
+}
+
+impl Inputs {
+    pub fn of(layout: &Layout, id: ContainerId) -> io::Result<Self> {
+        let (mut inputs, mut are_outputs) = (Self::default(), false);
+        let records = match File::open(layout.manifest(id)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(inputs),
+            file => BufReader::new(file?).split(0),
+        };
+        for record in records {
+            match parse(&record?) {
+                None | Some((FOLDER | COPIES, _)) => {}
+                Some((OUTPUTS, _)) => are_outputs = true,
+                Some((_, path)) if are_outputs => _ = inputs.placed.remove(path),
+                Some((known, path)) => _ = inputs.placed.insert(path.into(), known.into()),
+            }
+        }
+        Ok(inputs)
+    }
+
+    /// `name` in `parent` is the file at `path`.
+    pub fn has_unchanged(
+        &mut self,
+        path: &str,
+        parent: &OwnedFd,
+        name: &OsStr,
+    ) -> io::Result<bool> {
+        let known = self.placed.get(Path::new(path));
+        known.map_or(Ok(false), |known| self.fingerprints.matches(known, parent, name))
+    }
+}
+
 /// Held while a container that may yet be launched is tidied.
 pub fn lock(manifest: &Path) -> io::Result<File> {
     let file = File::open(manifest)?;
@@ -161,9 +221,7 @@ pub fn remove_unchanged(layout: &Layout, id: ContainerId) -> io::Result<()> {
     let mut fingerprints = Fingerprints::default();
     let mut last: Option<(PathBuf, OwnedFd)> = None;
     let mut remove = |record: &[u8]| -> Option<()> {
-        let (fingerprint, path) = record.split_at(record.iter().position(|it| *it == b' ')?);
-        let (fingerprint, path) =
-            (str::from_utf8(fingerprint).ok()?, Path::new(OsStr::from_bytes(&path[1..])));
+        let (fingerprint, path) = parse(record)?;
         if fingerprint == COPIES {
             let draft = tempfile::tempdir_in(layout.incoming_dir()).ok()?;
             let opened = tree::open_folder(CWD, draft.path().as_os_str()).ok()?;
@@ -181,15 +239,12 @@ pub fn remove_unchanged(layout: &Layout, id: ContainerId) -> io::Result<()> {
         if fingerprint == FOLDER {
             return unlinkat(parent, name, AtFlags::REMOVEDIR).ok();
         }
-        if let Some((key, known)) = fingerprint.strip_prefix(COPY).and_then(|it| it.split_once(':'))
-        {
-            (signature(&tree::stat(parent, name).ok()?) == known).then_some(())?;
+        fingerprints.matches(fingerprint, parent, name).ok()?.then_some(())?;
+        if let Some((key, _)) = key_and_signature(fingerprint) {
             let set = copies.as_ref().filter(|_| !key.is_empty());
             if set.is_some_and(|(.., set)| renameat(parent, name, set, key).is_ok()) {
                 return Some(());
             }
-        } else {
-            fingerprints.matches(fingerprint, parent, name).ok()?.then_some(())?;
         }
         unlinkat(parent, name, AtFlags::empty()).ok()
     };

@@ -58,14 +58,15 @@ impl Sessions {
             Some(size) => open_terminal(enclosure, task, size),
             None => open_pipes(task).map_err(Into::into),
         };
-        let ((descriptors, streams), caller) =
-            match opened.and_then(|it| Ok((it, caller.try_clone()?))) {
-                Ok(opened) => opened,
-                Err(error) => {
-                    return Reply::Refused(format!("cannot give it a terminal or pipes: {error:#}"))
-                        .into();
-                }
-            };
+        let ((descriptors, streams), caller) = match opened
+            .and_then(|it| Ok((it, caller.try_clone()?)))
+        {
+            Ok(opened) => opened,
+            Err(error) => {
+                return Reply::Refused(format!("cannot give it a terminal or pipes: {error:#}"))
+                    .into();
+            }
+        };
         let (command, mut env) =
             (exec.command.unwrap_or_else(|| SHELL.map(String::from).into()), task.env.clone());
         env.extend(exec.term.map(|term| ("TERM".to_owned(), term)));

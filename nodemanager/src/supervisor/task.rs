@@ -32,6 +32,8 @@ use crate::sandbox::Sandbox;
 use crate::sandbox::scratch::Scratch;
 use crate::storage::spares::{SpareFolder, rename_unless_taken};
 
+const SECONDS_TO_ENTER: u32 = 30;
+
 /// What is made for a supervisor's first container, and serves those that follow it.
 pub struct Enclosure {
     executor: RefCell<Executor>,
@@ -136,7 +138,11 @@ impl Enclosure {
             .and_then(|it| Ok((it, Program::new(command, env)?)));
         let (work_dir, program) = ready.map_err(|error| (Errno::EINVAL, format!("{error:#}")))?;
         let streams = (Some(input.as_fd()), [output.as_fd(), errors.as_fd()]);
+        // Nothing is enforced until it has executed, and the container's own processes can stop it
+        // first. The alarm then ends this supervisor, and its node manager ends the container.
+        nix::unistd::alarm::set(SECONDS_TO_ENTER);
         let process = self.spawn(task, &program, work_dir, streams, Leads::Session { is_terminal });
+        nix::unistd::alarm::cancel();
         process.map_err(|failure| (failure.1, explain(failure, task, command).to_string()))
     }
 

@@ -1,8 +1,8 @@
 //! The store of packs: a folder, or a bucket. It knows nothing of users, or of what a pack holds.
 //!
 //! ```text
-//! id                  says which store this is, wherever it is moved or mounted
-//! packs/EPOCH/NUMBER  so that what a crash left unrecorded is found without listing the rest
+//! id                          says which store this is, wherever it is moved or mounted
+//! packs/CLUSTER/EPOCH/NUMBER  so that what a crash left unrecorded is found without listing the rest
 //! ```
 
 mod location;
@@ -33,15 +33,8 @@ pub struct Objects {
     store: Arc<dyn ObjectStore>,
     folder: Option<PathBuf>,
     pub disks: Disks,
-    id: OnceCell<String>,
-}
-
-fn folder_of(epoch: u32) -> Path {
-    Path::from(format!("packs/{epoch}"))
-}
-
-fn path_of(pack: Pack) -> Path {
-    Path::from(format!("packs/{}/{}", pack.epoch, pack.id))
+    /// Its ID, and this cluster's folder in it.
+    names: OnceCell<(String, u64)>,
 }
 
 pub fn is_not_found(error: &anyhow::Error) -> bool {
@@ -53,11 +46,12 @@ impl Objects {
     pub fn open(location: &StoreLocation, database: PathBuf) -> Result<Self> {
         let (store, folder) =
             location.open().with_context(|| format!("cannot use the store {location}"))?;
-        Ok(Self { store, disks: Disks::new(folder.clone(), database), folder, id: OnceCell::new() })
+        let disks = Disks::new(folder.clone(), database);
+        Ok(Self { store, disks, folder, names: OnceCell::new() })
     }
 
-    /// A store that has none is given one, so only the leader may ask.
-    pub async fn id(&self) -> Result<&str> {
+    /// A store that has none is given one, so only the leader may ask. It comes before any other call.
+    pub async fn id(&self, cluster: impl Future<Output = Result<u64>>) -> Result<&str> {
         let find = async || match self.read_id().await {
             Err(error) if is_not_found(&error) => {
                 let id = uuid::Uuid::new_v4().simple().to_string();
@@ -66,7 +60,20 @@ impl Objects {
             }
             found => found,
         };
-        self.id.get_or_try_init(find).await.map(String::as_str)
+        let names = async || anyhow::Ok((find().await?, cluster.await?));
+        Ok(&self.names.get_or_try_init(names).await?.0)
+    }
+
+    fn names(&self) -> Result<&(String, u64)> {
+        self.names.get().context("the store has not been opened")
+    }
+
+    fn folder_of(&self, epoch: u32) -> Result<Path> {
+        Ok(format!("packs/{}/{epoch}", self.names()?.1).into())
+    }
+
+    pub fn path_of(&self, pack: Pack) -> Result<Path> {
+        Ok(format!("{}/{}", self.folder_of(pack.epoch)?, pack.id).into())
     }
 
     async fn read_id(&self) -> Result<String> {
@@ -78,7 +85,7 @@ impl Objects {
     pub async fn check_is_same(&self) -> Result<()> {
         let is_same = match self.read_id().await {
             Err(error) if is_not_found(&error) => false,
-            now => now? == self.id().await?,
+            now => now? == self.names()?.0,
         };
         anyhow::ensure!(is_same, "the store has lost its file {ID}, and may be unmounted");
         Ok(())
@@ -89,7 +96,7 @@ impl Objects {
         if self.folder.is_some() {
             self.check_is_same().await?;
         }
-        Ok(self.store.put(&path_of(pack), bytes.into()).await.map(drop)?)
+        Ok(self.store.put(&self.path_of(pack)?, bytes.into()).await.map(drop)?)
     }
 
     pub async fn read(
@@ -98,8 +105,9 @@ impl Objects {
         range: Range<u64>,
     ) -> Result<BoxStream<'static, Result<Bytes>>> {
         let options = GetOptions::new().with_range(Some(range.clone()));
-        let found = self.store.get_opts(&path_of(pack), options).await?;
-        anyhow::ensure!(found.range == range, "pack {} has been cut short", path_of(pack));
+        let path = self.path_of(pack)?;
+        let found = self.store.get_opts(&path, options).await?;
+        anyhow::ensure!(found.range == range, "{path} has been cut short");
         Ok(match found.payload {
             GetResultPayload::Stream(pieces) => pieces.err_into().boxed(),
             // The library's own pieces are 8 KiB, and each costs a change of thread.
@@ -122,8 +130,8 @@ impl Objects {
     }
 
     pub async fn delete(&self, packs: &[Pack]) -> Result<()> {
-        let paths = Vec::from_iter(packs.iter().map(|pack| Ok(path_of(*pack))));
-        let mut deleted = self.store.delete_stream(stream::iter(paths).boxed());
+        let paths = packs.iter().map(|pack| self.path_of(*pack)).collect::<Result<Vec<_>>>()?;
+        let mut deleted = self.store.delete_stream(stream::iter(paths).map(Ok).boxed());
         while let Some(outcome) = deleted.next().await {
             outcome
                 .map(drop)
@@ -134,18 +142,17 @@ impl Objects {
     }
 
     /// The IDs of an epoch's packs.
-    pub fn list(&self, epoch: u32) -> BoxStream<'static, Result<u64>> {
+    pub fn list(&self, epoch: u32) -> Result<BoxStream<'static, Result<u64>>> {
         let id = |it: object_store::ObjectMeta| async move {
             Ok(it.location.filename().and_then(|name| name.parse().ok()))
         };
-        self.store.list(Some(&folder_of(epoch))).err_into().try_filter_map(id).boxed()
+        Ok(self.store.list(Some(&self.folder_of(epoch)?)).err_into().try_filter_map(id).boxed())
     }
 
     /// Removes what was being written when an epoch ended, which the library neither lists nor removes.
     pub async fn remove_drafts(&self, epoch: u32) -> Result<()> {
-        let Some(folder) = self.folder.as_ref().map(|it| it.join(folder_of(epoch).as_ref())) else {
-            return Ok(());
-        };
+        let Some(top) = &self.folder else { return Ok(()) };
+        let folder = top.join(self.folder_of(epoch)?.as_ref());
         let remove = move || {
             let all = std::fs::read_dir(folder).into_iter().flatten().flatten();
             all.filter(|it| it.file_name().as_encoded_bytes().contains(&b'#'))

@@ -34,6 +34,14 @@ pub struct Located {
     pub used_at: Timestamp,
     /// False if it is in a store other than this resource manager's.
     pub is_here: bool,
+    /// Reads still try it, but an upload does not count on it.
+    pub is_lost: bool,
+}
+
+impl Located {
+    pub fn is_sound(&self) -> bool {
+        self.is_here && !self.is_lost
+    }
 }
 
 pub struct NewPack<'a> {
@@ -76,6 +84,11 @@ impl Store {
         self.epoch.load(std::sync::atomic::Ordering::Relaxed)
     }
 
+    /// The number of this cluster's folder in the store.
+    pub async fn store_folder(&self) -> Result<u64> {
+        self.of_cluster("store_folder").await
+    }
+
     pub async fn stored_bytes(&self, store: &str, user: &UserName) -> Result<u64> {
         total(&mut self.reader().await?, store, user.as_str()).await
     }
@@ -88,22 +101,22 @@ impl Store {
         hashes: &[ContentHash],
     ) -> Result<HashMap<ContentHash, Located>> {
         let dialect = self.dialect();
-        let row = dialect.array("hash, store, epoch, id, start, chunks.bytes, used_at");
+        let row = dialect.array("hash, store, epoch, id, start, chunks.bytes, used_at, is_lost");
         let query = sql(format!(
             "SELECT {} FROM chunks JOIN packs ON id = pack WHERE chunks.user_name = ? AND {}",
             dialect.aggregate(row),
             dialect.is_among_texts("hash")
         ));
         let query = query.bind(user.as_str()).bind(to_json(&hashes));
-        let rows: Vec<(ContentHash, String, u32, u64, u64, u64, u64)> =
+        let rows: Vec<(ContentHash, String, u32, u64, u64, u64, u64, u8)> =
             self.reader().await?.one(query).await?;
         let mut found = HashMap::with_capacity(rows.len());
-        for (hash, its_store, epoch, id, start, bytes, used_at) in rows {
+        for (hash, its_store, epoch, id, start, bytes, used_at, lost) in rows {
             let (pack, used_at, is_here) =
                 (Pack { epoch, id }, Timestamp(used_at), its_store == store);
-            let located = Located { pack, start, bytes, used_at, is_here };
+            let located = Located { pack, start, bytes, used_at, is_here, is_lost: lost != 0 };
             let known: &mut Located = found.entry(hash).or_insert(located);
-            if (is_here, pack) > (known.is_here, known.pack) {
+            if (is_here, !located.is_lost, pack) > (known.is_here, !known.is_lost, known.pack) {
                 *known = located;
             }
         }
@@ -115,6 +128,11 @@ impl Store {
             sql("UPDATE packs SET used_at = ? WHERE bytes > 0 AND ").bind(now.0.cast_signed());
         push_in(&mut touch, self.dialect(), "id", packs);
         self.execute(touch).await
+    }
+
+    pub async fn note_loss(&self, pack: Pack) -> Result<()> {
+        self.execute(sql("UPDATE packs SET is_lost = 1 WHERE id = ?").bind(pack.id.cast_signed()))
+            .await
     }
 
     /// False, with nothing stored, if it would take its user past `most_bytes`.
@@ -132,7 +150,7 @@ impl Store {
         if add_to_total(&mut db, store, user, bytes.cast_signed()).await? > most_bytes {
             return db.roll_back().await.map(|()| false);
         }
-        let add = sql("INSERT INTO packs VALUES (?, ?, ?, ?, ?, ?, ?)").bind(id).bind(store);
+        let add = sql("INSERT INTO packs VALUES (?, ?, ?, ?, ?, ?, ?, 0)").bind(id).bind(store);
         let add = add.bind(pack.epoch).bind(user).bind(bytes.cast_signed());
         db.execute(add.bind(chunks.len() as i64).bind(now.0.cast_signed())).await?;
         let row = |it: PackedChunk| -> [Value; 5] {
@@ -167,12 +185,12 @@ impl Store {
         Ok(self.reader().await?.all::<[u64; 1]>(query).await?.into_flattened())
     }
 
-    /// Forgets the chunks of these packs, but for any that has since been used or held. With no
-    /// `used_before` it spares none. Returns the packs to delete, and the bytes that this freed.
+    /// Forgets the chunks of these packs, but for any that has since been used or held.
+    /// Returns the packs to delete, and the bytes that this freed.
     pub async fn empty_packs(
         &self,
         mut ids: &[u64],
-        used_before: Option<Timestamp>,
+        used_before: Timestamp,
     ) -> Result<(Vec<Pack>, u64)> {
         let (mut emptied, mut freed) = (Vec::new(), 0);
         while !ids.is_empty() {
@@ -184,11 +202,8 @@ impl Store {
                 let key = id.cast_signed();
                 let columns = "epoch, store, user_name, bytes, chunks";
                 let mut query = db.dialect().select(columns, "FROM packs WHERE id = ?").bind(key);
-                if let Some(time) = used_before {
-                    query
-                        .push(format_args!(" AND {IS_UNHELD} AND used_at < "))
-                        .push_bind(time.0.cast_signed());
-                }
+                query.push(format_args!(" AND {IS_UNHELD} AND used_at < "));
+                query.push_bind(used_before.0.cast_signed());
                 let found: Option<(u32, String, String, u64, u64)> = db.all(query).await?.pop();
                 let Some((epoch, store, user, bytes, chunks)) = found else { continue };
                 db.execute(sql("DELETE FROM chunks WHERE pack = ?").bind(key)).await?;

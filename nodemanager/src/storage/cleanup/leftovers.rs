@@ -51,15 +51,17 @@ pub fn work_dirs(layout: &Layout) -> impl Iterator<Item = Leftover> {
     })
 }
 
-/// Those that the archive is not waiting for.
+/// Those that neither the archive nor the store is waiting for.
 pub fn log_dirs(layout: &Layout) -> impl Iterator<Item = Leftover> {
     let all = entries(&layout.logs_dir()).flat_map(|path| match id_of::<AppId>(&path) {
         // The removal fails unless it is empty.
         Some(_) => fs::remove_dir(&path).map_or_else(|_| entries(&path).collect(), |()| Vec::new()),
         None => vec![path],
     });
-    let is_done_with =
-        |id| !layout.marker_file(id).exists() && !layout.unarchived_mark(id).exists();
+    let is_done_with = |id| {
+        let marks = [layout.marker_file(id), layout.unarchived_mark(id), layout.unstored_mark(id)];
+        !marks.iter().any(|mark| mark.exists())
+    };
     all.filter(move |path| id_of(path).is_some_and(is_done_with))
         .filter_map(|path| Some((modified(&path)?, path)))
 }

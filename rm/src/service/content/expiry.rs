@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use creel_common::lifecycle::Action;
+use creel_common::names::UserName;
 use creel_common::problem::{Code, Problem};
 use creel_common::server::release_permit;
 use creel_common::time::{Span, Timestamp};
@@ -18,6 +19,8 @@ use crate::store::{Pack, Unheld};
 
 /// A pack that no application holds stays this long after its last use, for an upload to go on from.
 const UNHELD_TIME: Span = Span::from_secs(24 * 3600);
+/// It goes sooner if its user needs the room.
+const UNHELD_TIME_WHEN_FULL: Span = Span::from_secs(3600);
 /// Several, in case each ended too soon to finish. A restore skips far more, so it deletes nothing newer than its backup.
 const EPOCHS_SWEPT: u32 = 8;
 const PACKS_AT_ONCE: usize = 1000;
@@ -56,7 +59,19 @@ impl Service {
         Ok(Freed { bytes: to_completion(prune).await? })
     }
 
-    fn in_a_moment(&self) -> Timestamp {
+    /// For a user at their quota. An upload that was refused is over, so what it had stored goes at once.
+    pub(super) async fn make_room(&self, user: &UserName, is_logs: bool) -> Result<u64, Problem> {
+        let refused_at = self.content.refusals.lock().remove(user);
+        let idle_since = self.clock.now().0.saturating_sub(UNHELD_TIME_WHEN_FULL.millis());
+        // Every container's logs would repeat the search.
+        let Some(used_before) = refused_at.max((!is_logs).then_some(Timestamp(idle_since))) else {
+            return Ok(0);
+        };
+        let store = self.store_id().await?;
+        self.delete_unheld(Unheld { store, used_before, user: Some(user), among: None }).await
+    }
+
+    pub(super) fn in_a_moment(&self) -> Timestamp {
         self.clock.now() + Span::from_millis(1)
     }
 
@@ -81,7 +96,7 @@ impl Service {
             let ids = self.store.unheld_packs(which, after).await.map_err(store_failed)?;
             let Some(&last) = ids.last() else { return Ok(freed) };
             self.content.objects.check_is_same().await.map_err(objects_failed)?;
-            let emptied = self.store.empty_packs(&ids, Some(which.used_before)).await;
+            let emptied = self.store.empty_packs(&ids, which.used_before).await;
             let (packs, bytes) = emptied.map_err(store_failed)?;
             self.content.objects.delete(&packs).await.map_err(objects_failed)?;
             self.store.forget_packs(&packs).await.map_err(store_failed)?;
@@ -137,7 +152,7 @@ impl Service {
         self.store_id().await?;
         for epoch in current.saturating_sub(EPOCHS_SWEPT).max(1)..current {
             objects.remove_drafts(epoch).await.map_err(objects_failed)?;
-            let mut listed = objects.list(epoch).try_chunks(PACKS_AT_ONCE);
+            let mut listed = objects.list(epoch).map_err(objects_failed)?.try_chunks(PACKS_AT_ONCE);
             while let Some(mut ids) = listed.try_next().await.map_err(|it| objects_failed(it.1))? {
                 let known = self.store.known_packs(&ids).await.map_err(store_failed)?;
                 ids.retain(|id| !known.contains(id));

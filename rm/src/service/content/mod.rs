@@ -17,7 +17,7 @@ use creel_common::content::{
 use creel_common::names::UserName;
 use creel_common::problem::{Code, Problem};
 use creel_common::server::{check_room_to_stream, release_permit};
-use creel_common::time::Span;
+use creel_common::time::{Span, Timestamp};
 use creel_common::wire::{ChunkList, Storage};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -44,6 +44,8 @@ const TIME_BETWEEN_NOTES: Span = Span::from_secs(600);
 pub(super) struct Content {
     objects: Arc<Objects>,
     shares: Mutex<HashMap<UserName, Weak<Share>>>,
+    /// When a user's upload last passed their quota, until what it left is removed.
+    refusals: Mutex<HashMap<UserName, Timestamp>>,
 }
 
 /// What keeps one user's transfers from holding up another's.
@@ -60,7 +62,7 @@ pub struct Turn {
 
 impl Content {
     pub fn new(objects: Objects) -> Self {
-        Self { objects: Arc::new(objects), shares: Mutex::default() }
+        Self { objects: Arc::new(objects), shares: Mutex::default(), refusals: Mutex::default() }
     }
 
     fn share_of(&self, user: &UserName) -> Arc<Share> {
@@ -99,7 +101,7 @@ fn objects_failed(error: anyhow::Error) -> Problem {
 impl Service {
     async fn store_id(&self) -> Result<&str, Problem> {
         self.term()?;
-        self.content.objects.id().await.map_err(objects_failed)
+        self.content.objects.id(self.store.store_folder()).await.map_err(objects_failed)
     }
 
     fn quota_of(&self, user: &UserName) -> u64 {
@@ -152,7 +154,7 @@ impl Service {
         Problem::check_limit("chunks", chunks.len(), MAX_LISTED_CHUNKS, "chunks")?;
         release_permit();
         let found = self.locate(&user, &chunks).await?;
-        chunks.retain(|hash| !found.get(hash).is_some_and(|it| it.is_here));
+        chunks.retain(|hash| !found.get(hash).is_some_and(Located::is_sound));
         Ok(ChunkList { chunks })
     }
 
@@ -190,7 +192,7 @@ impl Service {
         let bytes = chunks.iter().map(|it| LEAST_CHUNK_BYTES.max(it.bytes as u64)).sum();
         let found = self.locate(user, &Vec::from_iter(chunks.iter().map(|it| it.hash))).await?;
         let mut known =
-            HashSet::<_>::from_iter(found.iter().filter(|it| it.1.is_here).map(|it| *it.0));
+            HashSet::<_>::from_iter(found.iter().filter(|it| it.1.is_sound()).map(|it| *it.0));
         chunks.retain(|chunk| known.insert(chunk.hash));
         if chunks.is_empty() {
             return Ok(());
@@ -200,8 +202,14 @@ impl Service {
             (self.store_id().await?, &self.content.objects, self.quota_of(user));
         // Logs are stored unasked, and must not be what leaves no room for results.
         let most = if is_logs { quota / 4 * 3 } else { quota };
-        let used = self.store.stored_bytes(store, user).await.map_err(store_failed)?;
+        let mut used = self.store.stored_bytes(store, user).await.map_err(store_failed)?;
+        if used + bytes > most {
+            used = used.saturating_sub(self.make_room(user, is_logs).await?);
+        }
         let over_quota = || {
+            if !is_logs {
+                self.content.refusals.lock().insert(user.clone(), self.in_a_moment());
+            }
             let detail = format!(
                 "{user} has stored {} of a quota of {}, which leaves no room for {} more; `creel storage` shows what to remove (storage.max_per_user)",
                 show_bytes(used),

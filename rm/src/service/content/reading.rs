@@ -95,7 +95,7 @@ impl Service {
         let Some((pack, span)) = spans.next() else { return Ok(stream::empty().boxed()) };
         let objects = self.content.objects.clone();
         let first = match objects.read(pack, span).await {
-            Err(error) if is_not_found(&error) => return Err(self.forget_lost(pack).await?),
+            Err(error) if is_not_found(&error) => return Err(self.note_loss(pack).await?),
             first => first.map_err(objects_failed)?,
         };
         let open = move |(pack, span)| {
@@ -106,14 +106,11 @@ impl Service {
     }
 
     /// As after a restore from a backup that is older than a deletion. The next upload then sends it again.
-    async fn forget_lost(&self, pack: Pack) -> Result<Problem, Problem> {
-        self.content.objects.check_is_same().await.map_err(objects_failed)?;
-        self.store.empty_packs(&[pack.id], None).await.map_err(store_failed)?;
-        tracing::warn!(
-            "the store has lost packs/{}/{}, which is now forgotten",
-            pack.epoch,
-            pack.id
-        );
+    async fn note_loss(&self, pack: Pack) -> Result<Problem, Problem> {
+        let objects = &self.content.objects;
+        objects.check_is_same().await.map_err(objects_failed)?;
+        self.store.note_loss(pack).await.map_err(store_failed)?;
+        tracing::warn!("the store has lost {}", objects.path_of(pack).map_err(objects_failed)?);
         Ok(Problem::new(Code::NotFound, "the store has lost some of these files; send them again"))
     }
 }

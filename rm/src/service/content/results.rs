@@ -20,8 +20,7 @@ use crate::store::{Kept, ResultRecord};
 
 impl Service {
     pub async fn hold(&self, owner: AppOwner, HoldCall { trees }: HoldCall) -> Result<(), Problem> {
-        Problem::check_limit("trees", trees.len(), MAX_LISTED_CHUNKS, "trees")?;
-        let survey = self.survey(&owner.user, &trees).await.map_err(|it| it.at("trees"))?;
+        let survey = self.survey_submission(&owner.user, trees).await?;
         self.keep(owner.app, &survey, Vec::new()).await
     }
 

@@ -17,6 +17,8 @@ const READS_AT_ONCE: usize = 4;
 const HASHES_AT_ONCE: usize = 4096;
 /// A larger part is parsed on another thread.
 const SMALL_BYTES: usize = 16 << 10;
+/// Of the JSON of all the trees in one call.
+const MAX_TOTAL_MIB: usize = 256;
 
 /// What some trees come to, once all of their chunks have been found.
 #[derive(Default)]
@@ -24,6 +26,10 @@ pub(in crate::service) struct Survey {
     pub packs: Vec<u64>,
     /// The files of each, and their bytes.
     pub sizes: Vec<(u64, u64)>,
+}
+
+fn check_total(bytes: u64) -> Result<(), Problem> {
+    Problem::check_limit("trees", bytes.div_ceil(1 << 20) as usize, MAX_TOTAL_MIB, "MiB of JSON")
 }
 
 async fn parse(
@@ -57,7 +63,9 @@ impl Service {
     ) -> Result<BTreeSet<u64>, Problem> {
         let (roots, mut packs) = (self.locate_all(user, trees).await?, BTreeSet::new());
         let largest = roots.iter().map(|it| it.bytes as usize).max().unwrap_or(0);
-        let _turn = self.content.turn(user, MAX_PACK_BYTES.min(largest * 64)).await?;
+        let mut turn = Some(self.content.turn(user, MAX_PACK_BYTES.min(largest * 64)).await?);
+        let mut bytes_of_trees: u64 = roots.iter().map(|it| it.bytes).sum();
+        check_total(bytes_of_trees)?;
         let mut read = |chunks: Vec<Located>| {
             packs.extend(chunks.iter().map(|it| it.pack.id));
             stream::iter(chunks).map(|it| self.whole_chunk(it)).buffered(READS_AT_ONCE)
@@ -66,7 +74,15 @@ impl Service {
         'trees: while let Some(root) = roots.try_next().await? {
             let (mut reader, TreePart { mut entries, parts }) =
                 parse(trees[at], TreeReader::default(), root).await?;
-            let mut parts = read(self.locate_all(user, &parts).await?);
+            let parts = self.locate_all(user, &parts).await?;
+            if !parts.is_empty() {
+                bytes_of_trees += parts.iter().map(|it| it.bytes).sum::<u64>();
+                check_total(bytes_of_trees)?;
+                // A small root can name large parts. Nobody waits for a turn while they hold one.
+                drop(turn.take());
+                turn = Some(self.content.turn(user, MAX_PACK_BYTES).await?);
+            }
+            let mut parts = read(parts);
             loop {
                 if !visit(at, entries).await? {
                     break 'trees;
