@@ -75,9 +75,9 @@ fn commands_show_applications_in_tables_and_json_and_kill_them() {
     }
     let row = status
         .iter()
-        .find(|row| row.starts_with(&format!("{container} run-0 0 a any completed -/")))
+        .find(|row| row.starts_with(&format!("{container} run-0 0 a any completed ")))
         .unwrap();
-    assert!(row.ends_with("MiB exited, code 3"), "{row}");
+    assert!(row.contains("s -/") && row.ends_with("MiB exited, code 3"), "{row}");
     for (command, path) in [("apps", "/v1/apps"), ("nodes", "/v1/nodes"), ("queues", "/v1/queues")]
     {
         let shown = json(cluster.creel(&[command, "--json"]));

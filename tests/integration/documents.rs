@@ -171,7 +171,7 @@ fn the_example_job_files_and_the_client_crates_example_run() {
 #[test]
 fn every_configuration_in_the_manual_passes_its_check_with_no_warning() {
     let home = tempfile::tempdir().unwrap();
-    for page in ["cluster/setup", "cluster/queues"] {
+    for page in ["cluster/setup", "cluster/queues", "cluster/storage"] {
         let text = fs::read_to_string(in_repository(&format!("docs/{page}.md"))).unwrap();
         let blocks: Vec<&str> =
             text.split("```toml\n").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();

@@ -13,7 +13,9 @@ fn on(node: &str, script: &str) -> Value {
 
 #[test]
 fn one_command_marks_each_containers_logs_and_reads_the_archive_of_a_node_that_is_gone() {
-    let mut cluster = Cluster::start_with("", &["--log-archive", "archive"]);
+    // With no quota, so that the store has none of these logs.
+    let no_room = "[storage]\nmax_per_user = 0";
+    let mut cluster = Cluster::start_with(no_room, &["--log-archive", "archive"]);
     cluster.add_node("capped", &["--max-log-size", "1MiB"]);
     cluster.add_node("forgetful", &["--log-retention", "200ms"]);
     cluster.add_node("gone", &[]);

@@ -32,6 +32,7 @@ mod input;
 mod isolation;
 mod jobs;
 mod labels;
+mod laptop;
 mod large_work;
 mod launch;
 mod layers;

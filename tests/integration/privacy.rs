@@ -10,7 +10,7 @@ use crate::yarn_rest::{get, ws};
 
 const NATIVE: [&str; 12] = [
     "/v1/apps",
-    "/v1/apps?search=secret",
+    "/v1/apps?search=hushed",
     "/v1/events?after=0",
     "/v1/usage",
     "/v1/usage?by=app",
@@ -28,7 +28,7 @@ fn assert_hidden(reader: &Api, app: &str) {
     reader.send("GET", &format!("/v1/apps/{app}"), "").problem(403);
     for path in NATIVE {
         let reply = reader.send("GET", path, "");
-        let is_told = [app, "alice", "secret"].iter().any(|it| reply.text.contains(it));
+        let is_told = [app, "alice", "hushed"].iter().any(|it| reply.text.contains(it));
         assert!(reply.status == 200 && !is_told, "{path}: {reply:?}");
     }
     let counts = &get(reader, "appstatistics")["appStatInfo"]["statItem"];
@@ -39,7 +39,7 @@ fn assert_hidden(reader: &Api, app: &str) {
 fn every_route_and_call_about_anothers_application_is_refused() {
     let cluster = Cluster::with_yarn("[queues.default]\n[queues.old]");
     let (alice, bob) = (cluster.user("alice"), cluster.user("bob"));
-    let mut hers = Master::submit(&alice, json!({"name": "secret", "queue": "old"}));
+    let mut hers = Master::submit(&alice, json!({"name": "hushed", "queue": "old"}));
     let container: ContainerId = text(&hers.occupy("a", 1)).parse().unwrap();
     hers.ask(json!({"id": "waits", "resources": {"cpu": 100}}));
     // Its queue is then shown with a warning that names it.
@@ -91,7 +91,7 @@ fn a_gateway_sees_what_it_submitted_only_while_it_may_act_for_the_owner() {
     let gateway =
         |whom: &[&str]| cluster.issue(json!({"role": "user", "user": "hub", "may_act_for": whom}));
     let hers =
-        Master::submit(&gateway(&["alice"]), json!({"name": "secret", "on_behalf_of": "alice"}));
+        Master::submit(&gateway(&["alice"]), json!({"name": "hushed", "on_behalf_of": "alice"}));
     for whom in ["alice", "@team", "*"] {
         assert_eq!(gateway(&[whom]).get("/v1/apps")["items"][0]["id"], hers.id, "{whom}");
     }
@@ -104,7 +104,7 @@ fn a_queues_admin_hears_no_more_of_an_application_that_has_left_it() {
     let cluster = Cluster::with_yarn("[queues.default]\n[queues.his]\nadmins = [\"bob\"]");
     let bob = cluster.user("bob");
     let mut hers =
-        Master::submit(&cluster.user("alice"), json!({"name": "secret", "queue": "his"}));
+        Master::submit(&cluster.user("alice"), json!({"name": "hushed", "queue": "his"}));
     let moved = ws(&bob, "PUT", &format!("apps/{}/queue", hers.id), json!({"queue": "default"}));
     assert_eq!(moved.json()["queue"], "root.default");
     hers.occupy("a", 1);

@@ -77,11 +77,16 @@ fn whoever_does_not_trust_a_certificate_gets_no_further() {
     };
     let nodes = json(&["nodes"]);
     assert_eq!(crate::harness::each(crate::harness::items(&nodes["items"]), "name"), ["stranger"]);
-    let ran = cluster.creel(&["run", OWN[2], "--", "echo", "unseen"]);
-    assert!(!String::from_utf8_lossy(&ran.stdout).contains("unseen"), "{ran:?}");
-    let app = json(&["apps"]);
-    let logs = cluster.creel(&["logs", OWN[2], text(&app["items"][0]["id"])]);
-    assert!(String::from_utf8_lossy(&logs.stderr).contains("invalid peer certificate"), "{logs:?}");
+    // While it runs, since the node itself sends the logs of one that has ended.
+    let script = format!("echo unseen; {}", cluster.wait_at("never"));
+    let app = crate::harness::json(
+        cluster.creel(&["submit", OWN[2], "--json", "--", "sh", "-c", &script]),
+    );
+    until("its log is refused", || {
+        let logs = cluster.creel(&["logs", OWN[2], text(&app["id"])]);
+        assert!(logs.stdout.is_empty(), "{logs:?}");
+        String::from_utf8_lossy(&logs.stderr).contains("invalid peer certificate")
+    });
 }
 
 #[test]

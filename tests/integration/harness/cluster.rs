@@ -10,7 +10,7 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{Api, Daemon, Master, creel, pids_of, text, until_some};
+use super::{Api, Daemon, Master, creel, items, pids_of, stdout, text, until_some};
 
 /// Its fields are dropped in this order: the nodes stop their containers first.
 pub struct Cluster {
@@ -194,6 +194,31 @@ impl Cluster {
 
     pub fn creel(&self, arguments: &[&str]) -> Output {
         self.command(arguments).output().unwrap()
+    }
+
+    pub fn creel_as(&self, user: &Api, arguments: &[&str]) -> Output {
+        self.command(arguments).env("CREEL_TOKEN", user.token.as_ref().unwrap()).output().unwrap()
+    }
+
+    /// Submits `script` with these flags, and returns the application's ID.
+    #[track_caller]
+    pub fn submit_as(&self, user: &Api, flags: &[&str], script: &str) -> String {
+        let words = [&["submit"], flags, &["--", "sh", "-c", script]].concat();
+        stdout(self.creel_as(user, &words)).trim().to_owned()
+    }
+
+    #[track_caller]
+    pub fn submit(&self, flags: &[&str], script: &str) -> String {
+        self.submit_as(&self.admin, flags, script)
+    }
+
+    /// The ID of an application's running task, once it has one.
+    pub fn running_task(&self, app: &str) -> String {
+        until_some("a task runs", || {
+            let all = self.admin.get(&format!("/v1/apps/{app}/containers"));
+            let is_it = |it: &&Value| it["state"] == "running" && it["request_id"] != "creel:am";
+            items(&all["items"]).iter().find(is_it).map(|it| text(&it["id"]).to_owned())
+        })
     }
 
     /// Waits for an application to end and for its containers to be gone, and returns it.

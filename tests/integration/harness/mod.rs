@@ -4,10 +4,12 @@ mod api;
 mod cluster;
 mod command;
 mod daemon;
+mod files;
 mod master;
 mod postgres;
 mod process;
 pub mod rpc;
+mod terminal;
 pub mod yarn_master;
 
 use std::time::{Duration, Instant};
@@ -18,11 +20,13 @@ pub use api::{Api, Reply};
 pub use cluster::{Cluster, start_dev};
 pub use command::{Running, assert_fails, json, lines, stdout};
 pub use daemon::{Daemon, creel};
+pub use files::{files_under, noise};
 pub use master::Master;
 pub use postgres::Postgres;
 pub use process::{
     all_pids, can_sandbox, host_pid, is_alive, peak_kib, pids_of, signal, status_of,
 };
+pub use terminal::Terminal;
 
 /// Long, because it is reached only by a test that is failing.
 pub const PATIENCE: Duration = Duration::from_secs(60);

@@ -37,6 +37,14 @@ fn a_saved_login_pulls_by_basic_authentication_and_is_shown_nowhere() {
     submit.env("PATH", format!("{}:/usr/bin:/bin", cluster.path("").display()));
     assert_eq!(stdout(submit.output().unwrap()), "private\n");
 
+    // One that is set by hand comes before Docker's.
+    alice.log_in(&registry.host, "alice", "a wrong one");
+    let mut set =
+        alice.command(&cluster, &["secret", "set", &format!("registry:{}", registry.host)]);
+    cluster.write("login", &format!("alice:{PASSWORD}\n"));
+    stdout(set.stdin(fs::File::open(cluster.path("login")).unwrap()).output().unwrap());
+    assert_eq!(stdout(alice.run(&cluster, &name, &[])), "private\n");
+
     for app in ["1", "2", "3", "4"] {
         shown += &stdout(cluster.creel(&["status", "--json", app]));
     }

@@ -6,11 +6,10 @@ use serde_json::json;
 use crate::harness::{Cluster, assert_fails, text};
 
 #[test]
-fn a_spec_is_checked_says_what_it_needs_and_is_shown_without_its_login() {
+fn a_spec_is_checked_and_says_what_it_needs() {
     let cluster = Cluster::start("");
     let mut master = cluster.master();
-    let login = json!({"username": "alice", "password": "hunter2"});
-    let launch = json!({"image": "python", "mounts": ["/a/:/b:ro"], "registry_login": login});
+    let launch = json!({"image": "python", "mounts": ["/a/:/b:ro"]});
     master.ask(json!({"id": "a", "launch": launch}));
     let request = master.get("/requests/a");
     assert_eq!(request["needs_capabilities"], json!(["image", "sandbox"]));
@@ -24,7 +23,6 @@ fn a_spec_is_checked_says_what_it_needs_and_is_shown_without_its_login() {
         (json!({"image": "Python"}), "image"),
         (json!({"image": "python", "entrypoint": []}), "command"),
         (json!({"image": "python", "command": ["/proc/self/exe", "am"]}), "image"),
-        (json!({"command": ["true"], "registry_login": login}), "registry_login"),
         (json!({"command": ["true"], "mounts": ["a:/b"]}), "mounts[0]"),
     ] {
         let call = json!({"ask": [{"id": "b", "launch": launch}]});
