@@ -6,6 +6,7 @@ mod calls;
 mod endurance;
 mod failover;
 mod grants;
+mod laptop;
 mod locality;
 mod losses;
 mod mixed;
@@ -82,6 +83,8 @@ enum Benchmark {
     Processes,
     /// One start at a time, plain and from an image, beside runc; it needs root
     Starts,
+    /// Sending a folder beside tar, a run after an edit, a key's echo, and a large sweep
+    Laptop,
     Locality,
     /// Memory, and a restart
     Endurance,
@@ -132,6 +135,7 @@ async fn run(args: &Args) -> Result<()> {
             Benchmark::Realistic => scheduler::realistic::run(args).await?,
             Benchmark::Processes => processes::run(args).await?,
             Benchmark::Starts => starts::run(args).await?,
+            Benchmark::Laptop => laptop::run(args).await?,
             Benchmark::Locality => locality::run(args).await?,
             Benchmark::Endurance => endurance::run(args).await?,
         }

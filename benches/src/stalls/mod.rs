@@ -4,12 +4,15 @@ mod heavy;
 mod kinds;
 mod quiet;
 
+use std::convert::Infallible;
+use std::sync::Arc;
+
 use anyhow::{Context, Result};
 use clap::builder::{PossibleValue, PossibleValuesParser};
-use creel_load::{Layout, LoadTest, percentile};
+use creel_load::{Fleet, Layout, LoadTest, ResourceManager, percentile};
 
 use crate::Args;
-use crate::caller::Caller;
+use crate::caller::{App, Caller};
 use crate::report::Section;
 use crate::report::Target::AtMost;
 use heavy::HeavyUser;
@@ -74,23 +77,50 @@ async fn alone(args: &Args) -> Result<Trial> {
 
 /// Each has a new resource manager, since the last may be busy with a heavy call for minutes.
 async fn trial(args: &Args, kind: Option<&Kind>) -> Result<Trial> {
-    let mut manager = args.start_manager().await?;
-    let mut test = LoadTest::new(&manager, Layout::with_gpus(args.size.nodes as usize))?;
-    test.join_nodes().await?;
-    let (fleet, mut heavy_calls) = (test.fleet.clone(), 0);
-    let measure = async {
-        let app = Caller::user(&manager, "quiet").await?.submit().await?;
+    let mut heavy_calls = 0;
+    let waits = on_new_cluster(args, async |manager, fleet, app| {
         let quiet = quiet::ask_steadily(app, fleet.clone(), args.short_window());
         let Some(kind) = kind else { return quiet.await };
-        let heavy = HeavyUser::prepare(&manager, &fleet, kind).await?;
+        let heavy = HeavyUser::prepare(manager, fleet, kind).await?;
         tokio::select! {
             biased;
             waits = quiet => waits,
             failed = heavy.call_for_ever(&mut heavy_calls) => match failed? {},
         }
+    });
+    Ok(Trial { waits: waits.await?, heavy_calls })
+}
+
+/// The quiet user's 99th percentile in milliseconds, while `work` goes on.
+pub async fn wait_beside(
+    args: &Args,
+    work: impl AsyncFnOnce(&ResourceManager) -> Result<Infallible>,
+) -> Result<f64> {
+    let waits = on_new_cluster(args, async |manager, fleet, app| {
+        tokio::select! {
+            biased;
+            waits = quiet::ask_steadily(app, fleet.clone(), args.short_window()) => waits,
+            failed = work(manager) => match failed? {},
+        }
+    });
+    Ok(percentile(waits.await?.millis, 99))
+}
+
+/// `measure` is given the quiet user's application.
+async fn on_new_cluster(
+    args: &Args,
+    measure: impl AsyncFnOnce(&ResourceManager, &Arc<Fleet>, App) -> Result<Waits>,
+) -> Result<Waits> {
+    let mut manager = args.start_manager().await?;
+    let mut test = LoadTest::new(&manager, Layout::with_gpus(args.size.nodes as usize))?;
+    test.join_nodes().await?;
+    let fleet = test.fleet.clone();
+    let measured = async {
+        let app = Caller::user(&manager, "quiet").await?.submit().await?;
+        measure(&manager, &fleet, app).await
     };
-    let waits = test.during(measure).await?;
+    let waits = test.during(measured).await?;
     test.stop().await;
     manager.kill().await?;
-    Ok(Trial { waits, heavy_calls })
+    Ok(waits)
 }
