@@ -28,6 +28,7 @@ RUN apt-get update && \
 COPY --from=builder /usr/local/bin/creel /usr/local/bin/creel
 COPY docker/as-admin /usr/local/bin/
 COPY examples /usr/share/creel/examples
+COPY client/python /usr/share/creel/client/python
 # COPY keeps the checkout's modes, which a strict umask closes to other accounts.
 RUN chmod -R a+rX /usr/share/creel && chmod 755 /usr/local/bin/as-admin
 USER creel

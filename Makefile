@@ -1,12 +1,12 @@
 .DEFAULT_GOAL := help
-.PHONY: help prerequisites build dist demo test test-data test-upgrade test-postgres test-cgroup-v2 test-simulator test-tools test-dashboard test-spark test-images test-install test-docker lint simulate fuzz bench bench-packing openapi
+.PHONY: help prerequisites build dist demo test test-data test-upgrade test-postgres test-cgroup-v2 test-simulator test-tools test-python test-tutorial test-s3 test-dashboard test-spark test-images test-install test-docker lint simulate fuzz bench bench-packing openapi
 
 DATA ?= ../shared/data
 TICKET ?= $(DATA)/../background/mesos-3521.txt
 FUZZ_SECONDS ?= 60
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
 
 prerequisites:
 	@scripts/prerequisites.sh
@@ -43,6 +43,15 @@ test-simulator: prerequisites ## Run 300 seeds of the simulator, on optimised co
 
 test-tools: build ## Test with PyPI's yarn-api-client, Prometheus's parser and Debian's PyTorch
 	@scripts/test-clients.sh tools
+
+test-python: build ## Test the Python package and its examples, with PyPI's Dask
+	@scripts/test-clients.sh python $(ARGS)
+
+test-tutorial: build ## Follow the tutorial across network namespaces, with Debian's scikit-learn; it needs root
+	@scripts/test-clients.sh tutorial
+
+test-s3: build ## Test the store of files on conda-forge's MinIO, which it installs and starts
+	@scripts/test-clients.sh s3 $(ARGS)
 
 test-dashboard: build ## Test the dashboard in headless Chromium; SCREENSHOTS=DIR saves each page
 	@scripts/test-clients.sh dashboard

@@ -69,6 +69,15 @@ services:
     <<: *rm
     profiles: [ha]
     hostname: standby
+    # Users' files and secrets follow a failover only if both have one store and one key.
+    command:
+      - creel
+      - rm
+      - --data-dir=/var/lib/creel
+      - --listen=0.0.0.0:8088
+      - --tls=required
+      - --store=/var/lib/creel-rm/store
+      - --secrets-key=/var/lib/creel-rm/secrets.key
     # The first to lead writes the tokens, and join-token looks for them in rm's volume.
     depends_on:
       rm:
@@ -77,6 +86,7 @@ services:
       - "127.0.0.1:${CREEL_STANDBY_PORT:-8089}:8088"
     volumes:
       - standby:/var/lib/creel
+      - rm:/var/lib/creel-rm
 
   # rm cannot depend on a service of a profile, so it waits for the database by itself.
   postgres:

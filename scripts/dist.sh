@@ -43,7 +43,7 @@ install -D -m 644 packaging/creel.sysusers "$root/usr/lib/sysusers.d/creel.conf"
 
 # Laid out as in the repository, so that the links between pages work.
 mkdir -p "$doc"
-tar -c --exclude=__pycache__ ./*.md LICENSE docs examples | tar -x -C "$doc"
+tar -c --exclude=__pycache__ ./*.md LICENSE docs examples client/python | tar -x -C "$doc"
 cp LICENSE "$doc/copyright"
 
 # dpkg-shlibdeps insists on a source package around it, though it needs nothing from one.
