@@ -108,8 +108,8 @@ impl Store {
             dialect.is_among_texts("hash")
         ));
         let query = query.bind(user.as_str()).bind(to_json(&hashes));
-        let rows: Vec<(ContentHash, String, u32, u64, u64, u64, u64, u8)> =
-            self.reader().await?.one(query).await?;
+        type Row = (ContentHash, String, u32, u64, u64, u64, u64, u8);
+        let rows: Vec<Row> = self.reader().await?.one(query).await?;
         let mut found = HashMap::with_capacity(rows.len());
         for (hash, its_store, epoch, id, start, bytes, used_at, lost) in rows {
             let (pack, used_at, is_here) =
@@ -158,7 +158,7 @@ impl Store {
             [user.into(), it.hash.to_string().into(), id.into(), start.into(), bytes.into()]
         };
         let columns = ["user_name", "hash", "pack", "start", "bytes"];
-        insert(&mut db, "chunks", &columns, "", chunks.to_vec().into_iter(), row).await?;
+        insert(&mut db, "chunks", &columns, "", chunks.iter().copied(), row).await?;
         db.commit().await.map(|()| true)
     }
 
