@@ -23,8 +23,8 @@ use crate::{Backoff, Client, Error};
 
 /// A resource manager that answers, and whose store fails, is not waited for as one that is down.
 const TIME_FOR_STORE: Duration = Duration::from_secs(15);
-/// One is read while another is on its way and a third is written.
-const PACKS_AT_ONCE: usize = 3;
+/// Some are read and hashed while others are on their way, or wait for the store's disk.
+const PACKS_AT_ONCE: usize = 6;
 
 /// One user's part of the store.
 #[derive(Clone)]

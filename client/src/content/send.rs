@@ -65,18 +65,19 @@ pub fn entry_of(path: String, metadata: &Metadata) -> Option<Entry> {
 }
 
 impl Draft {
+    /// Fills the next of the bytes that it was made with.
     fn add(
         &mut self,
         bytes: usize,
         fill: impl FnOnce(&mut [u8]) -> io::Result<()>,
     ) -> io::Result<()> {
-        let start = self.bytes.len();
-        self.bytes.resize(start + HEADER_BYTES + bytes, 0);
-        let (header, content) = self.bytes[start..].split_at_mut(HEADER_BYTES);
+        let start = self.chunks.last().map_or(0, |(_, end)| *end);
+        let end = start + HEADER_BYTES + bytes;
+        let (header, content) = self.bytes[start..end].split_at_mut(HEADER_BYTES);
         fill(content)?;
         let hash = ContentHash::of(content);
         header.copy_from_slice(&hash.header(bytes));
-        self.chunks.push((hash, self.bytes.len()));
+        self.chunks.push((hash, end));
         Ok(())
     }
 
@@ -130,7 +131,7 @@ fn in_packs(pieces: impl Iterator<Item = Piece>) -> Vec<(usize, Vec<Piece>)> {
 }
 
 fn read(uploads: &[Upload], pieces: &[Piece], bytes: usize) -> Result<Draft, Error> {
-    let mut draft = Draft { bytes: Vec::with_capacity(bytes), chunks: Vec::new() };
+    let mut draft = Draft { bytes: vec![0; bytes], chunks: Vec::new() };
     for piece in pieces {
         let upload = &uploads[piece.upload];
         let entry = &upload.entries[piece.entry];

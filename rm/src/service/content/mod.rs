@@ -34,7 +34,7 @@ const DEFAULT_QUOTA_BYTES: u64 = 100 << 30;
 /// As on a disk. It bounds the rows that a quota's worth can add to the database.
 const LEAST_CHUNK_BYTES: u64 = 4 << 10;
 /// Of one user's packs, in memory at once.
-const BYTES_IN_FLIGHT: usize = 4 * MAX_PACK_BYTES;
+const BYTES_IN_FLIGHT: usize = 8 * MAX_PACK_BYTES;
 const LEAST_BYTES_IN_FLIGHT: usize = 256 << 10;
 /// The database has only a few readers.
 const LOOKUPS_AT_ONCE: usize = 2;
