@@ -519,7 +519,7 @@ class Transfers(Case):
         restarts, calls = [], self.spy(kill_at_third)
         tracemalloc.start()
         self.addCleanup(tracemalloc.stop)
-        job = client.submit(["true"], dir=self.path / "project", outputs="data")
+        job = client.submit(["touch", "data"], dir=self.path / "project", outputs="data")
         job.wait(60)
         job.get(self.path)
         self.assertLess(tracemalloc.get_traced_memory()[1], 40 * MIB)

@@ -141,3 +141,20 @@ with multiprocessing.Pool(2) as pool, tempfile.TemporaryFile():
         "{containers}"
     );
 }
+
+#[test]
+#[ignore = "make test-images"]
+fn a_folder_outputs_and_a_shell_are_in_the_containers_own_directory_and_not_the_images() {
+    let (registry, cluster) = (Registry::start(), cluster(&[]));
+    let process = json!({"WorkingDir": "/srv", "Entrypoint": ["sh", "-c"]});
+    registry.push("app:1", &Image { process, ..Image::saying("inside") });
+    let (alice, name) = (User::new(&cluster, "alice"), registry.name("app:1"));
+    let resumes = "[ -e step ] && exec cat step; cp /word step; exit 1";
+    let flags = ["--output=step", "--retries=1", "--", resumes];
+    assert_eq!(stdout(alice.run(&cluster, &name, &flags)), "inside\n");
+
+    fs::create_dir(cluster.path("project")).unwrap();
+    cluster.write("project/file", "sent\n");
+    let words = ["shell", "--image", &name, "--dir=project", "--", "cat", "file", "/word"];
+    assert_eq!(stdout(alice.command(&cluster, &words).output().unwrap()), "sent\ninside\n");
+}
