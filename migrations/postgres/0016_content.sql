@@ -1,6 +1,5 @@
 -- Its packs have a folder of their own, so that no other cluster that is given the same store sweeps them away.
 ALTER TABLE cluster ADD COLUMN store_folder BIGINT NOT NULL DEFAULT 0;
-UPDATE cluster SET store_folder = floor(random() * 1000000000000);
 
 -- Users' files are in a store beside the database, in packs of chunks. These rows say where.
 CREATE TABLE packs (

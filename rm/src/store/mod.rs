@@ -102,18 +102,14 @@ impl Store {
                 Some(url) => Database::Postgres(Postgres::open(url).await?),
                 None => Database::Sqlite(Sqlite::open(path).await?),
             };
-            let found = sql(
-                "INSERT INTO cluster (id, epoch, epoch_started_at, signing_key, store_folder) \
-                SELECT 1, 0, 0, ?, ? WHERE NOT EXISTS (SELECT 1 FROM cluster) ON CONFLICT DO NOTHING",
-            );
+            let found = sql("INSERT INTO cluster (id, epoch, epoch_started_at, signing_key) \
+                SELECT 1, 0, 0, ? WHERE NOT EXISTS (SELECT 1 FROM cluster) ON CONFLICT DO NOTHING");
             let mut writer = database.writer(0).await;
             let mut db = match &database {
                 Database::Postgres(it) => it.begin().await?,
                 Database::Sqlite(_) => writer.begin().await?,
             };
-            let store_folder =
-                (uuid::Uuid::new_v4().as_u64_pair().1 % 1_000_000_000_000).cast_signed();
-            db.execute(found.bind(Secret::generate()?.expose()).bind(store_folder)).await?;
+            db.execute(found.bind(Secret::generate()?.expose())).await?;
             db.commit().await?;
             drop(writer);
             anyhow::Ok(Arc::new(database))

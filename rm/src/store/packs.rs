@@ -84,8 +84,13 @@ impl Store {
         self.epoch.load(std::sync::atomic::Ordering::Relaxed)
     }
 
-    /// The number of this cluster's folder in the store.
+    /// The number of this cluster's folder in the store, which the first leader chooses.
     pub async fn store_folder(&self) -> Result<u64> {
+        if self.of_cluster::<u64>("store_folder").await? == 0 {
+            let number = 1 + uuid::Uuid::new_v4().as_u64_pair().1 % 1_000_000_000_000;
+            let choose = sql("UPDATE cluster SET store_folder = ? WHERE store_folder = 0");
+            self.execute(choose.bind(number.cast_signed())).await?;
+        }
         self.of_cluster("store_folder").await
     }
 
