@@ -176,7 +176,12 @@ async fn grants(args: &Args, folder: &Path) -> Result<[f64; 3]> {
             users += 1;
             let mut submit = creel(args, manager, &["submit", "--queue=q0", "--dir"])?;
             submit.arg(folder).arg(format!("--on-behalf-of=sender{users}"));
-            output_of(submit.args(["--", "true"])).await?;
+            // It stands for another machine, so it takes no processor that this one wants.
+            let submit = submit.args(["--", "true"]).as_std();
+            let mut polite = Command::new("nice");
+            polite.arg("-n19").arg(submit.get_program()).args(submit.get_args());
+            polite.envs(submit.get_envs().filter_map(|(name, value)| Some((name, value?))));
+            output_of(&mut polite).await?;
         }
     });
     Ok([alone, beside_tar, beside_uploads.await?])

@@ -1,4 +1,4 @@
-//! Long work on a snapshot, each on a thread of its own that gives way to the daemon's others.
+//! Long work, as on a snapshot, each on a thread of its own that gives way to the daemon's others.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -21,6 +21,14 @@ pub fn spawn(work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
         work();
     };
     std::thread::Builder::new().name("aside".to_owned()).spawn(politely).map(drop)
+}
+
+pub async fn run<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> anyhow::Result<T> {
+    let (sender, outcome) = tokio::sync::oneshot::channel();
+    spawn(move || drop(sender.send(work())))?;
+    Ok(outcome.await?)
 }
 
 /// For a thread that has `worked` so long on a snapshot that `took` so long to make.

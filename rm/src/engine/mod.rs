@@ -1,6 +1,6 @@
 //! The one thread that owns the scheduler, and the mailboxes and timers that last as long as its term.
 
-mod aside;
+pub(crate) mod aside;
 mod clock;
 mod committer;
 mod liveness;

@@ -19,7 +19,7 @@ use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 use object_store::path::Path;
 use object_store::{GetOptions, GetResultPayload, ObjectStore, ObjectStoreExt};
-use tokio::sync::{OnceCell, Semaphore};
+use tokio::sync::{Mutex, MutexGuard, OnceCell};
 
 pub use location::StoreLocation;
 pub use room::Disks;
@@ -28,8 +28,6 @@ use crate::store::Pack;
 
 const ID: &str = "id";
 const PIECE_BYTES: u64 = 512 << 10;
-/// More would all wait for one flush of the disk, which then idles while their successors arrive.
-const LARGE_WRITES_AT_ONCE: usize = 2;
 
 pub struct Objects {
     store: Arc<dyn ObjectStore>,
@@ -37,7 +35,7 @@ pub struct Objects {
     pub disks: Disks,
     /// Its ID, and this cluster's folder in it.
     names: OnceCell<(String, u64)>,
-    large_writes: Semaphore,
+    disk: Mutex<()>,
 }
 
 pub fn is_not_found(error: &anyhow::Error) -> bool {
@@ -49,9 +47,8 @@ impl Objects {
     pub fn open(location: &StoreLocation, database: PathBuf) -> Result<Self> {
         let (store, folder) =
             location.open().with_context(|| format!("cannot use the store {location}"))?;
-        let large_writes = Semaphore::new(LARGE_WRITES_AT_ONCE);
         let disks = Disks::new(folder.clone(), database);
-        Ok(Self { store, disks, folder, names: OnceCell::new(), large_writes })
+        Ok(Self { store, disks, folder, names: OnceCell::new(), disk: Mutex::default() })
     }
 
     /// A store that has none is given one, so only the leader may ask. It comes before any other call.
@@ -95,14 +92,17 @@ impl Objects {
         Ok(())
     }
 
+    /// To hold while a large pack is written and recorded. The database may be on the same disk, and
+    /// each of its commits then waits for all that is being flushed.
+    pub async fn turn_at_disk(&self) -> Option<MutexGuard<'_, ()>> {
+        self.folder.as_ref()?;
+        Some(self.disk.lock().await)
+    }
+
     /// It returns once the pack is on disk.
     pub async fn put(&self, pack: Pack, bytes: Bytes) -> Result<()> {
-        let mut _turn = None;
         if self.folder.is_some() {
             self.check_is_same().await?;
-            if bytes.len() as u64 > PIECE_BYTES {
-                _turn = Some(self.large_writes.acquire().await?);
-            }
         }
         Ok(self.store.put(&self.path_of(pack)?, bytes.into()).await.map(drop)?)
     }

@@ -26,6 +26,7 @@ pub use reading::Pieces;
 
 use super::access::ContentOwner;
 use super::{Service, store_failed, to_completion};
+use crate::engine::aside;
 use crate::objects::Objects;
 use crate::store::{Located, NewPack, Pack};
 
@@ -36,6 +37,8 @@ const LEAST_CHUNK_BYTES: u64 = 4 << 10;
 /// Of one user's packs, in memory at once.
 const BYTES_IN_FLIGHT: usize = 8 * MAX_PACK_BYTES;
 const LEAST_BYTES_IN_FLIGHT: usize = 256 << 10;
+/// Such as of logs. It costs too little to wait behind others.
+const SMALL_PACK_BYTES: usize = 256 << 10;
 /// The database has only a few readers.
 const LOOKUPS_AT_ONCE: usize = 2;
 /// Noting each use of a pack would make a write of every read.
@@ -185,10 +188,12 @@ impl Service {
         content: Bytes,
         is_logs: bool,
     ) -> Result<(), Problem> {
-        let checking = content.clone();
-        let checked = tokio::task::spawn_blocking(move || check_pack(&checking)).await;
-        let mut chunks =
-            checked.map_err(Problem::internal)?.map_err(|error| Problem::invalid("body", error))?;
+        let (checking, is_large) = (content.clone(), content.len() > SMALL_PACK_BYTES);
+        let checked = match is_large {
+            true => aside::run(move || check_pack(&checking)).await.map_err(Problem::internal)?,
+            false => check_pack(&checking),
+        };
+        let mut chunks = checked.map_err(|error| Problem::invalid("body", error))?;
         let bytes = chunks.iter().map(|it| LEAST_CHUNK_BYTES.max(it.bytes as u64)).sum();
         let found = self.locate(user, &Vec::from_iter(chunks.iter().map(|it| it.hash))).await?;
         let mut known =
@@ -226,6 +231,7 @@ impl Service {
         // Small enough for any reader of JSON.
         let id = 1 + (uuid::Uuid::new_v4().as_u64_pair().1 & (u64::MAX >> 12));
         let pack = Pack { epoch: self.store.epoch(), id };
+        let _disk = if is_large { objects.turn_at_disk().await } else { None };
         objects.put(pack, content).await.map_err(objects_failed)?;
         let new = NewPack { pack, store, user, bytes, chunks: &chunks };
         // After an error its row may be stored, so the pack is left for the next epoch to judge.
