@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from cluster import CREEL, DIRECT, Cluster, wait_until
-from minio import Minio
+from minio import Minio, S3Error
 
 PREFIX = "clusters/one"
 
@@ -106,8 +106,16 @@ class Bucket:
         return self.objects(f"{PREFIX}/packs/")
 
     def has(self, content: bytes) -> bool:
-        replies = (self.server.client.get_object(self.name, name) for name in self.objects())
-        return any(content in reply.read() for reply in replies)
+        return any(content in self.read(name) for name in self.objects())
+
+    def read(self, name: str) -> bytes:
+        """Nothing, if it is gone: a new leader removes what the last one left half done."""
+        try:
+            return self.server.client.get_object(self.name, name).read()
+        except S3Error as error:
+            if error.code != "NoSuchKey":
+                raise
+            return b""
 
 
 class Relay:
