@@ -11,6 +11,7 @@ mod objects;
 pub mod service;
 mod startup;
 mod store;
+mod while_used;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;

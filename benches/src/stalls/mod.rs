@@ -79,14 +79,11 @@ async fn alone(args: &Args) -> Result<Trial> {
 async fn trial(args: &Args, kind: Option<&Kind>) -> Result<Trial> {
     let mut heavy_calls = 0;
     let waits = on_new_cluster(args, async |manager, fleet, app| {
-        let quiet = quiet::ask_steadily(app, fleet.clone(), args.short_window());
-        let Some(kind) = kind else { return quiet.await };
+        let Some(kind) = kind else {
+            return ask_beside(args, fleet, app, std::future::pending()).await;
+        };
         let heavy = HeavyUser::prepare(manager, fleet, kind).await?;
-        tokio::select! {
-            biased;
-            waits = quiet => waits,
-            failed = heavy.call_for_ever(&mut heavy_calls) => match failed? {},
-        }
+        ask_beside(args, fleet, app, heavy.call_for_ever(&mut heavy_calls)).await
     });
     Ok(Trial { waits: waits.await?, heavy_calls })
 }
@@ -97,13 +94,22 @@ pub async fn wait_beside(
     work: impl AsyncFnOnce(&ResourceManager) -> Result<Infallible>,
 ) -> Result<f64> {
     let waits = on_new_cluster(args, async |manager, fleet, app| {
-        tokio::select! {
-            biased;
-            waits = quiet::ask_steadily(app, fleet.clone(), args.short_window()) => waits,
-            failed = work(manager) => match failed? {},
-        }
+        ask_beside(args, fleet, app, work(manager)).await
     });
     Ok(percentile(waits.await?.millis, 99))
+}
+
+async fn ask_beside(
+    args: &Args,
+    fleet: &Arc<Fleet>,
+    app: App,
+    work: impl Future<Output = Result<Infallible>>,
+) -> Result<Waits> {
+    tokio::select! {
+        biased;
+        waits = quiet::ask_steadily(app, fleet.clone(), args.short_window()) => waits,
+        failed = work => match failed? {},
+    }
 }
 
 /// `measure` is given the quiet user's application.

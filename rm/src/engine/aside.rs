@@ -1,12 +1,12 @@
 //! Long work, as on a snapshot, each on a thread of its own that gives way to the daemon's others.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use creel_common::server::{CallerName, caller_name};
-use parking_lot::Mutex;
-use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Mutex, OwnedMutexGuard, OwnedSemaphorePermit, Semaphore};
+
+use crate::while_used::WhileUsed;
 
 /// Of questions, and again of errands. Each may come to hold a copy of much of the state.
 pub const SNAPSHOTS_AT_ONCE: usize = 8;
@@ -39,24 +39,18 @@ pub fn rest(took: Duration, worked: Duration) {
 /// Lets each caller have one long question answered at a time.
 pub struct Askers {
     all: Arc<Semaphore>,
-    each: Mutex<HashMap<CallerName, Weak<tokio::sync::Mutex<()>>>>,
+    each: WhileUsed<CallerName, Mutex<()>>,
 }
 
 pub type Turn = (OwnedMutexGuard<()>, Option<OwnedSemaphorePermit>);
 
 impl Askers {
     pub fn new() -> Self {
-        Self { all: Semaphore::new(SNAPSHOTS_AT_ONCE).into(), each: Mutex::default() }
+        Self { all: Semaphore::new(SNAPSHOTS_AT_ONCE).into(), each: WhileUsed::default() }
     }
 
     pub async fn turn(&self) -> Turn {
-        let own = {
-            let (mut each, name) = (self.each.lock(), caller_name());
-            each.retain(|_, lock| lock.strong_count() > 0);
-            let own = each.get(&name).and_then(Weak::upgrade).unwrap_or_default();
-            each.insert(name, Arc::downgrade(&own));
-            own
-        };
+        let own = self.each.of(&caller_name());
         (own.lock_owned().await, self.all.clone().acquire_owned().await.ok())
     }
 }

@@ -59,7 +59,7 @@ impl StoreLocation {
                 // The library's files are open to all, so they go below a folder that is not.
                 let mut private = std::fs::DirBuilder::new();
                 private.recursive(true).mode(0o700).create(path.join("packs"))?;
-                let store = LocalFileSystem::new_with_prefix(path)?.with_fsync(true);
+                let store = LocalFileSystem::new_with_prefix(path)?;
                 Ok((Arc::new(store), Some(path.canonicalize()?)))
             }
             Self::Bucket { name, prefix } => {

@@ -12,6 +12,8 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
@@ -36,6 +38,8 @@ pub struct Objects {
     /// Its ID, and this cluster's folder in it.
     names: OnceCell<(String, u64)>,
     disk: Mutex<()>,
+    /// The epoch whose folders are known to be on the disk.
+    flushed_epoch: AtomicU32,
 }
 
 pub fn is_not_found(error: &anyhow::Error) -> bool {
@@ -48,7 +52,8 @@ impl Objects {
         let (store, folder) =
             location.open().with_context(|| format!("cannot use the store {location}"))?;
         let disks = Disks::new(folder.clone(), database);
-        Ok(Self { store, disks, folder, names: OnceCell::new(), disk: Mutex::default() })
+        let (names, disk, flushed_epoch) = Default::default();
+        Ok(Self { store, disks, folder, names, disk, flushed_epoch })
     }
 
     /// A store that has none is given one, so only the leader may ask. It comes before any other call.
@@ -57,6 +62,7 @@ impl Objects {
             Err(error) if is_not_found(&error) => {
                 let id = uuid::Uuid::new_v4().simple().to_string();
                 self.store.put(&ID.into(), format!("{id}\n").into()).await?;
+                self.flush_with_folders(&ID.into(), 1).await?;
                 Ok(id)
             }
             found => found,
@@ -92,19 +98,38 @@ impl Objects {
         Ok(())
     }
 
-    /// To hold while a large pack is written and recorded. The database may be on the same disk, and
+    /// To hold while a large pack is flushed and recorded. The database may be on the same disk, and
     /// each of its commits then waits for all that is being flushed.
     pub async fn turn_at_disk(&self) -> Option<MutexGuard<'_, ()>> {
         self.folder.as_ref()?;
         Some(self.disk.lock().await)
     }
 
-    /// It returns once the pack is on disk.
+    /// In a folder, a power cut could lose the pack until it has been flushed.
     pub async fn put(&self, pack: Pack, bytes: Bytes) -> Result<()> {
         if self.folder.is_some() {
             self.check_is_same().await?;
         }
         Ok(self.store.put(&self.path_of(pack)?, bytes.into()).await.map(drop)?)
+    }
+
+    pub async fn flush(&self, pack: Pack) -> Result<()> {
+        let path = self.path_of(pack)?;
+        let is_first = self.flushed_epoch.load(Relaxed) != pack.epoch;
+        self.flush_with_folders(&path, if is_first { path.parts().count() } else { 1 }).await?;
+        self.flushed_epoch.store(pack.epoch, Relaxed);
+        Ok(())
+    }
+
+    /// The file, and then so many of the folders that it is in.
+    async fn flush_with_folders(&self, path: &Path, folders: usize) -> Result<()> {
+        let Some(top) = &self.folder else { return Ok(()) };
+        let file = top.join(path.as_ref());
+        let flush = move || {
+            let mut all = file.ancestors().take(1 + folders);
+            all.try_for_each(|it| std::fs::File::open(it)?.sync_all())
+        };
+        Ok(tokio::task::spawn_blocking(flush).await??)
     }
 
     pub async fn read(

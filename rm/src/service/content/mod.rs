@@ -8,7 +8,7 @@ mod results;
 mod trees;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use creel_common::content::{
@@ -29,6 +29,7 @@ use super::{Service, store_failed, to_completion};
 use crate::engine::aside;
 use crate::objects::Objects;
 use crate::store::{Located, NewPack, Pack};
+use crate::while_used::WhileUsed;
 
 /// Or a quarter of the store's disk, so that no one user can fill that.
 const DEFAULT_QUOTA_BYTES: u64 = 100 << 30;
@@ -46,7 +47,7 @@ const TIME_BETWEEN_NOTES: Span = Span::from_secs(600);
 
 pub(super) struct Content {
     objects: Arc<Objects>,
-    shares: Mutex<HashMap<UserName, Weak<Share>>>,
+    shares: WhileUsed<UserName, Share>,
     /// When a user's upload last passed their quota, until what it left is removed.
     refusals: Mutex<HashMap<UserName, Timestamp>>,
 }
@@ -57,6 +58,13 @@ struct Share {
     lookups: Semaphore,
 }
 
+impl Default for Share {
+    fn default() -> Self {
+        let bytes = Arc::new(Semaphore::new(BYTES_IN_FLIGHT));
+        Self { bytes, lookups: Semaphore::new(LOOKUPS_AT_ONCE) }
+    }
+}
+
 /// Leave to hold so many bytes in memory.
 pub struct Turn {
     _permit: OwnedSemaphorePermit,
@@ -65,24 +73,17 @@ pub struct Turn {
 
 impl Content {
     pub fn new(objects: Objects) -> Self {
-        Self { objects: Arc::new(objects), shares: Mutex::default(), refusals: Mutex::default() }
-    }
-
-    fn share_of(&self, user: &UserName) -> Arc<Share> {
-        let mut shares = self.shares.lock();
-        shares.get(user).and_then(Weak::upgrade).unwrap_or_else(|| {
-            shares.retain(|_, share| share.strong_count() > 0);
-            let bytes = Arc::new(Semaphore::new(BYTES_IN_FLIGHT));
-            let share = Arc::new(Share { bytes, lookups: Semaphore::new(LOOKUPS_AT_ONCE) });
-            shares.insert(user.clone(), Arc::downgrade(&share));
-            share
-        })
+        Self {
+            objects: Arc::new(objects),
+            shares: WhileUsed::default(),
+            refusals: Mutex::default(),
+        }
     }
 
     async fn turn(&self, user: &UserName, bytes: usize) -> Result<Turn, Problem> {
         release_permit();
         let (share, bytes) =
-            (self.share_of(user), bytes.clamp(LEAST_BYTES_IN_FLIGHT, MAX_PACK_BYTES));
+            (self.shares.of(user), bytes.clamp(LEAST_BYTES_IN_FLIGHT, MAX_PACK_BYTES));
         let permit = share.bytes.clone().acquire_many_owned(bytes as u32).await;
         Ok(Turn { _permit: permit.map_err(Problem::internal)?, _share: share })
     }
@@ -132,7 +133,7 @@ impl Service {
         hashes: &[ContentHash],
     ) -> Result<HashMap<ContentHash, Located>, Problem> {
         let (store, share, now) =
-            (self.store_id().await?, self.content.share_of(user), self.clock.now());
+            (self.store_id().await?, self.content.shares.of(user), self.clock.now());
         let mut all = HashMap::new();
         for batch in hashes.chunks(MAX_LISTED_CHUNKS) {
             let turn = share.lookups.acquire().await;
@@ -231,8 +232,9 @@ impl Service {
         // Small enough for any reader of JSON.
         let id = 1 + (uuid::Uuid::new_v4().as_u64_pair().1 & (u64::MAX >> 12));
         let pack = Pack { epoch: self.store.epoch(), id };
-        let _disk = if is_large { objects.turn_at_disk().await } else { None };
         objects.put(pack, content).await.map_err(objects_failed)?;
+        let _disk = if is_large { objects.turn_at_disk().await } else { None };
+        objects.flush(pack).await.map_err(objects_failed)?;
         let new = NewPack { pack, store, user, bytes, chunks: &chunks };
         // After an error its row may be stored, so the pack is left for the next epoch to judge.
         if self.store.add_pack(new, most, self.clock.now()).await.map_err(store_failed)? {
