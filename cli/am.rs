@@ -6,6 +6,7 @@ use anyhow::Result;
 use creel_client::Master;
 use creel_client::job::{self, JobFile, MASTER_JOB_FILE, Next, Report};
 use creel_common::document::Document;
+use creel_common::lifecycle::FinalStatus;
 
 use crate::output;
 
@@ -14,9 +15,16 @@ pub async fn run() -> Result<()> {
     // It was started through /proc/self/exe, and would show as `exe`.
     #[cfg(target_os = "linux")]
     nix::sys::prctl::set_name(c"creel-am")?;
-    let job: JobFile =
-        Document::read_up_to(Path::new(MASTER_JOB_FILE), JobFile::MAX_BYTES)?.parse()?;
+    let job = Document::read_up_to(Path::new(MASTER_JOB_FILE), JobFile::MAX_BYTES)?.parse();
     let (mut master, registered) = Master::register_from_env().await?;
+    let job: JobFile = match job {
+        Ok(job) => job,
+        Err(error) => {
+            // Another attempt would read the same.
+            master.finish(FinalStatus::Failed, error.to_string()).await?;
+            return Err(error.into());
+        }
+    };
     master.on_outage(|error| output::note(format_args!("creel: {error}; trying again")));
     let log = |report| match report {
         Report::Ended(end, Next::RunAgain) => {

@@ -30,7 +30,7 @@ pub async fn run(client: &Client, mut job: JobFile, unsent: Unsent, view: View) 
         why = interruption.next() => return Err(why),
     };
     let (group, (started, starts)) = (job.groups.remove(0), watch::channel(None));
-    let has_stdin = group.stdin;
+    let (has_stdin, has_outputs) = (group.stdin, !group.outputs.is_empty());
     // With its own token, the master cannot be crowded out by the logs that are followed.
     let (app, as_master) = (submitted.id, client.with_token(submitted.token));
     let mut streams = Streams::new(client.clone(), Some(as_master.clone()), console.clone(), view);
@@ -83,7 +83,18 @@ pub async fn run(client: &Client, mut job: JobFile, unsent: Unsent, view: View) 
         bail!(JobFailure::new(format!("{app}: {told}"), summary.tasks, first.exit.exit_code));
     }
     output::note(format_args!("creel: {app}: {summary}"));
+    if has_outputs && has_kept_nothing(client, app).await {
+        output::note(
+            "creel: warning: no file that it wrote matched --output, which is relative to each task's working directory",
+        );
+    }
     written.and(reported)
+}
+
+/// False where that cannot be told at once.
+async fn has_kept_nothing(client: &Client, app: AppId) -> bool {
+    let page = client.outputs(app, &Default::default()).await;
+    page.is_ok_and(|page| page.next.is_none() && page.items.iter().all(|it| it.files == 0))
 }
 
 /// Kills the application with the first of `clients` that may, and fails with `error`.

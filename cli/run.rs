@@ -3,7 +3,6 @@
 use anyhow::Result;
 use creel_client::Client;
 use creel_client::job::JobFile;
-use creel_common::wire::DryRun;
 
 use crate::connection::Connection;
 use crate::job_flags::{AppFlags, TaskFlags};
@@ -50,14 +49,9 @@ pub async fn run(Args { command, prefix, tasks, app, connection }: Args) -> Resu
     foreground::run(&client, job, unsent, view).await
 }
 
-pub async fn dry_run(
-    client: &Client,
-    JobFile { groups, queue, .. }: JobFile,
-    is_json: bool,
-) -> Result<()> {
-    let count = groups[0].tasks().min(groups[0].max_running.unwrap_or(u64::MAX));
-    let mut call = DryRun::default().with_fields_of(groups[0].ask(count));
-    call.queue = queue;
-    let result = client.dry_run(&call).await?;
+pub async fn dry_run(client: &Client, job: JobFile, is_json: bool) -> Result<()> {
+    let group = &job.groups[0];
+    let count = group.tasks().min(group.max_running.unwrap_or(u64::MAX));
+    let result = client.dry_run(&job.dry_run(group, count)).await?;
     if is_json { output::json(&result) } else { why::show_dry_run(&result, count) }
 }

@@ -116,6 +116,7 @@ pub async fn run(Args { id, all, connection }: Args) -> Result<()> {
             task,
             params(it.launch.iter().flat_map(|launch| &launch.params)),
             it.node,
+            ports(&it),
             it.locality,
             it.state,
             or_none(time_run(&it, now)),
@@ -129,6 +130,7 @@ pub async fn run(Args { id, all, connection }: Args) -> Result<()> {
     let has_disk = containers.items.iter().any(|it| {
         it.resources.get(&Resource::Disk) > 0 || it.usage.is_some_and(|used| used.peak.disk_mib > 1)
     });
+    let has_ports = containers.items.iter().any(|it| !it.assigned.ports.is_empty());
     let task = if has_tasks { "TASK" } else { "INDEX" };
     let header = [
         "CONTAINER",
@@ -136,6 +138,7 @@ pub async fn run(Args { id, all, connection }: Args) -> Result<()> {
         task,
         if has_params { "PARAMS" } else { "" },
         "NODE",
+        if has_ports { "PORTS" } else { "" },
         "LOCALITY",
         "STATE",
         "TIME",
@@ -172,6 +175,13 @@ fn params<'a>(params: impl IntoIterator<Item = (&'a String, &'a String)>) -> Str
             .map(|(name, value)| format!("{name}={value}"))
             .reduce(|all, next| format!("{all} {next}")),
     )
+}
+
+fn ports(container: &Container) -> String {
+    const SHOWN: usize = 8;
+    let ports = &container.assigned.ports;
+    let shown = Vec::from_iter(ports.iter().take(SHOWN).map(u32::to_string)).join(",");
+    if ports.len() > SHOWN { format!("{shown},...") } else { shown }
 }
 
 /// To the second, or to the tenth for a short one.
@@ -261,6 +271,7 @@ fn show_container(it: &Container) -> Result<()> {
         row!["Outputs", or_empty(it.launch.as_ref().map(|launch| launch.outputs.join(", ")))],
         row!["Directory", or_empty(it.work_dir.as_ref())],
         row!["Holds", it.resources],
+        row!["Ports", ports(it)],
         row!["CPU/peak", cpu],
         row!["Memory/peak", memory],
         row!["Disk/peak", disk],

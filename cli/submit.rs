@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow, bail};
 use creel_client::job::{JobFile, Unsent};
 use creel_client::{Client, Error};
 use creel_common::document::Document;
-use creel_common::wire::{DryRun, Submitted};
+use creel_common::wire::Submitted;
 
 use crate::connection::Connection;
 use crate::job_flags::{AppFlags, TaskFlags};
@@ -93,10 +93,8 @@ pub async fn run(
 async fn warn_of_long_waits(client: &Client, job: &JobFile) {
     for group in job.groups.iter().take(GROUPS_TRIED) {
         let tasks = if group.gang.is_some() { group.tasks() } else { 1 };
-        let mut call = DryRun::default().with_fields_of(group.ask(tasks));
-        call.queue.clone_from(&job.queue);
         // Any refusal is for the submission to report.
-        let Ok(tried) = client.dry_run(&call).await else { return };
+        let Ok(tried) = client.dry_run(&job.dry_run(group, tasks)).await else { return };
         output::warnings(&tried.warnings);
     }
 }
@@ -109,9 +107,7 @@ impl Following {
         is_json: bool,
     ) -> Result<()> {
         if !self.follow {
-            for warning in warnings.iter().filter(|warning| warning.code != "after") {
-                output::note(format_args!("creel: {}", warning.detail));
-            }
+            output::warnings(warnings.iter().filter(|warning| warning.code != "after"));
             return if is_json { output::json(&client.app(id).await?) } else { output::line(id) };
         }
         output::note(format_args!("creel: submitted {id}"));

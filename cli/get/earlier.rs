@@ -1,18 +1,29 @@
 //! Takes away what an earlier fetch left in a task's folder, so that two runs' files are never mixed.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
+use anyhow::{Context, Result};
 use creel_client::content::{Content, Folder, entry_of};
 use creel_common::content::{ContentHash, Entry, EntryKind};
 use rustix::fs::{AtFlags, readlinkat, unlinkat};
 
 use crate::folder_notes::FolderNotes;
 
-/// The tree that each task's folder was last filled from.
+const TREES_AT_ONCE: usize = 64;
+
+/// One task's outputs, which are about to be fetched.
+pub struct Fetch {
+    /// Within the folder of the whole job.
+    pub task: PathBuf,
+    pub tree: ContentHash,
+    pub entries: Vec<Entry>,
+}
+
+/// The trees whose files each task's folder may have: one, unless a fetch was cut short.
 pub struct Earlier {
     dir: PathBuf,
-    trees: BTreeMap<PathBuf, ContentHash>,
+    trees: BTreeMap<PathBuf, BTreeSet<ContentHash>>,
 }
 
 fn notes_of(dir: &Path) -> FolderNotes {
@@ -25,25 +36,44 @@ impl Earlier {
     }
 
     /// Only what is as it was fetched goes, and only while the store still has it.
-    pub async fn make_way(
-        &mut self,
-        content: &Content,
-        task: &Path,
-        tree: ContentHash,
-        new: &[Entry],
-    ) {
-        if let Some(last) = self.trees.insert(task.to_owned(), tree).filter(|last| *last != tree)
-            && let Ok(mut folder) = Folder::open(&self.dir.join(task), None)
-            && let Ok(old) = content.trees(&[last]).await
-        {
-            let new = HashSet::<_>::from_iter(
-                new.iter().map(|it| (&it.path, it.kind == EntryKind::Folder)),
-            );
-            let is_gone = |it: &&Entry| !new.contains(&(&it.path, it.kind == EntryKind::Folder));
-            let mut gone = Vec::from_iter(old.iter().flatten().filter(is_gone));
-            gone.sort_unstable_by(|a, b| b.path.cmp(&a.path));
-            gone.into_iter().for_each(|entry| _ = remove_if_unchanged(&mut folder, entry));
+    pub async fn make_way(&mut self, content: &Content, batch: &[Fetch]) -> Result<()> {
+        let mut old = Vec::new();
+        for fetch in batch {
+            let trees = self.trees.entry(fetch.task.clone()).or_default();
+            trees.insert(fetch.tree);
+            old.extend(trees.iter().filter(|it| **it != fetch.tree).map(|it| (*it, fetch)));
         }
+        // The notes are found by the folder's true path.
+        if batch.iter().any(|it| !it.entries.is_empty()) {
+            std::fs::create_dir_all(&self.dir)
+                .with_context(|| format!("cannot write in {}", self.dir.display()))?;
+        }
+        self.save();
+        let expired = content.missing(old.iter().map(|it| it.0).collect()).await?;
+        old.retain(|(tree, _)| !expired.contains(tree));
+        for some in old.chunks(TREES_AT_ONCE) {
+            // A tree can have lost a part and kept its root.
+            let trees = content.trees(&Vec::from_iter(some.iter().map(|it| it.0))).await;
+            for ((_, fetch), entries) in some.iter().zip(trees.unwrap_or_default()) {
+                self.remove_others(fetch, entries);
+            }
+        }
+        Ok(())
+    }
+
+    fn remove_others(&self, fetch: &Fetch, mut old: Vec<Entry>) {
+        let Ok(mut folder) = Folder::open(&self.dir.join(&fetch.task), None) else { return };
+        let new = HashSet::<_>::from_iter(
+            fetch.entries.iter().map(|it| (it.path.as_str(), it.kind == EntryKind::Folder)),
+        );
+        old.retain(|it| !new.contains(&(it.path.as_str(), it.kind == EntryKind::Folder)));
+        old.sort_unstable_by(|a, b| b.path.cmp(&a.path));
+        old.iter().for_each(|entry| _ = remove_if_unchanged(&mut folder, entry));
+    }
+
+    /// This folder now has the whole of `tree`, and nothing of any other.
+    pub fn note_whole(&mut self, task: PathBuf, tree: ContentHash) {
+        self.trees.insert(task, BTreeSet::from([tree]));
     }
 
     pub fn save(&self) {

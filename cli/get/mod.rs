@@ -22,7 +22,7 @@ use crate::connection::Connection;
 use crate::output::{self, counted};
 use crate::progress::ProgressLine;
 use crate::{UsageError, rerun};
-use earlier::Earlier;
+use earlier::{Earlier, Fetch};
 
 /// Of the tasks that are fetched together, whose lists are in memory at once.
 const FILES_AT_ONCE: u64 = 4096;
@@ -178,22 +178,27 @@ async fn fetch(
             batch.push(next);
         }
         let trees = content.trees(&Vec::from_iter(batch.iter().map(|(_, it)| it.tree))).await?;
-        let mut folders = Vec::new();
-        for (((group, number), outputs), mut entries) in batch.into_iter().zip(trees) {
+        let mut fetches = Vec::new();
+        for (((group, number), outputs), entries) in batch.into_iter().zip(trees) {
             ensure!(
                 ![".", ".."].contains(&group.as_str()),
                 "a group named {group} can have no folder"
             );
             let task = PathBuf::from(format!("{group}/{number}"));
-            earlier.make_way(content, &task, outputs.tree, &entries).await;
-            let left_out =
-                entries.extract_if(.., |entry| !is_chosen(entry)).map(|it| it.bytes).sum();
-            progress.total.fetch_sub(left_out, Relaxed);
+            fetches.push(Fetch { task, tree: outputs.tree, entries });
+        }
+        earlier.make_way(content, &fetches).await?;
+        let (mut folders, mut whole) = (Vec::new(), Vec::new());
+        for Fetch { task, tree, mut entries } in fetches {
+            let left_out = Vec::from_iter(entries.extract_if(.., |entry| !is_chosen(entry)));
+            progress.total.fetch_sub(left_out.iter().map(|it| it.bytes).sum(), Relaxed);
             count += entries.iter().filter(|entry| entry.kind != EntryKind::Folder).count() as u64;
-            folders.push((dir.join(task), entries));
+            folders.push((dir.join(&task), entries));
+            whole.extend(left_out.is_empty().then_some((task, tree)));
         }
         folders.retain(|(_, entries)| !entries.is_empty());
         files::write(content, &folders).await?;
+        whole.into_iter().for_each(|(task, tree)| earlier.note_whole(task, tree));
     }
     earlier.save();
     Ok(count)

@@ -13,6 +13,7 @@ use creel_client::content::Content;
 use creel_client::job::{JobFile, MASTER_JOB_FILE, Unsent};
 use creel_client::{Client, Error};
 use creel_common::content::{ContentHash, EntryKind, show_bytes};
+use creel_common::lifecycle::AppState;
 use creel_common::problem::Code;
 use creel_common::secrets::SecretName;
 use creel_common::wire::{ChunkList, ContentQuery, SecretCall, Submitted, UserQuery};
@@ -75,17 +76,25 @@ pub async fn submit(
         Master::InCluster => client.submit_once(&job.clone().into_submission(stored)).await,
         Master::ThisProcess => client.submit_once(&job.submission_without_master(stored)).await,
     };
-    match submit(stored).await {
+    let submitted = match submit(stored).await {
         Err(Error::Refused { problem, .. })
             if !is_needed
                 && stored.is_some()
-                && problem.field.as_deref() == Some("trees")
+                && (problem.code == Code::StorageFailed
+                    || problem.field.as_deref() == Some("trees"))
                 && problem.code != Code::Unavailable =>
         {
-            Ok(submit(None).await?)
+            submit(None).await?
         }
-        submitted => Ok(submitted?),
+        submitted => submitted?,
+    };
+    if !job.after.is_empty()
+        && let Ok(app) = client.app(submitted.id).await
+        && (app.state, app.locality.total()) == (AppState::Failed, 0)
+    {
+        bail!("{} failed: {}", app.id, app.diagnostics);
     }
+    Ok(submitted)
 }
 
 async fn send(content: &Content, path: &Path) -> Result<ContentHash> {

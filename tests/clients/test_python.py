@@ -322,6 +322,21 @@ class Jobs(OnDev):
         self.client.remove_secret("KEY")
         self.assertNotIn("KEY", self.client.secrets())
 
+    def test_a_fetch_replaces_another_runs_files_and_leaves_the_users_own(self) -> None:
+        def job_of(script: str) -> creel.Job:
+            job = self.client.submit(["sh", "-c", f"mkdir out; cd out; {script}"], outputs="out")
+            job.wait(60)
+            return job
+
+        got = self.path / "got"
+        first = job_of("mkdir model; touch model/part crash edited; ln -s crash link")
+        run(CREEL, "get", first.id, got, env=self.environment())
+        self.write({"got/task/0/out/edited": "mine", "got/task/0/out/notes": "mine"})
+        run("touch model second").get(got)
+        self.assertEqual(set(os.listdir(got / "task/0/out")), {"edited", "model", "notes", "second"})
+        run("touch third").get(got)
+        self.assertEqual(set(os.listdir(got / "task/0/out")), {"edited", "notes", "third"})
+
     def test_a_folder_becomes_the_tree_that_the_command_makes_of_it(self) -> None:
         rules = (
             "*.log\n!keep.log\n/top\nbuild/\ndata/**\n!data/a\n\\#x\nn[^a]\nspace \n# k\na/**/z\r\n"
@@ -497,7 +512,8 @@ class Jobs(OnDev):
             ({"command": ["true"], "image": "Not An Image"}, "image"),
         ]:
             with self.subTest(cause), self.assertRaisesRegex(creel.JobFailed, f"(?s){cause}"):
-                self.client.submit(**arguments).wait(60)
+                (job := self.client.submit(**arguments)).wait(60)
+            self.assertTrue(self.cluster.get(f"/v1/apps/{job.id}")["attempt"].endswith("01"))
 
 
 class Transfers(Case):

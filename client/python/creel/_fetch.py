@@ -81,7 +81,7 @@ class Fetcher:
 @contextlib.contextmanager
 def _folder(base: Path | int, names: Sequence[str], makes: bool = True) -> Iterator[int]:
     """Opens a folder below `base`. To make one, a file or a link in its place is removed."""
-    if isinstance(base, Path):
+    if isinstance(base, Path) and makes:
         base.mkdir(parents=True, exist_ok=True)
     folder = os.open(base, os.O_RDONLY) if isinstance(base, Path) else os.dup(base)
     try:
@@ -105,6 +105,21 @@ def checked_names(path: str) -> list[str]:
     if {"", ".", ".."} & set(names):
         raise CreelError(f"{path!r} is not a path inside its folder")
     return names
+
+
+def remove_if_unchanged(root: Path, entry: Any) -> None:
+    *above, name = checked_names(entry["path"])
+    with contextlib.suppress(OSError), _folder(root, above, makes=False) as folder:
+        now = os.lstat(name, dir_fd=folder)
+        if entry["kind"] == "folder":
+            os.rmdir(name, dir_fd=folder)
+        elif (
+            os.readlink(name, dir_fd=folder) == entry["target"]
+            if entry["kind"] == "link"
+            else (now.st_size, now.st_mtime_ns // 1_000_000)
+            == (entry.get("bytes", 0), entry.get("modified_ms", 0))
+        ):
+            os.unlink(name, dir_fd=folder)
 
 
 def _draft_of(entry: Any) -> str:

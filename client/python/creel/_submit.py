@@ -115,6 +115,7 @@ def submit_job(api: Api, job: dict[str, Any]) -> str:
     try:
         return str(submit_app(api, {**submission, "job": stored})["id"])
     except Refused as refusal:
-        if refusal.field != "trees" or stored is None or "stored" in file:
+        is_of_store = refusal.field == "trees" or refusal.code == "storage_failed"
+        if not is_of_store or stored is None or "stored" in file:
             raise
         return str(submit_app(api, submission)["id"])

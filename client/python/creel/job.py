@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ._api import Api, log, route
+from ._earlier import Earlier
 from ._fetch import Fetcher, checked_names
 from ._ignore import Glob
 from ._spec import StrPath, listed
@@ -174,8 +175,8 @@ class Job:
     ) -> list[Path]:
         """Fetches each task's last outputs into `dir/GROUP/TASK/`, and returns the files' paths.
 
-        Only what `dir` lacks travels. If some that should be stored are not, it fetches the rest
-        and raises `CreelError`.
+        Only what `dir` lacks travels, and what was fetched there from another run is removed. If
+        some that should be stored are not, it fetches the rest and raises `CreelError`.
         """
         app, globs = self._api.get(route("apps", self.id)), [Glob(it) for it in listed(only)]
         chosen = {(it.group, it.number) if isinstance(it, Task) else it for it in tasks or ()}
@@ -195,14 +196,20 @@ class Job:
                     expected[task.group, task.number] = task
         latest = {_key(it): it for it in self._api.pages("apps", self.id, "outputs")}
         fetcher, paths = Fetcher(self._api, app["user"]), []
-        for group, number in sorted(filter(is_wanted, latest)):
-            entries = fetcher.entries(latest[group, number]["tree"])
-            if entries := [it for it in entries if is_matched(it["path"].split("/"))]:
-                prefix = checked_names(f"{group}/{number}")
+        trees = {
+            f"{key[0]}/{key[1]}": latest[key]["tree"] for key in sorted(latest) if is_wanted(key)
+        }
+        earlier = Earlier(fetcher, Path(dir))
+        earlier.begin(trees)
+        for folder, tree in trees.items():
+            prefix, whole = checked_names(folder), fetcher.entries(tree)
+            earlier.make_way(folder, tree, whole)
+            if entries := [it for it in whole if is_matched(it["path"].split("/"))]:
                 fetcher.write(Path(dir), prefix, entries)
-                paths += [
-                    Path(dir, *prefix, it["path"]) for it in entries if it["kind"] != "folder"
-                ]
+                paths += [Path(dir, folder, it["path"]) for it in entries if it["kind"] != "folder"]
+            if len(entries) == len(whole):
+                earlier.note_whole(folder, tree)
+        earlier.save()
 
         missing = [
             f"\n  {it.group}[{it.number}]: {describe_end(it.reason, it.exit_code, it.diagnostics)}"

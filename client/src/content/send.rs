@@ -274,7 +274,8 @@ impl Content {
         Ok(())
     }
 
-    async fn missing(&self, hashes: Vec<ContentHash>) -> Result<HashSet<ContentHash>, Error> {
+    /// Those that the store lacks.
+    pub async fn missing(&self, hashes: Vec<ContentHash>) -> Result<HashSet<ContentHash>, Error> {
         let mut missing = HashSet::new();
         for batch in hashes.chunks(MAX_LISTED_CHUNKS) {
             let list = ChunkList { chunks: batch.to_vec() };

@@ -14,6 +14,7 @@ use creel_common::resources::{Resource, Resources};
 use creel_common::sharing::{Partition, Weight};
 use creel_common::text::suggestion;
 use creel_common::time::Span;
+use creel_common::wire::DryRun;
 use creel_common::wire::{MasterSpec, Submission};
 use serde::{Deserialize, Serialize};
 
@@ -100,6 +101,13 @@ impl JobFile {
         check_gangs(&self.groups)
             .map_err(|(at, problem)| problem.within(format_args!("groups[{at}]")))?;
         check_order(&self.groups)
+    }
+
+    /// The question of where `count` tasks of one of its groups would go.
+    pub fn dry_run(&self, group: &Group, count: u64) -> DryRun {
+        let mut call = DryRun::default().with_fields_of(group.ask(count));
+        call.queue.clone_from(&self.queue);
+        call
     }
 
     /// That of its own master, or else those of its groups.

@@ -58,9 +58,10 @@ pub async fn run(
     let summary = match runner.run().await {
         Ok(summary) => summary,
         Err(error) => {
-            // Its queue refuses a group, and would refuse the next attempt too.
+            // A group is refused, and the next attempt's would be too.
             if let Error::Refused { problem, .. } = &error
-                && problem.field.as_ref().is_some_and(|field| field.starts_with("ask["))
+                && let Some(field) = &problem.field
+                && (field.starts_with("ask[") || field.contains("].spec"))
             {
                 master.finish(FinalStatus::Failed, &problem.detail).await?;
             }
@@ -113,13 +114,13 @@ impl<R: FnMut(Report)> Runner<'_, R> {
             let progress = self.job.counts();
             (self.report)(Report::Progress(progress));
             self.master.set_tasks(progress);
+            let ended = progress.succeeded + progress.failed;
+            self.master.set_progress(ended as f64 / progress.total.max(1) as f64);
             if let Some(summary) = self.job.summary() {
                 // The record keeps the last counts that were sent.
                 self.master.next(Span::ZERO).await?;
                 return Ok(summary);
             }
-            let ended = progress.succeeded + progress.failed;
-            self.master.set_progress(ended as f64 / progress.total as f64);
             let now = self.started.elapsed();
             let longest = match (self.send_demand(now), is_waiting || is_preparing == Some(true)) {
                 // Warnings about an ask come with the reply, which must not be kept waiting.

@@ -74,7 +74,11 @@ impl TaskCounts {
 
 impl std::fmt::Display for TaskCounts {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { running, waiting, succeeded, failed, .. } = self;
-        write!(f, "{running} running, {waiting} waiting, {succeeded} done, {failed} failed")
+        let Self { total, running, waiting, succeeded, failed, .. } = *self;
+        write!(f, "{running} running, {waiting} waiting, {succeeded} done, {failed} failed")?;
+        match [running, waiting, succeeded, failed].into_iter().fold(total, u64::saturating_sub) {
+            0 => Ok(()),
+            rest => write!(f, ", {rest} unfinished"),
+        }
     }
 }

@@ -45,6 +45,10 @@ fn a_job_after_another_holds_nothing_until_then_and_ends_with_the_reason_if_it_f
         assert_eq!(containers(&cluster, app), 0);
     }
     stdout(cluster.creel(&["run", "--after", &good, "--", "true"]));
+    for verb in ["run", "submit"] {
+        let cause = format!("failed: it was to start after {bad}, which failed\n");
+        assert_fails(cluster.creel(&[verb, "--after", &bad, "--", "true"]), 1, &cause);
+    }
     let stranger =
         cluster.creel_as(&cluster.user("bob"), &["submit", "--after", &good, "--", "true"]);
     assert!(!stranger.status.success());
@@ -68,6 +72,24 @@ fn a_rerun_of_the_failed_runs_only_those_with_their_numbers_parameters_and_files
     assert_eq!(listing(&cluster, "got"), ["task/1/out", "task/3/out"]);
     assert_eq!(cluster.read("got/task/3/out"), "sent\n14\n");
     assert_fails(cluster.creel(&["rerun", again.trim(), "--failed"]), 0, "nothing is run");
+}
+
+#[test]
+fn status_accounts_for_every_task_and_shows_ports() {
+    let cluster = Cluster::one_node(1);
+    let done = cluster.submit(&["-n2"], "true");
+    stdout(cluster.creel(&["wait", &done]));
+    assert_eq!(cluster.admin.get(&format!("/v1/apps/{done}"))["progress"], 1.0);
+
+    let app = cluster.submit(&["-n3", "--ports=1"], &cluster.wait_at("never"));
+    let task = cluster.running_task(&app);
+    let port = &cluster.admin.get(&format!("/v1/containers/{task}"))["assigned"]["ports"][0];
+    for subject in [&app, &task] {
+        let status = stdout(cluster.creel(&["status", subject]));
+        assert!(status.split_whitespace().any(|word| word == port.to_string()), "{status}");
+    }
+    stdout(cluster.creel(&["kill", &app]));
+    assert!(stdout(cluster.creel(&["status", &app])).contains("0 failed, 3 unfinished"));
 }
 
 #[test]

@@ -109,6 +109,14 @@ fn a_file_that_was_sent_is_no_output_unless_the_task_changes_it() {
 }
 
 #[test]
+fn a_run_says_so_when_nothing_matched_its_outputs() {
+    let cluster = Cluster::one_node(1);
+    let notes = |pattern| cluster.creel(&["run", pattern, "--", "touch", "out"]).stderr;
+    assert!(String::from_utf8_lossy(&notes("--output=uot")).contains("no file that it wrote"));
+    assert!(!String::from_utf8_lossy(&notes("--output=out")).contains("warning"));
+}
+
+#[test]
 fn a_sparse_checkpoint_comes_back_sparse() {
     let cluster = Cluster::one_node(1);
     let script = "[ -e db ] && exec stat -c '%s %b' db; truncate -s 20M db; exit 1";
@@ -129,6 +137,23 @@ fn a_fetch_replaces_another_runs_files_and_leaves_the_users_own() {
     write(&cluster, "got/task/0/out/notes", "mine");
     fetch("mkdir out; touch out/model");
     assert_eq!(listing(&cluster, "got/task/0/out"), ["edited", "model", "notes"]);
+}
+
+#[test]
+fn a_fetch_that_was_cut_short_leaves_nothing_among_the_next_runs_files() {
+    let cluster = Cluster::one_node(1);
+    let fetch = |script| {
+        let app = cluster.submit(&["--output=out"], script);
+        stdout(cluster.creel(&["wait", &app]));
+        cluster.creel(&["get", &app, "got"])
+    };
+    stdout(fetch("mkdir out; echo first > out/z"));
+    write(&cluster, "got/task/0/out/m/mine", "in the way");
+    assert_fails(fetch("mkdir out; echo the second | tee out/a out/m out/z"), 1, "cannot write");
+    stdout(fetch("mkdir out; touch out/last"));
+    let mut left = listing(&cluster, "got/task/0/out");
+    left.retain(|name| !name.ends_with(".part"));
+    assert_eq!(left, ["last", "m/mine"]);
 }
 
 #[test]

@@ -76,8 +76,10 @@ export function ranges(numbers) {
 export const shortId = (id) => id.split("_").slice(-2).join("_");
 
 /** @param {any} tasks An application's. @returns {string} */
-export function taskCounts({ running, waiting, succeeded, failed }) {
+export function taskCounts({ total, running, waiting, succeeded, failed }) {
   const counts = [[running, "running"], [waiting, "waiting"], [succeeded, "done"], [failed, "failed"]];
+  const rest = total - running - waiting - succeeded - failed;
+  if (rest > 0) counts.push([rest, "unfinished"]);
   return counts.map(([number, state]) => `${count(number)} ${state}`).join(", ");
 }
 

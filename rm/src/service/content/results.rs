@@ -36,7 +36,9 @@ impl Service {
         if trees.is_empty() {
             return Ok(Survey::default());
         }
-        self.survey(user, &trees).await.map_err(|it| it.at("trees"))
+        let located =
+            |it: Problem| if it.code == Code::StorageFailed { it } else { it.at("trees") };
+        self.survey(user, &trees).await.map_err(located)
     }
 
     pub(in crate::service) async fn keep_submission(
