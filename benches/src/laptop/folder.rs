@@ -178,8 +178,8 @@ async fn grants(args: &Args, folder: &Path) -> Result<[f64; 3]> {
             submit.arg(folder).arg(format!("--on-behalf-of=sender{users}"));
             // It stands for another machine, so it takes no processor that this one wants.
             let submit = submit.args(["--", "true"]).as_std();
-            let mut polite = Command::new("nice");
-            polite.arg("-n19").arg(submit.get_program()).args(submit.get_args());
+            let mut polite = Command::new("chrt");
+            polite.args(["--idle", "0"]).arg(submit.get_program()).args(submit.get_args());
             polite.envs(submit.get_envs().filter_map(|(name, value)| Some((name, value?))));
             output_of(&mut polite).await?;
         }

@@ -112,6 +112,8 @@ impl<S: Sync, const MOST: usize> FromRequest<S> for RawBody<MOST> {
     }
 }
 
+static NEXT_PIECE: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+
 impl<const MOST: usize> RawBody<MOST> {
     fn too_large() -> Problem {
         Problem::new(
@@ -134,7 +136,8 @@ impl<const MOST: usize> RawBody<MOST> {
         {
             let piece = piece.ok().filter(|piece| bytes.len() + piece.len() <= MOST);
             bytes.extend_from_slice(&piece.ok_or_else(Self::too_large)?);
-            // A fast sender must not keep other connections waiting.
+            // However many send at once, other tasks run between any two of their pieces.
+            let _turn = NEXT_PIECE.lock().await;
             tokio::task::yield_now().await;
         }
         Ok(bytes.into())

@@ -8,6 +8,7 @@
 mod location;
 mod room;
 
+use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
@@ -44,6 +45,14 @@ pub struct Objects {
 
 pub fn is_not_found(error: &anyhow::Error) -> bool {
     matches!(error.downcast_ref(), Some(object_store::Error::NotFound { .. }))
+}
+
+/// An upload must not push the database out of the kernel's cache.
+fn flush_and_forget(file: &File) -> std::io::Result<()> {
+    file.sync_all()?;
+    #[cfg(target_os = "linux")]
+    let _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed);
+    Ok(())
 }
 
 impl Objects {
@@ -98,6 +107,10 @@ impl Objects {
         Ok(())
     }
 
+    pub fn is_folder(&self) -> bool {
+        self.folder.is_some()
+    }
+
     /// To hold while a large pack is flushed and recorded. The database may be on the same disk, and
     /// each of its commits then waits for all that is being flushed.
     pub async fn turn_at_disk(&self) -> Option<MutexGuard<'_, ()>> {
@@ -127,7 +140,7 @@ impl Objects {
         let file = top.join(path.as_ref());
         let flush = move || {
             let mut all = file.ancestors().take(1 + folders);
-            all.try_for_each(|it| std::fs::File::open(it)?.sync_all())
+            all.try_for_each(|it| flush_and_forget(&File::open(it)?))
         };
         Ok(tokio::task::spawn_blocking(flush).await??)
     }

@@ -19,6 +19,7 @@ use creel_common::problem::{Code, Problem};
 use creel_common::server::{check_room_to_stream, release_permit};
 use creel_common::time::{Span, Timestamp};
 use creel_common::wire::{ChunkList, Storage};
+use futures_util::future::OptionFuture;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -48,6 +49,8 @@ const TIME_BETWEEN_NOTES: Span = Span::from_secs(600);
 pub(super) struct Content {
     objects: Arc<Objects>,
     shares: WhileUsed<UserName, Share>,
+    /// To hash or copy a large pack. There is one fewer than the machine has, so grants find one free.
+    processors: Semaphore,
     /// When a user's upload last passed their quota, until what it left is removed.
     refusals: Mutex<HashMap<UserName, Timestamp>>,
 }
@@ -73,8 +76,10 @@ pub struct Turn {
 
 impl Content {
     pub fn new(objects: Objects) -> Self {
+        let processors = std::thread::available_parallelism().map_or(1, usize::from);
         Self {
             objects: Arc::new(objects),
+            processors: Semaphore::new((processors - 1).max(1)),
             shares: WhileUsed::default(),
             refusals: Mutex::default(),
         }
@@ -191,7 +196,10 @@ impl Service {
     ) -> Result<(), Problem> {
         let (checking, is_large) = (content.clone(), content.len() > SMALL_PACK_BYTES);
         let checked = match is_large {
-            true => aside::run(move || check_pack(&checking)).await.map_err(Problem::internal)?,
+            true => {
+                let _processor = self.content.processors.acquire().await;
+                aside::run(move || check_pack(&checking)).await.map_err(Problem::internal)?
+            }
             false => check_pack(&checking),
         };
         let mut chunks = checked.map_err(|error| Problem::invalid("body", error))?;
@@ -232,7 +240,10 @@ impl Service {
         // Small enough for any reader of JSON.
         let id = 1 + (uuid::Uuid::new_v4().as_u64_pair().1 & (u64::MAX >> 12));
         let pack = Pack { epoch: self.store.epoch(), id };
+        let copies = (is_large && objects.is_folder()).then(|| self.content.processors.acquire());
+        let processor = OptionFuture::from(copies).await;
         objects.put(pack, content).await.map_err(objects_failed)?;
+        drop(processor);
         let _disk = if is_large { objects.turn_at_disk().await } else { None };
         objects.flush(pack).await.map_err(objects_failed)?;
         let new = NewPack { pack, store, user, bytes, chunks: &chunks };
