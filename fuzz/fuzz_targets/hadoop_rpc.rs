@@ -6,7 +6,7 @@ use creel_hadoop::messages::{
     AllocateRequest, ContainerLaunchContext, Credentials, StartRequests, SubmitRequest,
 };
 use creel_hadoop::session::{Session, Step, VERSION, WITH_SASL};
-use creel_hadoop::{Call, Message};
+use creel_hadoop::{Call, Message, Security};
 
 fn launch(context: ContainerLaunchContext) {
     if let Ok(spec) = context.read().and_then(|it| it.into_spec()) {
@@ -27,7 +27,7 @@ fn read(call: &Call<'_>) {
 }
 
 fn converse(mut input: &[u8], auth: u8) -> Option<()> {
-    let mut session = Session::new("nonce".to_owned());
+    let mut session = Session::new("nonce".to_owned(), Security::default());
     session.on_preamble([b'h', b'r', b'p', b'c', VERSION, 0, auth]).ok()?;
     loop {
         // One byte of length, so that mutations reach later frames.
@@ -53,5 +53,6 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     ContainerLaunchContext::decode(input).into_iter().for_each(launch);
     if let Ok(read) = Credentials::read(&[b"HDTS", input].concat()) {
         assert_eq!(Credentials::read(&read.to_bytes()).expect("its own bytes"), read);
+        read.each_token().for_each(|token| drop(token.delegation()));
     }
 });

@@ -7,7 +7,7 @@ use creel_common::yarn::{LaunchContext, LocalResource, LocalResourceType};
 use url::Url;
 
 use crate::credentials::{MASTER_KIND, USER_KIND};
-use crate::messages::{ContainerLaunchContext, Credentials, ResourceEntry, YarnUrl};
+use crate::messages::{ContainerLaunchContext, Credentials, ResourceEntry, Token, YarnUrl};
 
 const FILE: i32 = 2;
 const PATTERN: i32 = 3;
@@ -28,7 +28,9 @@ impl ContainerLaunchContext {
             Ok((name, LocalResource { url, kind, modified: modified.map(Timestamp) }))
         };
         let resources = self.resources.into_iter().map(resource).collect::<Result<_, Problem>>()?;
-        let credentials = Credentials::read(&self.tokens)?.without(USER_KIND).without(MASTER_KIND);
+        let is_private =
+            |it: &Token| [USER_KIND, MASTER_KIND].contains(&&*it.kind) && !it.is_delegated();
+        let credentials = Credentials::read(&self.tokens)?.without(is_private);
         Ok(LaunchContext {
             commands: self.commands,
             environment: self.environment.into_iter().map(|it| (it.key, it.value)).collect(),

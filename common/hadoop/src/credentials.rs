@@ -1,17 +1,28 @@
 //! Hadoop's file of tokens, and the kinds of token that Creel issues.
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
 use creel_common::credentials::{Secret, Signer};
 use creel_common::ids::{AttemptId, ContainerId};
+use creel_common::launch::{FileSpec, Source};
 use creel_common::problem::Problem;
 use creel_common::server::Allowance;
+use creel_common::yarn::TOKENS_FILE;
+use prost::Message;
+use ring::hmac;
 
 use crate::decode::within_allowance;
-use crate::messages::{Credential, Credentials, Token};
+use crate::messages::{ClientOfMaster, Credential, Credentials, Token};
+use crate::writable::{count, counted, write_count, write_counted};
 
 const MAGIC: &[u8] = b"HDTS";
 
 /// A user's, for the client protocol.
 pub const USER_KIND: &str = "RM_DELEGATION_TOKEN";
+/// Begins the identifier of such a token that was asked for in order to be passed on.
+pub const DELEGATED_SCOPE: &str = "yarn.dt-";
+pub const HDFS_KIND: &str = "HDFS_DELEGATION_TOKEN";
 /// An attempt's, for the application-master protocol.
 pub const MASTER_KIND: &str = "YARN_AM_RM_TOKEN";
 /// Begins the identifier of an attempt's token for one node.
@@ -36,10 +47,65 @@ impl Token {
         Self::new("NMToken", &identifier, &key.sign(&identifier), service)
     }
 
+    /// The master checks it by itself, with `key`. Its client fills in the service.
+    pub fn for_client_of_master(key: &Secret, attempt: AttemptId, user: String) -> Self {
+        let identifier = ClientOfMaster { attempt: attempt.into(), user }.encode_to_vec();
+        let key = hmac::Key::new(hmac::HMAC_SHA1_FOR_LEGACY_USE_ONLY, key.expose().as_bytes());
+        let password = hmac::sign(&key, &identifier).as_ref().to_vec();
+        Self { identifier, password, kind: "YARN_CLIENT_TOKEN".to_owned(), service: String::new() }
+    }
+
     pub fn for_container(key: &Signer, id: ContainerId, service: &str) -> Self {
         let identifier = format!("{CONTAINER_SCOPE}{id}");
         Self::new("ContainerToken", &identifier, &key.sign(&identifier), service)
     }
+}
+
+/// Whom a file system's delegation token is for.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Delegation {
+    pub owner: String,
+    /// Empty if nobody may renew it.
+    pub renewer: String,
+    /// The proxy user that asked for it, or else empty.
+    pub real_user: String,
+}
+
+impl Token {
+    pub fn read(input: &mut &[u8]) -> Option<Self> {
+        let (identifier, password) = (counted(input)?, counted(input)?);
+        Some(Self { identifier, password, kind: text(input)?, service: text(input)? })
+    }
+
+    /// `None` unless it is HDFS's.
+    pub fn delegation(&self) -> Option<Delegation> {
+        let input = &mut self.identifier.strip_prefix(&[0]).filter(|_| self.kind == HDFS_KIND)?;
+        Some(Delegation { owner: text(input)?, renewer: text(input)?, real_user: text(input)? })
+    }
+
+    pub fn is_delegated(&self) -> bool {
+        self.kind == USER_KIND && self.identifier.starts_with(DELEGATED_SCOPE.as_bytes())
+    }
+}
+
+/// A client picks a token whose service has the `HOST:PORT` that it calls, by name or by number.
+pub async fn service_of(addresses: &[String]) -> String {
+    let mut all = BTreeSet::from_iter(addresses.iter().cloned());
+    for address in addresses {
+        let found = tokio::net::lookup_host(address).await.into_iter().flatten();
+        all.extend(found.map(|it| match it.ip() {
+            IpAddr::V4(_) => it.to_string(),
+            // Java leaves out no zeros.
+            IpAddr::V6(ip) => {
+                format!("{}:{}", ip.segments().map(|it| format!("{it:x}")).join(":"), it.port())
+            }
+        }));
+    }
+    Vec::from_iter(all).join(",")
+}
+
+fn text(input: &mut &[u8]) -> Option<String> {
+    String::from_utf8(counted(input)?).ok()
 }
 
 impl Credentials {
@@ -79,14 +145,31 @@ impl Credentials {
         bytes
     }
 
-    pub fn without(mut self, kind: &str) -> Self {
-        self.tokens.retain(|it| it.token.as_ref().is_some_and(|token| token.kind != kind));
+    /// Those that a launch carries in its file of tokens, if it has one.
+    pub fn in_files(files: &[FileSpec]) -> Option<Self> {
+        match files.iter().find(|it| it.path.as_deref() == Some(TOKENS_FILE))?.source() {
+            Ok(Source::Inline(bytes)) => Self::read(&bytes).ok(),
+            _ => None,
+        }
+    }
+
+    pub fn each_token(&self) -> impl Iterator<Item = &Token> {
+        self.tokens.iter().flat_map(|it| &it.token)
+    }
+
+    pub fn secret(&self, alias: &str) -> Option<&str> {
+        let found = self.secrets.iter().find(|it| it.alias == alias)?;
+        str::from_utf8(found.secret.as_deref()?).ok()
+    }
+
+    pub fn without(mut self, is_unwanted: impl Fn(&Token) -> bool) -> Self {
+        self.tokens.retain(|it| it.token.as_ref().is_some_and(|token| !is_unwanted(token)));
         self
     }
 
     /// In place of any other of its kind.
     pub fn with(self, token: Token) -> Self {
-        let mut rest = self.without(&token.kind);
+        let mut rest = self.without(|other| other.kind == token.kind);
         let alias = token.kind.clone();
         rest.tokens.push(Credential { alias, token: Some(token), secret: None });
         rest
@@ -96,10 +179,8 @@ impl Credentials {
 /// Format 0. It stops early once `allowance` is spent.
 fn read_writable(mut bytes: &[u8], all: &mut Credentials, allowance: &Allowance) -> Option<()> {
     let input = &mut bytes;
-    let text = |input: &mut &[u8]| String::from_utf8(counted(input)?).ok();
     for _ in (0..count(input)?).take_while(|_| !allowance.is_spent()) {
-        let (alias, identifier, password) = (text(input)?, counted(input)?, counted(input)?);
-        let token = Token { identifier, password, kind: text(input)?, service: text(input)? };
+        let (alias, token) = (text(input)?, Token::read(input)?);
         all.tokens.push(Credential { alias, token: Some(token), secret: None });
     }
     for _ in (0..count(input)?).take_while(|_| !allowance.is_spent()) {
@@ -109,41 +190,8 @@ fn read_writable(mut bytes: &[u8], all: &mut Credentials, allowance: &Allowance)
     Some(())
 }
 
-/// Hadoop's own varint, where it is not negative: a small number, or how many bytes follow.
-fn count(input: &mut &[u8]) -> Option<usize> {
-    match input.split_off_first()?.cast_signed() {
-        small @ 0.. => Some(small as usize),
-        mark @ -116..=-113 => {
-            let digits = input.split_off(..(-112 - mark) as usize)?;
-            Some(digits.iter().fold(0, |number, digit| number << 8 | usize::from(*digit)))
-        }
-        _ => None,
-    }
-}
-
-fn counted(input: &mut &[u8]) -> Option<Vec<u8>> {
-    let length = count(input)?;
-    input.split_off(..length).map(Vec::from)
-}
-
-fn write_count(output: &mut Vec<u8>, count: usize) {
-    let digits = count.to_be_bytes();
-    let digits = &digits[(count | 1).leading_zeros() as usize / 8..];
-    if count > i8::MAX as usize {
-        output.push((-112 - digits.len() as i8).cast_unsigned());
-    }
-    output.extend(digits);
-}
-
-fn write_counted(output: &mut Vec<u8>, bytes: &[u8]) {
-    write_count(output, bytes.len());
-    output.extend(bytes);
-}
-
 #[cfg(test)]
 mod tests {
-    use prost::Message;
-
     use super::*;
 
     #[test]
@@ -160,21 +208,5 @@ mod tests {
         let new = [b"HDTS\x01", &*read.encode_length_delimited_to_vec()].concat();
         assert_eq!(Credentials::read(&new).unwrap(), read);
         assert!((1..old.len() - 2).all(|end| Credentials::read(&old[..end]).is_err()));
-    }
-
-    #[test]
-    fn counts_are_written_as_hadoop_writes_them() {
-        let cases: [(usize, &[u8]); 5] = [
-            (0, b"\0"),
-            (127, b"\x7f"),
-            (128, b"\x8f\x80"),
-            (256, b"\x8e\x01\0"),
-            (1 << 16, b"\x8d\x01\0\0"),
-        ];
-        for (count, expected) in cases {
-            let mut written = Vec::new();
-            write_count(&mut written, count);
-            assert_eq!(written, expected);
-        }
     }
 }

@@ -12,7 +12,7 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::exception::Exception;
-use crate::session::{Call, Identity, PREAMBLE_BYTES, Session, Step};
+use crate::session::{Call, Identity, PREAMBLE_BYTES, Security, Session, Step};
 
 const TIME_TO_SIGN_IN: Duration = Duration::from_secs(10);
 /// To send a whole frame, or to read a reply. A client closes an idle connection much sooner.
@@ -45,12 +45,14 @@ pub trait Protocols: Send + Sync + 'static {
 }
 
 /// For a listener that also speaks HTTP, whose methods never begin in lower case.
-pub fn serve(protocols: impl Protocols) -> OtherProtocol {
+pub fn serve(protocols: impl Protocols, security: Security) -> OtherProtocol {
     let protocols = Arc::new(protocols);
     let serve_connection =
         move |socket, connection| -> std::pin::Pin<Box<dyn Future<Output = ()> + Send>> {
-            let protocols = protocols.clone();
-            Box::pin(async move { drop(serve_connection(socket, connection, &*protocols).await) })
+            let (protocols, security) = (protocols.clone(), security.clone());
+            Box::pin(async move {
+                drop(serve_connection(socket, connection, &*protocols, security).await)
+            })
         };
     OtherProtocol { first_byte: b'h', serve_connection: Box::new(serve_connection) }
 }
@@ -82,8 +84,9 @@ async fn serve_connection(
     mut socket: TcpStream,
     connection: Connection,
     protocols: &impl Protocols,
+    security: Security,
 ) -> io::Result<()> {
-    let mut session = Session::new(Secret::generate()?.expose().to_owned());
+    let mut session = Session::new(Secret::generate()?.expose().to_owned(), security);
     let identity = Identity::Claimed(String::new());
     let mut peer =
         Peer { identity, address: socket.peer_addr()?, local_address: socket.local_addr()? };
@@ -121,13 +124,20 @@ async fn take_calls(
             Step::Admit(identity, protocol) => {
                 peer.identity = identity;
                 protocols.admit(peer, &protocol)?;
+                // `yarn rmadmin` can show no token, and what it sends here never leaves the machine.
+                if peer.address.ip() != peer.local_address.ip() {
+                    session.check_protection()?;
+                }
                 continue;
             }
             Step::Send(reply) => (reply, None),
             Step::Call(call) => {
                 let busy = connection.begin_call();
                 // Callers with no token have one share among them, whoever they claim to be.
-                let token = if let Identity::Token(it) = &peer.identity { &**it } else { "" };
+                let token = match &peer.identity {
+                    Identity::Token(it) | Identity::Kerberos { principal: it, .. } => it,
+                    Identity::Claimed(_) => "",
+                };
                 // Boxed, since it has room for every method.
                 let answer = Box::pin(protocols.answer(peer, call));
                 let answered = connection.within_share(token, frame.len(), answer).await;
@@ -141,9 +151,19 @@ async fn take_calls(
 /// Its memory grows only as its bytes arrive.
 async fn read_frame(
     socket: &mut (impl AsyncRead + Unpin),
-    session: &Session,
+    session: &mut Session,
 ) -> Result<Vec<u8>, End> {
-    let (length, mut frame) = (session.length(socket.read_u32().await?.to_be_bytes())?, Vec::new());
-    socket.take(length as u64).read_to_end(&mut frame).await?;
-    if frame.len() == length { Ok(frame) } else { Err(End::Broken) }
+    loop {
+        if let Some(frame) = session.next_unwrapped()? {
+            return Ok(frame);
+        }
+        let prefix = socket.read_u32().await?.to_be_bytes();
+        let (length, mut frame) = (session.length(prefix)?, Vec::new());
+        if (&mut *socket).take(length as u64).read_to_end(&mut frame).await? < length {
+            return Err(End::Broken);
+        }
+        if let Some(frame) = session.on_received(frame)? {
+            return Ok(frame);
+        }
+    }
 }

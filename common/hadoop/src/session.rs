@@ -1,5 +1,7 @@
 //! One connection, from its first seven bytes through SASL to its calls. It has no I/O.
 
+use std::sync::Arc;
+
 use creel_common::credentials::Secret;
 use creel_common::text::quoted;
 use prost::Message;
@@ -8,9 +10,11 @@ use prost::encoding::{WireType, decode_key, decode_varint, encode_varint};
 use crate::decode::within_allowance;
 use crate::digest::{self, REALM, Response};
 use crate::exception::{Class, Exception};
+use crate::kerberos::{self, Accepted};
 use crate::messages::{
     ConnectionContext, MethodHeader, RequestHeader, ResponseHeader, Sasl, SaslAuth,
 };
+use crate::protection::{Protection, Wrapper};
 
 pub const PREAMBLE_BYTES: usize = 7;
 pub const VERSION: u8 = 9;
@@ -23,11 +27,22 @@ const MAX_FRAME_BYTES: usize = 4 << 20;
 const MAX_FIELDS: usize = 500_000;
 /// Until it is known who is calling.
 const MAX_EARLY_FRAME_BYTES: usize = 16 << 10;
+/// A ticket lists all of its user's groups, and a layer's frames are larger than what they wrap.
+const MAX_SASL_FRAME_BYTES: usize = 128 << 10;
+
+/// What a server asks of its callers.
+#[derive(Clone, Default)]
+pub struct Security {
+    pub least: Protection,
+    pub kerberos: Option<Arc<kerberos::Server>>,
+}
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Identity {
     /// The identifier of a token whose password it has shown that it knows.
     Token(String),
+    /// A principal that has shown its ticket, and any other user that it would act for.
+    Kerberos { principal: String, acts_for: Option<String> },
     /// A user name, with no proof.
     Claimed(String),
 }
@@ -58,7 +73,8 @@ impl Call<'_> {
     pub fn unsupported(&self) -> Exception {
         let (method, protocol) = (quoted(&self.method), self.protocol.rsplit('.').next());
         let protocol = protocol.unwrap_or_default().trim_end_matches("PB");
-        Class::NoSuchMethod.saying(format_args!("Creel does not support {method} of {protocol}"))
+        // With the class that Hadoop has for this, some of its clients would try again for ever.
+        Class::Yarn.saying(format_args!("Creel does not support {method} of {protocol}"))
     }
 }
 
@@ -99,20 +115,37 @@ pub enum Step<'a> {
 enum Stage {
     Negotiating,
     Challenged,
-    /// With the token's identifier, if it has shown one.
-    Known(Option<String>),
+    /// Its ticket is good, and it has been sent the server's proof.
+    Accepted(Accepted),
+    /// It is to choose a layer.
+    Choosing(Accepted),
+    /// `None` if it has proved nothing.
+    Known(Option<Identity>),
     Open(String),
 }
 
 pub struct Session {
     stage: Stage,
     nonce: String,
+    security: Security,
+    wrapper: Option<Box<dyn Wrapper>>,
+    /// What has been unwrapped, from `taken` on. A frame may come in several pieces, or several in one.
+    unwrapped: Vec<u8>,
+    taken: usize,
     /// Of the last frame, for its reply.
     header: RequestHeader,
 }
 
 fn next<T: Message + Default>(input: &mut &[u8]) -> Result<T, Exception> {
     T::decode_length_delimited(input).map_err(|error| Class::BadFrame.saying(error))
+}
+
+fn within(prefix: [u8; 4], most: usize) -> Result<usize, Exception> {
+    match u32::from_be_bytes(prefix) as usize {
+        length if length <= most => Ok(length),
+        length => Err(Class::BadFrame
+            .saying(format_args!("a frame has {length} bytes, and the limit is {most}"))),
+    }
 }
 
 /// Messages, each after its length, and all after theirs.
@@ -129,9 +162,10 @@ pub fn frame(messages: &[&[u8]]) -> Vec<u8> {
 
 impl Session {
     /// `nonce` must be fresh.
-    pub fn new(nonce: String) -> Self {
+    pub fn new(nonce: String, security: Security) -> Self {
         let header = RequestHeader { call_id: -1, ..RequestHeader::default() };
-        Self { stage: Stage::Known(None), nonce, header }
+        let (wrapper, unwrapped, taken) = Default::default();
+        Self { stage: Stage::Known(None), nonce, security, wrapper, unwrapped, taken, header }
     }
 
     pub fn on_preamble(&mut self, preamble: [u8; PREAMBLE_BYTES]) -> Result<(), Exception> {
@@ -152,12 +186,39 @@ impl Session {
 
     /// The length of the frame that begins with these bytes, if it is allowed.
     pub fn length(&self, prefix: [u8; 4]) -> Result<usize, Exception> {
-        let most = if self.is_open() { MAX_FRAME_BYTES } else { MAX_EARLY_FRAME_BYTES };
-        match u32::from_be_bytes(prefix) as usize {
-            length if length <= most => Ok(length),
-            length => Err(Class::BadFrame
-                .saying(format_args!("a frame has {length} bytes, and the limit is {most}"))),
+        let most = match (self.is_open(), &self.wrapper, &self.security.kerberos) {
+            (true, None, _) => MAX_FRAME_BYTES,
+            (true, Some(_), _) => MAX_FRAME_BYTES + MAX_SASL_FRAME_BYTES,
+            (false, None, None) => MAX_EARLY_FRAME_BYTES,
+            (false, ..) => MAX_SASL_FRAME_BYTES,
+        };
+        within(prefix, most)
+    }
+
+    /// Takes a frame as it came. Returns it, unless it wraps others, which [`Self::next_unwrapped`] then has.
+    pub fn on_received(&mut self, frame: Vec<u8>) -> Result<Option<Vec<u8>>, Exception> {
+        let Some(wrapper) = &mut self.wrapper else { return Ok(Some(frame)) };
+        let input = &mut &frame[..];
+        let is_sasl = next::<RequestHeader>(input)?.call_id == SASL_CALL;
+        let sasl = next::<Sasl>(input).ok().filter(|it| is_sasl && it.state == Sasl::WRAP);
+        let plain = sasl.and_then(|it| wrapper.unwrap(&it.token?));
+        let plain =
+            plain.ok_or_else(|| Class::BadFrame.saying("a frame is not wrapped as was agreed"))?;
+        self.unwrapped.drain(..std::mem::take(&mut self.taken));
+        self.unwrapped.extend(plain);
+        Ok(None)
+    }
+
+    pub fn next_unwrapped(&mut self) -> Result<Option<Vec<u8>>, Exception> {
+        let Some((prefix, rest)) = self.unwrapped[self.taken..].split_first_chunk() else {
+            return Ok(None);
+        };
+        let frame = rest.get(..within(*prefix, MAX_FRAME_BYTES)?).map(Vec::from);
+        self.taken += frame.as_ref().map_or(0, |it| prefix.len() + it.len());
+        if self.taken == self.unwrapped.len() {
+            (self.unwrapped, self.taken) = Default::default();
         }
+        Ok(frame)
     }
 
     /// An error ends the connection. `password` gives that of a token's identifier.
@@ -168,13 +229,20 @@ impl Session {
     ) -> Result<Step<'a>, Exception> {
         self.header = next(&mut frame)?;
         match (&self.stage, self.header.call_id) {
-            (Stage::Negotiating | Stage::Challenged, SASL_CALL) => {
-                self.on_sasl(&next(&mut frame)?, password)
-            }
-            (Stage::Known(identifier), CONTEXT_CALL) => {
+            (
+                Stage::Negotiating | Stage::Challenged | Stage::Accepted(_) | Stage::Choosing(_),
+                SASL_CALL,
+            ) => self.on_sasl(&next(&mut frame)?, password),
+            (Stage::Known(proved), CONTEXT_CALL) => {
                 let ConnectionContext { user, protocol } = next(&mut frame)?;
-                let identity =
-                    identifier.clone().map_or(Identity::Claimed(user.name), Identity::Token);
+                let identity = match proved.clone() {
+                    Some(Identity::Kerberos { principal, .. }) => {
+                        let acts_for =
+                            Some(user.name).filter(|it| !it.is_empty() && *it != principal);
+                        Identity::Kerberos { principal, acts_for }
+                    }
+                    proved => proved.unwrap_or(Identity::Claimed(user.name)),
+                };
                 self.stage = Stage::Open(protocol.clone());
                 Ok(Step::Admit(identity, protocol))
             }
@@ -194,57 +262,113 @@ impl Session {
         sasl: &Sasl,
         password: impl FnOnce(&str) -> Result<Secret, Exception>,
     ) -> Result<Step<'static>, Exception> {
-        let method = sasl.auths.first().map(|auth| &*auth.method);
-        let reply = match (&self.stage, sasl.state, method) {
-            (Stage::Negotiating, Sasl::NEGOTIATE, _) => {
-                self.stage = Stage::Challenged;
-                Sasl { state: Sasl::NEGOTIATE, token: None, auths: self.offers() }
+        let (method, least) = (sasl.auths.first().map(|auth| &*auth.method), self.security.least);
+        let (token, mut wrapper) = (sasl.token.as_deref().unwrap_or_default(), None);
+        let no_layer = || Class::AccessControl.saying(needs(least));
+        let step = |state, token| Sasl { state, token, auths: Vec::new() };
+        let stage = std::mem::replace(&mut self.stage, Stage::Negotiating);
+        let (stage, reply) = match (stage, sasl.state, method, &self.security.kerberos) {
+            (Stage::Negotiating, Sasl::NEGOTIATE, ..) => {
+                (Stage::Challenged, Sasl { auths: self.offers(), ..step(Sasl::NEGOTIATE, None) })
             }
-            (Stage::Challenged, Sasl::INITIATE, Some("SIMPLE")) => {
+            (Stage::Challenged, Sasl::INITIATE, Some("SIMPLE"), _) => {
                 self.stage = Stage::Known(None);
                 return Ok(Step::Nothing);
             }
-            (Stage::Challenged, Sasl::INITIATE, Some("TOKEN")) => {
+            (Stage::Challenged, Sasl::INITIATE, Some("TOKEN"), _) => {
                 let wrong = || Class::InvalidToken.saying("the token is not one of this cluster's");
-                let response = sasl.token.as_deref().and_then(Response::parse).ok_or_else(wrong)?;
-                let proof = response.verify(&password(&response.identifier)?, &self.nonce);
-                let token = Some(proof.ok_or_else(wrong)?.into());
-                self.stage = Stage::Known(Some(response.identifier));
-                Sasl { state: Sasl::SUCCESS, token, auths: Vec::new() }
+                let response = Response::parse(token).ok_or_else(wrong)?;
+                (response.protection >= least).then_some(()).ok_or_else(no_layer)?;
+                let proof;
+                (proof, wrapper) = response
+                    .verify(&password(&response.identifier)?, &self.nonce)
+                    .ok_or_else(wrong)?;
+                let known = Stage::Known(Some(Identity::Token(response.identifier)));
+                (known, step(Sasl::SUCCESS, Some(proof.into())))
             }
-            _ => return Err(Class::AccessControl.saying("Creel takes only tokens, by DIGEST-MD5")),
+            (Stage::Challenged, Sasl::INITIATE, Some("KERBEROS"), Some(server)) => {
+                let refuse = |cause| {
+                    Class::AccessControl
+                        .saying(format_args!("the Kerberos ticket is refused: {cause}"))
+                };
+                let mut accepted = server.keytab.accept(token).map_err(refuse)?;
+                match std::mem::take(&mut accepted.reply) {
+                    proof if proof.is_empty() => {
+                        let offer = accepted.offer(least).ok_or_else(no_layer)?;
+                        (Stage::Choosing(accepted), step(Sasl::CHALLENGE, Some(offer)))
+                    }
+                    proof => (Stage::Accepted(accepted), step(Sasl::CHALLENGE, Some(proof))),
+                }
+            }
+            (Stage::Accepted(mut accepted), Sasl::RESPONSE, ..) => {
+                let offer = accepted.offer(least).ok_or_else(no_layer)?;
+                (Stage::Choosing(accepted), step(Sasl::CHALLENGE, Some(offer)))
+            }
+            (Stage::Choosing(accepted), Sasl::RESPONSE, ..) => {
+                let principal;
+                (principal, wrapper) = accepted.finish(token, least).ok_or_else(no_layer)?;
+                let identity = Identity::Kerberos { principal, acts_for: None };
+                (Stage::Known(Some(identity)), step(Sasl::SUCCESS, None))
+            }
+            _ => return Err(Class::AccessControl.saying("this way of signing in was not offered")),
         };
-        Ok(Step::Send(self.reply(Ok(reply.encode_to_vec()))))
+        // The last of these replies is still not wrapped.
+        let reply = self.reply(Ok(reply.encode_to_vec()));
+        (self.stage, self.wrapper) = (stage, wrapper);
+        Ok(Step::Send(reply))
     }
 
     /// SIMPLE is offered even where it is refused, so that a client with no token is told what to do.
     fn offers(&self) -> Vec<SaslAuth> {
-        let token = SaslAuth {
-            method: "TOKEN".to_owned(),
-            mechanism: "DIGEST-MD5".to_owned(),
-            protocol: String::new(),
-            server_id: REALM.to_owned(),
-            challenge: Some(digest::challenge(&self.nonce).into()),
+        let offer = |method: &str, mechanism: &str, protocol: &str, server: &str| SaslAuth {
+            method: method.to_owned(),
+            mechanism: mechanism.to_owned(),
+            protocol: protocol.to_owned(),
+            server_id: server.to_owned(),
+            challenge: None,
         };
-        vec![token, SaslAuth { method: "SIMPLE".to_owned(), ..SaslAuth::default() }]
+        let challenge = Some(digest::challenge(&self.nonce, self.security.least).into());
+        let token = SaslAuth { challenge, ..offer("TOKEN", "DIGEST-MD5", "", REALM) };
+        let principal = self.security.kerberos.iter().map(|it| &it.principal);
+        let kerberos = principal.map(|it| offer("KERBEROS", "GSSAPI", &it.service, &it.host));
+        [token].into_iter().chain(kerberos).chain([offer("SIMPLE", "", "", "")]).collect()
+    }
+
+    /// Once a caller has been admitted: one that only claims a name has no layer to offer.
+    pub fn check_protection(&self) -> Result<(), Exception> {
+        let is_enough = self.wrapper.is_some() || self.security.least == Protection::Authentication;
+        is_enough
+            .then_some(())
+            .ok_or_else(|| Class::AccessControl.saying(needs(self.security.least)))
     }
 
     /// To the last frame.
-    pub fn reply(&self, outcome: Result<Vec<u8>, Exception>) -> Vec<u8> {
-        match outcome {
+    pub fn reply(&mut self, outcome: Result<Vec<u8>, Exception>) -> Vec<u8> {
+        self.wrapped(match outcome {
             Ok(body) => frame(&[&self.header_of(ResponseHeader::SUCCESS).encode_to_vec(), &body]),
             Err(exception) => self.refusal(ResponseHeader::ERROR, exception),
-        }
+        })
     }
 
     /// The last thing that is sent on a connection.
-    pub fn fatal_reply(&self, exception: Exception) -> Vec<u8> {
-        self.refusal(ResponseHeader::FATAL, exception)
+    pub fn fatal_reply(&mut self, exception: Exception) -> Vec<u8> {
+        self.wrapped(self.refusal(ResponseHeader::FATAL, exception))
+    }
+
+    /// If the layer fails, the client gets nothing that it can unwrap, and hangs up.
+    fn wrapped(&mut self, reply: Vec<u8>) -> Vec<u8> {
+        let Some(wrapper) = &mut self.wrapper else { return reply };
+        let token = Some(wrapper.wrap(&reply).unwrap_or_default());
+        let header =
+            ResponseHeader { call_id: SASL_CALL.cast_unsigned(), ..ResponseHeader::default() };
+        frame(&[
+            &header.encode_to_vec(),
+            &Sasl { state: Sasl::WRAP, token, auths: Vec::new() }.encode_to_vec(),
+        ])
     }
 
     fn refusal(&self, status: i32, Exception { class, message }: Exception) -> Vec<u8> {
         let error_code = match class {
-            Class::NoSuchMethod => 2,
             Class::NoSuchProtocol => 3,
             _ if status == ResponseHeader::ERROR => 1,
             Class::VersionMismatch => 14,
@@ -270,4 +394,11 @@ impl Session {
             ..ResponseHeader::default()
         }
     }
+}
+
+fn needs(least: Protection) -> String {
+    let name = least.name();
+    format!(
+        "this port needs a token or a ticket, and hadoop.rpc.protection={name}; `creel yarn-env` sets that"
+    )
 }

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use smol_str::SmolStr;
 
-use crate::model::launch::LaunchSpec;
+use crate::model::launch::{FileSpec, LaunchSpec, is_hadoops};
 use crate::text::{ParseError, check_word, checked_name};
 
 /// The set is open: a resource manager matches names that it does not know.
@@ -25,6 +25,8 @@ impl Capability {
     const EARLIER_JOB_MASTER: Self = Self(SmolStr::new_static("job_master_2"));
     /// It fetches a spec's `dir` and its `stored` files, and stores its `outputs`.
     pub const CONTENT: Self = Self(SmolStr::new_static("content"));
+    /// It fetches `hdfs:`, `viewfs:` and `s3a:` URLs.
+    pub const HADOOP_FILES: Self = Self(SmolStr::new_static("hadoop_files"));
     pub const PARAMS: Self = Self(SmolStr::new_static("params"));
     pub const SECRETS: Self = Self(SmolStr::new_static("secrets"));
     pub const STDIN: Self = Self(SmolStr::new_static("stdin"));
@@ -39,6 +41,7 @@ impl Capability {
             Self::CONTENT,
             Self::FILE_PATTERN,
             Self::FREEZE,
+            Self::HADOOP_FILES,
             Self::EARLIER_JOB_MASTER,
             Self::JOB_MASTER,
             Self::PARAMS,
@@ -46,6 +49,12 @@ impl Capability {
             Self::STDIN,
         ]
         .into()
+    }
+
+    /// It runs this auxiliary service, for YARN's containers.
+    pub fn of_service(name: &str) -> Result<Self, ParseError> {
+        check_word("a service's name", name, 48, "_")?;
+        format!("service.{name}").parse()
     }
 }
 
@@ -76,7 +85,9 @@ impl LaunchSpec {
 
     /// What a node must list to run it as written. An older one would drop those fields.
     pub fn required_capabilities(&self) -> impl Iterator<Item = Capability> + use<> {
+        let is_in_hadoop = |file: &FileSpec| file.scheme().is_some_and(|it| is_hadoops(&it));
         let implied = [
+            (self.files.iter().any(is_in_hadoop), Capability::HADOOP_FILES),
             (self.files.iter().any(|file| file.pattern.is_some()), Capability::FILE_PATTERN),
             (self.freezes_when_cut_off(), Capability::FREEZE),
             (self.trees().next().is_some() || !self.outputs.is_empty(), Capability::CONTENT),

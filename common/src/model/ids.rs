@@ -158,6 +158,27 @@ impl RequestId {
     }
 }
 
+impl RequestId {
+    const INPUT: &str = ":input";
+
+    /// The request of one task, in a group whose tasks each have an input, and so their own nodes.
+    pub fn for_input(&self, task: u64) -> Result<Self, ParseError> {
+        format!("{self}{}{task}", Self::INPUT).parse()
+    }
+
+    /// The group that it belongs to, and its task if it is for only one.
+    pub fn group_and_task(&self) -> (Self, Option<u64>) {
+        match self.0.rsplit_once(Self::INPUT).map(|(group, task)| (group, task.parse())) {
+            Some((group, Ok(task))) if !group.is_empty() => (Self(group.into()), Some(task)),
+            _ => (self.clone(), None),
+        }
+    }
+
+    pub fn group(&self) -> Self {
+        self.group_and_task().0
+    }
+}
+
 impl FromStr for RequestId {
     type Err = ParseError;
 

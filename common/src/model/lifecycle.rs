@@ -12,6 +12,7 @@ named_enum! {
         "app_submitted" => AppSubmitted,
         "app_changed" => AppChanged,
         "app_killed" => AppKilled,
+        "attempt_failed" => AttemptFailed,
         "container_signalled" => ContainerSignalled,
         "container_entered" => ContainerEntered,
         "port_forwarded" => PortForwarded,

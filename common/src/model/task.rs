@@ -43,7 +43,8 @@ impl TaskAttempt {
 }
 
 /// `train[3]`, or `train[3] attempt 2`: a task as every command names it.
-pub fn task_name(group: &RequestId, number: u64, attempt: u32) -> String {
+pub fn task_name(request: &RequestId, number: u64, attempt: u32) -> String {
+    let group = request.group();
     match attempt {
         0 | 1 => format!("{group}[{number}]"),
         _ => format!("{group}[{number}] attempt {attempt}"),

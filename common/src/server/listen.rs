@@ -56,7 +56,7 @@ pub struct Listener {
 
 type ConnectionTask = Pin<Box<dyn Future<Output = ()> + Send>>;
 
-/// Takes the connections that begin with a byte that HTTP never does.
+/// Takes the connections that begin with a certain byte, before HTTP or TLS would.
 pub struct OtherProtocol {
     pub first_byte: u8,
     pub serve_connection: Box<dyn Fn(TcpStream, Connection) -> ConnectionTask + Send + Sync>,
@@ -76,17 +76,10 @@ impl Listener {
     }
 
     /// The port of `--yarn-listen`, if given, with half of the open files that the main one leaves.
-    pub async fn bind_for_yarn(
-        host_and_port: Option<&str>,
-        plain_http: bool,
-    ) -> Result<Option<Self>> {
+    pub async fn bind_for_yarn(host_and_port: Option<&str>) -> Result<Option<Self>> {
         let Some(host_and_port) = host_and_port else { return Ok(None) };
         let most = (getrlimit(Resource::RLIMIT_NOFILE)?.0 / 8).min(MAX_YARN_CONNECTIONS);
         let listener = Self::bind_for(host_and_port, most, "--yarn-listen").await?;
-        ensure!(
-            plain_http || listener.is_loopback(),
-            "YARN's RPC has no TLS, so --yarn-listen beyond loopback needs --plain-http, on a network that you trust"
-        );
         tracing::info!("listening for YARN's RPC on {}", listener.address);
         Ok(Some(listener))
     }
@@ -130,11 +123,11 @@ impl Listener {
 
     /// Serves `routes` for ever. Every reply has an `x-request-id`, and every error is a problem.
     pub async fn serve(self, routes: Router) -> Result<()> {
-        self.serve_with(routes, None).await
+        self.serve_with(routes, Vec::new()).await
     }
 
-    pub async fn serve_with(self, routes: Router, other: Option<OtherProtocol>) -> Result<()> {
-        let other = other.map(Arc::new);
+    pub async fn serve_with(self, routes: Router, others: Vec<OtherProtocol>) -> Result<()> {
+        let others = Some(Arc::<[_]>::from(others)).filter(|all| !all.is_empty());
         let routes = routes
             .fallback(async |uri: Uri| {
                 Problem::not_found(format_args!("route {}", quoted(uri.path())))
@@ -158,11 +151,13 @@ impl Listener {
             let _ = socket.set_nodelay(true);
             let local = socket.local_addr().unwrap_or(self.address);
             let admitted = server.connections.admit(SocketAddrs { peer, local });
-            match (admitted, other.clone(), self.tls.clone()) {
-                (Some(it), _, Some(tls)) => tokio::spawn(server.clone().serve_tls(socket, it, tls)),
-                (Some(it), None, _) => tokio::spawn(server.clone().serve_http(socket, it)),
-                (Some(it), Some(other), _) => {
-                    tokio::spawn(server.clone().dispatch(socket, it, other))
+            match (admitted, others.clone(), self.tls.clone()) {
+                (Some(it), None, Some(tls)) => {
+                    tokio::spawn(server.clone().serve_tls(socket, it, tls))
+                }
+                (Some(it), None, None) => tokio::spawn(server.clone().serve_http(socket, it)),
+                (Some(it), Some(others), tls) => {
+                    tokio::spawn(server.clone().dispatch(socket, it, others, tls))
                 }
                 (None, None, None) => tokio::spawn(refuse(socket, full(self.max_connections))),
                 // Its client would not understand a plain refusal, and tries again after a close.
@@ -184,14 +179,14 @@ impl Server {
         self: Arc<Self>,
         socket: TcpStream,
         connection: Connection,
-        other: Arc<OtherProtocol>,
+        others: Arc<[OtherProtocol]>,
+        tls: Option<Tls>,
     ) {
-        match in_time(&connection, first_byte(&socket)).await {
-            Some(first) if first == other.first_byte => {
-                (other.serve_connection)(socket, connection).await
-            }
-            Some(_) => self.serve_http(socket, connection).await,
-            None => {}
+        let Some(first) = in_time(&connection, first_byte(&socket)).await else { return };
+        match (others.iter().find(|it| it.first_byte == first), tls) {
+            (Some(other), _) => (other.serve_connection)(socket, connection).await,
+            (None, Some(tls)) => self.serve_tls(socket, connection, tls).await,
+            (None, None) => self.serve_http(socket, connection).await,
         }
     }
 

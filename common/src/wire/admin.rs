@@ -172,4 +172,21 @@ pub struct YarnAccess {
     pub identifier: String,
     /// It works only for YARN's client protocol, and only as long as this token does.
     pub password: Secret,
+    /// Its port takes only calls that are encrypted.
+    #[serde(default)]
+    pub needs_privacy: bool,
+    /// The resource manager's Kerberos principal, if users sign in by Kerberos.
+    #[serde(default)]
+    pub principal: Option<String>,
+    /// Where there may be standbys: each resource manager that has been heard of in the last week.
+    #[serde(default)]
+    pub managers: Vec<YarnManager>,
+}
+
+/// A resource manager that speaks YARN's RPC.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct YarnManager {
+    pub url: String,
+    /// That of its `--yarn-listen`.
+    pub port: u16,
 }

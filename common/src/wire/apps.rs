@@ -70,6 +70,12 @@ pub struct Submission {
     /// A stored tree whose only file is the job, as JSON, for `creel rerun`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub job: Option<ContentHash>,
+    /// A Hadoop file of tokens, in base64. Its delegation tokens are renewed while the application runs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hadoop_tokens: Option<String>,
+    /// Whether those tokens go on working after it has ended. By default they are cancelled.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keep_hadoop_tokens: bool,
 }
 
 /// A master's container. The fields mean what they do in a `ResourceRequest`.

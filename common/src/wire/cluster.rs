@@ -23,6 +23,9 @@ use crate::text::{ParseError, text_value};
 pub struct Cluster {
     /// The resource manager's version.
     pub version: String,
+    /// Its Kerberos principal, if it has one. It renews the delegation tokens that name this as their renewer.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub principal: Option<String>,
     /// Rises each time that a resource manager starts from the database.
     pub epoch: u32,
     pub started_at: Timestamp,

@@ -188,6 +188,9 @@ impl LogState {
 #[into_params(parameter_in = Query)]
 pub struct LogsQuery {
     pub stream: LogStream,
+    /// Any file in its log folder, in place of `stream`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub file: Option<String>,
     /// The number of bytes to skip.
     pub offset: u64,
     /// Skips all but this many of the bytes that it has so far.
@@ -199,7 +202,27 @@ pub struct LogsQuery {
 
 impl Default for LogsQuery {
     fn default() -> Self {
-        Self { stream: LogStream::Stdout, offset: 0, tail: None, follow: false }
+        Self { stream: LogStream::Stdout, file: None, offset: 0, tail: None, follow: false }
+    }
+}
+
+impl LogsQuery {
+    pub fn name(&self) -> &str {
+        self.file.as_deref().unwrap_or(self.stream.as_str())
+    }
+}
+
+/// A file in a container's log folder.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
+pub struct LogFile {
+    /// Its path in that folder.
+    pub name: String,
+    pub bytes: u64,
+}
+
+impl LogFile {
+    pub fn is_a_stream(&self) -> bool {
+        self.name.parse::<LogStream>().is_ok_and(|stream| stream.as_str() == self.name)
     }
 }
 

@@ -21,6 +21,9 @@ pub struct Explanation {
     pub id: AppId,
     pub state: AppState,
     pub queue: String,
+    /// Why it ended, if it has.
+    #[serde(default)]
+    pub diagnostics: String,
     pub warnings: Vec<Warning>,
     /// A page of those with containers outstanding. The master's own is `creel:am`.
     pub requests: Vec<ExplainedRequest>,

@@ -196,6 +196,9 @@ pub struct RelayCall {
     pub launch: Option<LaunchSpec>,
     #[serde(default)]
     pub stop: bool,
+    /// The launch needs an auxiliary service that this node lacks. If every node does, the application fails.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lacks_service: Option<String>,
 }
 
 /// What a launch needs that no order or record has.

@@ -12,9 +12,13 @@ use crate::text::quoted;
 
 const SCRIPT: &str = "launch_container.sh";
 pub const TOKENS_FILE: &str = "container_tokens";
+pub const TOKENS_VARIABLE: (&str, &str) =
+    ("HADOOP_TOKEN_FILE_LOCATION", "@container.work_dir@/container_tokens");
 const NO_CREDENTIALS: &[u8] = b"HDTS\0\0\0";
-/// YARN's nodes always have a JAVA_HOME, and commands begin with it.
+/// YARN's nodes always have a JAVA_HOME, and commands begin with it. They also have the working
+/// directory in LOCAL_DIRS, where Skein looks for it.
 const PREAMBLE: &str = r#"mkdir -p tmp
+ln -sn "$PWD" "$LOCAL_DIRS/$CONTAINER_ID" 2>/dev/null
 export JVM_PID=$$ NM_HOST=${CREEL_LABEL_YARN_HOST:-$NM_HOST}
 if [ -z "$JAVA_HOME" ] && java=$(command -v java); then
     java=$(readlink -f "$java")
@@ -23,7 +27,7 @@ fi
 "#;
 const NODES_VARIABLES: [(&str, &str); 8] = [
     ("CONTAINER_ID", "@container.id@"),
-    ("HADOOP_TOKEN_FILE_LOCATION", "@container.work_dir@/container_tokens"),
+    TOKENS_VARIABLE,
     ("LOCAL_DIRS", "@app.dir@"),
     ("LOCAL_USER_DIRS", "@app.dir@"),
     ("LOG_DIRS", "@container.log_dir@"),

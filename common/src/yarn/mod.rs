@@ -3,8 +3,9 @@
 mod docker;
 mod launch;
 mod local_resource;
+pub mod racks;
 
-pub use launch::{LaunchContext, TOKENS_FILE};
+pub use launch::{LaunchContext, TOKENS_FILE, TOKENS_VARIABLE};
 pub use local_resource::{LocalResource, LocalResourceType};
 
 use crate::model::lifecycle::CompletionReason;
@@ -14,6 +15,8 @@ use crate::text::ParseError;
 
 /// A node that listens for Hadoop's RPC says where with these labels.
 pub const HOST_LABEL: &str = "yarn.host";
+/// Where that host is a name: the address that it has.
+pub const IP_LABEL: &str = "yarn.ip";
 pub const PORT_LABEL: &str = "yarn.port";
 pub const HTTP_PORT_LABEL: &str = "yarn.http_port";
 

@@ -19,6 +19,7 @@ messages! {
         3 queue: String [string, required],
         4 priority: Option<Priority> [message, optional],
         5 launch: ContainerLaunchContext [message, required],
+        6 cancels_tokens: Option<bool> [bool, optional],
         7 is_unmanaged: bool [bool, required],
         8 max_attempts: i32 [int32, required],
         9 size: Option<YarnResource> [message, optional],
@@ -90,6 +91,7 @@ messages! {
         4 name: String [string, required],
         5 host: String [string, required],
         6 rpc_port: i32 [int32, required],
+        7 client_token: Option<Token> [message, optional],
         8 state: i32 [int32, required],
         9 tracking_url: String [string, required],
         10 diagnostics: String [string, required],
@@ -200,7 +202,61 @@ messages! {
         5 state: i32 [int32, required],
         6 children: Vec<QueueInfo> [message, repeated],
         8 labels: Vec<String> [string, repeated],
+        10 statistics: QueueStatistics [message, required],
         15 path: String [string, required],
+    }
+    QueueStatistics {
+        1 apps_submitted: i64 [int64, required],
+        2 apps_running: i64 [int64, required],
+        3 apps_pending: i64 [int64, required],
+        4 apps_completed: i64 [int64, required],
+        5 apps_killed: i64 [int64, required],
+        6 apps_failed: i64 [int64, required],
+        7 active_users: i64 [int64, required],
+        8 available_mb: i64 [int64, required],
+        9 allocated_mb: i64 [int64, required],
+        10 pending_mb: i64 [int64, required],
+        11 reserved_mb: i64 [int64, required],
+        12 available_vcores: i64 [int64, required],
+        13 allocated_vcores: i64 [int64, required],
+        14 pending_vcores: i64 [int64, required],
+        15 reserved_vcores: i64 [int64, required],
+        16 allocated_containers: i64 [int64, required],
+        17 pending_containers: i64 [int64, required],
+        18 reserved_containers: i64 [int64, required],
+    }
+    QueueRights {
+        1 items: Vec<RightsInQueue> [message, repeated],
+    }
+    RightsInQueue {
+        1 queue: String [string, required],
+        2 rights: Vec<i32> [int32, repeated, packed = "false"],
+    }
+    TimeoutsRequest {
+        1 id: ApplicationId [message, required],
+        2 items: Vec<NewTimeout> [message, repeated],
+    }
+    TimeoutsResponse {
+        1 items: Vec<NewTimeout> [message, repeated],
+    }
+    NewTimeout {
+        1 kind: i32 [int32, required],
+        2 expires_at: String [string, required],
+    }
+    /// The identifier of a token with which a client calls a master.
+    ClientOfMaster {
+        1 attempt: ApplicationAttemptId [message, required],
+        2 user: String [string, required],
+    }
+    DelegationRequest {
+        1 renewer: String [string, required],
+    }
+    /// The token that was asked for, or that is to be renewed or cancelled.
+    OneToken {
+        1 token: Token [message, required],
+    }
+    Renewal {
+        1 expires_at: u64 [uint64, required],
     }
     ResourceTypes {
         1 items: Vec<ResourceType> [message, repeated],

@@ -1,6 +1,6 @@
 //! The container-management protocol, which a master speaks to a node.
 
-use super::{ContainerLaunchContext, ContainerStatus, Token, YarnContainerId};
+use super::{ContainerLaunchContext, ContainerStatus, ServiceEntry, Token, YarnContainerId};
 
 messages! {
     StartRequests {
@@ -11,6 +11,7 @@ messages! {
         2 token: Token [message, required],
     }
     StartResponse {
+        1 services: Vec<ServiceEntry> [message, repeated],
         2 succeeded: Vec<YarnContainerId> [message, repeated],
         3 failed: Vec<Failure> [message, repeated],
     }

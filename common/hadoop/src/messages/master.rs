@@ -14,6 +14,7 @@ messages! {
     }
     RegisterResponse {
         1 maximum: YarnResource [message, required],
+        2 client_key: Option<Vec<u8>> [bytes = "vec", optional],
         4 inherited: Vec<YarnContainer> [message, repeated],
         5 queue: String [string, required],
         6 node_tokens: Vec<NodeToken> [message, repeated],

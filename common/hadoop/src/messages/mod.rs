@@ -15,11 +15,14 @@ macro_rules! messages {
 mod client;
 mod containers;
 mod framing;
+pub(crate) mod hdfs;
 mod master;
+mod nodes;
 mod records;
 
 pub use client::*;
 pub use containers::*;
 pub use framing::*;
 pub use master::*;
+pub use nodes::*;
 pub use records::*;

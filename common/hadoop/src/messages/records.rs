@@ -101,6 +101,7 @@ messages! {
     }
     ServiceEntry {
         1 name: String [string, required],
+        2 data: Vec<u8> [bytes = "vec", required],
     }
     YarnLocalResource {
         1 url: YarnUrl [message, required],

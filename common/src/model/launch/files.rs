@@ -33,7 +33,7 @@ pub struct FileSpec {
     pub content: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub content_base64: Option<String>,
-    /// An `http:` or `https:` URL, or the `file:` URL of a file or a folder on the node.
+    /// An `http:`, `https:`, `hdfs:`, `viewfs:` or `s3a:` URL, or the `file:` URL of a file or a folder on the node.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub url: Option<String>,
     /// A stored tree, whose only entry is the file.
@@ -43,7 +43,7 @@ pub struct FileSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sha256: Option<String>,
     /// When the file at `url` was last changed. With it, a node fetches that version once for all
-    /// applications, and refuses a `file:` that has changed since.
+    /// applications, and refuses a file that has changed since, unless it is from a web server.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub modified: Option<Timestamp>,
     /// Whether it is a tar, gzipped tar or zip archive to unpack. By default, true where the URL
@@ -123,6 +123,11 @@ impl FileSpec {
 
     pub fn at_url(url: &str) -> Self {
         Self { url: Some(url.to_owned()), ..Self::default() }
+    }
+
+    /// In lower case.
+    pub fn scheme(&self) -> Option<String> {
+        Some(self.url.as_ref()?.split_once(':')?.0.trim().to_ascii_lowercase())
     }
 
     pub fn bytes(&self) -> usize {
@@ -216,12 +221,27 @@ impl<'de> Visitor<'de> for Item {
     }
 }
 
+/// Whether URLs of this scheme are read with the site's Hadoop settings, and an application's own credentials.
+pub fn is_hadoops(scheme: &str) -> bool {
+    matches!(scheme, "hdfs" | "viewfs" | "s3a")
+}
+
 fn parse_url(text: &str) -> Result<Url, Problem> {
     let detail = match Url::parse(text) {
         Ok(url) if matches!(url.scheme(), "http" | "https") => return Ok(url),
+        Ok(url) if is_hadoops(url.scheme()) && !url.username().is_empty() => {
+            "this URL cannot have a user or a key, since the application's own are used".to_owned()
+        }
+        Ok(url) if url.scheme() == "s3a" && !url.has_host() => {
+            "url must be like s3a://bucket/path".to_owned()
+        }
+        Ok(url) if is_hadoops(url.scheme()) && url.path().starts_with('/') => return Ok(url),
         Ok(url) if url.scheme() == "file" && url.to_file_path().is_ok() => return Ok(url),
         Ok(url) if url.scheme() != "file" && url.has_host() => {
-            format!("nodes cannot fetch {} URLs: use http, https or file", quoted(url.scheme()))
+            format!(
+                "nodes cannot fetch {} URLs: use http, https, hdfs, s3a or file",
+                quoted(url.scheme())
+            )
         }
         // The text is not repeated, since it may hold a password.
         _ => "url must be like http://host/path, https://host/path or file:///path".to_owned(),
@@ -231,7 +251,7 @@ fn parse_url(text: &str) -> Result<Url, Problem> {
 
 /// With its escapes decoded, which the URL library does only for a file's path.
 fn last_part(url: &Url) -> String {
-    let whole = url.path().trim_end_matches(|c| c == '/' && url.scheme() == "file");
+    let whole = url.path().trim_end_matches(|c| c == '/' && !url.scheme().starts_with("http"));
     let escaped = whole.rsplit('/').next().unwrap_or_default();
     let path =
         Url::parse(&format!("file:///{escaped}")).ok().and_then(|url| url.to_file_path().ok());

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
 
-pub use files::{FileSpec, Pattern, Placement, Source, archive_stem, contained};
+pub use files::{FileSpec, Pattern, Placement, Source, archive_stem, contained, is_hadoops};
 pub use gang::{GangMember, GangPart};
 pub use image::{Digest, ImageRef, RegistryLogin};
 pub use mounts::Mount;
@@ -218,12 +218,20 @@ impl LaunchSpec {
 
     /// The spec for one task of a job: `@task.index@` is replaced, and `CREEL_TASK` is set.
     pub fn for_task(&self, task: u64) -> Self {
-        let value = |name: &str| (name == "index").then(|| task.to_string());
+        let value = |name: &str| match name {
+            "index" => Some(task.to_string()),
+            // The node fills it in, so that no file's name is taken for a token.
+            Self::INPUT_PARAM if self.params.contains_key(name) => Some(format!("@param.{name}@")),
+            _ => None,
+        };
         let mut spec =
             self.with_texts(self.templates().map(|(_, text)| tokens::fill(text, "task", value)));
         spec.env.insert(TASK_VARIABLE.to_owned(), task.to_string());
         spec
     }
+
+    /// The parameter that `@task.input@` stands for.
+    pub const INPUT_PARAM: &str = "input";
 
     /// The task that [`Self::for_task`] made this for.
     pub fn task(&self) -> Option<u64> {

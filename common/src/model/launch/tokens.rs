@@ -103,7 +103,8 @@ impl<'a> TokenText<'a> {
             (_, "index") => {
                 refuse!("{whole} is filled in only for jobs; a grant's number is @container.index@")
             }
-            _ => return Err(unknown(&["index"])),
+            (_, "input") => refuse!("{whole} is filled in only for a job that has `each`"),
+            _ => return Err(unknown(&["index", "input"])),
         })
     }
 }
