@@ -37,7 +37,7 @@ pub use store::{Carried, DatabaseUrl, RestoreReport};
 
 use engine::Clock;
 use objects::Objects;
-use service::{Belongings, KeyFile, MasterHooks, Ports, Service, TermRunner, Tokens};
+use service::{Belongings, KeyFile, MasterHooks, Ports, Realm, Service, TermRunner, Tokens};
 use startup::database_location::{DATABASE_FILE, open_store};
 use startup::transport::ChosenTls;
 
@@ -69,7 +69,8 @@ pub struct FrontEnd {
     /// Served over HTTP on `yarn_listen`, which is a web origin of its own.
     pub rpc_port_routes: Router<Arc<Service>>,
     /// The other protocol on `yarn_listen`.
-    pub rpc: fn(Arc<Service>) -> OtherProtocol,
+    pub rpc: Box<dyn FnOnce(Arc<Service>) -> OtherProtocol + Send>,
+    pub realm: Option<Arc<dyn Realm>>,
     pub master_hooks: MasterHooks,
 }
 
@@ -90,6 +91,8 @@ pub struct ResourceManager {
     routes: Router,
     yarn_port: Option<(Listener, Router, OtherProtocol)>,
     service: Arc<Service>,
+    /// Where there may be standbys.
+    own_url: Option<String>,
     reloads: Signal,
     terms: JoinHandle<Result<()>>,
     stop_terms: oneshot::Sender<()>,
@@ -100,23 +103,32 @@ impl ResourceManager {
     pub async fn start(options: Options) -> Result<Self> {
         raise_open_file_limit();
         let ClusterOptions { database, advertise, trust } = options.cluster_options;
-        let FrontEnd { routes, rpc_port_routes, rpc, master_hooks } = options.front_end;
+        let FrontEnd { routes, rpc_port_routes, rpc, realm, master_hooks } = options.front_end;
         let data_dir = DataDir::open(&options.data_dir)?;
         let mut listener = Listener::bind(&options.listen, options.max_connections).await?;
         let (yarn_listen, transport) = (options.yarn_listen.as_deref(), options.transport);
-        let yarn_listener = Listener::bind_for_yarn(yarn_listen, transport.plain_http).await?;
+        let mut yarn_listener = Listener::bind_for_yarn(yarn_listen).await?;
         let store = open_store(data_dir.path(), database.as_ref()).await?;
         let clock = Clock::start();
         let has_open_yarn_port = yarn_listener.as_ref().is_some_and(|it| !it.is_loopback());
+        let is_yarn_private = has_open_yarn_port && !transport.plain_http;
         let (url, folder) = (advertise.as_deref(), data_dir.path());
         let ChosenTls { tls, authority } =
             transport.choose(&store, &listener, has_open_yarn_port, url, folder, clock).await?;
+        // That port's web pages ask for tokens.
+        yarn_listener.iter_mut().for_each(|it| it.set_tls(tls.clone().filter(|_| is_yarn_private)));
         listener.set_tls(tls);
 
         let yarn = yarn_listener.as_ref().map(|it| it.address().port());
-        let ports = Ports { http: listener.address().port(), scheme: listener.scheme(), yarn };
+        let ports = Ports {
+            http: listener.address().port(),
+            scheme: listener.scheme(),
+            yarn,
+            is_yarn_private,
+        };
         let lease = store.lease(advertise.map_or_else(|| own_url(&listener), Ok)?);
-        let tokens = Tokens::new(store.clone(), clock, authority).await?;
+        let own_url = lease.as_ref().map(|it| it.url.clone());
+        let tokens = Tokens::new(store.clone(), clock, authority, options.config).await?;
         if database.is_some() && options.store.is_none() {
             tracing::warn!(
                 "users' files are kept in the data directory, where no standby can read them; if there are standbys, give all the same --store"
@@ -129,16 +141,8 @@ impl ResourceManager {
             secrets_key: options.secrets_key.map_or_else(own_key, KeyFile::given)?,
             log_archive: options.log_archive,
         };
-        let service = Service::new(
-            store,
-            clock,
-            tokens,
-            options.config,
-            ports,
-            belongings,
-            trust,
-            master_hooks,
-        );
+        let service =
+            Service::new(store, clock, tokens, realm, ports, belongings, trust, master_hooks);
         let service = Arc::new(service);
         service.check_config().await?;
 
@@ -152,7 +156,14 @@ impl ResourceManager {
         if has_started.await.is_err() {
             (&mut terms).await??;
         }
-        let mut routes = api::router(&service).merge(dashboard::router()).merge(routes);
+        service.note_yarn_port(own_url.as_deref()).await;
+        let with_kerberos = |routes: Router<_>| match service.realm() {
+            Ok(_) => routes.layer(from_fn_with_state(service.clone(), api::negotiate)),
+            Err(_) => routes,
+        };
+        let rpc_port_routes = with_kerberos(rpc_port_routes);
+        let mut routes =
+            with_kerberos(api::router(&service).merge(dashboard::router()).merge(routes));
         if database.is_some() {
             routes =
                 routes.layer(from_fn_with_state(service.clone(), api::redirect_unless_leading));
@@ -166,6 +177,7 @@ impl ResourceManager {
             routes: routes.with_state(service.clone()),
             yarn_port,
             service,
+            own_url,
             reloads: options.reloads,
             terms,
             stop_terms,
@@ -189,7 +201,7 @@ impl ResourceManager {
 
     /// Everything told to anyone is on disk, so it needs no orderly end. One lets a standby lead sooner.
     pub async fn serve_until(mut self, shutdown: impl Future<Output = ()>) -> Result<()> {
-        let yarn_port = self.yarn_port.map(|(it, routes, rpc)| it.serve_with(routes, Some(rpc)));
+        let yarn_port = self.yarn_port.map(|(it, routes, rpc)| it.serve_with(routes, vec![rpc]));
         tokio::select! {
             Some(result) = OptionFuture::from(yarn_port) => result,
             result = self.listener.serve(self.routes) => result,
@@ -198,6 +210,8 @@ impl ResourceManager {
             never = self.service.reload_on(self.reloads) => never,
             never = self.service.enforce_retention() => never,
             never = self.service.expire_content() => never,
+            never = self.service.look_after_tokens() => never,
+            never = self.service.keep_noting_yarn_port(self.own_url.as_deref()) => never,
             result = &mut self.terms => result?,
             () = shutdown => {
                 drop(self.stop_terms);

@@ -2,15 +2,13 @@
 
 use axum::Json;
 use axum::http::HeaderMap;
-use creel_common::problem::{Code, Problem};
 use creel_common::server::{Query, acquire_all_permits, bearer_token};
-use creel_common::wire::{Cluster, Health, Page, PageQuery, Queue, Whoami, YarnAccess};
+use creel_common::wire::{Cluster, Health, Page, PageQuery, Queue, UserQuery, Whoami, YarnAccess};
 
 use super::extract::{As, QueueInPath};
 use super::route::routes;
 use super::{Reply, Route, State};
-use crate::service::YARN_USER_SCOPE;
-use crate::service::access::Reader;
+use crate::service::access::{Caller, Reader};
 
 pub fn routes() -> Vec<Route> {
     routes![get_cluster, list_queues, get_queue, whoami, yarn_access, healthz, readyz]
@@ -24,16 +22,15 @@ async fn get_cluster(service: State, As(reader): As<Reader>) -> Reply<Cluster> {
 }
 
 /// Get a token for YARN's RPC
-#[utoipa::path(post, path = "/v1/yarn/access", tag = "cluster",
+#[utoipa::path(post, path = "/v1/yarn/access", tag = "cluster", params(UserQuery),
     responses((status = 200, description = "The port, and a Hadoop token that stands for this one.", body = YarnAccess)))]
-async fn yarn_access(service: State, As(_): As<Reader>, headers: HeaderMap) -> Reply<YarnAccess> {
-    let port = service.ports.yarn.ok_or_else(|| {
-        let detail = "YARN's RPC is off; start the resource manager with --yarn-listen, or `creel dev` with --yarn";
-        Problem::new(Code::NotFound, detail)
-    })?;
-    let identifier =
-        format!("{YARN_USER_SCOPE}{}", service.tokens.issued_id(bearer_token(&headers)?)?);
-    Ok(Json(YarnAccess { port, password: service.tokens.yarn_password(&identifier), identifier }))
+async fn yarn_access(
+    service: State,
+    caller: Caller,
+    headers: HeaderMap,
+    Query(query): Query<UserQuery>,
+) -> Reply<YarnAccess> {
+    service.yarn_access(caller, bearer_token(&headers)?, query.user).await.map(Json)
 }
 
 /// List queues

@@ -6,8 +6,8 @@ use creel_common::ids::{AppId, ContainerId};
 use creel_common::problem::Problem;
 use creel_common::server::{Body, Query, Upgrade, acquire_all_permits, log_reply, page_reply};
 use creel_common::wire::{
-    Container, ContainersQuery, LaunchInputs, LogsQuery, Page, RelayCall, ResolvedTag, SignalCall,
-    StreamLogQuery,
+    Container, ContainersQuery, LaunchInputs, LogFile, LogsQuery, Page, PageQuery, RelayCall,
+    ResolvedTag, SignalCall, StreamLogQuery,
 };
 
 use super::extract::{As, ContainerInPath, Token};
@@ -20,6 +20,7 @@ pub fn routes() -> Vec<Route> {
         list_containers,
         get_container,
         get_logs,
+        list_log_files,
         stream_log,
         signal,
         relay,
@@ -66,6 +67,18 @@ async fn get_logs(
 ) -> Result<Response, Problem> {
     let (state, output) = service.logs(manager, id, query).await?;
     Ok(log_reply(state, token.guarding(output.into_data_stream())))
+}
+
+/// List a container's logs
+#[utoipa::path(get, path = "/v1/containers/{id}/logs/files", tag = "containers", params(("id" = ContainerId, Path), PageQuery),
+    responses((status = 200, description = "A page of the files in its log folder, by name.", body = Page<LogFile>)))]
+async fn list_log_files(
+    service: State,
+    manager: AppManager,
+    ContainerInPath(id): ContainerInPath,
+    Query(query): Query<PageQuery>,
+) -> Reply<Page<LogFile>> {
+    service.log_files(manager, id, query).await.map(Json)
 }
 
 /// Stream a running container's output

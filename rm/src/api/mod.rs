@@ -6,6 +6,7 @@ mod cluster;
 mod containers;
 mod content;
 mod extract;
+mod kerberos;
 mod monitoring;
 mod nodes;
 mod openapi;
@@ -20,6 +21,7 @@ use std::sync::Arc;
 use axum::{Json, Router};
 use creel_common::problem::Problem;
 
+pub use kerberos::negotiate;
 pub use openapi::openapi_json;
 pub use standby::redirect_unless_leading;
 
@@ -38,6 +40,7 @@ fn routes() -> impl Iterator<Item = Route> {
         secrets::routes(),
         nodes::routes(),
         cluster::routes(),
+        kerberos::routes(),
         monitoring::routes(),
         admin::routes(),
         openapi::routes(),

@@ -40,6 +40,7 @@ pub struct Config {
     pub(crate) storage: Storage,
     pub(crate) metrics: MetricsAccess,
     pub yarn: Yarn,
+    pub(crate) kerberos: Kerberos,
     pub(crate) groups: BTreeMap<GroupName, Vec<UserName>>,
     /// What works, but perhaps not as meant.
     pub warnings: Vec<Warning>,
@@ -54,6 +55,7 @@ struct File {
     storage: Storage,
     metrics: MetricsAccess,
     yarn: Yarn,
+    kerberos: Kerberos,
     groups: BTreeMap<GroupName, Vec<UserName>>,
     partitions: BTreeMap<Partition, PartitionSettings>,
     queues: BTreeMap<QueuePath, QueueSettings>,
@@ -115,6 +117,15 @@ pub struct Yarn {
     pub anonymous_reads: bool,
     /// Over RPC, a client with no token is the user that it claims to be.
     pub trust_user_names: bool,
+}
+
+/// The rights of those who sign in by Kerberos, by their users' names. All others are plain users.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Kerberos {
+    pub admins: BTreeSet<UserName>,
+    /// With those that each may act for.
+    pub gateways: BTreeMap<UserName, Vec<Principal>>,
 }
 
 /// How long finished applications are kept, and how many; and how long events and the audit log are.
@@ -275,6 +286,7 @@ impl Config {
             storage: file.storage,
             metrics: file.metrics,
             yarn: file.yarn,
+            kerberos: file.kerberos,
             groups: file.groups,
             warnings,
         })

@@ -5,7 +5,8 @@
 use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::Path;
+use axum::body::Body;
+use axum::extract::{Path, State};
 use axum::http::header::{
     CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS,
 };
@@ -51,11 +52,16 @@ const FILES: &[(&str, &str)] = files![
 
 pub fn router() -> Router<Arc<Service>> {
     Router::new()
-        .route("/", get(async || file("index.html")))
-        .route("/dashboard/{name}", get(async |Path(name): Path<String>| file(&name)))
+        .route("/", get(front_page))
+        .route("/dashboard/{name}", get(async |Path(name): Path<String>| file(&name, Into::into)))
         // Where YARN has its pages. Its clients look here for a resource manager that is active.
-        .route("/cluster", get(async || file("index.html")))
+        .route("/cluster", get(front_page))
         .route("/cluster/app/{id}", get(app_page))
+}
+
+async fn front_page(service: State<Arc<Service>>) -> Result<Response, Problem> {
+    let start = format!("<html data-kerberos=\"{}\"", service.realm().is_ok());
+    file("index.html", |text| text.replacen("<html", &start, 1).into())
 }
 
 async fn app_page(Path(id): Path<String>) -> Result<Redirect, Problem> {
@@ -64,7 +70,7 @@ async fn app_page(Path(id): Path<String>) -> Result<Redirect, Problem> {
     Ok(Redirect::temporary(&format!("/#/apps/{id}")))
 }
 
-fn file(name: &str) -> Result<Response, Problem> {
+fn file(name: &str, body: impl FnOnce(&'static str) -> Body) -> Result<Response, Problem> {
     let found = FILES.iter().find(|(known, _)| *known == name);
     let (_, text) =
         found.ok_or_else(|| Problem::not_found(format_args!("file {}", quoted(name))))?;
@@ -81,5 +87,5 @@ fn file(name: &str) -> Result<Response, Problem> {
         (REFERRER_POLICY, "no-referrer"),
         (CACHE_CONTROL, "no-cache"),
     ];
-    Ok((headers, *text).into_response())
+    Ok((headers, body(text)).into_response())
 }

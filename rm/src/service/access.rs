@@ -61,6 +61,13 @@ impl Right for Admin {
     }
 }
 
+impl Admin {
+    /// For a caller on this machine whose account could send the daemon a signal.
+    pub fn of_account(uid: u32) -> Option<Self> {
+        [0, nix::unistd::geteuid().as_raw()].contains(&uid).then(|| Self(UserName::admin()))
+    }
+}
+
 /// May submit applications as this user, and on behalf of some others.
 pub struct Submitter {
     pub(super) user: UserName,
@@ -466,7 +473,7 @@ impl Service {
         Scope { queues, user: identity.user, acts_for: Some(Vec::new()) }
     }
 
-    pub(super) async fn owner_of(&self, app: AppId) -> Result<UserName, Problem> {
+    pub async fn owner_of(&self, app: AppId) -> Result<UserName, Problem> {
         match self.term()?.mailboxes.app(app) {
             Some(mailbox) => Ok(mailbox.user.clone()),
             None => Ok(self.stored_app(app).await?.record.user),

@@ -73,6 +73,13 @@ impl Service {
         self.read(move |scheduler, _| scheduler.max_priority_of(app)).await
     }
 
+    pub async fn fail_attempt(&self, manager: AppManager, attempt: u32) -> Result<(), Problem> {
+        let (app, by) = (manager.app, manager.name());
+        let audit = AuditRecord::new(&by, Action::AttemptFailed, app)
+            .with(format_args!("attempt {attempt}"));
+        self.audited(audit, move |it| it.apply(input::FailAttempt { app, attempt, by })).await
+    }
+
     pub async fn kill(&self, manager: AppManager, why: &str) -> Result<App, Problem> {
         let why = &why[..why.floor_char_boundary(MAX_DIAGNOSTICS_BYTES)];
         let audit = AuditRecord::new(manager.name(), Action::AppKilled, manager.app).with(why);

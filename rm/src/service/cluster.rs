@@ -27,11 +27,12 @@ impl Service {
         if partitions.keys().all(Partition::is_default) {
             partitions.clear();
         }
-        Ok(Cluster { partitions, ..present::cluster(view) })
+        let principal = self.realm.as_ref().map(|it| it.principal());
+        Ok(Cluster { partitions, principal, ..present::cluster(view) })
     }
 
     /// When this epoch began.
-    pub async fn started_at(&self, _: &Reader) -> Result<Timestamp, Problem> {
+    pub async fn started_at(&self) -> Result<Timestamp, Problem> {
         self.read(|scheduler, _| scheduler.epoch().started_at).await
     }
 

@@ -47,6 +47,11 @@ impl Service {
         Ok(Explanation {
             id: app,
             state: view.record.state,
+            diagnostics: if view.record.state.has_ended() {
+                view.record.diagnostics
+            } else {
+                String::new()
+            },
             queue: view.record.queue,
             warnings: view.warnings,
             requests: requests.into_iter().map(explained).collect(),

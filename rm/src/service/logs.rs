@@ -7,7 +7,10 @@ use creel_client::Backoff;
 use creel_common::ids::ContainerId;
 use creel_common::problem::{Code, Problem};
 use creel_common::server::{acquire_permit, check_room_to_stream, log_file, release_permit};
-use creel_common::wire::{LogState, LogsQuery, StreamLogQuery};
+use creel_common::text::quoted;
+use creel_common::wire::{
+    LogFile, LogState, LogStream, LogsQuery, Page, PageQuery, StreamLogQuery,
+};
 use creel_scheduler::ContainerHistory;
 use futures_util::stream;
 use reqwest::{Method, StatusCode, Upgraded};
@@ -15,6 +18,7 @@ use reqwest::{Method, StatusCode, Upgraded};
 use super::Service;
 use super::access::AppManager;
 use super::node_calls::{send, unreachable};
+use super::paging::Paging;
 
 impl Service {
     /// The output so far, which is empty for a container that never started.
@@ -40,6 +44,11 @@ impl Service {
         let has_ended = history.completion.is_some();
         let nothing =
             (if has_ended { LogState::Complete } else { LogState::Running }, Body::empty());
+        let no_such_file = |name| Problem::not_found(format_args!("log {} of {id}", quoted(name)));
+        if let Some(name) = &query.file {
+            let files = Box::pin(self.all_log_files(id)).await?;
+            files.iter().find(|it| it.name == *name).ok_or_else(|| no_such_file(name))?;
+        }
         if history.container.launch.is_none() || was_silent(&history) {
             return Ok(nothing);
         }
@@ -86,6 +95,52 @@ impl Service {
                 );
                 Err(Problem::new(Code::NotFound, detail))
             }
+            status => Err(unreachable(format!("answered {status}"))),
+        }
+    }
+
+    pub async fn log_files(
+        &self,
+        _: AppManager,
+        id: ContainerId,
+        query: PageQuery,
+    ) -> Result<Page<LogFile>, Problem> {
+        let paging = Paging::<String>::new(query.limit, query.after)?;
+        let mut files = self.all_log_files(id).await?;
+        files.retain(|it| it.name > paging.after);
+        Ok(paging.page(files, |it| it.name.clone(), |it| it))
+    }
+
+    /// In order of their names.
+    async fn all_log_files(&self, id: ContainerId) -> Result<Vec<LogFile>, Problem> {
+        let (history, node) = self.stored_container(id).await?;
+        let empty = |stream: LogStream| LogFile { name: stream.to_string(), bytes: 0 };
+        let nothing = Vec::from([LogStream::Stderr, LogStream::Stdout].map(empty));
+        if history.container.launch.is_none() || was_silent(&history) {
+            return Ok(nothing);
+        }
+        release_permit();
+        if history.completion.is_some() {
+            if let Some(folder) = self.log_archive.as_ref().map(|it| log_file::folder(it, id))
+                && let Ok(Ok(files)) =
+                    tokio::task::spawn_blocking(move || log_file::list(&folder)).await
+            {
+                return Ok(files);
+            }
+            if let Ok(Some(files)) = self.stored_log_files(id).await {
+                return Ok(files);
+            }
+        }
+        let unreachable = |cause| unreachable("the logs are", &node, cause);
+        let response = send(self.node_request(Method::GET, &node, id, "logs/files"))
+            .await
+            .map_err(unreachable)?;
+        match response.status() {
+            StatusCode::OK => {
+                response.json().await.map_err(|_| unreachable("broke off its list".to_owned()))
+            }
+            // It has yet to start, or was silent, or its node is of a release that lists nothing.
+            StatusCode::NOT_FOUND => Ok(nothing),
             status => Err(unreachable(format!("answered {status}"))),
         }
     }

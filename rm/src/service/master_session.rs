@@ -3,11 +3,15 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use creel_common::capabilities::Capability;
 use creel_common::credentials::Signer;
+use creel_common::ids::AppId;
 use creel_common::ids::{AttemptId, ContainerId};
+use creel_common::lifecycle::NodeState;
 use creel_common::names::HostName;
 use creel_common::problem::Problem;
 use creel_common::resources::Resources;
+use creel_common::text::quoted;
 use creel_common::time::Span;
 use creel_common::wire::{Container, RelayCall};
 use creel_scheduler::{State, Writer, attempt_is_over, input};
@@ -117,11 +121,14 @@ impl Service {
         &self,
         node: JoinedNode,
         id: ContainerId,
-        RelayCall { attempt, launch, stop }: RelayCall,
+        RelayCall { attempt, launch, stop, lacks_service }: RelayCall,
     ) -> Result<Container, Problem> {
         let (history, record) = self.stored_container(id).await?;
         if record.identity != node.identity {
             return Err(Problem::not_found(format_args!("container {id} on node {}", node.name)));
+        }
+        if let Some(service) = lacks_service {
+            self.fail_unless_served(id.app, attempt, service).await?;
         }
         // A launch that is repeated has succeeded, even if its container has since ended.
         let launch = launch.filter(|_| history.container.launch.is_none());
@@ -136,5 +143,33 @@ impl Service {
         })
         .await?;
         Ok(self.with_usage(history, &record, false))
+    }
+
+    /// Its master would otherwise ask for one container after another, and could start none.
+    async fn fail_unless_served(
+        &self,
+        app: AppId,
+        attempt: u32,
+        service: String,
+    ) -> Result<(), Problem> {
+        let wanted = Capability::of_service(&service).ok();
+        let is_served = self.ask(move |scheduler, _| {
+            let mut nodes = scheduler.nodes("").filter(|it| it.state != NodeState::Lost);
+            wanted
+                .as_ref()
+                .is_some_and(|wanted| nodes.any(|it| it.description.capabilities.contains(wanted)))
+        });
+        if is_served.await? {
+            return Ok(());
+        }
+        let cause = format!(
+            "it needs the auxiliary service {}, which no node runs; an operator adds one with `creel node --aux-service`",
+            quoted(&service)
+        );
+        self.write(move |scheduler| {
+            scheduler.check_attempt(app, Some(attempt))?;
+            scheduler.apply(input::Fail { app, cause })
+        })
+        .await
     }
 }

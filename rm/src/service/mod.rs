@@ -13,6 +13,7 @@ mod content;
 mod events;
 mod explain;
 mod groups;
+mod kerberos;
 mod large_calls;
 mod leadership;
 mod logs;
@@ -32,6 +33,7 @@ mod queues;
 mod received_call;
 mod reload;
 mod reload_preview;
+mod renewals;
 mod replay;
 mod requests;
 mod revocation;
@@ -42,6 +44,7 @@ mod submit;
 mod tokens;
 mod usage;
 mod usage_history;
+mod yarn_access;
 
 use std::collections::VecDeque;
 use std::path::PathBuf;
@@ -72,6 +75,7 @@ pub use allocate::check_tracking_url;
 pub use apps::{AppDetail, WaitingRequest};
 pub use content::Pieces;
 pub use events::Subscription;
+pub use kerberos::{DELEGATED, Realm, Ticket};
 pub(crate) use leadership::TermRunner;
 pub use master_hooks::MasterHooks;
 pub use master_session::MasterSession;
@@ -92,6 +96,15 @@ pub struct Ports {
     /// `http` or `https`, on that port.
     pub scheme: &'static str,
     pub yarn: Option<u16>,
+    /// That port takes nothing in clear text from other machines.
+    pub is_yarn_private: bool,
+}
+
+impl Ports {
+    /// For the pages that are served on the port of YARN's RPC.
+    pub fn yarn_scheme(&self) -> &'static str {
+        if self.is_yarn_private { self.scheme } else { "http" }
+    }
 }
 
 /// Where users' things are kept, outside the database.
@@ -111,7 +124,8 @@ pub struct Service {
     history: Mutex<UsageHistory>,
     term: RwLock<Option<Arc<Term>>>,
     leadership: RwLock<Leadership>,
-    config: RwLock<Arc<Config>>,
+    config: Arc<RwLock<Arc<Config>>>,
+    realm: Option<Arc<dyn Realm>>,
     /// Held through a reload, so that the scheduler and `config` end with the same file.
     /// It has the text that this one's own file had when it was last in force.
     reloading: tokio::sync::Mutex<Option<String>>,
@@ -133,13 +147,15 @@ impl Service {
         store: Store,
         clock: Clock,
         tokens: Tokens,
-        config: Config,
+        realm: Option<Arc<dyn Realm>>,
         ports: Ports,
         Belongings { objects, secrets_key, log_archive }: Belongings,
         trust: Trust,
         master_hooks: MasterHooks,
     ) -> Self {
         Self {
+            config: tokens.config.clone(),
+            realm,
             tokens,
             store,
             clock,
@@ -149,7 +165,6 @@ impl Service {
             history: Mutex::default(),
             term: RwLock::default(),
             leadership: Leadership::Alone.into(),
-            config: Arc::new(config).into(),
             reloading: Default::default(),
             groups: Groups::default(),
             node_client: NodeClient::new(trust),
@@ -184,6 +199,10 @@ impl Service {
     /// The leader's URL, if this is a standby that knows it.
     pub fn leader(&self) -> Option<String> {
         if let Leadership::Standby(url) = &*self.leadership.read() { url.clone() } else { None }
+    }
+
+    pub fn may_have_standbys(&self) -> bool {
+        !matches!(*self.leadership.read(), Leadership::Alone)
     }
 
     /// Fails while the resource manager stands by, or is recovering.

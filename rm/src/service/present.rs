@@ -282,6 +282,7 @@ pub fn node(view: NodeView, last_heartbeat_at: Option<Timestamp>) -> Node {
 
 pub fn cluster(view: ClusterView) -> Cluster {
     Cluster {
+        principal: None,
         version: env!("CARGO_PKG_VERSION").to_owned(),
         epoch: view.epoch.number,
         started_at: view.epoch.started_at,

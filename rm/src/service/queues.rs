@@ -6,10 +6,10 @@ use std::collections::BTreeMap;
 use creel_common::names::UserName;
 use creel_common::problem::Problem;
 use creel_common::wire::{AppDemand, Page, PageQuery, Queue, QueueInPartition, UserDemand};
-use creel_scheduler::{AppUsage, Figures, QueueView, Usage};
+use creel_scheduler::{AppUsage, Figures, QueueView, Totals, Usage};
 
 use super::Service;
-use super::access::Reader;
+use super::access::{Caller, Reader, Right, Submitter};
 use super::paging::Paging;
 use crate::store::Scope;
 
@@ -45,6 +45,29 @@ impl Service {
             }
         }
         Ok(views)
+    }
+
+    /// Each queue's path, whether the caller may submit to it, and whether they administer it.
+    pub async fn queue_rights(&self, caller: Caller) -> Result<Vec<(String, bool, bool)>, Problem> {
+        let (reader, Submitter { user, is_admin, .. }) =
+            (Reader::of(caller.clone())?, Submitter::of(caller)?);
+        let (identity, scope) =
+            (self.actor(user, is_admin).await.identity, self.scope(&reader).await);
+        let rights = |QueueView { path, settings, .. }| {
+            let submits = is_admin || settings.submit.is_none_or(|list| identity.is_in(&list));
+            let administers = scope.as_ref().is_none_or(|it| it.administers(&path));
+            (path, submits, administers)
+        };
+        Ok(self.entitlements(&reader).await?.into_iter().map(rights).collect())
+    }
+
+    /// Of all the applications that each queue has had itself.
+    pub async fn queue_totals(&self, _: &Reader) -> Result<BTreeMap<String, Totals>, Problem> {
+        let mut queues = BTreeMap::<_, Totals>::new();
+        for ((_, queue), totals) in self.accounts().await? {
+            queues.entry(queue).or_default().add(&totals);
+        }
+        Ok(queues)
     }
 
     /// The queues' guarantees and maxima, with no applications. It is cheap enough to poll.

@@ -42,12 +42,14 @@ impl Service {
         let (job, of_master) = (submission.job, submission.am.iter().flat_map(|am| &am.launch));
         let trees = of_master.flat_map(LaunchSpec::trees).chain(submission.trees.iter().copied());
         let trees = Vec::from_iter(trees.chain(job));
+        let renewed = self.renew_at_first(&submission).await?;
         let new = NewApp { idempotency, ..self.new_app(submitter, submission).await? };
         let survey = self.survey_submission(&new.owner.identity.user, trees).await?;
         let service = self.clone();
         // If the resource manager dies between the two, the caller's repeat does the second.
         let record = to_completion(async move {
             let record = service.submit_once(new).await?;
+            service.keep_renewing(record.id, &renewed).await?;
             match service.keep_submission(record.id, &survey, job).await {
                 Err(gone) if gone.code == Code::NotFound => {
                     let by = format!("the resource manager: {}", gone.detail);
@@ -92,6 +94,7 @@ impl Service {
         if queue.contains('\0') {
             return Err(Problem::invalid("queue", "queue must have no NUL"));
         }
+        let renewed = self.renew_at_first(&submission).await?;
         let new = NewApp { id: Some(id), notes, ..self.new_app(submitter, submission).await? };
         let service = self.clone();
         to_completion(async move {
@@ -105,7 +108,8 @@ impl Service {
                     "id",
                     format!("{id} is taken or too old; ask for a new ID"),
                 )),
-            }
+            }?;
+            service.keep_renewing(id, &renewed).await
         })
         .await
     }

@@ -23,8 +23,10 @@ use parking_lot::RwLock;
 
 use super::access::{Admin, Caller};
 use super::audit::as_given;
+use super::kerberos::is_from_kerberos;
 use super::paging::Paging;
 use super::{store_failed, to_completion};
+use crate::config::Config;
 use crate::engine::{Clock, RESOURCE_MANAGER};
 use crate::store::Store;
 
@@ -39,13 +41,17 @@ pub struct Tokens {
     signer: Signer,
     /// The fingerprint of the cluster's own authority, while this daemon's certificate is from it.
     authority: Option<Arc<str>>,
-    issued: Arc<DashMap<String, TokenInfo>>,
+    pub(super) issued: Arc<DashMap<String, TokenInfo>>,
     /// The users whose last token was revoked, and when. It follows from `issued`.
     cut_off: Arc<RwLock<HashMap<UserName, Timestamp>>>,
     /// Held through a revocation or a confirmation, so that neither undoes the other.
     pub(super) changing: Arc<tokio::sync::Mutex<()>>,
-    store: Store,
-    clock: Clock,
+    /// The ID of the latest that each user was given for a Kerberos ticket.
+    pub(super) signed_in: Arc<DashMap<UserName, String>>,
+    /// It says what those tokens may do, so that a change holds for them at once.
+    pub(super) config: Arc<RwLock<Arc<Config>>>,
+    pub(super) store: Store,
+    pub(super) clock: Clock,
 }
 
 fn not_of_this_cluster() -> Problem {
@@ -54,7 +60,12 @@ fn not_of_this_cluster() -> Problem {
 
 impl Tokens {
     /// It knows no issued token until [`Self::reload`].
-    pub(crate) async fn new(store: Store, clock: Clock, authority: Option<String>) -> Result<Self> {
+    pub(crate) async fn new(
+        store: Store,
+        clock: Clock,
+        authority: Option<String>,
+        config: Config,
+    ) -> Result<Self> {
         let signer = Signer::new(&store.signing_key().await?);
         Ok(Self {
             signer,
@@ -62,13 +73,15 @@ impl Tokens {
             issued: Arc::default(),
             cut_off: Arc::default(),
             changing: Arc::default(),
+            signed_in: Arc::default(),
+            config: Arc::new(Arc::new(config).into()),
             store,
             clock,
         })
     }
 
     /// For a holder who will call the resource manager, and must know it from an impostor.
-    fn sign_for_caller(&self, identifier: &str) -> Secret {
+    pub(super) fn sign_for_caller(&self, identifier: &str) -> Secret {
         self.signer.sign_with_authority(identifier, self.authority.as_deref())
     }
 
@@ -81,6 +94,7 @@ impl Tokens {
     /// Stores nothing.
     pub(super) fn remember(&self, tokens: impl IntoIterator<Item = TokenInfo>) {
         for token in tokens {
+            self.note_sign_in(&token);
             self.issued.insert(token.id.clone(), token);
         }
         self.find_revoked_users();
@@ -143,7 +157,10 @@ impl Tokens {
     /// For one who has proved in some way that they hold the issued token with this ID.
     pub fn holder_of_issued(&self, id: &str) -> Result<Caller, Problem> {
         self.holder_of(&*self.issued.get(id).ok_or_else(|| {
-            let detail = "the token was issued after the backup that this cluster was restored from; ask an admin for a new one";
+            let detail = match id.contains('-') {
+                true => "the token has expired or been cancelled; sign in again",
+                false => "the token was issued after the backup that this cluster was restored from; ask an admin for a new one",
+            };
             Problem::new(Code::Unauthenticated, detail)
         })?)
     }
@@ -159,11 +176,16 @@ impl Tokens {
         self.signer.sign(&format!("hadoop.{identifier}"))
     }
 
-    fn holder_of(&self, token: &TokenInfo) -> Result<Caller, Problem> {
+    pub(super) fn holder_of(&self, token: &TokenInfo) -> Result<Caller, Problem> {
         let expired_at = token.expires_at.filter(|time| *time <= self.clock.now());
         for (what, time) in [("was revoked", token.revoked_at), ("expired", expired_at)] {
             if let Some(time) = time {
-                let detail = format!("the token {what} at {time}; ask an admin for a new one");
+                let cure = if is_from_kerberos(token) {
+                    "sign in again"
+                } else {
+                    "ask an admin for a new one"
+                };
+                let detail = format!("the token {what} at {time}; {cure}");
                 return Err(Problem::new(Code::Unauthenticated, detail));
             }
         }
@@ -178,6 +200,7 @@ impl Tokens {
         }
         let user = token.user.clone();
         Ok(match (token.role, user) {
+            (_, Some(user)) if is_from_kerberos(token) => self.rights_of(user),
             (Role::Admin, user) => Caller::Admin(user.unwrap_or_else(UserName::admin)),
             (Role::User, Some(user)) => Caller::User(user, token.may_act_for.clone()),
             (Role::Viewer | Role::User, _) => Caller::Viewer,
@@ -201,7 +224,7 @@ impl Tokens {
             return Ok(());
         }
         let call = TokenCall { role, user: None, ttl: None, may_act_for: Vec::new() };
-        let issued = self.mint(RESOURCE_MANAGER, call).await?;
+        let issued = self.mint(RESOURCE_MANAGER, "", call).await?;
         write_private(path, issued.token.expose())?;
         tracing::info!("wrote a new {role} token to {}", path.display());
         Ok(())
@@ -222,13 +245,19 @@ impl Tokens {
         }
         let principals = call.may_act_for.len();
         Problem::check_limit("may_act_for", principals, MAX_PRINCIPALS, "users and groups")?;
-        self.mint(by.as_str(), call).await
+        self.mint(by.as_str(), "", call).await
     }
 
-    async fn mint(&self, by: &str, call: TokenCall) -> Result<IssuedToken, Problem> {
+    /// Its ID begins with `kind`.
+    pub(super) async fn mint(
+        &self,
+        by: &str,
+        kind: &str,
+        call: TokenCall,
+    ) -> Result<IssuedToken, Problem> {
         let now = self.clock.now();
         // Random, so that a database restored from a backup cannot give an old token a new meaning.
-        let id = uuid::Uuid::new_v4().simple().to_string();
+        let id = format!("{kind}{}", uuid::Uuid::new_v4().simple());
         let audit = AuditRecord::new(by, Action::TokenIssued, &id).with(as_given(&call));
         let TokenCall { role, user, ttl, may_act_for } = call;
         let info = TokenInfo {
@@ -245,7 +274,7 @@ impl Tokens {
         Ok(IssuedToken { token: self.sign_for_caller(&format!("issued.{}", info.id)), info })
     }
 
-    pub(super) fn find(&self, id: &str) -> Result<TokenInfo, Problem> {
+    pub fn find(&self, id: &str) -> Result<TokenInfo, Problem> {
         let token = self.issued.get(id).map(|token| token.clone());
         token.ok_or_else(|| Problem::not_found(format_args!("token with the ID {}", quoted(id))))
     }

@@ -79,9 +79,9 @@ impl Transport {
         Ok(match past {
             _ if self.certificate.is_some() => false,
             _ if self.tls.is_some() => true,
-            // YARN's port needs --plain-http, which is then no wish to give up TLS on this one.
+            // With YARN's port open, --plain-http is for that one, and no wish to give up TLS on this.
             Past::OwnAuthority => !self.plain_http || has_open_yarn_port,
-            _ if self.plain_http || !is_open => false,
+            _ if self.plain_http || !(is_open || has_open_yarn_port) => false,
             Past::None => true,
             Past::Other => bail!(
                 "this cluster has run without its own TLS, and a change would cut off its nodes and users, so choose: \
@@ -112,6 +112,7 @@ mod tests {
             (Past::None, "", Some(false)),
             (Past::None, "open", Some(true)),
             (Past::None, "tls", Some(true)),
+            (Past::None, "yarn", Some(true)),
             (Past::None, "open plain yarn", Some(false)),
             (Past::None, "open plain yarn tls", Some(true)),
             (Past::Other, "", Some(false)),

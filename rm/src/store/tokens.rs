@@ -6,6 +6,7 @@ use creel_common::wire::TokenInfo;
 use creel_scheduler::AuditRecord;
 
 use super::Store;
+use super::database::sql;
 use super::documents::{from_nullable, to_json};
 use super::tables::{Kind, row, select, write};
 
@@ -43,6 +44,11 @@ impl Store {
         write(&mut db, tokens.iter().map(row)).await?;
         super::audit::append(&mut db, audits, now).await?;
         db.commit().await
+    }
+
+    pub async fn forget_tokens(&self, ids: &[String]) -> Result<()> {
+        let forget = format!("DELETE FROM tokens WHERE {}", self.dialect().is_among_texts("id"));
+        self.execute(sql(forget).bind(to_json(&ids))).await
     }
 
     pub async fn tokens(&self) -> Result<Vec<TokenInfo>> {

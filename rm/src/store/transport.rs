@@ -64,7 +64,7 @@ impl Store {
         Ok(schema >= FIRST_SCHEMA)
     }
 
-    async fn execute_unfenced(&self, statement: Statement) -> Result<()> {
+    pub(super) async fn execute_unfenced(&self, statement: Statement) -> Result<()> {
         let Database::Postgres(database) = &*self.database else {
             return self.execute(statement).await;
         };

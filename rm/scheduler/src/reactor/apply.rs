@@ -104,6 +104,8 @@ handlers! { |it, now|
     RejectSubmission { new, cause } -> () = it.on_rejected_submission(new, cause, now)?;
     ChangeApp { app, change, actor, owner } -> () = it.on_change(app, change, &actor, owner, now)?;
     Kill { app, by } -> () = it.on_kill(app, &by, now);
+    Fail { app, cause } -> () = it.on_fail(app, cause, now);
+    FailAttempt { app, attempt, by } -> () = it.on_fail_attempt(app, attempt, &by, now)?;
 
     Register { app, tracking_url } -> () = it.on_register(app, tracking_url, now)?;
     OwnWeight { app, weight } -> Vec<Warning> = it.on_own_weight(app, weight)?;

@@ -174,6 +174,10 @@ impl Scheduler {
         self.end_app(id, AppState::Killed, None, format!("killed by {by}"), now);
     }
 
+    pub(super) fn on_fail(&mut self, id: AppId, cause: String, now: Timestamp) {
+        self.end_app(id, AppState::Failed, None, cause, now);
+    }
+
     pub(super) fn end_app(
         &mut self,
         id: AppId,

@@ -5,6 +5,7 @@
 use creel_common::ids::{AppId, ContainerId};
 use creel_common::lifecycle::{AppState, CompletionReason, EventType};
 use creel_common::node::Exit;
+use creel_common::problem::{Code, Problem};
 use creel_common::resource_request::ResourceRequest;
 use creel_common::time::{Span, Timestamp};
 
@@ -27,6 +28,23 @@ impl Scheduler {
             let cause = format!("its master expired: it made no call for {timeout} (timeouts.am)");
             self.fail_attempt(id, cause, true, now);
         }
+    }
+
+    pub(super) fn on_fail_attempt(
+        &mut self,
+        id: AppId,
+        attempt: u32,
+        by: &str,
+        now: Timestamp,
+    ) -> Result<(), Problem> {
+        let Some(app) = self.active_app(id).ok().filter(|app| app.record.attempt == attempt) else {
+            return Ok(());
+        };
+        if app.awaits_master() {
+            return Err(Problem::new(Code::NotRunning, "this attempt's master has yet to start"));
+        }
+        self.fail_attempt(id, format!("{by} failed it"), true, now);
+        Ok(())
     }
 
     pub(super) fn master_placed(&mut self, container: ContainerId, node: NodeKey, at: Timestamp) {

@@ -71,6 +71,10 @@ inputs! {
     ChangeApp { app: AppId, change: Change, actor: Actor, owner: Identity }
     /// It does nothing to an application that has ended.
     Kill { app: AppId, by: String }
+    /// As `Kill`, for one that cannot work in this cluster.
+    Fail { app: AppId, cause: String }
+    /// It counts against `max_attempts`. It does nothing to an attempt that is over.
+    FailAttempt { app: AppId, attempt: u32, by: String }
 
     /// The master announces itself. It may do so again.
     Register { app: AppId, tracking_url: Option<String> }

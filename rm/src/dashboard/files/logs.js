@@ -1,6 +1,6 @@
 // Follows one container's log.
 
-import { path, query, send } from "./api.js";
+import { get, path, query, send } from "./api.js";
 import { h } from "./dom.js";
 import { shortId } from "./format.js";
 import { card, chooser } from "./widgets.js";
@@ -9,7 +9,19 @@ const KEPT_CHARS = 200_000;
 const RETRY_MS = 3000;
 const CHECK_MS = 500;
 
+const STREAMS = ["stdout", "stderr"];
+
 let shown = {};
+let listed = {};
+
+/** As last heard, since the page must not wait for a node. @param {string} id @returns {string[]} */
+function filesOf(id) {
+  const own = (listed = listed.id === id ? listed : { id, names: [] });
+  own.call ??= get(path`containers/${id}/logs/files`, { limit: 1000 })
+    .then((page) => (own.names = page.items.map((file) => file.name)), () => {})
+    .finally(() => (own.call = null));
+  return own.names;
+}
 
 /** Those chosen, or else the first on the page. @param {import("./widgets.js").Route} route @param {any[]} containers @returns {any} */
 export function logPane(route, containers) {
@@ -18,11 +30,13 @@ export function logPane(route, containers) {
   if (shown.place !== location.hash || !shown.id) shown = { place: location.hash, id: containers[0]?.id };
   const id = chosen ?? shown.id;
   if (!id) return null;
+  const which = STREAMS.includes(stream) ? { stream } : { file: stream };
+  const names = new Set([...STREAMS, ...filesOf(id), stream]);
   const mount = (pane) => {
-    follow(pane, path`containers/${id}/logs` + query({ stream, follow: true, tail: KEPT_CHARS }));
+    follow(pane, path`containers/${id}/logs` + query({ ...which, follow: true, tail: KEPT_CHARS }));
     if (chosen) queueMicrotask(() => pane.scrollIntoView({ block: "nearest" }));
   };
-  const controls = [h("span.quiet.id", shortId(id)), chooser(route, "stream", "Stream", [["stdout", "stdout"], ["stderr", "stderr"]], "none")];
+  const controls = [h("span.quiet.id", shortId(id)), chooser(route, "stream", "Stream", [...names].map((name) => [name, name]), "none")];
   return card("Logs", controls, h("pre.log", { key: `${id} ${stream}`, tabindex: 0, role: "log", "aria-live": "off", "aria-label": `${stream} of ${id}`, mount }));
 }
 

@@ -68,6 +68,16 @@ function drawTop() {
   );
 }
 
+const hasKerberos = document.documentElement.dataset.kerberos === "true";
+
+/** The browser answers the challenge, if it is set up to. */
+async function signInByKerberos() {
+  const reply = await fetch("/v1/login", { method: "POST" }).then((it) => it.json(), (error) => ({ detail: error.message }));
+  if (!reply.token) return signOut(`Kerberos did not sign you in: ${reply.detail}`);
+  keepToken(reply.token);
+  refresh();
+}
+
 /** @param {string} [refusal] */
 function signOut(refusal) {
   keepToken(null);
@@ -93,6 +103,7 @@ function signOut(refusal) {
       h("label.inline", h("input", { name: "stay", type: "checkbox" }), "Stay signed in on this browser"),
       h("p.error", { role: "alert" }, refusal),
       h("button.primary", "Sign in"),
+      hasKerberos && h("button", { type: "button", onclick: signInByKerberos }, "Sign in by Kerberos"),
       h("p.quiet", "An admin makes one with ", h("code", "creel admin token create"), "."),
     ),
   );

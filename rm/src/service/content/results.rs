@@ -1,12 +1,16 @@
 //! What is kept for an application: its job, the trees that it needs, and its containers' outputs and logs.
 
+use std::path::Path;
+
 use creel_common::content::{ContentHash, Entry, EntryKind, MAX_LISTED_CHUNKS};
 use creel_common::ids::{AppId, ContainerId};
 use creel_common::names::UserName;
 use creel_common::problem::{Code, Problem};
+use creel_common::server::log_file;
 use creel_common::server::{check_room_to_stream, release_permit};
 use creel_common::task::TaskAttempt;
 use creel_common::text::quoted;
+use creel_common::wire::LogFile;
 use creel_common::wire::{
     HoldCall, LogState, LogsQuery, Outputs, Page, PageQuery, ResultKind, ResultsCall,
 };
@@ -166,6 +170,20 @@ impl Service {
     }
 
     /// `None` unless its node has stored its logs.
+    pub(in crate::service) async fn stored_log_files(
+        &self,
+        id: ContainerId,
+    ) -> Result<Option<Vec<LogFile>>, Problem> {
+        let tree =
+            self.store.kept_tree(id.app, Kept::Logs(id.number)).await.map_err(store_failed)?;
+        let Some(tree) = tree else { return Ok(None) };
+        let user = self.owner_of(id.app).await?;
+        let found = self.entries(&user, tree, usize::MAX, |it| it.kind == EntryKind::File).await?;
+        let files = found.into_iter().map(|it| LogFile { name: it.path, bytes: it.bytes });
+        Ok(Some(log_file::without_marks(files.collect())))
+    }
+
+    /// `None` unless its node has stored that log.
     pub(in crate::service) async fn stored_log(
         &self,
         id: ContainerId,
@@ -174,8 +192,12 @@ impl Service {
         let tree =
             self.store.kept_tree(id.app, Kept::Logs(id.number)).await.map_err(store_failed)?;
         let Some(tree) = tree else { return Ok(None) };
-        let (user, name) = (self.owner_of(id.app).await?, query.stream.as_str());
-        let found = self.entries(&user, tree, 2, |it| it.path.starts_with(name)).await?;
+        let (user, name) = (self.owner_of(id.app).await?, query.name());
+        let mark = log_file::truncation_mark(Path::new(""), name);
+        let is_wanted = |it: &Entry| {
+            it.kind == EntryKind::File && (it.path == name || *it.path == *mark && it.bytes == 0)
+        };
+        let found = self.entries(&user, tree, 2, is_wanted).await?;
         let Some(log) = found.iter().find(|it| it.path == name) else { return Ok(None) };
         let state = if found.len() > 1 { LogState::Truncated } else { LogState::Complete };
         let offset = query.tail.map_or(0, |tail| log.bytes.saturating_sub(tail)).max(query.offset);

@@ -53,7 +53,11 @@ pub fn router() -> Router<Arc<Service>> {
 pub fn main_port_router() -> Router<Arc<Service>> {
     let enter = async |service: State<Arc<Service>>, uri: Uri, headers: HeaderMap| {
         if let Some(port) = service.ports.yarn.filter(|_| !headers.contains_key(AUTHORIZATION)) {
-            return redirect(&format!("http://{}:{port}{uri}", host(&headers)));
+            return redirect(&format!(
+                "{}://{}:{port}{uri}",
+                service.ports.yarn_scheme(),
+                host(&headers)
+            ));
         }
         let answer = page(&service, uri, headers, false).await;
         ([(CONTENT_SECURITY_POLICY, "sandbox")], answer).into_response()

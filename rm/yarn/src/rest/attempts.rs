@@ -87,7 +87,7 @@ pub async fn containers(call: Call, id: &str, attempt: &str) -> Outcome {
     ))
 }
 
-fn container_id(text: &str) -> Result<ContainerId, Fault> {
+pub fn container_id(text: &str) -> Result<ContainerId, Fault> {
     // YARN leaves the epoch out of an ID while that is 0, which Creel's never is.
     let parsed = text.parse().or_else(|_| text.replacen("container_", "container_e0_", 1).parse());
     parsed.map_err(|_| Fault::bad(format!("Invalid ContainerId: {}", quoted(text))))

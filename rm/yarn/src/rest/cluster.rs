@@ -4,6 +4,7 @@ use creel_common::lifecycle::NodeState;
 use creel_common::resources::{Resource, Resources};
 use creel_common::sharing::Partition;
 use creel_common::wire::Whoami;
+use creel_rm::service::Service;
 use creel_rm::service::access::Right;
 use creel_scheduler::Holding;
 use serde_json::json;
@@ -17,8 +18,8 @@ use crate::shares::ratio;
 /// The release whose API this is. Tools choose what to call by it.
 const HADOOP_VERSION: &str = "3.5.0";
 
-pub async fn info(call: &Call) -> Outcome {
-    let started_at = call.service.started_at(&call.reader).await?.0;
+pub async fn info(service: &Service) -> Outcome {
+    let started_at = service.started_at().await?.0;
     let build = concat!("Creel ", env!("CARGO_PKG_VERSION"));
     let fields = json!({
         "id": started_at, "startedOn": started_at, "state": "STARTED", "haState": "ACTIVE",

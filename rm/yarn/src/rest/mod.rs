@@ -6,6 +6,7 @@ mod attempts;
 mod call;
 mod cluster;
 mod labels;
+mod logs;
 mod nodes;
 mod reply;
 mod report;
@@ -17,6 +18,7 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::{Request, State};
+use axum::http::header::AUTHORIZATION;
 use axum::response::Response;
 use axum::routing::any;
 use creel_common::text::quoted;
@@ -29,7 +31,7 @@ const PREFIX: &str = "/ws/v1/cluster";
 
 pub fn router() -> Router<Arc<Service>> {
     let paths = [PREFIX.to_owned(), format!("{PREFIX}/"), format!("{PREFIX}/{{*rest}}")];
-    paths.iter().fold(Router::new(), |router, path| router.route(path, any(answer)))
+    paths.iter().fold(logs::router(), |router, path| router.route(path, any(answer)))
 }
 
 async fn answer(State(service): State<Arc<Service>>, request: Request) -> Response {
@@ -60,9 +62,16 @@ macro_rules! table {
 async fn route(service: Arc<Service>, request: Request) -> Outcome {
     let (method, path) = (request.method().clone(), call::segments(request.uri().path()));
     let path = Vec::from_iter(path.iter().map(String::as_str));
+    // Hadoop's own tools ask for this, and can send no token. It says only when the cluster began.
+    if matches!(path[..], [] | ["info"])
+        && method.is_safe()
+        && !request.headers().contains_key(AUTHORIZATION)
+    {
+        return cluster::info(&service).await;
+    }
     let (it, body) = Call::authenticate(service, request).await?;
     table! { if method == "HEAD" { "GET" } else { method.as_str() }, &path[..];
-        [] | ["info"] => { "GET": cluster::info(&it) }
+        [] | ["info"] => { "GET": cluster::info(&it.service) }
         ["userinfo"] => { "GET": cluster::user_info(&it) }
         ["metrics"] => { "GET": cluster::metrics(&it) }
         ["appstatistics"] => { "GET": cluster::app_statistics(&it) }

@@ -44,7 +44,7 @@ impl Reporter {
         });
         Ok(Self {
             now: service.clock.now(),
-            cluster_id: service.started_at(reader).await?.0,
+            cluster_id: service.started_at().await?.0,
             partitions: partitions.collect(),
             everything,
             deselected,

@@ -2,38 +2,62 @@
 
 use std::sync::Arc;
 
-use creel_common::ids::{AppId, ContainerId};
-use creel_common::problem::Problem;
+use creel_common::ids::{AppId, AttemptId, ContainerId};
+use creel_common::names::UserName;
+use creel_common::problem::{Code, Problem};
 use creel_common::server::acquire_all_permits;
+use creel_common::time::Timestamp;
 use creel_common::wire::{AppChange, SignalCall};
 use creel_hadoop::messages::{
-    Empty, KillRequest, KillResponse, MoveRequest, Priority, PriorityRequest, PriorityResponse,
-    SignalRequest,
+    AboutAttempt, Empty, KillRequest, KillResponse, MoveRequest, NewTimeout, Priority,
+    PriorityRequest, PriorityResponse, SignalRequest, TimeoutsRequest, TimeoutsResponse,
 };
 use creel_hadoop::{Call, Class, Exception, Peer};
 use creel_rm::service::Service;
-use creel_rm::service::access::{AppManager, Caller, Reader, Right};
+use creel_rm::service::access::{AppManager, AppReader, Caller, NodeReader, Reader, Right};
+use creel_scheduler::NodeView;
 
-use super::{Answer, cluster, methods, reports, submit};
-use crate::convert::SIGNALS;
+use super::{Answer, Rpc, SignedIn, cluster, delegation, labels, methods, queues, reports, submit};
+use crate::convert::{SIGNALS, lifetime};
+use crate::realm::SiteRealm;
 
 /// Their replies may be large, however small the call is.
-const LISTS: [&str; 4] = ["getApplications", "getContainers", "getClusterNodes", "getQueueInfo"];
+const LISTS: [&str; 9] = [
+    "getApplications",
+    "getContainers",
+    "getClusterNodes",
+    "getQueueInfo",
+    "getNodeToLabels",
+    "getLabelsToNodes",
+    "getClusterNodeAttributes",
+    "getNodesToAttributes",
+    "getAttributesToNodes",
+];
 
 pub struct Client<'a> {
     pub service: &'a Arc<Service>,
+    pub realm: Option<&'a SiteRealm>,
     pub caller: Caller,
-    pub reader: Reader,
+    pub acts_for: Option<UserName>,
+    /// A master, with its own token, is none.
+    reader: Result<Reader, Problem>,
     pub peer: &'a Peer,
 }
 
 pub async fn answer(
-    service: &Arc<Service>,
-    caller: Caller,
+    Rpc { service, realm }: &Rpc,
+    SignedIn { caller, acts_for }: SignedIn,
     peer: &Peer,
     call: Call<'_>,
 ) -> Answer<Vec<u8>> {
-    let client = Client { service, reader: Reader::of(caller.clone())?, caller, peer };
+    let client = Client {
+        service,
+        realm: realm.as_deref(),
+        reader: Reader::of(caller.clone()),
+        caller,
+        acts_for,
+        peer,
+    };
     if LISTS.contains(&&*call.method) {
         acquire_all_permits().await?;
     }
@@ -43,6 +67,8 @@ pub async fn answer(
         "forceKillApplication" => kill,
         "moveApplicationAcrossQueues" => move_to,
         "updateApplicationPriority" => set_priority,
+        "updateApplicationTimeouts" => set_lifetime,
+        "failApplicationAttempt" => fail_attempt,
         "signalToContainer" => signal,
         "getApplicationReport" => reports::application,
         "getApplications" => reports::applications,
@@ -52,14 +78,49 @@ pub async fn answer(
         "getContainers" => reports::containers,
         "getClusterMetrics" => cluster::metrics,
         "getClusterNodes" => cluster::nodes,
-        "getClusterNodeLabels" => cluster::labels,
-        "getQueueInfo" => cluster::queue,
+        "getClusterNodeLabels" => labels::all,
+        "getNodeToLabels" => labels::by_node,
+        "getLabelsToNodes" => labels::nodes_by_label,
+        "getClusterNodeAttributes" => labels::attributes,
+        "getNodesToAttributes" => labels::attributes_by_host,
+        "getAttributesToNodes" => labels::hosts_by_attribute,
+        "getQueueInfo" => queues::queue,
+        "getQueueUserAcls" => queues::rights,
+        "getDelegationToken" => delegation::issue,
+        "renewDelegationToken" => delegation::renew,
+        "cancelDelegationToken" => delegation::cancel,
+        "getResourceProfiles" => no_profiles,
+        "getResourceProfile" => no_profiles,
         "getResourceTypeInfo" => cluster::resource_types,
     }
 }
 
 impl Client<'_> {
+    pub fn reader(&self) -> Result<&Reader, Problem> {
+        self.reader.as_ref().map_err(Problem::clone)
+    }
+
+    pub async fn nodes(&self) -> Result<Vec<NodeView>, Problem> {
+        self.service.node_views(NodeReader::of(self.caller.clone())?).await
+    }
+
+    /// A token that a gateway got for one user may be in that user's hands.
+    async fn check_owner(&self, app: AppId) -> Result<(), Problem> {
+        match &self.acts_for {
+            Some(user) if *user != self.service.owner_of(app).await? => {
+                Err(Problem::new(Code::Forbidden, format!("{app} is not an application of {user}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub async fn app_reader(&self, app: AppId) -> Result<AppReader, Problem> {
+        self.check_owner(app).await?;
+        self.service.app_reader(self.caller.clone(), Ok(app)).await
+    }
+
     pub async fn manager(&self, app: AppId) -> Result<AppManager, Problem> {
+        self.check_owner(app).await?;
         self.service.app_manager(self.caller.clone(), Ok(app)).await
     }
 
@@ -88,6 +149,37 @@ async fn set_priority(client: &Client<'_>, request: PriorityRequest) -> Answer<P
         AppChange { priority: Some(request.priority.value.min(most)), ..AppChange::default() };
     let value = client.service.change(manager, change).await?.priority;
     Ok(PriorityResponse { priority: Priority { value } })
+}
+
+async fn set_lifetime(
+    client: &Client<'_>,
+    TimeoutsRequest { id, items }: TimeoutsRequest,
+) -> Answer<TimeoutsResponse> {
+    let app = AppId::from(&id);
+    let [NewTimeout { kind, expires_at }] = &items[..] else {
+        return Err(Class::Yarn.saying("give one timeout, of the type LIFETIME"));
+    };
+    let expires_at: Timestamp = expires_at.parse().map_err(|error| Class::Yarn.saying(error))?;
+    let record =
+        async || client.service.app_record(client.app_reader(app).await?).await.map(|it| it.0);
+    let max_lifetime = Some(expires_at.since(record().await?.submitted_at));
+    client
+        .service
+        .change(client.manager(app).await?, AppChange { max_lifetime, ..AppChange::default() })
+        .await?;
+    let (expires_at, _) = lifetime(&record().await?, client.service.clock.now());
+    Ok(TimeoutsResponse { items: vec![NewTimeout { kind: *kind, expires_at }] })
+}
+
+async fn fail_attempt(client: &Client<'_>, request: AboutAttempt) -> Answer<Empty> {
+    let AttemptId { app, attempt } = (&request.id).into();
+    client.service.fail_attempt(client.manager(app).await?, attempt).await?;
+    Ok(Empty {})
+}
+
+/// Clients take this for a cluster that has none, as YARN has none by default.
+async fn no_profiles(_: &Client<'_>, _: Empty) -> Answer<Empty> {
+    Err(Class::FeatureNotEnabled.saying("Creel has no resource profiles"))
 }
 
 async fn signal(

@@ -15,6 +15,7 @@ use super::reply::ContainersWithTokens;
 use super::{Answer, methods};
 use crate::ask_table::register_master;
 use crate::convert::{FINAL_STATUSES, attempt_exception, largest, queue_of};
+use crate::hadoop_tokens::key_for_clients;
 use crate::notes;
 use crate::proxy::account_of;
 
@@ -105,7 +106,8 @@ async fn register(master: &Master<'_>, request: RegisterRequest) -> Answer<Regis
     let maximum = (&largest(most)).into();
     // Memory and CPU.
     let scheduled_by = vec![0, 1];
-    Ok(RegisterResponse { maximum, inherited, queue, node_tokens, scheduled_by })
+    let client_key = Some(key_for_clients(&master.service.tokens, master.attempt).expose().into());
+    Ok(RegisterResponse { client_key, maximum, inherited, queue, node_tokens, scheduled_by })
 }
 
 async fn finish(master: &Master<'_>, request: FinishRequest) -> Answer<FinishResponse> {

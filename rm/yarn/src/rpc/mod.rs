@@ -4,10 +4,14 @@
 //! application's cursor. One command to the engine reads and changes both, so a restart finds them in
 //! step. A node relays `startContainers` to the resource manager, so there is one way to launch.
 
+mod admin;
 mod allocate;
 mod client;
 mod cluster;
+mod delegation;
+mod labels;
 mod master;
+mod queues;
 mod reply;
 mod reports;
 mod submit;
@@ -18,14 +22,19 @@ use creel_common::credentials::Secret;
 use creel_common::names::UserName;
 use creel_common::text::quoted;
 use creel_hadoop::{
-    CLIENT_PROTOCOL, Call, Class, Exception, Identity, MASTER_PROTOCOL, Peer, Protocols,
+    ADMIN_PROTOCOL, CLIENT_PROTOCOL, Call, Class, Exception, Identity, MASTER_PROTOCOL, Peer,
+    Protocols,
 };
-use creel_rm::service::access::Caller;
+use creel_rm::service::access::{Caller, Right, Submitter};
 use creel_rm::service::{Service, YARN_USER_SCOPE};
 
-use crate::hadoop_tokens::MASTER_SCOPE;
+use crate::hadoop_tokens::{MASTER_SCOPE, READER_SCOPE, UserToken};
+use crate::realm::SiteRealm;
 
-pub struct Rpc(pub Arc<Service>);
+pub struct Rpc {
+    pub service: Arc<Service>,
+    pub realm: Option<Arc<SiteRealm>>,
+}
 
 type Answer<T> = Result<T, Exception>;
 
@@ -40,57 +49,138 @@ macro_rules! methods {
 }
 use methods;
 
+/// Who calls by the client protocol.
+pub struct SignedIn {
+    pub caller: Caller,
+    /// The one user whose applications these calls are about, if the caller has named one.
+    pub acts_for: Option<UserName>,
+}
+
 impl Rpc {
-    /// It is asked at each call, so that a revoked token stops working at once.
-    fn caller(&self, identity: &Identity, protocol: &str) -> Answer<Caller> {
-        let wrong_kind =
-            || Class::AccessControl.saying("the token is for another of YARN's protocols");
+    /// Whether this kind of proof is of any use for this protocol.
+    fn check_kind(&self, identity: &Identity, protocol: &str) -> Answer<()> {
+        let refuse = |detail| Err(Class::AccessControl.saying(detail));
+        let is_of = |identifier: &str, scopes: &[&str]| match scopes
+            .iter()
+            .any(|it| identifier.starts_with(it))
+        {
+            true => Ok(()),
+            false => refuse("the token is for another of YARN's protocols"),
+        };
         match (protocol, identity) {
-            (CLIENT_PROTOCOL, Identity::Token(identifier)) => {
-                let id = identifier.strip_prefix(YARN_USER_SCOPE).ok_or_else(wrong_kind)?;
-                Ok(self.0.tokens.holder_of_issued(id)?)
+            (CLIENT_PROTOCOL, Identity::Token(it)) => is_of(it, &[YARN_USER_SCOPE, READER_SCOPE]),
+            (CLIENT_PROTOCOL, Identity::Claimed(_))
+                if !self.service.config().yarn.trust_user_names =>
+            {
+                refuse(match self.realm {
+                    Some(_) => {
+                        "Creel needs a Kerberos ticket: run `kinit`, and use the settings that `creel yarn-env DIR` writes"
+                    }
+                    None => {
+                        "Creel needs a token: run `creel yarn-env DIR`, and export the variables that it prints"
+                    }
+                })
             }
-            (CLIENT_PROTOCOL, Identity::Claimed(name)) if self.0.config().yarn.trust_user_names => {
-                let user = name.parse::<UserName>().map_err(|it| Class::AccessControl.saying(it))?;
-                Ok(Caller::User(user, Vec::new()))
+            (MASTER_PROTOCOL, Identity::Token(it)) => is_of(it, &[MASTER_SCOPE]),
+            (MASTER_PROTOCOL, _) => refuse("a master needs its attempt's YARN_AM_RM_TOKEN"),
+            (CLIENT_PROTOCOL | ADMIN_PROTOCOL, _) => Ok(()),
+            _ => Err(Class::NoSuchProtocol.saying(format_args!(
+                "Creel's resource manager does not serve {}",
+                quoted(protocol)
+            ))),
+        }
+    }
+
+    /// It is asked at each call, so that a revoked token stops working at once.
+    async fn sign_in(&self, identity: &Identity) -> Answer<SignedIn> {
+        let tokens = &self.service.tokens;
+        let named =
+            |name: &str| name.parse::<UserName>().map_err(|it| Class::AccessControl.saying(it));
+        let (caller, acts_for) = match (identity, &self.realm) {
+            (Identity::Token(identifier), _) => match UserToken::parse(identifier) {
+                Some(it) => (tokens.holder_of_issued(it.id)?, it.owner.map(named).transpose()?),
+                None => {
+                    let attempt = identifier.split_once('.').and_then(|it| it.1.parse().ok());
+                    (
+                        Caller::App(
+                            attempt
+                                .ok_or_else(|| Class::InvalidToken.saying("it names no attempt"))?,
+                        ),
+                        None,
+                    )
+                }
+            },
+            (Identity::Kerberos { principal, acts_for }, Some(realm)) => {
+                let token = tokens.sign_in(principal, realm.user_of(principal)?).await?;
+                let acts_for = acts_for.as_deref().map(|it| realm.user_of(it)).transpose()?;
+                (tokens.holder_of_issued(&token.info.id)?, acts_for)
             }
-            (CLIENT_PROTOCOL, Identity::Claimed(_)) => Err(Class::AccessControl.saying(
-                "Creel needs a token: run `creel yarn-env DIR`, and export the variables that it prints",
-            )),
-            (MASTER_PROTOCOL, Identity::Token(identifier)) => {
-                let attempt = identifier.strip_prefix(MASTER_SCOPE).and_then(|it| it.parse().ok());
-                attempt.map(Caller::App).ok_or_else(wrong_kind)
+            (Identity::Claimed(name) | Identity::Kerberos { principal: name, .. }, _) => {
+                (Caller::User(named(name)?, Vec::new()), None)
             }
-            (MASTER_PROTOCOL, Identity::Claimed(_)) => {
-                Err(Class::AccessControl.saying("a master needs its attempt's YARN_AM_RM_TOKEN"))
+        };
+        if acts_for.is_some() {
+            let allowed =
+                self.service.acting_for(Submitter::of(caller.clone())?, acts_for.clone()).await;
+            allowed.map_err(|problem| match (identity, &acts_for) {
+                (Identity::Kerberos { principal, .. }, Some(user)) => Class::Yarn
+                    .saying(format_args!("{principal} may not act for {user} (kerberos.gateways)")),
+                _ => Class::Yarn.saying(problem.detail),
+            })?;
+        }
+        Ok(SignedIn { caller, acts_for })
+    }
+
+    async fn answer_as_leader(&self, peer: &Peer, call: Call<'_>) -> Answer<Vec<u8>> {
+        // A standby's knowledge of tokens may be old.
+        self.service.check_ready()?;
+        self.check_kind(&peer.identity, &call.protocol)?;
+        let signed_in = self.sign_in(&peer.identity).await?;
+        self.service.work_for(&signed_in.caller);
+        match (&*call.protocol, &signed_in.caller) {
+            (ADMIN_PROTOCOL, _) => admin::answer(&self.service, signed_in, peer, call).await,
+            (MASTER_PROTOCOL, &Caller::App(attempt)) => {
+                master::answer(&self.service, attempt, peer, call).await
             }
-            _ => Err(Class::NoSuchProtocol
-                .saying(format_args!("Creel's resource manager does not serve {}", quoted(protocol)))),
+            _ => client::answer(self, signed_in, peer, call).await,
         }
     }
 }
 
 impl Protocols for Rpc {
     fn password(&self, identifier: &str) -> Answer<Secret> {
-        Ok(self.0.tokens.yarn_password(identifier))
+        Ok(self.service.tokens.yarn_password(identifier))
     }
 
     fn admit(&self, Peer { identity, address, .. }: &Peer, protocol: &str) -> Answer<()> {
-        let caller = self.caller(identity, protocol)?;
-        if let (Identity::Claimed(_), Caller::User(user, _)) = (identity, caller) {
-            tracing::warn!(%user, from = %address, "a caller's name is taken on trust (yarn.trust_user_names)");
+        self.check_kind(identity, protocol)?;
+        match identity {
+            Identity::Token(identifier) if self.service.check_ready().is_ok() => {
+                UserToken::parse(identifier)
+                    .map(|it| self.service.tokens.holder_of_issued(it.id))
+                    .transpose()?;
+            }
+            Identity::Claimed(user) if protocol == CLIENT_PROTOCOL => {
+                tracing::warn!(?user, from = %address, "a caller's name is taken on trust (yarn.trust_user_names)");
+            }
+            _ => {}
         }
         Ok(())
     }
 
     async fn answer(&self, peer: &Peer, call: Call<'_>) -> Answer<Vec<u8>> {
-        // A standby's knowledge of tokens may be old.
-        self.0.check_ready()?;
-        let caller = self.caller(&peer.identity, &call.protocol)?;
-        self.0.work_for(&caller);
-        match caller {
-            Caller::App(attempt) => master::answer(&self.0, attempt, peer, call).await,
-            caller => client::answer(&self.0, caller, peer, call).await,
-        }
+        self.answer_as_leader(peer, call).await.map_err(
+            |Exception { class, message }| match class {
+                // A client that knows of standbys gives up at this one, and tries the next for that.
+                Class::Retriable if self.service.may_have_standbys() => {
+                    Class::Standby.saying(message)
+                }
+                // Hadoop 3.2 would make the call again for ever. YARN wraps these too.
+                Class::AccessControl => {
+                    Class::Yarn.saying(format_args!("{}: {message}", class.name()))
+                }
+                _ => class.saying(message),
+            },
+        )
     }
 }

@@ -10,7 +10,7 @@ use creel_common::yarn::resource_name;
 use creel_hadoop::messages::{
     AboutApplication, AboutAttempt, AboutContainer, ApplicationReport, ApplicationReports,
     ApplicationsRequest, AttemptReport, AttemptReports, ContainerReports, NumberEntry, Priority,
-    TimeoutEntry, TimeoutReport, UsageReport, YarnContainerReport,
+    TimeoutEntry, TimeoutReport, Token, UsageReport, YarnContainerReport,
 };
 use creel_hadoop::{Class, Exception, status_of};
 use creel_rm::service::AppFilter;
@@ -34,12 +34,15 @@ const MOST_LISTED: usize = 20_000;
 
 impl Client<'_> {
     async fn readable(&self, app: AppId) -> Answer<(AppRecord, AppReader)> {
-        let reader = self.service.app_reader(self.caller.clone(), Ok(app)).await?;
+        let reader = self.app_reader(app).await?;
         Ok((self.service.app_record(reader).await?.0, reader))
     }
 
     fn tracking_url(&self, app: AppId) -> String {
-        format!("{}/proxy/{app}/", self.origin("http", self.peer.local_address.port()))
+        format!(
+            "{}/proxy/{app}/",
+            self.origin(self.service.ports.yarn_scheme(), self.peer.local_address.port())
+        )
     }
 }
 
@@ -128,16 +131,21 @@ pub async fn application(
     client: &Client<'_>,
     request: AboutApplication,
 ) -> Answer<ApplicationReports> {
-    let (Client { service, caller, .. }, app) = (client, AppId::from(&request.id));
-    let stored = service.app_record(service.app_reader(caller.clone(), Ok(app)).await?).await?;
+    let (service, app) = (client.service, AppId::from(&request.id));
+    let stored = service.app_record(client.app_reader(app).await?).await?;
     // An unmanaged master has its token from here.
     let is_for_master = stored.0.master.is_none()
         && !stored.0.state.has_ended()
         && client.manager(app).await.and_then(|it| it.into_master()).is_ok();
     let attempt = AttemptId { app, attempt: stored.0.attempt };
+    let user = client.acts_for.clone().or_else(|| Whoami::of(client.caller.clone()).ok()?.user);
+    let user = user.filter(|_| stored.0.state == AppState::Running);
+    let key = hadoop_tokens::key_for_clients(&service.tokens, attempt);
+    let client_token = user.map(|it| Token::for_client_of_master(&key, attempt, it.to_string()));
     let details = service.in_detail(vec![stored]).await?;
     let items = details.iter().map(|detail| ApplicationReport {
         master_token: is_for_master.then(|| hadoop_tokens::of_master(&service.tokens, attempt)),
+        client_token: client_token.clone(),
         ..report(client, &detail.view)
     });
     Ok(ApplicationReports { items: items.collect() })
@@ -148,7 +156,7 @@ pub async fn applications(
     request: ApplicationsRequest,
 ) -> Answer<ApplicationReports> {
     const OWN_SCOPE: i32 = 2;
-    let Client { service, reader, caller, .. } = client;
+    let (Client { service, caller, acts_for, .. }, reader) = (client, client.reader()?);
     let lower = |texts: Vec<String>| texts.iter().map(|it| it.trim().to_lowercase()).collect();
     let period = |from: Option<i64>, until: Option<i64>| {
         let [from, until] =
@@ -173,6 +181,7 @@ pub async fn applications(
         ..AppMatcher::default()
     };
     let user = Whoami::of(caller.clone())?.user.filter(|_| request.scope == OWN_SCOPE);
+    let user = acts_for.clone().or(user);
     let limit = request.limit.filter(|it| *it < i64::MAX).map(|it| it.max(0) as usize);
     let filter = AppFilter { user, name: request.name, ..AppFilter::default() };
     let mut listing = Listing::new(filter, matcher, limit);

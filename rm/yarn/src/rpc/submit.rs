@@ -2,24 +2,33 @@
 
 use std::collections::BTreeMap;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
 use creel_common::ids::AppId;
+use creel_common::launch::FileSpec;
 use creel_common::problem::{Code, Problem};
 use creel_common::resource_request::LocalityLevel;
+use creel_common::text::quoted;
 use creel_common::time::Span;
-use creel_common::wire::MasterSpec;
-use creel_common::yarn::{HOST_LABEL, PORT_LABEL};
-use creel_hadoop::Class;
-use creel_hadoop::messages::{AskRow, Empty, NewApplication, SubmissionContext, SubmitRequest};
-use creel_rm::service::access::{Right, Submitter};
+use creel_common::wire::{MasterSpec, Whoami};
+use creel_common::yarn::{HOST_LABEL, LaunchContext, PORT_LABEL, racks};
+use creel_hadoop::messages::{
+    AskRow, Credentials, Empty, NewApplication, SubmissionContext, SubmitRequest, Token,
+};
+use creel_hadoop::{Class, Identity};
+use creel_rm::service::access::{Caller, Right, Submitter};
 use creel_scheduler::NodeView;
 
 use super::Answer;
 use super::client::Client;
 use crate::ask_table::rows::{ANYWHERE, partition};
 use crate::convert::{largest, submission};
-use crate::notes;
 use crate::proxy::account_of;
 use crate::submission::submit_as_yarn_would;
+use crate::{hadoop_tokens, notes};
+
+/// It travels in the master's launch, and has room for some 10,000 nodes.
+const MAX_TABLE_BYTES: usize = 1 << 20;
 
 pub async fn new_application(client: &Client<'_>, _: Empty) -> Answer<NewApplication> {
     let (id, node) = client.service.reserve_app_id(Submitter::of(client.caller.clone())?).await?;
@@ -34,6 +43,7 @@ pub async fn submit(
     if context.reservation.is_some() {
         return Err(Class::Yarn.saying("Creel has no reservations ahead of time"));
     }
+    check_whose(client, &context.launch.tokens)?;
     let from = client.peer.address.ip().to_canonical().to_string();
     let mut kept = BTreeMap::from([(notes::SUBMITTED_FROM.to_owned(), from)]);
     let account = account_of(client.peer.ends()).await;
@@ -43,6 +53,9 @@ pub async fn submit(
     let lifetime = context.timeouts.first().and_then(|it| positive(it.seconds));
     let priority = context.priority.as_ref().map(|it| it.value);
     let mut new = submission(&context.name, &context.queue, &context.kind, priority, &context.tags);
+    new.on_behalf_of.clone_from(&client.acts_for);
+    new.hadoop_tokens = Some(BASE64.encode(&context.launch.tokens));
+    new.keep_hadoop_tokens = context.cancels_tokens == Some(false);
     new.max_lifetime = lifetime.map(|seconds| Span::from_secs(seconds.min(u32::MAX.into())));
     if context.is_unmanaged {
         kept.extend(
@@ -64,18 +77,69 @@ pub async fn submit(
     }
 }
 
+/// A Hadoop client that has a token does not say whom it acts for, so the job could get the wrong owner.
+fn check_whose(client: &Client<'_>, tokens: &[u8]) -> Answer<()> {
+    let (Identity::Token(_), None) = (&client.peer.identity, &client.acts_for) else {
+        return Ok(());
+    };
+    let cure = "run `creel yarn-env DIR --on-behalf-of USER` for each user, or sign in by Kerberos";
+    let own = Whoami::of(client.caller.clone())?.user.map(|it| it.to_string()).unwrap_or_default();
+    if matches!(&client.caller, Caller::User(_, may_act_for) if !may_act_for.is_empty()) {
+        return Err(Class::Yarn.saying(format_args!(
+            "{own} is a gateway, and this token does not say for whom it submits; {cure}"
+        )));
+    }
+    let mut delegations =
+        Vec::from_iter(Credentials::read(tokens)?.each_token().filter_map(Token::delegation));
+    delegations
+        .retain(|it| !it.real_user.is_empty() && it.owner.split(['/', '@']).next() != Some(&own));
+    match delegations.first() {
+        Some(it) => Err(Class::Yarn.saying(format_args!(
+            "the job has the HDFS token of the proxy user {}, but would belong to {own}; {cure}",
+            quoted(&it.owner)
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// Adds what a master needs in order to call the cluster as a client does, and to know its racks.
+async fn equip(
+    client: &Client<'_>,
+    launch: &mut LaunchContext,
+    nodes: &[NodeView],
+) -> Answer<Option<FileSpec>> {
+    let credentials = Credentials::read(launch.credentials.as_deref().unwrap_or_default())?;
+    if matches!(client.peer.identity, Identity::Token(_))
+        && !credentials.each_token().any(Token::is_delegated)
+    {
+        let addresses = hadoop_tokens::addresses(client.service, client.peer.local_address).await?;
+        launch.credentials = Some(credentials.with(hadoop_tokens::stand_in(addresses)).to_bytes());
+    }
+    let nodes = nodes.iter().map(|it| &*it.description);
+    let table = racks::table(
+        nodes.map(|it| (racks::hosts_of(&it.name, &it.address, &it.labels), &it.rack)),
+    );
+    if table.is_empty() || table.len() > MAX_TABLE_BYTES {
+        return Ok(None);
+    }
+    launch.environment.insert(racks::VARIABLE.to_owned(), format!("$PWD/{}", racks::FILE));
+    Ok(Some(FileSpec {
+        path: Some(racks::FILE.to_owned()),
+        content: Some(table),
+        ..FileSpec::default()
+    }))
+}
+
 async fn master(client: &Client<'_>, id: AppId, context: SubmissionContext) -> Answer<MasterSpec> {
     let SubmissionContext { launch, size, label, master_asks: rows, .. } = context;
     let anywhere = rows.iter().find(|row| row.place == ANYWHERE);
     let size = anywhere.map(|row| &row.size).or(size.as_ref());
     let own_label = partition(anywhere.and_then(|row| row.label.as_deref()).unwrap_or_default())?;
-    let has_places = rows.iter().any(|row| row.place != ANYWHERE);
-    let nodes = if has_places {
-        client.service.node_views((&client.reader).into()).await?
-    } else {
-        Vec::new()
-    };
-    let launch = launch.read()?.for_master(id, client.service.clock.now()).into_spec()?;
+    let (nodes, mut launch) =
+        (client.nodes().await?, launch.read()?.for_master(id, client.service.clock.now()));
+    let racks = equip(client, &mut launch, &nodes).await?;
+    let mut launch = launch.into_spec()?;
+    launch.files = launch.files.iter().cloned().chain(racks).collect();
     Ok(MasterSpec {
         resources: size.map(|size| size.size()).transpose()?,
         launch: Some(launch),
