@@ -26,17 +26,21 @@ use creel_client::{Client, Trust};
 use creel_common::credentials::Secret;
 use creel_common::server::{DataDir, Listener, USUAL_UMASK, raise_open_file_limit, set_umask};
 use creel_common::time::Span;
+use creel_hadoop::{Security, Site};
 use futures_util::future::OptionFuture;
 
 pub use agent::certificate::TlsOptions;
+pub use agent::services::AuxService;
 pub use description::{DescriptionOptions, HealthChecks};
 pub use files::FetchProxy;
+pub use files::hdfs::{READER_ARGUMENT, run_reader};
 pub use isolation::IsolationOptions;
 pub use storage::cleanup::FreeSpace;
 
 use agent::heartbeat::RmConnection;
 use agent::identity::Identity;
-use agent::{Agent, api, tags, yarn};
+use agent::services::Services;
+use agent::{Agent, api, shuffle, tags, yarn};
 use description::{Describer, Withhold};
 use files::{Cache, StoreAccess};
 use images::Images;
@@ -60,6 +64,7 @@ pub struct Options {
     pub listen: String,
     /// `HOST:PORT` for YARN's RPC, which is otherwise off.
     pub yarn_listen: Option<String>,
+    pub aux_services: Vec<AuxService>,
     pub profile: DescriptionOptions,
     pub health: HealthChecks,
     pub isolation: IsolationOptions,
@@ -104,7 +109,12 @@ pub async fn run(
     let tenancy = Arc::new(Tenancy::load(allowed, mixes_users, data_dir.path())?);
     let mut listener = Listener::bind(&options.listen, None).await?;
     let (yarn_listen, transport) = (options.yarn_listen.as_deref(), options.transport);
-    let yarn_listener = Listener::bind_for_yarn(yarn_listen, transport.plain_http).await?;
+    let yarn_listener = Listener::bind_for_yarn(yarn_listen).await?;
+    let is_yarn_private =
+        yarn_listener.as_ref().is_some_and(|it| !it.is_loopback() && !transport.plain_http);
+    let services = yarn_listener.as_ref().map(|it| {
+        Services::start(options.aux_services, !is_yarn_private, it.address().port(), layout.clone())
+    });
     let certificates =
         transport.secure(&mut listener, &client, has_own_authority, layout.clone())?;
     let url = listener.url();
@@ -140,7 +150,9 @@ pub async fn run(
     let cleaner = Cleaner::start(layout.clone(), disk, retention, Box::new(occupants))?;
     let room = UnreservedRoom { bytes: cleaner.room.bytes, reserved_bytes };
     let isolation = isolation::describe(cgroups.as_ref(), sandboxes.is_some(), &accounts, &tenancy);
-    let capabilities = sandboxes.iter().flat_map(Sandboxes::capabilities).collect();
+    let of_services = services.iter().flat_map(Services::capabilities);
+    let capabilities =
+        sandboxes.iter().flat_map(Sandboxes::capabilities).chain(of_services).collect();
     let withhold: Withhold = if sandboxes.is_some() { launch::offer_only_fenced } else { |_| () };
     let description = Describer::start(
         options.profile,
@@ -189,9 +201,17 @@ pub async fn run(
             agent.stop_everything().await;
         }
     };
-    let rpc = Some(creel_hadoop::serve(yarn::Rpc(rm.clone())));
+    let mut protocols = Vec::new();
+    if let Some(services) = services {
+        let site = Site::load(Site::folder_in_environment().as_deref())?;
+        let security = Security { least: site.least_protection(is_yarn_private)?, kerberos: None };
+        protocols.extend(
+            services.has(creel_hadoop::shuffle::SERVICE).then(|| shuffle::serve(layout.clone())),
+        );
+        protocols.push(creel_hadoop::serve(yarn::Rpc { rm: rm.clone(), services }, security));
+    }
     tokio::select! {
-        Some(result) = OptionFuture::from(yarn_listener.map(|it| it.serve_with(Default::default(), rpc))) => result,
+        Some(result) = OptionFuture::from(yarn_listener.map(|it| it.serve_with(Default::default(), protocols))) => result,
         result = listener.serve(api::router(rm.clone(), agent.clone(), layout)) => result,
         refusal = rm.maintain(|| on_ready(&url)) => {
             if options.stop_containers_on_exit {

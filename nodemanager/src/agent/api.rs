@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::extract::{FromRequestParts, State};
-use axum::http::StatusCode;
 use axum::http::request::Parts;
-use axum::response::Response;
+use axum::http::{StatusCode, Uri};
+use axum::response::{Redirect, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use base64::Engine;
@@ -19,8 +19,8 @@ use creel_common::server::{
     release_permit,
 };
 use creel_common::wire::{
-    ExecQuery, ForwardQuery, Health, LogState, LogsQuery, MAX_STDIN_BYTES, SignalCall, StdinQuery,
-    StdinTaken, StreamLogQuery,
+    ExecQuery, ForwardQuery, Health, LogFile, LogState, LogsQuery, MAX_STDIN_BYTES, SignalCall,
+    StdinQuery, StdinTaken, StreamLogQuery,
 };
 
 use super::heartbeat::RmConnection;
@@ -42,11 +42,15 @@ pub fn router(rm: Arc<RmConnection>, agent: Arc<Agent>, layout: Layout) -> Route
         .route("/readyz", get(readyz))
         .route("/metrics", get(async |State(node): State<Node>| node.rm.scrape().await))
         .route("/v1/containers/{id}/logs", get(container_logs))
+        .route("/v1/containers/{id}/logs/files", get(log_files))
         .route("/v1/containers/{id}/logs/stream", get(stream_log))
         .route("/v1/containers/{id}/exec", get(exec))
         .route("/v1/containers/{id}/forward", get(forward))
         .route("/v1/containers/{id}/stdin", post(write_stdin))
         .route("/v1/containers/{id}/signal", post(signal))
+        .route("/ws/v1/node/containers/{*rest}", get(send_on))
+        .route("/ws/v1/node/containerlogs/{*rest}", get(send_on))
+        .route("/node/containerlogs/{*rest}", get(log_page))
         .with_state(Node { rm, agent, layout })
 }
 
@@ -93,6 +97,38 @@ async fn container_logs(
             Err(Problem::new(Code::Internal, format!("cannot read the log of {id}: {error}")))
         }
     }
+}
+
+async fn log_files(
+    State(node): State<Node>,
+    Authorised(id): Authorised,
+) -> Result<Json<Vec<LogFile>>, Problem> {
+    let listed =
+        tokio::task::spawn_blocking(move || log_file::list(&node.layout.log_dir(id))).await;
+    let gone = |_| Problem::not_found(format_args!("logs of {id} on this node"));
+    listed.map_err(Problem::internal)?.map(Json).map_err(gone)
+}
+
+/// YARN's routes for a node's logs. Only the resource manager knows who may read them.
+async fn send_on(State(node): State<Node>, uri: Uri) -> Redirect {
+    Redirect::temporary(&format!("{}{uri}", node.rm.origin()))
+}
+
+/// What Spark and MapReduce link to: `CONTAINER/USER`, and perhaps a file.
+async fn log_page(State(node): State<Node>, uri: Uri) -> Result<Redirect, Problem> {
+    let mut parts = uri.path().splitn(6, '/').skip(3);
+    let id: Option<ContainerId> = parts.next().and_then(|it| it.parse().ok());
+    let id = id.ok_or_else(|| Problem::not_found("such container"))?;
+    let file = parts
+        .nth(1)
+        .map(|it| it.trim_end_matches('/'))
+        .filter(|it| !it.is_empty())
+        .unwrap_or("stdout");
+    Ok(Redirect::temporary(&format!(
+        "{}/#/apps/{}?logs={id}&stream={file}",
+        node.rm.origin(),
+        id.app
+    )))
 }
 
 async fn stream_log(

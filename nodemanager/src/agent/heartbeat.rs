@@ -59,6 +59,11 @@ pub struct RmConnection {
 }
 
 impl RmConnection {
+    /// Of the resource manager that it takes for the leader.
+    pub fn origin(&self) -> String {
+        self.client.origin()
+    }
+
     pub fn new(
         client: Client,
         certificates: Certificates,

@@ -1,13 +1,16 @@
 //! Runs the state machine: feeds it what happens, and carries out its effects.
 //!
-//! The node's protocols are here too: `heartbeat` calls the resource manager, and `api` and `yarn` answer calls.
+//! The node's protocols are here too: `heartbeat` calls the resource manager, and `api`, `yarn` and `shuffle`
+//! answer calls.
 
 pub mod api;
 pub mod certificate;
 pub mod heartbeat;
 pub mod identity;
 mod metrics;
+pub mod services;
 mod sessions;
+pub mod shuffle;
 pub mod tags;
 pub mod yarn;
 

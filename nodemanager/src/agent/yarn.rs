@@ -7,27 +7,33 @@ use creel_client::Error;
 use creel_common::credentials::{Secret, Signer};
 use creel_common::ids::{AttemptId, ContainerId};
 use creel_common::lifecycle::ContainerState;
+use creel_common::problem::Problem;
 use creel_common::text::quoted;
 use creel_common::wire::{Container, RelayCall};
 use creel_hadoop::credentials::{CONTAINER_SCOPE, NODE_SCOPE};
 use creel_hadoop::messages::{
     ContainerIds, ContainerLaunchContext, ContainerStatus, Failure, SerializedException,
-    StartRequest, StartRequests, StartResponse, StatusesResponse, StopResponse, Token,
+    ServiceEntry, StartRequest, StartRequests, StartResponse, StatusesResponse, StopResponse,
+    Token,
 };
 use creel_hadoop::{
     CONTAINER_PROTOCOL, Call, Class, Exception, Identity, Message, Peer, Protocols, status_of,
 };
 
 use super::heartbeat::RmConnection;
+use super::services::{MAX_DATA_BYTES, Services};
 
-pub struct Rpc(pub Arc<RmConnection>);
+pub struct Rpc {
+    pub rm: Arc<RmConnection>,
+    pub services: Services,
+}
 
 fn attempt_of(identity: &Identity) -> Result<AttemptId, Exception> {
     let attempt = match identity {
         Identity::Token(identifier) => {
             identifier.strip_prefix(NODE_SCOPE).and_then(|it| it.parse().ok())
         }
-        Identity::Claimed(_) => None,
+        _ => None,
     };
     attempt.ok_or_else(|| Class::AccessControl.saying("a master needs its NMToken for this node"))
 }
@@ -66,10 +72,11 @@ impl Protocols for Rpc {
                     succeeded
                         .extend(note(id, self.start(master, id, launch).await)?.map(|_| id.into()));
                 }
-                Ok(StartResponse { succeeded, failed }.encode_to_vec())
+                Ok(StartResponse { services: self.services.metadata(), succeeded, failed }
+                    .encode_to_vec())
             }
             "stopContainers" => {
-                let stop = RelayCall { attempt: master.attempt, launch: None, stop: true };
+                let stop = RelayCall { stop: true, ..reading(master) };
                 for id in call.request::<ContainerIds>()?.items.iter().map(Into::into) {
                     succeeded
                         .extend(note(id, self.relay(master, id, &stop).await)?.map(|_| id.into()));
@@ -77,7 +84,7 @@ impl Protocols for Rpc {
                 Ok(StopResponse { succeeded, failed }.encode_to_vec())
             }
             "getContainerStatuses" => {
-                let read = RelayCall { attempt: master.attempt, launch: None, stop: false };
+                let read = reading(master);
                 for id in call.request::<ContainerIds>()?.items.iter().map(Into::into) {
                     let container = self.relay(master, id, &read).await.and_then(launched);
                     statuses.extend(note(id, container)?.map(status));
@@ -91,7 +98,7 @@ impl Protocols for Rpc {
 
 impl Rpc {
     fn key(&self) -> Result<Signer, Exception> {
-        self.0.key().ok_or_else(|| {
+        self.rm.key().ok_or_else(|| {
             Class::Retriable.saying("this node has not yet joined a resource manager")
         })
     }
@@ -110,16 +117,34 @@ impl Rpc {
         &self,
         master: AttemptId,
         id: ContainerId,
-        launch: ContainerLaunchContext,
+        mut launch: ContainerLaunchContext,
     ) -> Result<Container, Exception> {
-        if let Some(service) = launch.service_data.first() {
-            return Err(Class::InvalidAuxService.saying(format_args!(
-                "Creel has no auxiliary service {}; for Spark, set spark.shuffle.service.enabled=false",
-                quoted(&service.name)
-            )));
+        let wanted = std::mem::take(&mut launch.service_data);
+        if let Some(ServiceEntry { name, .. }) =
+            wanted.iter().find(|it| !self.services.has(&it.name))
+        {
+            self.relay(
+                master,
+                id,
+                &RelayCall { lacks_service: Some(name.clone()), ..reading(master) },
+            )
+            .await?;
+            let detail = format!("this node does not run the auxiliary service {}", quoted(name));
+            return Err(Class::InvalidAuxService.saying(detail));
         }
+        Problem::check_limit(
+            "service_data",
+            wanted.iter().map(|it| 64 + it.data.len()).sum(),
+            MAX_DATA_BYTES,
+            "bytes",
+        )?;
         let launch = Some(launch.read()?.into_spec()?);
-        self.relay(master, id, &RelayCall { attempt: master.attempt, launch, stop: false }).await
+        let container = self.relay(master, id, &RelayCall { launch, ..reading(master) }).await?;
+        let kept = wanted.iter().try_for_each(|entry| self.services.keep(id.app, entry));
+        kept.map_err(|error| {
+            Class::Yarn.saying(format_args!("cannot keep the data of a service: {error}"))
+        })?;
+        Ok(container)
     }
 
     async fn relay(
@@ -132,11 +157,15 @@ impl Rpc {
             return Err(Class::AccessControl
                 .saying(format_args!("{id} is not a container of {}", master.app)));
         }
-        self.0.relay(id, call).await.map_err(|error| match error {
+        self.rm.relay(id, call).await.map_err(|error| match error {
             Error::Refused { problem, .. } => Exception::of(problem, Class::Yarn),
             error => Class::Retriable.saying(error),
         })
     }
+}
+
+fn reading(master: AttemptId) -> RelayCall {
+    RelayCall { attempt: master.attempt, launch: None, stop: false, lacks_service: None }
 }
 
 /// YARN's nodes know nothing of a container until it is started, and its clients look for these words.

@@ -12,7 +12,9 @@ use std::sync::{Arc, Weak};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use creel_common::launch::Placement;
+use creel_common::ids::AppId;
+use creel_common::launch::{Placement, is_hadoops};
+use creel_common::names::UserName;
 use parking_lot::Mutex;
 use reqwest::Url;
 use sha2::{Digest, Sha256};
@@ -71,24 +73,31 @@ impl Cache {
         }
     }
 
-    pub fn fetcher_for(&self, task: &TaskSpec) -> Fetcher {
-        Fetcher { account: task.run_as.clone(), env: task.env.clone(), proxy: self.proxy.clone() }
+    pub fn fetcher_for(&self, task: &TaskSpec, user: &UserName) -> Fetcher {
+        let (account, env, proxy) = (task.run_as.clone(), task.env.clone(), self.proxy.clone());
+        Fetcher { account, env, proxy, user: user.clone(), hadoop_tokens: Vec::new() }
     }
 
     pub(super) async fn fetch(
         &self,
         url: &Url,
         placement: &Placement,
-        task: &TaskSpec,
+        app: AppId,
+        fetcher: Fetcher,
         progress: &FetchProgress,
     ) -> Result<Cached> {
         let digest = |text: String| hex(Sha256::new_with_prefix(text));
         let version = placement.modified.map(|time| digest(format!("{} {url}", time.0)));
-        let own = self.layout.downloads_dir(task.id.app).join(digest(format!("{version:?} {url}")));
+        let own = self.layout.downloads_dir(app).join(digest(format!("{version:?} {url}")));
         // A folder's time says nothing of its contents, so no other application may use it.
         let folder = own.with_extension("folder");
-        let file = match placement.sha256.clone().or(version.map(|it| format!("at-{it}"))) {
-            Some(name) => self.layout.cache_dir().join(match &task.run_as {
+        let mut name = placement.sha256.clone().or(version.map(|it| format!("at-{it}")));
+        // It was read with a user's credentials, and users may share an account.
+        if is_hadoops(url.scheme()) {
+            name = name.map(|it| format!("at-{}", digest(format!("{it} {}", fetcher.user))));
+        }
+        let file = match name {
+            Some(name) => self.layout.cache_dir().join(match &fetcher.account {
                 Some(ids) => format!("{name}.{}", ids.uid),
                 None => name,
             }),
@@ -103,7 +112,7 @@ impl Cache {
         if let Some(cached) = spawn_blocking(move || find(&looked_in, may_be_folder)).await? {
             return Ok(cached);
         }
-        let fetch = Fetch::new(url, placement, self.fetcher_for(task), self.limit_bytes);
+        let fetch = Fetch::new(url, placement, fetcher, self.limit_bytes);
         let downloaded = self.download(fetch, paths, transfer.clone()).await;
         downloaded.with_context(|| format!("cannot fetch {}", without_secrets(url)))
     }

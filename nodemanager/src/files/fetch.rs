@@ -13,6 +13,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 use creel_common::launch::Placement;
 use creel_common::resources::Resource;
 use creel_common::time::Timestamp;
+use futures_util::TryStreamExt;
 use reqwest::Url;
 use reqwest::redirect::Policy;
 use sha2::{Digest, Sha256};
@@ -20,7 +21,7 @@ use tokio::sync::oneshot;
 
 use super::fetcher::{Fetcher, cause_alone};
 use super::progress::Transfer;
-use super::{check_sum, local};
+use super::{check_sum, hdfs, local, s3};
 use crate::storage::cancel::Cancellation;
 
 pub(super) struct Fetch {
@@ -47,7 +48,11 @@ impl Fetch {
     }
 
     fn run(&self, file: File, transfer: &Transfer, cancellation: &Cancellation) -> Result<bool> {
-        self.fetcher.take_account()?;
+        let is_hdfs = matches!(self.url.scheme(), "hdfs" | "viewfs");
+        // Its reader takes the account itself, and for good.
+        if !is_hdfs {
+            self.fetcher.take_account()?;
+        }
         let mut sink = Sink {
             file: BufWriter::with_capacity(256 << 10, file),
             hasher: self.sha256.as_ref().map(|_| Sha256::new()),
@@ -60,9 +65,16 @@ impl Fetch {
             self.read(&mut sink)?
         } else {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let fetch = async {
+                match self.url.scheme() {
+                    _ if is_hdfs => self.read_hdfs(&mut sink).await,
+                    "s3a" => self.read_s3(&mut sink).await.map(|()| false),
+                    _ => self.download(&mut sink).await.map(|()| false),
+                }
+            };
             runtime.block_on(async {
                 tokio::select! {
-                    done = self.download(&mut sink) => done.map(|()| false),
+                    done = fetch => done,
                     () = cancellation.cancelled() => bail!("it was stopped"),
                 }
             })?
@@ -83,16 +95,37 @@ impl Fetch {
             sink.expect(metadata.len())?;
             io::copy(&mut io::BufReader::with_capacity(256 << 10, &mut file), sink)?;
         }
-        if let Some(expected) = self.modified {
-            let since_1970 = file.metadata()?.modified()?.duration_since(SystemTime::UNIX_EPOCH)?;
-            let actual = Timestamp(since_1970.as_millis() as u64);
-            // To the second, since some clients see no finer.
-            ensure!(
-                actual.0 / 1000 == expected.0 / 1000,
-                "it was modified at {actual}, and not at {expected}"
-            );
-        }
+        let since_1970 = file.metadata()?.modified()?.duration_since(SystemTime::UNIX_EPOCH);
+        self.check_time(Timestamp(since_1970.unwrap_or_default().as_millis() as u64))?;
         Ok(metadata.is_dir())
+    }
+
+    /// To the second, since some clients see no finer.
+    fn check_time(&self, actual: Timestamp) -> Result<()> {
+        match self.modified.filter(|expected| actual.0 / 1000 != expected.0 / 1000) {
+            Some(expected) => bail!("it was modified at {actual}, and not at {expected}"),
+            None => Ok(()),
+        }
+    }
+
+    async fn read_hdfs(&self, sink: &mut Sink<'_>) -> Result<bool> {
+        let mut reader = hdfs::Reader::start(&self.url, &self.fetcher)?;
+        let hdfs::Found { is_folder, bytes, modified } = reader.found().await?;
+        ensure!(!is_folder || self.sha256.is_none(), "it is a folder, which has no sha256");
+        self.check_time(modified)?;
+        sink.expect(bytes)?;
+        reader.copy_to(sink).await.map(|()| is_folder)
+    }
+
+    async fn read_s3(&self, sink: &mut Sink<'_>) -> Result<()> {
+        let object = s3::open(&self.url, &self.fetcher).await?;
+        self.check_time(Timestamp(object.meta.last_modified.timestamp_millis().unsigned_abs()))?;
+        sink.expect(object.meta.size)?;
+        let mut pieces = object.into_stream();
+        while let Some(piece) = pieces.try_next().await? {
+            sink.write_all(&piece)?;
+        }
+        Ok(())
     }
 
     async fn download(&self, sink: &mut Sink<'_>) -> Result<()> {

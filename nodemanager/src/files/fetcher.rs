@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use creel_common::names::UserName;
 use reqwest::redirect::Policy;
 use reqwest::{Certificate, Client, ClientBuilder, NoProxy, Proxy, Url};
 use rustix::thread::{Gid, Uid, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
@@ -36,6 +37,9 @@ pub struct Fetcher {
     pub account: Option<AccountIds>,
     pub env: BTreeMap<String, String>,
     pub proxy: Option<FetchProxy>,
+    pub user: UserName,
+    /// The launch's Hadoop file of tokens. It may be empty.
+    pub hadoop_tokens: Vec<u8>,
 }
 
 impl Fetcher {

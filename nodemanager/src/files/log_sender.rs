@@ -4,6 +4,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,7 +16,7 @@ use creel_common::content::{Entry, EntryKind};
 use creel_common::ids::{AppId, ContainerId};
 use creel_common::problem::Code;
 use creel_common::server::log_file;
-use creel_common::wire::{ContainerResult, LogState, LogStream, ResultKind, ResultsCall};
+use creel_common::wire::{ContainerResult, LogFile, LogState, ResultKind, ResultsCall};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
@@ -145,17 +146,18 @@ impl LogSender {
 
 /// A log that its container has removed or replaced is left out.
 fn upload_of(layout: &Layout, id: ContainerId) -> Option<Upload> {
-    let (folder, mut entries) = (layout.log_dir(id), Vec::new());
-    for stream in [LogStream::Stderr, LogStream::Stdout] {
-        let Ok(metadata) = log_file::open(&folder, stream).and_then(|log| log.metadata()) else {
-            continue;
-        };
-        entries.extend(entry_of(stream.to_string(), &metadata));
-        if log_file::state(&folder, stream, false) == LogState::Truncated {
-            entries.push(Entry::new(format!("{stream}.truncated"), EntryKind::File, 0o600));
+    let (folder, mut entries) = (layout.log_dir(id), BTreeMap::new());
+    for LogFile { name, .. } in log_file::list(&folder).ok()? {
+        let metadata = log_file::open(&folder, &name).and_then(|log| log.metadata());
+        let entry = metadata.ok().and_then(|it| entry_of(name.clone(), &it));
+        let Some(entry) = entry.filter(|it| it.check_outline().is_ok()) else { continue };
+        let mark = log_file::truncation_mark(Path::new(""), &name).to_string_lossy().into_owned();
+        if log_file::state(&folder, &name, false) == LogState::Truncated {
+            entries.insert(mark.clone(), Entry::new(mark, EntryKind::File, 0o600));
         }
+        entries.insert(name, entry);
     }
-    let open =
-        move |name: &str| log_file::open(&folder, name.parse().map_err(std::io::Error::other)?);
-    (!entries.is_empty()).then(|| Upload { entries, open: Arc::new(open) })
+    let open = move |name: &str| log_file::open(&folder, name);
+    (!entries.is_empty())
+        .then(|| Upload { entries: entries.into_values().collect(), open: Arc::new(open) })
 }

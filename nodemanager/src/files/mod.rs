@@ -4,11 +4,13 @@ mod cache;
 mod checkout;
 mod fetch;
 pub mod fetcher;
+pub mod hdfs;
 mod local;
 mod log_sender;
 pub mod outputs;
 mod packs;
 mod progress;
+mod s3;
 mod store_access;
 pub mod unpack;
 
@@ -24,6 +26,7 @@ use creel_common::content::{ContentHash, EntryKind};
 use creel_common::ids::ContainerId;
 use creel_common::launch::{Placement, Source};
 use creel_common::names::UserName;
+use creel_common::yarn::TOKENS_FILE;
 use rustix::fs::{Gid, Uid};
 use sha2::{Digest, Sha256};
 
@@ -40,6 +43,7 @@ use crate::storage::{copies, manifest, tree};
 use crate::supervisor::TaskSpec;
 use cache::Cached;
 use checkout::Checkout;
+use fetcher::Fetcher;
 use packs::{LocalTree, tag_of};
 use unpack::Selection;
 
@@ -102,10 +106,18 @@ impl Cache {
             trees[1] =
                 Some(fetch_tree(tree, false, "its last attempt's outputs".to_owned()).await?);
         }
+        let tokens = wanted.files.iter().find(|it| it.path == Path::new(TOKENS_FILE));
+        let tokens = match tokens.map(|it| &it.source) {
+            Some(Source::Inline(bytes)) => bytes.clone(),
+            _ => Vec::new(),
+        };
         for placement in wanted.files {
             let bytes = match &placement.source {
                 Source::Url(url) => {
-                    let cached = self.fetch(url, &placement, task, progress).await?;
+                    let fetcher =
+                        Fetcher { hadoop_tokens: tokens.clone(), ..self.fetcher_for(task, user) };
+                    let cached =
+                        self.fetch(url, &placement, task.id.app, fetcher, progress).await?;
                     progress.on_fetched(cached.bytes);
                     if cached.bytes >= LARGE_BYTES {
                         let key = match cached.path.starts_with(self.layout.cache_dir()) {

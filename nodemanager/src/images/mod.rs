@@ -162,7 +162,11 @@ impl Images {
             container: order.id,
             user: order.user.clone(),
             login: login.clone(),
-            session: Session::new(name.clone(), login.clone(), self.cache.fetcher_for(task)),
+            session: Session::new(
+                name.clone(),
+                login.clone(),
+                self.cache.fetcher_for(task, &order.user),
+            ),
             meter: meter.clone(),
             allowance: Arc::new(self.room.allowance()),
         };

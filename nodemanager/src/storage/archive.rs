@@ -92,17 +92,24 @@ impl Archive {
         draft.parent().into_iter().chain([&*draft]).try_for_each(make_folder)?;
         let create =
             |path| File::options().write(true).create(true).truncate(true).mode(0o640).open(path);
-        for stream in [LogStream::Stdout, LogStream::Stderr] {
-            let mut copy = create(draft.join(stream.as_str()))?;
+        let others = log_file::list(&from)?.into_iter().filter(|it| !it.is_a_stream());
+        // A folder cannot have the name of a stream, which is always written.
+        let is_free = |name: &String| !["stdout/", "stderr/"].iter().any(|it| name.starts_with(it));
+        let streams = [LogStream::Stdout, LogStream::Stderr].map(|it| it.to_string());
+        for name in streams.into_iter().chain(others.map(|it| it.name).filter(is_free)) {
+            name.match_indices('/')
+                .try_for_each(|(at, _)| make_folder(&draft.join(&name[..at])))?;
+            let mut copy = create(draft.join(&name))?;
             // A container that has removed or replaced its log must not hold up the others.
-            let is_whole = match log_file::open(&from, stream) {
+            let is_whole = match log_file::open(&from, &name) {
                 Ok(mut log) => io::copy(&mut log, &mut copy).map(|_| true)?,
                 Err(error) if is_caused_by_container(&error) => false,
                 Err(error) => return Err(error),
             };
             copy.sync_all()?;
-            if !is_whole || log_file::state(&from, stream, false) == LogState::Truncated {
-                create(log_file::truncation_mark(&draft, stream))?;
+            if !is_whole || log_file::state(&from, &name, false) == LogState::Truncated {
+                // A container may have taken the mark's name for something else.
+                let _ = File::create_new(log_file::truncation_mark(&draft, &name));
             }
         }
         fs::rename(draft, to)

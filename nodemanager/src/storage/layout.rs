@@ -10,6 +10,7 @@
 //! containers/CONTAINER.outputs  what to store when it ends, and then how that went, for as long
 //! apps/APP/shared/              @app.dir@, until the application ends
 //! apps/APP/downloads/           files fetched with no checksum, at most as long
+//! apps/APP/services/NAME        what its master gave an auxiliary service, as long
 //! work/CONTAINER/               the working directory, until its logs go or the disk is short
 //! work/APP/                     what @app.dir@ held at the end, for as long
 //! manifests/CONTAINER           what was placed in the working directory, until that is tidied
@@ -22,7 +23,7 @@
 //! tmp/CONTAINER/                /tmp and /var/tmp, for it and for those that follow it under its supervisor
 //! mounts/                       empty folders, on which sandboxes mount what is theirs
 //! spares/                       empty files, to serve as markers again
-//! logs/CONTAINER/               stdout and stderr, unless it wrote nothing at all
+//! logs/CONTAINER/               stdout, stderr and any other logs, unless it wrote nothing at all
 //! unarchived/CONTAINER          says that its logs have yet to reach the archive
 //! unstored/CONTAINER            says that they have yet to reach the cluster's store
 //! ```
@@ -164,6 +165,10 @@ impl Layout {
 
     pub fn downloads_dir(&self, app: AppId) -> PathBuf {
         Path::new(&self.app_root(app)).join("downloads")
+    }
+
+    pub fn services_dir(&self, app: AppId) -> PathBuf {
+        Path::new(&self.app_root(app)).join("services")
     }
 
     pub fn cache_dir(&self) -> PathBuf {

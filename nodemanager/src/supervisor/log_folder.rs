@@ -8,9 +8,9 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use creel_common::server::log_file::truncation_mark;
+use creel_common::server::log_file::{TRUNCATION_BIT, truncation_mark};
 use creel_common::wire::LogStream;
-use rustix::fs::{CWD, FileType, OFlags, fstat, ftruncate};
+use rustix::fs::{CWD, FileType, Mode, OFlags, fchmod, fstat, ftruncate};
 
 use super::TaskSpec;
 use crate::storage::tree;
@@ -113,7 +113,10 @@ pub fn cut(top: &OwnedFd, path: &Path, bytes: u64) -> io::Result<()> {
     let is_own =
         |file: &OwnedFd| fstat(file).is_ok_and(|it| it.st_nlink == 1 && it.st_uid == owner);
     match tree::open(&parent, name, OFlags::WRONLY).ok().filter(is_own) {
-        Some(file) => Ok(ftruncate(file, bytes)?),
+        Some(file) => {
+            let _ = fchmod(&file, Mode::from_raw_mode(fstat(&file)?.st_mode | TRUNCATION_BIT));
+            Ok(ftruncate(file, bytes)?)
+        }
         None => tree::remove_in(parent, name).map(drop),
     }
 }

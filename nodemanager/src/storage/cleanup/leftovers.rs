@@ -88,6 +88,7 @@ pub fn remove_if_empty(path: &Path) -> io::Result<bool> {
 pub fn remove_app_dir(layout: &Layout, app: AppId) -> io::Result<()> {
     let root = PathBuf::from(layout.app_root(app));
     tree::remove(&layout.downloads_dir(app))?;
+    tree::remove(&layout.services_dir(app))?;
     for path in Vec::from_iter(entries(&root)) {
         let name = id_of::<ContainerId>(&path).map_or(app.to_string(), |id| id.to_string());
         if remove_if_empty(&path)? {
