@@ -31,6 +31,9 @@ pub struct TaskFlags {
     /// A CSV file with a row of parameters' names, and then a row for each task
     #[arg(long = "params", value_name = "FILE", conflicts_with = "count")]
     params_file: Option<PathBuf>,
+    /// A task for each file that matches, such as 'hdfs:///logs/*', on a node that holds it. It finds the file's URL in @task.input@
+    #[arg(long, value_name = "PATTERN", conflicts_with_all = ["count", "params", "params_file", "gang"])]
+    each: Option<String>,
     /// The most tasks at once
     #[arg(long, value_name = "TASKS", value_parser = clap::value_parser!(u64).range(1..), conflicts_with = "gang")]
     max_running: Option<u64>,
@@ -171,7 +174,7 @@ impl AppFlags {
         for app in &self.after {
             job.after.push(app.find(client).await?);
         }
-        Ok(())
+        crate::sending::hadoop::find_inputs(client, job).await
     }
 }
 
@@ -202,7 +205,7 @@ fn mount(text: &str) -> Result<Mount> {
 
 impl TaskFlags {
     fn group(&self, command: Vec<String>) -> Result<Group> {
-        if self.strict && self.nodes.is_empty() && self.racks.is_empty() {
+        if self.strict && self.each.is_none() && self.nodes.is_empty() && self.racks.is_empty() {
             bail!(UsageError("--strict needs a --node or a --rack".to_owned()));
         }
         let mut resources = Resources::task_default();
@@ -235,6 +238,7 @@ impl TaskFlags {
             count: self.count,
             params,
             params_file: self.params_file.clone(),
+            each: self.each.clone(),
             max_running: self.max_running,
             secrets: secrets.map_err(|error| UsageError(format!("--secret: {error}")))?,
             dir: self.dir.clone().map(Dir::Local),

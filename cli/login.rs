@@ -13,15 +13,16 @@ use creel_common::server::{check_private, write_private, write_private_bytes};
 use serde::{Deserialize, Serialize};
 
 use crate::connection::Connection;
-use crate::{UsageError, output};
+use crate::{UsageError, kerberos, output};
 
 const LOGIN_FILE: &str = "login.json";
 const AUTHORITY_FILE: &str = "ca.pem";
 
 /// Save a cluster's URL and your token, so that other commands need neither
 ///
-/// It asks for the token, or reads it from standard input, unless CREEL_TOKEN has one. It checks
-/// the token with the cluster, and keeps both in ~/.config/creel, where only you can read them.
+/// It takes the token from CREEL_TOKEN or standard input. With neither, it uses your Kerberos ticket
+/// if the cluster takes one, or else asks. It checks the token with the cluster, and keeps both in
+/// ~/.config/creel, where only you can read them.
 #[derive(clap::Args)]
 pub struct Args {
     /// The resource manager, and any standbys after commas [default: --url]
@@ -70,8 +71,12 @@ pub async fn run(Args { cluster, connection }: Args) -> Result<()> {
     let url = cluster.or(connection.url()).ok_or_else(|| {
         UsageError("give the cluster's URL, as in `creel login rm.example.org:8088`".to_owned())
     })?;
-    let token = connection.token()?.map_or_else(ask_for_token, Ok)?;
-    let client = Client::trusting(&url, token.clone(), &Trust::of(connection.ca_file())?);
+    let trust = Trust::of(connection.ca_file())?;
+    let token = match connection.token()? {
+        Some(token) => token,
+        None => find_token(&url, &trust).await?,
+    };
+    let client = Client::trusting(&url, token.clone(), &trust);
     let client = client.map_err(|error| UsageError(error.to_string()))?;
     let whoami = client.whoami().await?;
 
@@ -103,14 +108,28 @@ pub async fn run(Args { cluster, connection }: Args) -> Result<()> {
     Ok(())
 }
 
-fn ask_for_token() -> Result<Secret> {
-    let mut line = String::new();
-    let terminal = console::Term::stderr();
-    if std::io::stdin().is_terminal() && terminal.is_term() {
+async fn find_token(url: &str, trust: &Trust) -> Result<Secret> {
+    let (mut line, terminal) = (String::new(), console::Term::stderr());
+    let can_ask = std::io::stdin().is_terminal() && terminal.is_term();
+    if !can_ask {
+        std::io::stdin().read_line(&mut line).context("cannot read the token")?;
+    }
+    if line.is_empty() {
+        match kerberos::token_from(url, trust).await {
+            Ok(Some(token)) => return Ok(token),
+            Ok(None) => {}
+            Err(error) if !can_ask => {
+                return Err(error.context("no token was given, and Kerberos failed"));
+            }
+            Err(error) if creel_hadoop::kerberos::has_ticket() => {
+                output::note(format_args!("creel: not signing in by Kerberos: {error:#}"))
+            }
+            Err(_) => {}
+        }
+    }
+    if can_ask {
         terminal.write_str("Token: ")?;
         line = terminal.read_secure_line()?;
-    } else {
-        std::io::stdin().read_line(&mut line).context("cannot read the token")?;
     }
     Ok(line.parse().map_err(|error| UsageError(format!("standard input: {error}")))?)
 }

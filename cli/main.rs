@@ -25,6 +25,7 @@ mod forward;
 mod get;
 mod interruption;
 mod job_flags;
+mod kerberos;
 mod kill;
 mod label;
 mod login;
@@ -152,6 +153,10 @@ fn main() -> ExitCode {
     #[cfg(feature = "node")]
     if first == creel_nodemanager::supervisor::SPAWNER_ARGUMENT {
         return creel_nodemanager::supervisor::run_spawner();
+    }
+    #[cfg(feature = "node")]
+    if first == creel_nodemanager::READER_ARGUMENT {
+        return creel_nodemanager::run_reader();
     }
     let command = Command::parse();
     let only_prints = command.only_prints();

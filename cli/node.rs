@@ -13,7 +13,7 @@ use creel_common::server::{read_secret, termination};
 use creel_common::text::ParseError;
 use creel_common::time::Span;
 use creel_nodemanager::{
-    DescriptionOptions, FetchProxy, FreeSpace, HealthChecks, IsolationOptions, Options,
+    AuxService, DescriptionOptions, FetchProxy, FreeSpace, HealthChecks, IsolationOptions, Options,
     StorageOptions, TlsOptions,
 };
 use creel_rm::ADMIN_TOKEN_FILE;
@@ -73,6 +73,9 @@ pub struct Args {
     /// Also speak YARN's RPC, as on 0.0.0.0:8041; only such nodes run YARN applications
     #[arg(long, value_name = "HOST:PORT", value_parser = host_and_port)]
     yarn_listen: Option<String>,
+    /// An auxiliary service for YARN's containers, and the command that runs it. Repeat it for more [default: mapreduce_shuffle, where clear text is allowed]
+    #[arg(long = "aux-service", value_name = "NAME[=COMMAND]", requires = "yarn_listen")]
+    aux_services: Vec<AuxService>,
     /// The address that others reach this node at [default: that of --listen, or else the host name]
     #[arg(long, value_name = "HOST")]
     advertise: Option<Address>,
@@ -191,6 +194,7 @@ pub async fn run(args: Args) -> Result<()> {
         data_dir: args.data_dir,
         listen: args.listen,
         yarn_listen: args.yarn_listen,
+        aux_services: args.aux_services,
         profile: DescriptionOptions {
             name: args.name,
             advertise: args.advertise,

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use creel_common::server::{Tls, reloads, termination};
+use creel_hadoop::Site;
 use creel_rm::{
     ClusterOptions, Config, DatabaseUrl, Options, ResourceManager, StoreLocation, TlsMode,
     Transport,
@@ -45,6 +46,9 @@ pub struct Server {
     /// Also speak YARN's RPC, for Spark and other Hadoop clients, as on 0.0.0.0:8032
     #[arg(long, value_name = "HOST:PORT", value_parser = host_and_port)]
     pub yarn_listen: Option<String>,
+    /// Your site's Hadoop settings. If they turn Kerberos on, users sign in by it, and their HDFS tokens are renewed
+    #[arg(long, value_name = "DIR")]
+    hadoop_conf: Option<PathBuf>,
     /// A TOML file with queues, groups and timeouts; `creel admin reload` or SIGHUP reads it again
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -91,6 +95,10 @@ impl Server {
         let config = self.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
         let store =
             self.store.as_deref().filter(|it| !it.is_empty()).map(str::parse::<StoreLocation>);
+        let front_end = creel_yarn::front_end(
+            &Site::load(self.hadoop_conf.as_deref())?,
+            &own_host(&cluster_options)?,
+        )?;
         ResourceManager::start(Options {
             store: store.transpose().map_err(|error| UsageError(format!("--store: {error}")))?,
             secrets_key: self.secrets_key.clone(),
@@ -103,9 +111,17 @@ impl Server {
             max_connections: self.max_connections,
             transport: Transport { certificate, tls: self.tls, plain_http: self.plain_http },
             cluster_options,
-            front_end: creel_yarn::front_end(),
+            front_end,
         })
         .await
+    }
+}
+
+/// The name that its Kerberos principal has.
+fn own_host(ClusterOptions { advertise, .. }: &ClusterOptions) -> Result<String> {
+    match advertise.as_deref().and_then(|it| Some(url::Url::parse(it).ok()?.domain()?.to_owned())) {
+        Some(name) => Ok(name),
+        None => Ok(nix::unistd::gethostname()?.to_string_lossy().into_owned()),
     }
 }
 

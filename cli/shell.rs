@@ -20,10 +20,11 @@ use crate::{UsageError, exec, foreground, output, sending};
 /// The container's own process. It waits to be told how the shell exited, and does the same.
 const HOLDER: [&str; 3] = ["/bin/sh", "-c", "read -r code; exit ${code:-129}"];
 const TIME_TO_HEAR: Duration = Duration::from_secs(3);
-const FOR_MANY_TASKS: [&str; 11] = [
+const FOR_MANY_TASKS: [&str; 12] = [
     "count",
     "params",
     "params_file",
+    "each",
     "max_running",
     "max_per_node",
     "gang",

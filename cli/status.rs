@@ -105,7 +105,7 @@ pub async fn run(Args { id, all, connection }: Args) -> Result<()> {
         false => None,
     };
     let started = HashSet::<_>::from_iter(
-        containers.items.iter().filter_map(|it| Some((it.request_id.clone(), it.task?.number))),
+        containers.items.iter().filter_map(|it| Some((it.request_id.group(), it.task?.number))),
     );
     let container_row = |it: Container| {
         let task = if has_tasks { or_none(task_of(&it)) } else { it.index.to_string() };

@@ -46,6 +46,7 @@ pub async fn run(Args { app, all, connection }: Args) -> Result<()> {
     let waits = if is_served { "; it waits for no container" } else { "" };
     let (state, queue) = (&explanation.state, &explanation.queue);
     output::line(format_args!("{app} is {state}, in queue {queue}{waits}"))?;
+    explanation.diagnostics.lines().try_for_each(output::line)?;
     let is_news =
         |code: &str| explanation.requests.iter().all(|request| request.reason.as_str() != code);
     for warning in explanation.warnings.iter().filter(|warning| is_news(&warning.code)) {

@@ -55,7 +55,7 @@ pub struct Args {
 type Task = (RequestId, u64);
 
 fn task_of(request: &RequestId, task: Option<TaskAttempt>, index: u64) -> Task {
-    (request.clone(), task.map_or(index, |task| task.number))
+    (request.group(), task.map_or(index, |task| task.number))
 }
 
 pub async fn run(Args { subject, dir, tasks, only, connection }: Args) -> Result<()> {

@@ -1,5 +1,7 @@
 //! `creel logs`
 
+mod files;
+
 use std::collections::{HashMap, HashSet};
 
 use anyhow::{Result, ensure};
@@ -17,12 +19,12 @@ use crate::app_name::Subject;
 use crate::connection::Connection;
 use crate::console::{self, Console, Origin};
 use crate::streams::{Streams, View, follow, tail};
-use crate::{outcome, output};
+use crate::{UsageError, outcome, output};
 
 /// Print what a container wrote, or what each of an application's containers did
 ///
 /// A container's stdout goes to stdout, and its stderr to stderr, as do the headings between
-/// containers. A pipe or a file gets each task's stdout once, from its last attempt. It exits 1 if
+/// containers and any other files in its log folder. A pipe or a file gets each task's stdout once, from its last attempt. It exits 1 if
 /// any log is truncated, expired or unreachable, and not for how the application ended.
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,6 +36,12 @@ pub struct Args {
     /// Print only stdout, or only stderr, on stdout
     #[arg(long)]
     stream: Option<LogStream>,
+    /// List the files in each container's log folder
+    #[arg(long, conflicts_with_all = ["follow", "stream", "file", "tail", "prefix"])]
+    list: bool,
+    /// Print only this file of the log folder, on stdout
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["stream", "prefix", "json"])]
+    file: Option<String>,
     /// Begin with the last so many lines of each log
     #[arg(short = 'n', long, value_name = "LINES")]
     tail: Option<usize>,
@@ -57,7 +65,7 @@ pub async fn run(args: Args) -> Result<()> {
         Subject::App(name) => name.find(&client).await?,
         Subject::Container(id) => {
             let container = client.container(*id).await?;
-            if !args.follow {
+            if !args.follow || args.file.is_some() {
                 return print(&client, &[container], &args).await;
             }
             let (console, mut closed) = Console::open()?;
@@ -70,6 +78,10 @@ pub async fn run(args: Args) -> Result<()> {
         }
     };
     if args.follow {
+        ensure!(
+            args.file.is_none(),
+            UsageError("to follow a file, give one container's ID".to_owned())
+        );
         let (app, written) = follow_app(&client, app, view).await?;
         output::note(format_args!("creel: {}", outcome::ending(&client, &app).await));
         return written;
@@ -96,13 +108,21 @@ pub async fn follow_app(client: &Client, id: AppId, view: View) -> Result<(App, 
 
 /// Prints what the containers have written so far.
 async fn print(client: &Client, containers: &[Container], args: &Args) -> Result<()> {
+    if args.list {
+        return files::list(client, containers, args.connection.json).await;
+    }
     let (console, closed) = Console::open()?;
     let read = async {
-        let printed = Printer { client, console: &console, args }.print_all(containers).await;
+        let printer = Printer { client, console: &console, args };
+        let printed = match &args.file {
+            Some(name) => printer.print_file(containers, name).await.map(|()| Default::default()),
+            None => Ok(printer.print_all(containers).await),
+        };
         console.close();
         anyhow::Ok(printed)
     };
-    let ((items, faults), ()) = tokio::try_join!(read, async { closed.await? })?;
+    let (printed, ()) = tokio::try_join!(read, async { closed.await? })?;
+    let (items, faults) = printed?;
     match (&args.id, &items[..]) {
         _ if !args.connection.json => {}
         (Subject::Container(_), [only]) => output::json(only)?,
@@ -152,7 +172,10 @@ impl Printer<'_> {
                 "id": id, "request_id": request_id, "index": index, "task": task, "node": node, "state": state,
             });
             // One node that is down must not hide the logs on the others.
-            let copied = async { self.copy(container, opened?, &mut item).await };
+            let copied = async {
+                let copied = self.copy(container, opened?, &mut item).await;
+                self.copy_other_files(container, &mut item).await.and(copied)
+            };
             if let Err(error) = copied.await {
                 self.console.note(format_args!("{id}: {error}"));
                 let is_aside = replaced.contains(id)
@@ -167,14 +190,20 @@ impl Printer<'_> {
     async fn open(&self, id: ContainerId, streams: Vec<LogStream>) -> Result<Vec<Opened>, Error> {
         let mut logs = Vec::new();
         for stream in streams {
-            let offset = match self.args.tail {
-                Some(lines) => tail::offset(self.client, id, stream, lines).await?,
-                None => 0,
-            };
-            let query = LogsQuery { stream, offset, ..LogsQuery::default() };
-            logs.push(Opened { stream, offset, log: self.client.logs(id, &query).await? });
+            logs.push(self.open_one(id, LogsQuery { stream, ..LogsQuery::default() }).await?);
         }
         Ok(logs)
+    }
+
+    async fn open_one(&self, id: ContainerId, mut query: LogsQuery) -> Result<Opened, Error> {
+        if let Some(lines) = self.args.tail {
+            query.offset = tail::offset(self.client, id, &query, lines).await?;
+        }
+        Ok(Opened {
+            stream: query.stream,
+            offset: query.offset,
+            log: self.client.logs(id, &query).await?,
+        })
     }
 
     /// To the console or, for `--json`, into `item`.

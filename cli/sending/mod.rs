@@ -1,6 +1,7 @@
 //! Sends all that a job needs from this machine, and submits it.
 
 mod folder;
+pub mod hadoop;
 mod hash_cache;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -48,6 +49,7 @@ pub async fn submit(
         trees.insert(stand_in, sent?);
     }
     job.on_stored(&trees);
+    hadoop::add_tokens(client, job).await?;
 
     let json = serde_json::to_string(job)?;
     let limit = JobFile::MAX_BYTES;

@@ -214,7 +214,8 @@ impl Follower<'_> {
 
     async fn gang_of(&mut self, container: &Container) -> Result<Option<GangName>, Error> {
         let Container { app_id, request_id, .. } = container;
-        if !request_id.is_master() && !self.gangs.contains_key(request_id) {
+        let is_alone = request_id.is_master() || request_id.group_and_task().1.is_some();
+        if !is_alone && !self.gangs.contains_key(request_id) {
             let request = retrying(|| self.client.request_status(*app_id, request_id), |_| ());
             let gang = request.await?.gang;
             self.gangs.insert(request_id.clone(), gang);

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use creel_common::wire::LogStream;
+use creel_common::wire::LogsQuery;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::reader::Gap;
@@ -53,9 +54,14 @@ pub async fn copy(
         room = async { source.ending.wait().await; shared.room_to_read.acquire().await } => room,
     };
     let start = match source.tail {
-        Some(lines) => tail::offset(&shared.client, source.id, stream, lines)
-            .await
-            .map_err(|error| Gap::Unreadable(error.to_string()))?,
+        Some(lines) => tail::offset(
+            &shared.client,
+            source.id,
+            &LogsQuery { stream, ..LogsQuery::default() },
+            lines,
+        )
+        .await
+        .map_err(|error| Gap::Unreadable(error.to_string()))?,
         None => 0,
     };
     let mut reader = shared.reader(source, stream).skipping(start).streaming_if(source.is_old);

@@ -165,7 +165,7 @@ impl Streams {
         let Start { id, request, other_output, .. } = start;
         let task = start.task.ok();
         let is_service = task.is_some_and(|task| task.is_service);
-        let key = task.filter(|_| !is_service).map(|task| (request.clone(), task.number));
+        let key = task.filter(|_| !is_service).map(|task| (request.group(), task.number));
         let replaced = key.clone().zip(task).and_then(|(key, task)| {
             let (earlier, attempt) = self.latest.insert(key, (id, task.attempt))?;
             (attempt < task.attempt).then_some(earlier)

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use creel_client::{Client, Error};
 use creel_common::ids::ContainerId;
-use creel_common::wire::{LogStream, LogsQuery};
+use creel_common::wire::LogsQuery;
 
 const STEP_BYTES: u64 = 1 << 20;
 
@@ -12,10 +12,10 @@ const STEP_BYTES: u64 = 1 << 20;
 pub async fn offset(
     client: &Client,
     id: ContainerId,
-    stream: LogStream,
+    log: &LogsQuery,
     lines: usize,
 ) -> Result<u64, Error> {
-    let from = |offset| LogsQuery { stream, offset, ..LogsQuery::default() };
+    let from = |offset| LogsQuery { offset, follow: false, ..log.clone() };
     // The API gives no size, but a search for the end takes few calls, of a byte each.
     let (mut within, mut beyond) = (0, None);
     while beyond.is_none_or(|beyond| beyond - within > STEP_BYTES) {

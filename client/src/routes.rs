@@ -144,6 +144,14 @@ impl Client {
         Ok(Log::in_body(self, response))
     }
 
+    pub async fn log_files(
+        &self,
+        id: ContainerId,
+        query: &PageQuery,
+    ) -> Result<Page<creel_common::wire::LogFile>, Error> {
+        self.reply(self.get(&["containers", &id.to_string(), "logs", "files"]).query(query)).await
+    }
+
     /// A running container's output, from its supervisor, on a connection of its own. It may end
     /// before the log does, and [`Self::logs`] has the rest.
     pub async fn stream_log(&self, id: ContainerId, query: &StreamLogQuery) -> Result<Log, Error> {
@@ -384,8 +392,8 @@ impl Client {
         self.reply(self.post(&["containers", &id.to_string(), "image"], call)).await
     }
 
-    pub async fn yarn_access(&self) -> Result<YarnAccess, Error> {
-        self.reply(self.request(Method::POST, &["yarn", "access"])).await
+    pub async fn yarn_access(&self, query: &UserQuery) -> Result<YarnAccess, Error> {
+        self.reply(self.request(Method::POST, &["yarn", "access"]).query(query)).await
     }
 
     pub async fn heartbeat(&self, name: &HostName, heartbeat: &Heartbeat) -> Result<Orders, Error> {

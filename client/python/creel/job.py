@@ -6,6 +6,7 @@ import codecs
 import contextlib
 import json
 import math
+import re
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -262,7 +263,7 @@ class Job:
         for it in self._api.pages("apps", self.id, "containers"):
             if it["launch"] and it["request_id"] != MASTER_REQUEST:
                 task = Task(
-                    group=it["request_id"],
+                    group=_key(it)[0],
                     number=_key(it)[1],
                     attempt=it["task"]["attempt"] if it["task"] else 1,
                     params=it["launch"].get("params", {}),
@@ -295,7 +296,9 @@ def _is_over(app: Any) -> bool:
 
 def _key(record: Any) -> tuple[str, int]:
     """A container's index stands for its task where its master numbers none."""
-    return record["request_id"], record["task"]["number"] if record["task"] else record["index"]
+    # Each task of a group that has inputs has a request of its own.
+    group = re.sub(r":input\d+$", "", record["request_id"])
+    return group, record["task"]["number"] if record["task"] else record["index"]
 
 
 def _order(container: str) -> int:

@@ -51,6 +51,11 @@ pub struct JobFile {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub after: Vec<AppId>,
     pub groups: Vec<Group>,
+    /// As in a submission. They are fetched for each one.
+    #[serde(skip)]
+    pub hadoop_tokens: Option<String>,
+    #[serde(skip)]
+    pub keep_hadoop_tokens: bool,
 }
 
 impl JobFile {
@@ -166,6 +171,8 @@ impl JobFile {
             after: self.after.clone(),
             trees: trees.into_iter().collect(),
             job: stored,
+            hadoop_tokens: self.hadoop_tokens.clone(),
+            keep_hadoop_tokens: self.keep_hadoop_tokens,
         }
     }
 }

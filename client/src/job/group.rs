@@ -15,7 +15,7 @@ use creel_common::time::Span;
 use creel_common::with_ask_fields;
 use serde::{Deserialize, Serialize};
 
-use super::{Dir, Rows, Unsent, Values};
+use super::{Dir, Input, Rows, Unsent, Values};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -54,6 +54,12 @@ with_ask_fields! {
         /// Each row is combined with all of `params`.
         #[serde(skip_serializing_if = "Option::is_none")]
         pub param_rows: Option<Rows>,
+        /// A pattern of files in HDFS, which is read into `inputs`.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub each: Option<String>,
+        /// There is a task for each, which finds it in `@task.input@`.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        pub inputs: Vec<Input>,
         /// The numbers of tasks that are not to run.
         #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
         pub skip: BTreeSet<u64>,
@@ -93,14 +99,17 @@ impl Group {
     /// One task of `command`, with every default.
     pub fn new(name: RequestId, command: Vec<String>) -> Self {
         let (after, restart, params, skip, mounts, env) = Default::default();
-        let (secrets, outputs, files, discovery) = Default::default();
+        let (secrets, outputs, files, discovery, inputs) = Default::default();
         Self::with_only(
-            name, after, 0, restart, None, params, None, None, skip, command, None, None, mounts,
-            env, secrets, None, outputs, false, files, None, discovery, None, None,
+            name, after, 0, restart, None, params, None, None, None, inputs, skip, command, None,
+            None, mounts, env, secrets, None, outputs, false, files, None, discovery, None, None,
         )
     }
 
     pub fn tasks(&self) -> u64 {
+        if self.has_inputs() {
+            return self.inputs.len() as u64;
+        }
         let counts =
             self.params.values().map(Values::count).chain(self.param_rows.iter().map(Rows::count));
         self.count.unwrap_or_else(|| counts.fold(1, u64::saturating_mul))
@@ -112,6 +121,10 @@ impl Group {
 
     pub fn params_of(&self, mut task: u64) -> BTreeMap<String, String> {
         let mut params = BTreeMap::new();
+        if self.has_inputs() {
+            let url = self.input_of(task).map(|it| it.url.clone()).unwrap_or_default();
+            params.insert(LaunchSpec::INPUT_PARAM.to_owned(), url);
+        }
         for (name, values) in self.params.iter().rev() {
             let count = values.count().max(1);
             params.insert(name.clone(), values.nth(task % count));
@@ -132,6 +145,7 @@ impl Group {
         self.dir.iter_mut().try_for_each(|dir| unsent.add_dir(dir, base))?;
         self.read_params(base)?;
         self.check_pacing()?;
+        self.check_inputs()?;
         if self.name.is_master() {
             let detail = format!("{} is reserved for the job's master", self.name);
             return Err(Problem::invalid("name", detail));

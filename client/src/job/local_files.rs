@@ -61,9 +61,13 @@ impl Unsent {
     ) -> Result<Arc<[FileSpec]>, Problem> {
         let mut room = MOST_INLINE_BYTES;
         let resolve = |(at, file): (usize, &FileSpec)| match &file.url {
-            Some(path) if !path.contains("://") && !path.starts_with("file:") => self
-                .add_file(file, &base.join(path), &mut room)
-                .map_err(|detail| Problem::invalid(format!("files[{at}]"), detail)),
+            Some(path)
+                if !path.contains("://")
+                    && !["file:", "hdfs:"].iter().any(|it| path.starts_with(it)) =>
+            {
+                self.add_file(file, &base.join(path), &mut room)
+                    .map_err(|detail| Problem::invalid(format!("files[{at}]"), detail))
+            }
             _ => Ok(file.clone()),
         };
         files.iter().enumerate().map(resolve).collect()

@@ -16,7 +16,7 @@ impl Succeeded {
     /// Takes in an application's containers, in the order granted.
     pub fn add(&mut self, container: &Container) {
         let Some(task) = container.task.filter(|task| !task.is_service) else { return };
-        let tasks = self.0.entry(container.request_id.clone()).or_default();
+        let tasks = self.0.entry(container.request_id.group()).or_default();
         if (container.reason, container.exit_code) == (Some(CompletionReason::Exited), Some(0)) {
             tasks.insert(task.number);
         } else {

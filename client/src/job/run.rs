@@ -14,7 +14,7 @@ use creel_common::wire::{
     Completion, Container, ContainersQuery, Grant, MAX_PAGE_ITEMS, Registered, RequestsQuery,
 };
 
-use super::state::{GrantAction, Job};
+use super::state::{Demand, GrantAction, Job};
 use super::{Group, Next, Summary, TaskEnd, TaskStart};
 use crate::{Error, Event, Master, retrying};
 
@@ -78,8 +78,8 @@ struct Runner<'a, R> {
     job: Job,
     report: R,
     started: Instant,
-    /// The count last asked for each group.
-    asked: HashMap<RequestId, u64>,
+    /// The count last asked for each group, or for each of its tasks.
+    asked: HashMap<(RequestId, Option<u64>), u64>,
     blacklist: BTreeSet<String>,
     /// What has been said of each request, by code, so that it is not said again.
     noted: BTreeSet<(RequestId, String)>,
@@ -165,11 +165,14 @@ impl<R: FnMut(Report)> Runner<'_, R> {
         }
         self.blacklist = avoided;
         let mut has_asked = false;
-        for (group, count) in self.job.demand(now) {
-            match self.asked.insert(group.name.clone(), count) {
-                None => self.master.ask(group.ask(count)),
-                Some(before) if before == count && !has_grown => continue,
-                Some(_) => self.master.ask(Ask {
+        for Demand { group, task, count } in self.job.demand(now) {
+            match (self.asked.insert((group.name.clone(), task), count), task) {
+                (Some(before), _) if before == count && !has_grown => continue,
+                (_, Some(task)) => {
+                    group.ask_for_input(task, count).into_iter().for_each(|it| self.master.ask(it))
+                }
+                (None, None) => self.master.ask(group.ask(count)),
+                (Some(_), None) => self.master.ask(Ask {
                     count: Some(count),
                     gang: group.gang.clone(),
                     ..Ask::new(group.name.clone())
@@ -232,7 +235,7 @@ impl<R: FnMut(Report)> Runner<'_, R> {
         if nowhere_to_go.contains(&code.as_str()) && !self.blacklist.is_empty() {
             self.job.on_excluded(self.started.elapsed());
         } else if let Some(request) = request_id
-            && self.noted.insert((request.clone(), code.clone()))
+            && self.noted.insert((request.group(), code.clone()))
         {
             // Those about no request are of lost races, which the job has already allowed for.
             (self.report)(Report::Note(format!("{request}: {detail} ({code})")));

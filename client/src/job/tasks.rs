@@ -1,6 +1,6 @@
 //! The tasks of one group: which wait, which run, and what a failure costs each.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 use creel_common::launch::LaunchSpec;
@@ -11,6 +11,8 @@ use super::{Group, Next, TaskEnd};
 
 /// Beyond this, the fault is taken to be the task's and not its nodes'.
 pub const FREE_LAUNCH_FAILURES: u32 = 4;
+/// Of a group whose tasks each have their own.
+const REQUESTS_AT_ONCE: u64 = 1000;
 const FIRST_RESTART_DELAY: Duration = Duration::from_millis(500);
 /// A service that has run this long starts its back-off again.
 const LONGEST_RESTART_DELAY: Duration = Duration::from_secs(32);
@@ -29,6 +31,8 @@ pub struct Tasks {
     pub spec: LaunchSpec,
     /// Grants seen under the group's ID.
     pub granted: u64,
+    /// Where each task has a request of its own: the grants seen under that.
+    granted_for: HashMap<u64, u64>,
     pub running: u64,
     pub succeeded: u64,
     pub failed: BTreeMap<u64, TaskEnd>,
@@ -50,6 +54,7 @@ impl Tasks {
             skipped: group.skip.clone(),
             group,
             granted: 0,
+            granted_for: HashMap::new(),
             running: 0,
             succeeded: 0,
             failed,
@@ -93,6 +98,31 @@ impl Tasks {
     pub fn first_queued(&self) -> Option<u64> {
         let fresh = (self.first_fresh < self.group.tasks()).then_some(self.first_fresh);
         self.requeued.first().copied().or(fresh)
+    }
+
+    /// Of the group's request, or of one task's.
+    pub fn grants_seen(&mut self, task: Option<u64>) -> &mut u64 {
+        task.map_or(&mut self.granted, |task| self.granted_for.entry(task).or_default())
+    }
+
+    /// The task for a grant under the group's request, or under one task's.
+    pub fn task_for(&self, task: Option<u64>) -> Option<u64> {
+        let Some(task) = task else { return self.first_queued() };
+        let is_fresh =
+            (self.first_fresh..self.group.tasks()).contains(&task) && !self.skipped.contains(&task);
+        ((is_fresh || self.requeued.contains(&task)) && self.startable() > 0).then_some(task)
+    }
+
+    /// Where each task has a request of its own: the next of them, with the total that each needs.
+    pub fn demand_by_task(&self) -> impl Iterator<Item = (u64, u64)> {
+        let fresh = (self.first_fresh..self.group.tasks()).filter(|it| !self.skipped.contains(it));
+        let next = self
+            .requeued
+            .iter()
+            .copied()
+            .chain(fresh)
+            .take(self.startable().min(REQUESTS_AT_ONCE) as usize);
+        next.map(|task| (task, self.granted_for.get(&task).map_or(1, |seen| seen + 1)))
     }
 
     pub fn is_over(&self) -> bool {

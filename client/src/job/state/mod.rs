@@ -25,6 +25,13 @@ pub enum GrantAction {
     Ignore,
 }
 
+/// A group's request, or one of its tasks'.
+pub struct Demand<'a> {
+    pub group: &'a Group,
+    pub task: Option<u64>,
+    pub count: u64,
+}
+
 struct Assignment {
     group: usize,
     task: TaskAttempt,
@@ -73,8 +80,8 @@ impl Job {
     /// which task it ran, so the resource manager's history is all the memory that a job needs.
     /// True if it is live and has no task yet.
     pub fn on_history(&mut self, container: &Container) -> bool {
-        let Some(&group) = self.positions.get(&container.request_id) else { return false };
-        self.groups[group].granted = container.index + 1;
+        let Some((group, only)) = self.locate(&container.request_id) else { return false };
+        *self.groups[group].grants_seen(only) = container.index + 1;
         let spec = container.launch.as_ref();
         let tasks = self.groups[group].group.tasks();
         let task = spec.and_then(TaskAttempt::of).filter(|task| task.number < tasks);
@@ -108,15 +115,23 @@ impl Job {
         node: &HostName,
         now: Duration,
     ) -> GrantAction {
-        match self.positions.get(request).map(|group| &mut self.groups[*group]) {
-            Some(tasks) if index < tasks.granted => return GrantAction::Ignore,
-            Some(tasks) => tasks.granted = index + 1,
+        match self.locate(request).map(|(group, only)| self.groups[group].grants_seen(only)) {
+            Some(seen) if index < *seen => return GrantAction::Ignore,
+            Some(seen) => *seen = index + 1,
             None => {}
         }
         self.action_for(id, request, node, now)
     }
 
-    /// Gives a container the lowest task of its group that needs one.
+    /// The group that a request is for, and the task if it is for only one.
+    fn locate(&self, request: &RequestId) -> Option<(usize, Option<u64>)> {
+        self.positions.get(request).map(|group| (*group, None)).or_else(|| {
+            let (group, task) = request.group_and_task();
+            Some((*self.positions.get(&group)?, task))
+        })
+    }
+
+    /// Gives a container its request's own task, or else the lowest of its group that needs one.
     pub fn action_for(
         &mut self,
         id: ContainerId,
@@ -124,8 +139,8 @@ impl Job {
         node: &HostName,
         now: Duration,
     ) -> GrantAction {
-        let Some(&group) = self.positions.get(request) else { return GrantAction::Release };
-        let Some(number) = self.groups[group].first_queued() else { return GrantAction::Release };
+        let Some((group, only)) = self.locate(request) else { return GrantAction::Release };
+        let Some(number) = self.groups[group].task_for(only) else { return GrantAction::Release };
         let task = self.start(group, number, 1);
         let is_wanted = !self.gang_of(group).is_some_and(Gang::is_broken);
         let spec = is_wanted.then(|| self.groups[group].spec_of(task));
@@ -256,15 +271,26 @@ impl Job {
         self.blacklist.avoided(now)
     }
 
-    /// Each group that has tasks to place, and the total of containers that it needs by now.
-    pub fn demand(&mut self, now: Duration) -> Vec<(&Group, u64)> {
+    /// Each request that has tasks to place, and the total of containers that it needs by now.
+    pub fn demand(&mut self, now: Duration) -> Vec<Demand<'_>> {
         self.groups.iter_mut().for_each(|tasks| tasks.requeue_after_backoff(now));
         // Every earlier group counts, since an empty one is over before it is reached.
         let is_held = self.spread(|tasks| !tasks.is_over() || !tasks.failed.is_empty());
         let is_ready =
             |tasks: &Tasks| tasks.queued() > 0 && !self.earlier(tasks).any(|at| is_held[at]);
-        let ready = self.groups.iter().filter(|tasks| is_ready(tasks));
-        ready.map(|tasks| (&tasks.group, tasks.granted + tasks.startable())).collect()
+        let mut all = Vec::new();
+        for tasks @ Tasks { group, .. } in self.groups.iter().filter(|tasks| is_ready(tasks)) {
+            if group.has_inputs() {
+                all.extend(tasks.demand_by_task().map(|(task, count)| Demand {
+                    group,
+                    task: Some(task),
+                    count,
+                }));
+            } else {
+                all.push(Demand { group, task: None, count: tasks.granted + tasks.startable() });
+            }
+        }
+        all
     }
 
     fn earlier<'a>(&'a self, tasks: &'a Tasks) -> impl Iterator<Item = usize> + 'a {

@@ -25,7 +25,7 @@ impl Run {
         self.job
             .demand(self.now)
             .into_iter()
-            .map(|(group, count)| format!("{} {count}", group.name))
+            .map(|Demand { group, count, .. }| format!("{} {count}", group.name))
             .collect()
     }
 
