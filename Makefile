@@ -1,12 +1,12 @@
 .DEFAULT_GOAL := help
-.PHONY: help prerequisites build dist demo test test-data test-upgrade test-postgres test-cgroup-v2 test-simulator test-tools test-python test-tutorial test-s3 test-dashboard test-spark test-images test-install test-docker lint simulate fuzz bench bench-packing openapi
+.PHONY: help prerequisites build dist demo test test-data test-upgrade test-postgres test-cgroup-v2 test-simulator test-tools test-python test-tutorial test-s3 test-dashboard test-spark test-hdfs test-site test-site-clients test-site-spark test-flink test-mapreduce test-dask-yarn bench-site test-images test-install test-docker lint simulate fuzz bench bench-packing openapi
 
 DATA ?= ../shared/data
 TICKET ?= $(DATA)/../background/mesos-3521.txt
 FUZZ_SECONDS ?= 60
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
 
 prerequisites:
 	@scripts/prerequisites.sh
@@ -59,6 +59,26 @@ test-dashboard: build ## Test the dashboard in headless Chromium; SCREENSHOTS=DI
 test-spark: build ## Test with PyPI's Spark and Hadoop's Java clients, and replay DATA's recording of YARN
 	@CREEL_TEST_DATA="$(abspath $(DATA))" scripts/test-clients.sh spark $(ARGS)
 
+test-hdfs: build ## Test Kerberos, and Creel's own jobs on HDFS, against MIT's KDC and real HDFS; it needs root
+	@scripts/test-site.sh hdfs $(ARGS)
+
+test-site: test-site-clients test-site-spark test-flink test-mapreduce test-dask-yarn ## Run the next five, which need root
+
+test-site-clients: build ## Test every call of Hadoop 2.7 to 3.5, and the yarn commands
+	@scripts/test-site.sh clients $(ARGS)
+
+test-site-spark: build ## Test Spark on a Kerberized HDFS, with a failover and its external shuffle
+	@scripts/test-site.sh spark $(ARGS)
+
+test-flink: build ## Test Flink on a Kerberized HDFS, with a restart of its master and a failover
+	@scripts/test-site.sh flink $(ARGS)
+
+test-mapreduce: build ## Test MapReduce and the shuffle on a Kerberized HDFS
+	@scripts/test-site.sh mapreduce $(ARGS)
+
+test-dask-yarn: build ## Test Skein and dask-yarn on a Kerberized HDFS
+	@scripts/test-site.sh dask $(ARGS)
+
 test-images: prerequisites ## Test images against Debian's registry server, which it fetches and starts; it needs root
 	@scripts/test-images.sh $(ARGS)
 
@@ -79,6 +99,10 @@ fuzz: prerequisites ## Fuzz each parser for FUZZ_SECONDS
 
 bench: prerequisites ## Run the benchmarks on a release build; ARGS=... gives them flags
 	@scripts/bench.sh $(ARGS)
+
+bench-site: prerequisites ## Measure fetching from HDFS, and the shuffle, beside Hadoop's own; it needs root
+	cargo build --locked --release -p creel -p creel-bench --bin creel --bin creel-bench
+	@PROFILE=release scripts/test-site.sh bench
 
 bench-packing: prerequisites ## Run the GPU-packing experiment, on the trace in DATA/traces
 	cargo run --locked --release -p creel-bench --bin creel-packing -- "$(DATA)/traces" $(ARGS)

@@ -17,16 +17,10 @@ import urllib.error
 from pathlib import Path
 from typing import Any
 
-from cluster import CREEL, DIRECT, Cluster, wait_until
+from cluster import CREEL, DIRECT, Cluster, setting, wait_until
 from minio import Minio, S3Error
 
 PREFIX = "clusters/one"
-
-
-def setting(name: str) -> str:
-    if name not in os.environ:
-        raise AssertionError(f"{name} is not set; `make test-s3` sets it")
-    return os.environ[name]
 
 
 def answers(url: str) -> bool:
@@ -157,14 +151,6 @@ class Relay:
             with contextlib.suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
             each.close()
-
-
-def new_database() -> str:
-    """Returns the flag for an empty one."""
-    url, name = setting("CREEL_TEST_DATABASE_URL"), f"creel_{secrets.token_hex(4)}"
-    psql = Path(setting("CREEL_TEST_POSTGRES_BIN"), "psql")
-    subprocess.run([psql, "-Xq", "-c", f"CREATE DATABASE {name}", url], check=True)
-    return f"--database-url={url.replace('/postgres?', f'/{name}?')}"
 
 
 class BucketCluster(Cluster):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import secrets
 import subprocess
 import tempfile
 import time
@@ -23,6 +24,20 @@ def wait_until(what: str, condition: Callable[[], Any], seconds: float = 90) -> 
             raise AssertionError(f"waited {seconds}s until {what}")
         time.sleep(0.05)
     return result
+
+
+def setting(name: str) -> str:
+    if name not in os.environ:
+        raise AssertionError(f"{name} is not set; its make target sets it")
+    return os.environ[name]
+
+
+def new_database() -> str:
+    """Returns the flag for an empty one."""
+    url, name = setting("CREEL_TEST_DATABASE_URL"), f"creel_{secrets.token_hex(4)}"
+    psql = Path(setting("CREEL_TEST_POSTGRES_BIN"), "psql")
+    subprocess.run([psql, "-Xq", "-c", f"CREATE DATABASE {name}", url], check=True)
+    return f"--database-url={url.replace('/postgres?', f'/{name}?')}"
 
 
 class Cluster:

@@ -333,7 +333,9 @@ class Jobs(OnDev):
         run(CREEL, "get", first.id, got, env=self.environment())
         self.write({"got/task/0/out/edited": "mine", "got/task/0/out/notes": "mine"})
         run("touch model second").get(got)
-        self.assertEqual(set(os.listdir(got / "task/0/out")), {"edited", "model", "notes", "second"})
+        self.assertEqual(
+            set(os.listdir(got / "task/0/out")), {"edited", "model", "notes", "second"}
+        )
         run("touch third").get(got)
         self.assertEqual(set(os.listdir(got / "task/0/out")), {"edited", "notes", "third"})
 

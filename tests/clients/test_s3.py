@@ -12,8 +12,8 @@ import tempfile
 import unittest
 from pathlib import Path
 
-from bucket import PREFIX, Bucket, BucketCluster, Relay, Server, new_database
-from cluster import CREEL, wait_until
+from bucket import PREFIX, Bucket, BucketCluster, Relay, Server
+from cluster import CREEL, new_database, wait_until
 
 MIB = 1 << 20
 CHUNK = 4 * MIB

@@ -213,8 +213,8 @@ fn a_token_has_its_turns_however_many_connections_it_opens() {
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let listener = runtime.block_on(Listener::bind("127.0.0.1:0", Some(200))).unwrap();
     let address = listener.address().to_string();
-    let rpc = creel_hadoop::serve(Slow(&AT_WORK, &GATE));
-    runtime.spawn(listener.serve_with(Default::default(), Some(rpc)));
+    let rpc = creel_hadoop::serve(Slow(&AT_WORK, &GATE), Default::default());
+    runtime.spawn(listener.serve_with(Default::default(), vec![rpc]));
     let open = |identifier| {
         let token = Token::new("", identifier, &"password".parse().unwrap(), "");
         Rpc::open(&address, CLIENT_PROTOCOL, Some(&token)).unwrap()

@@ -202,7 +202,7 @@ fn a_container_has_its_files_and_environment_and_ends_with_yarns_status() {
     );
 
     let shuffling = ContainerLaunchContext {
-        service_data: vec![ServiceEntry { name: "spark_shuffle".to_owned() }],
+        service_data: vec![ServiceEntry { name: "spark_shuffle".to_owned(), data: vec![] }],
         ..shell("true")
     };
     assert_throws(master.start(&held[2], shuffling), "InvalidAuxServiceException", "spark_shuffle");

@@ -58,6 +58,7 @@ impl Rpc {
                 password: str::from_utf8(&token.password).unwrap(),
                 nonce: challenge.split("nonce=\"").nth(1).unwrap().split('"').next().unwrap(),
                 client_nonce: "any",
+                protection: Default::default(),
             };
             let proof = Sasl {
                 state: Sasl::INITIATE,
