@@ -33,8 +33,9 @@ pub async fn token_from(urls: &str, trust: &Trust) -> Result<Option<Secret>> {
             let keeps_tls = leader.starts_with("https:") || !client.has_tls();
             untried.extend(redirects.next().filter(|_| keeps_tls).map(|_| leader.to_owned()));
         }
+        let schemes = asked.headers().get_all("www-authenticate");
         match asked.status().as_u16() {
-            401 if header("www-authenticate") == Some("Negotiate") => {}
+            401 if schemes.iter().any(|it| it == "Negotiate") => {}
             401 | 404 => return Ok(None),
             _ => {
                 failure = anyhow!("{url}: {}", asked.json::<ProblemDocument>().await?.detail);

@@ -92,15 +92,15 @@ fn is_written_by_creel(folder: &Path) -> bool {
 fn site_folder() -> Option<PathBuf> {
     let folder =
         std::path::absolute(Site::folder_in_environment()?).ok().filter(|it| it.exists())?;
-    match is_written_by_creel(&folder) {
-        true => fs::read(folder.join(SOURCE_FILE))
-            .ok()
-            .map(|it| std::ffi::OsString::from_vec(it).into()),
-        false => Some(folder),
+    match fs::read(folder.join(SOURCE_FILE)) {
+        Ok(source) => Some(std::ffi::OsString::from_vec(source).into()),
+        // A site may have taken Creel's file for its own.
+        Err(_) if folder.join("core-site.xml").exists() => Some(folder),
+        Err(_) => Some(folder).filter(|it| !is_written_by_creel(it)),
     }
 }
 
-/// A file that cannot be read, such as a server's, is of no use to a client.
+/// Servers' passwords are left out, since Spark sends the whole folder along with each job.
 fn copy_site(source: &Path, dir: &Path) -> Result<()> {
     let has_copies = dir.join(SOURCE_FILE).exists();
     if source.canonicalize()? == dir.canonicalize()? {
@@ -109,6 +109,7 @@ fn copy_site(source: &Path, dir: &Path) -> Result<()> {
     for entry in fs::read_dir(source)? {
         let (name, path) = entry.map(|it| (it.file_name(), it.path()))?;
         let is_wanted = name != OWN_FILE
+            && name != "ssl-server.xml"
             && path.extension().is_some_and(|it| it == "xml" || it == "properties");
         let Some(content) = is_wanted.then(|| fs::read(&path).ok()).flatten() else { continue };
         let copy = dir.join(&name);

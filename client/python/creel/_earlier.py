@@ -1,4 +1,4 @@
-"""Takes away what an earlier fetch left in a task's folder, so that two runs' files are never mixed.
+"""Takes away what an earlier fetch left in a task's folder, so that two runs are never mixed.
 
 Its notes are those of `creel get`, so either can follow the other.
 """

@@ -2,6 +2,7 @@
 //!
 //! MapReduce's shuffle is built in. Any other is a program of the operator's, which runs as long as this does.
 
+use std::ffi::OsStr;
 use std::fs::{self, DirBuilder};
 use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
@@ -102,6 +103,9 @@ async fn keep_running(name: String, command: String, layout: Layout) {
     let [mut pause, longest] = PAUSES;
     loop {
         let (mut program, began) = (tokio::process::Command::new("/bin/sh"), Instant::now());
+        // Creel's own may have this node's token.
+        let is_own = |name: &OsStr| name.as_encoded_bytes().starts_with(b"CREEL_");
+        program.env_clear().envs(std::env::vars_os().filter(|(name, _)| !is_own(name)));
         program.arg("-c").arg(format!("exec {command}")).env("CREEL_APPS_DIR", layout.apps_dir());
         program.stdin(Stdio::null()).stdout(io::stderr()).kill_on_drop(true);
         // SAFETY: it makes one system call, and allocates nothing.

@@ -1,12 +1,15 @@
 //! Reserving an application's ID, and submitting under it.
 
+use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD, Engine};
 use creel_common::ids::AppId;
 use creel_common::problem::{Code, Problem};
 use creel_common::resources::{Resource, Resources};
 use creel_common::sharing::Partition;
+use creel_common::text::quoted;
 use creel_common::time::{Span, Timestamp};
 use creel_common::wire::{MasterSpec, Submission};
 use creel_common::yarn::{LaunchContext, LocalResource, LocalResourceType, resource_named};
+use creel_hadoop::messages::{Credential, Credentials, Token};
 use creel_rm::service::access::{Right, Submitter};
 use serde_json::{Value, json};
 
@@ -31,7 +34,10 @@ pub async fn submit(call: &Call, body: UnreadBody) -> Outcome {
         text(&body, "app-node-label-expression")?.map(|it| it.parse::<Partition>()).transpose();
     let label = label.map_err(|error| Problem::invalid("app-node-label-expression", error))?;
     let kept = label.iter().map(|it| (notes::LABEL.to_owned(), it.to_string())).collect();
-    let new = submission(&body, id, call.service.clock.now())?;
+    let mut new = submission(&body, id, call.service.clock.now())?;
+    // Hadoop reads this parameter's name in either case.
+    let proxied = call.parameter("doAs").or(call.parameter("doas")).map(str::parse).transpose();
+    new.on_behalf_of = proxied.map_err(|error| Problem::invalid("doAs", error))?;
     match call.service.submit_under(submitter, id, new, kept, submit_as_yarn_would).await {
         Err(problem) if problem.code == Code::Forbidden => Err(Fault::bad(format!(
             "org.apache.hadoop.security.AccessControlException: {}",
@@ -61,7 +67,9 @@ fn submission(body: &Value, id: AppId, now: Timestamp) -> Result<Submission, Fau
     if field(body, "unmanaged-AM")? == Some(true) {
         return Ok(plain);
     }
-    let launch = launch_context(&body["am-container-spec"])?.for_master(id, now).into_spec();
+    let context = launch_context(&body["am-container-spec"])?;
+    let hadoop_tokens = context.credentials.as_ref().map(|it| BASE64_STANDARD.encode(it));
+    let launch = context.for_master(id, now).into_spec();
     let partition = text(body, "am-container-node-label-expression")?
         .or(text(body, "app-node-label-expression")?);
     let partition = partition.map(|name| name.parse()).transpose();
@@ -77,6 +85,8 @@ fn submission(body: &Value, id: AppId, now: Timestamp) -> Result<Submission, Fau
         max_attempts: positive("max-app-attempts")?.map(|most| most.try_into().unwrap_or(u32::MAX)),
         attempt_window: positive("attempt-failures-validity-interval")?.map(Span::from_millis),
         keep_containers: field(body, "keep-containers-across-application-attempts")?,
+        hadoop_tokens,
+        keep_hadoop_tokens: field(body, "cancel-tokens-when-complete")? == Some(false),
         ..plain
     })
 }
@@ -107,6 +117,7 @@ fn size(resource: &Value) -> Result<Resources, Fault> {
 fn launch_context(spec: &Value) -> Result<LaunchContext, Fault> {
     let mut context = LaunchContext {
         commands: texts(&spec["commands"]["command"]).collect(),
+        credentials: credentials(&spec["credentials"])?,
         ..Default::default()
     };
     for entry in items(&spec["environment"]["entry"]) {
@@ -126,4 +137,29 @@ fn launch_context(spec: &Value) -> Result<LaunchContext, Fault> {
         context.resources.insert(required(entry, "key")?, LocalResource { url, kind, modified });
     }
     Ok(context)
+}
+
+/// As a file of tokens, unless there are none.
+fn credentials(given: &Value) -> Result<Option<Vec<u8>>, Fault> {
+    let wrong = |alias: &str| {
+        Problem::invalid("credentials", format!("{} is not as Hadoop encodes it", quoted(alias)))
+    };
+    // Hadoop reads both of base64's alphabets.
+    let decode = |entry: &Value| -> Result<(String, Vec<u8>), Fault> {
+        let (alias, text): (String, String) = (required(entry, "key")?, required(entry, "value")?);
+        let text = text.trim().trim_end_matches('=').replace('+', "-").replace('/', "_");
+        let bytes = BASE64_URL_SAFE_NO_PAD.decode(text).map_err(|_| wrong(&alias))?;
+        Ok((alias, bytes))
+    };
+    let mut all = Credentials::default();
+    for entry in items(&given["tokens"]["entry"]) {
+        let (alias, bytes) = decode(entry)?;
+        let token = Token::read(&mut &*bytes).ok_or_else(|| wrong(&alias))?;
+        all.tokens.push(Credential { alias, token: Some(token), secret: None });
+    }
+    for entry in items(&given["secrets"]["entry"]) {
+        let (alias, bytes) = decode(entry)?;
+        all.secrets.push(Credential { alias, token: None, secret: Some(bytes) });
+    }
+    Ok((all != Credentials::default()).then(|| all.to_bytes()))
 }
