@@ -25,7 +25,8 @@ TOOLS = Path(os.environ["CREEL_TEST_HADOOP"])
 SOURCES = Path(__file__).parent / "yarn"
 STAND_INS = Path(__file__).parent / "stand_ins"
 REALM = "SITE.TEST"
-HOSTS = {f"{name}.test": f"10.9.0.{at}" for at, name in enumerate("hdfs rm1 rm2 a b c".split(), 1)}
+NAMES = ["hdfs", "rm1", "rm2", "a", "b", "c"]
+HOSTS = {f"{name}.test": f"10.9.0.{at}" for at, name in enumerate(NAMES, 1)}
 # Starting quickly matters more here than running quickly.
 QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 HDFS_JARS = f"{TOOLS}/hdfs/classes:{TOOLS}/hdfs/jars/*"
@@ -237,9 +238,12 @@ class Site:
             return [*java, f"org.apache.hadoop.hdfs.server.{main}", own, *args]
 
         names = ["nn1", "nn2"] if has_standby else ["nn"]
-        name_node = lambda it: server(
-            it, "namenode.NameNode", f"-Ddfs.ha.namenode.id={it}" if has_standby else "-Da=b"
-        )  # noqa: E731
+
+        def name_node(name: str) -> list[Any]:
+            return server(
+                name, "namenode.NameNode", *[f"-Ddfs.ha.namenode.id={name}"] * has_standby
+            )
+
         Shell(self, None).run(*name_node(names[0]), "-format")
         for name in names[1:]:
             shutil.copytree(self.path / names[0], self.path / name)
@@ -263,6 +267,7 @@ class Site:
     def start_cluster(self, nodes: str = "ab", has_standby: bool = False, *flags: str) -> None:
         """The flags are each node's."""
         (self.path / "creel.toml").write_text(CONFIG)
+        shutil.copytree(self.conf, self.path / "rm-conf")
         self.shared = [new_database(), "--store=store"] if has_standby else []
         self.managers = ["rm1", "rm2"] if has_standby else ["rm1"]
         for name in self.managers:
@@ -277,7 +282,7 @@ class Site:
     def start_manager(self, name: str) -> None:
         own = [f"--listen={name}.test:8088", f"--yarn-listen={name}.test:8032"]
         own += [f"--advertise=https://{name}.test:8088", f"--data-dir={name}"]
-        own += [f"--hadoop-conf={self.conf}", "--config=creel.toml", *self.shared]
+        own += ["--hadoop-conf=rm-conf", "--config=creel.toml", *self.shared]
         self.serve(name, [CREEL, "rm", *own])
         self.wait_for(
             name, lambda: "listening on" in self.log(name) and listens(f"{name}.test", 8088)
@@ -307,6 +312,15 @@ class Site:
         self.serve(name, [CREEL, "node", *own, *flags], env=env)
         self.wait_for(name, lambda: self.log(name).count("joined") > starts)
 
+    def renew_nodes_settings(self) -> None:
+        """For masters that bring none of their own."""
+        written = Path(self.user("ops").use_yarn().env["HADOOP_CONF_DIR"], "yarn-site.xml")
+        shutil.copyfile(written, self.conf / written.name)
+
+    def stop_node(self, name: str) -> None:
+        self.daemons[name].terminate()
+        self.daemons[name].wait()
+
     def user(self, principal: str) -> Shell:
         return Shell(self, principal).log_in()
 
@@ -328,7 +342,7 @@ class Site:
             return ""
         creel = shlex.quote(CREEL)
         script = f"app=$({creel} apps | grep -o 'application_[0-9_]*' | sort | tail -1)"
-        script += f"; {creel} status $app; {creel} logs $app -n 40 | cut -c -400"
+        script += f"; [ $app ] || exit; {creel} status $app; {creel} logs $app -n 40 | cut -c -400"
         merged = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
         return subprocess.run(["sh", "-c", script], env=self.admin.env, **merged).stdout[-20000:]
 

@@ -1,4 +1,4 @@
-"""Signing in by Kerberos, and Creel's own jobs on an HDFS that has it, with a standby of each kind."""
+"""Signing in by Kerberos, and Creel's own jobs on an HDFS that has it, with standbys."""
 
 from __future__ import annotations
 
@@ -119,7 +119,7 @@ class Files(unittest.TestCase):
         self.assertIn("no Kerberos ticket", bob.creel("run", files[0], "--", "true", code=1))
 
     def test_each_file_has_a_task_and_a_request_of_its_own_on_the_node_that_holds_it(self) -> None:
-        each = ["--each=hdfs:///alice/logs/*", "--cpu=0.1", "--memory=16MiB", "--output=out"]
+        each = ["--each=hdfs:///alice/logs/*", "--cpu=0.04", "--memory=16MiB", "--output=out"]
         app = alice.creel("submit", *each, "--", "sh", "-c", "echo @task.input@ >out").strip()
         alice.creel("wait", app)
         alice.creel("get", app, "got")
