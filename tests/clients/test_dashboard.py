@@ -148,6 +148,23 @@ class Busy(InBrowser):
         self.section("Containers").get_by_role("link").nth(2).click()
         expect(log).to_contain_text("reading split")
 
+    def test_any_file_of_a_log_folder_can_be_chosen_and_is_followed(self) -> None:
+        gate = self.cluster.path / "collect"
+        script = "cd @container.log_dir@; mkdir gc; echo young >'gc/a&b.log'; echo out; "
+        script += f"until [ -e {gate} ]; do sleep 0.1; done; echo full >>'gc/a&b.log'"
+        app = self.cluster.submit("jvm", {"id": "x", "nodes": ["node3"], "launch": shell(script)})
+        self.open(f"apps/{app}", "jvm")
+        log, chooser = self.page.get_by_role("log"), self.page.get_by_label("Stream")
+        expect(log).to_have_text("out\n")
+        expect(chooser.locator("option")).to_have_text(["stdout", "stderr", "gc/a&b.log"])
+        chooser.select_option("gc/a&b.log")
+        expect(log).to_have_text("young\n")
+        gate.touch()
+        expect(log).to_have_text("young\nfull\n")
+        self.page.reload()
+        expect(chooser).to_have_value("gc/a&b.log")
+        expect(log).to_have_text("young\nfull\n")
+
     def test_a_node_shows_who_holds_each_core_and_gpu_to_those_who_may_know(self) -> None:
         def holders(text: str) -> Locator:
             return self.section("Topology").get_by_role("img", name=re.compile(text))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import os
 import secrets
 import select
@@ -210,6 +211,37 @@ class Mistakes(OnABucket):
 
     def test_it_does_not_start_on_clear_text_unless_that_is_allowed(self) -> None:
         self.assertIn("set AWS_ALLOW_HTTP=true", self.refusal_to_start("AWS_ALLOW_HTTP"))
+
+
+class Fetching(OnABucket):
+    """Of `s3a:` files, on a cluster whose daemons have no keys."""
+
+    def setUp(self) -> None:
+        super().setUp()
+        self.start({}).add_worker()
+        self.data = os.urandom(CHUNK + 123)
+        content = io.BytesIO(self.data)
+        self.server.client.put_object(self.bucket.name, "in/a b", content, len(self.data))
+
+    def fetch(self, key: str | None, name: str = "in/a%20b", code: int = 0) -> str:
+        """Returns all that a job with this secret key printed."""
+        flags = [f"--env=AWS_ENDPOINT_URL={self.bucket.variables()['AWS_ENDPOINT_URL']}"]
+        if key:
+            self.cluster.run("secret", "set", "AWS_SECRET_ACCESS_KEY", stdin=key)
+            flags += [f"--env=AWS_ACCESS_KEY_ID={self.server.key_id}"]
+            flags += ["--secret=AWS_SECRET_ACCESS_KEY"]
+        flags += [f"--file=s3a://{self.bucket.name}/{name}"]
+        printed = "".join(self.cluster.run("run", *flags, "--", "sha256sum", "a b", code=code))
+        self.assertFalse(key and key in printed + self.cluster.log())
+        return printed
+
+    def test_a_job_fetches_with_its_own_keys_and_the_next_gets_nothing_without(self) -> None:
+        self.assertIn(digest(self.data), self.fetch(self.server.key))
+        self.assertIn("the bucket needs keys; give AWS_ACCESS_KEY_ID", self.fetch(None, code=1))
+
+    def test_wrong_keys_and_a_missing_object_are_told_apart(self) -> None:
+        self.assertIn("the server refused the keys", self.fetch(secrets.token_hex(20), code=1))
+        self.assertIn("no such object", self.fetch(self.server.key, "missing", code=1))
 
 
 class Failover(OnABucket):

@@ -180,4 +180,4 @@ class Clients(OnCluster):
             for token, outcome in outcomes.items()
         ]
         found = self.hadoop.output_of(self.hadoop.java("Refusals")).splitlines()
-        self.assertEqual(found, [*expected, "unsupported: RpcNoSuchMethodException"])
+        self.assertEqual(found, [*expected, "unsupported: YarnException"])

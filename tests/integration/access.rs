@@ -12,7 +12,7 @@ use crate::harness::{Api, Cluster, Daemon, Master, each, items, text, until};
 const OPEN: [&str; 3] = ["GET /healthz", "GET /readyz", "GET /openapi.json"];
 
 /// Every other route, and who may call it for alice's application on node a.
-const ALLOWED: [(&str, &str); 68] = [
+const ALLOWED: [(&str, &str); 70] = [
     ("GET /v1/storage", "admin owner stranger"),
     ("POST /v1/storage/prune", "admin owner stranger"),
     ("POST /v1/storage/missing", "admin owner stranger app other-app"),
@@ -35,6 +35,7 @@ const ALLOWED: [(&str, &str); 68] = [
     ("GET /v1/admin/audit", "admin"),
     ("POST /v1/containers/{id}/relay", "node"),
     ("POST /v1/containers/{id}/image", "node"),
+    ("POST /v1/login", ""),
     ("POST /v1/yarn/access", "admin owner stranger viewer"),
     ("POST /v1/apps", "admin owner stranger"),
     ("GET /v1/apps", "admin owner stranger viewer"),
@@ -47,6 +48,7 @@ const ALLOWED: [(&str, &str); 68] = [
     ("GET /v1/apps/{id}/containers", "admin owner app viewer"),
     ("GET /v1/containers/{id}", "admin owner app viewer"),
     ("GET /v1/containers/{id}/logs", "admin owner app"),
+    ("GET /v1/containers/{id}/logs/files", "admin owner app"),
     ("GET /v1/containers/{id}/logs/stream", "admin owner app"),
     ("GET /v1/cluster", "admin owner stranger viewer"),
     ("GET /v1/cluster/history", "admin owner stranger viewer"),
@@ -143,6 +145,11 @@ fn every_route_refuses_no_token_and_the_wrong_roles() {
             callers.iter().partition(|(role, _)| allowed.split(' ').any(|name| name == *role));
         for (role, api) in refused {
             let reply = api.send(method, &path, "{}");
+            // It takes a Kerberos ticket, and no token will do for that.
+            if route == "POST /v1/login" {
+                reply.problem(401);
+                continue;
+            }
             assert_eq!(reply.status, 403, "{role}: {route}");
             assert_eq!(reply.problem(403)["code"], "forbidden");
         }

@@ -5,11 +5,13 @@ use std::io::Read;
 use std::net::TcpListener;
 use std::process::{Command, Output};
 
+use creel_hadoop::CLIENT_PROTOCOL;
 use nix::sys::signal::Signal;
 use serde_json::json;
 
+use crate::harness::rpc::{Rpc, assert_throws, yarn_access};
 use crate::harness::{
-    Cluster, Daemon, Postgres, assert_fails, creel, each, items, json, stdout, text, until,
+    Api, Cluster, Daemon, Postgres, assert_fails, creel, each, items, json, stdout, text, until,
 };
 
 const NODE: &str = "--resources=cpu:4;memory:8GiB";
@@ -134,7 +136,10 @@ fn clear_text_beyond_loopback_must_be_asked_for() {
     };
     assert_fails(node().args(open).output().unwrap(), 1, "--plain-http");
     let yarn = ["--listen=127.0.0.1:0", "--yarn-listen=0.0.0.0:0"];
-    assert_fails(node().args(yarn).output().unwrap(), 1, "needs --plain-http");
+    let private = start(node().args(yarn)).unwrap();
+    // The shuffle cannot be encrypted.
+    assert!(!cluster.admin.get("/v1/nodes").to_string().contains("mapreduce_shuffle"));
+    drop(private);
     assert!(start(node().args(open).arg("--plain-http")).unwrap().url.starts_with("http://"));
 
     cluster.kill_rm();
@@ -143,13 +148,20 @@ fn clear_text_beyond_loopback_must_be_asked_for() {
         rm.args(["rm", "--data-dir=rm"]).args(flags);
         rm
     };
-    assert_fails(rm(&yarn).output().unwrap(), 1, "needs --plain-http");
     // It has had nodes and users on clear text, so it asks each time.
     for _ in 0..2 {
         assert_fails(rm(&open[..1]).output().unwrap(), 1, "--tls optional");
+        assert_fails(rm(&yarn).output().unwrap(), 1, "--tls optional");
         let plain = Daemon::try_start(&mut rm(&[open[0], "--plain-http"]), cluster.path("rm.log"));
         assert!(plain.unwrap().url.starts_with("http://"));
     }
+
+    let private =
+        Daemon::try_start(rm(&yarn).arg("--tls=optional"), cluster.path("rm.log")).unwrap();
+    let url = private.url.replace("https:", "http:");
+    let (address, token) = yarn_access(&Api::new(&url, cluster.admin.token.as_deref()));
+    let in_clear_text = Rpc::open(&address, CLIENT_PROTOCOL, Some(&token));
+    assert_throws(in_clear_text, "AccessControlException", "hadoop.rpc.protection=privacy");
 }
 
 #[test]

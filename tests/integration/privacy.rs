@@ -74,8 +74,7 @@ fn every_route_and_call_about_anothers_application_is_refused() {
         assert_eq!([status(&alice), status(&bob)], [200, 403], "{rest}");
     }
     let mut rpc = Rpc::client(&bob);
-    let refused =
-        |result| assert_throws::<Empty>(result, "AccessControlException", "not this token's");
+    let refused = |result| assert_throws::<Empty>(result, "YarnException", "not this token's");
     for method in ["getApplicationReport", "getApplicationAttempts"] {
         refused(rpc.call(method, &AboutApplication { id: app.into() }));
     }

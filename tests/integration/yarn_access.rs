@@ -44,11 +44,7 @@ fn each_protocol_takes_only_its_own_token() {
         let call =
             |token| Rpc::open(address, protocol, token)?.call::<Empty>("nonsense", &Empty {});
         let forged = Token { password: b"wrong".into(), ..tokens[own].clone() };
-        assert_throws(
-            call(Some(tokens[own])),
-            "RpcNoSuchMethodException",
-            "does not support \"nonsense\"",
-        );
+        assert_throws(call(Some(tokens[own])), "YarnException", "does not support \"nonsense\"");
         assert_throws(call(None), "AccessControlException", "needs");
         assert_throws(call(Some(&forged)), "InvalidToken", "not one of this cluster's");
         for token in tokens.iter().filter(|it| **it != tokens[own]) {
@@ -80,13 +76,13 @@ fn each_protocol_takes_only_its_own_token() {
     let kill = KillRequest { id: master.app.into(), ..Default::default() };
     assert_throws(
         bob.call::<Empty>("forceKillApplication", &kill),
-        "AccessControlException",
+        "YarnException",
         "not this token's",
     );
     let about = AboutApplication { id: kill.id.clone() };
     assert_throws(
         bob.call::<Empty>("getApplicationReport", &about),
-        "AccessControlException",
+        "YarnException",
         "not this token's",
     );
     assert_eq!(bob.call::<ApplicationReports>("getApplications", &Empty {}).unwrap().items, []);
@@ -105,6 +101,27 @@ fn claimed_names_are_trusted_only_when_set_loudly_and_never_for_a_master() {
     let call =
         Rpc::open(&address, MASTER_PROTOCOL, None).unwrap().call::<Empty>("allocate", &Empty {});
     assert_throws(call, "AccessControlException", "YARN_AM_RM_TOKEN");
+}
+
+#[test]
+fn a_gateways_token_submits_only_once_it_names_a_user() {
+    let cluster = Cluster::with_yarn("");
+    let gateway = cluster.issue(json!({"role": "user", "user": "hue", "may_act_for": ["alice"]}));
+    let unmanaged = SubmissionContext { is_unmanaged: true, ..Default::default() };
+    let mut unbound = Rpc::client(&gateway);
+    let id = unbound.call::<NewApplication>("getNewApplication", &Empty {}).unwrap().id;
+    let request = SubmitRequest { context: SubmissionContext { id, ..unmanaged.clone() } };
+    let submitted = unbound.call::<Empty>("submitApplication", &request);
+    assert_throws(submitted, "YarnException", "--on-behalf-of");
+
+    let bind = |user| cluster.creel_as(&gateway, &["yarn-env", "conf", "--on-behalf-of", user]);
+    assert_fails(bind("bob"), 1, "bob");
+    stdout(bind("alice"));
+    let saved = Credentials::read(&fs::read(cluster.path("conf/private/tokens")).unwrap()).unwrap();
+    let address = yarn_access(&gateway).0;
+    let mut bound = Rpc::open(&address, CLIENT_PROTOCOL, saved.each_token().next()).unwrap();
+    let id = bound.submit(unmanaged);
+    assert_eq!(bound.report(&id).user, "alice");
 }
 
 #[test]

@@ -4,11 +4,12 @@ use std::fs;
 use std::time::SystemTime;
 
 use creel_common::ids::ContainerId;
+use creel_hadoop::CLIENT_PROTOCOL;
 use creel_hadoop::credentials::{MASTER_KIND, USER_KIND};
 use creel_hadoop::messages::*;
 use serde_json::json;
 
-use crate::harness::rpc::{Rpc, assert_throws};
+use crate::harness::rpc::{Rpc, assert_throws, yarn_access};
 use crate::harness::yarn_master::{YarnMaster, row, shell};
 use crate::harness::{Cluster, Master, items, stdout, until, until_some};
 
@@ -201,11 +202,6 @@ fn a_container_has_its_files_and_environment_and_ends_with_yarns_status() {
         "{stale:?}"
     );
 
-    let shuffling = ContainerLaunchContext {
-        service_data: vec![ServiceEntry { name: "spark_shuffle".to_owned(), data: vec![] }],
-        ..shell("true")
-    };
-    assert_throws(master.start(&held[2], shuffling), "InvalidAuxServiceException", "spark_shuffle");
     held[2..].iter().for_each(|it| master.start(it, shell("sleep 600")).unwrap());
     let (mut node, ids) =
         (master.node_of(&held[2]), ContainerIds { items: vec![held[2].id.clone()] });
@@ -252,8 +248,15 @@ fn each_attempt_has_its_own_token_and_inherits_only_what_runs() {
             Credentials::read(&until_some("the master runs", || fs::read(&copy).ok())).unwrap();
         fs::remove_file(&copy).unwrap();
         let mut tokens = Vec::from_iter(found.tokens.into_iter().filter_map(|it| it.token));
-        assert_eq!(Vec::from_iter(tokens.iter().map(|it| &*it.kind)), ["HDFS", MASTER_KIND]);
-        YarnMaster::with_token(&cluster, (&id).into(), tokens.remove(1))
+        let kinds = Vec::from_iter(tokens.iter().map(|it| &*it.kind));
+        assert_eq!(kinds, ["HDFS", USER_KIND, MASTER_KIND]);
+        // In place of its user's token is one that reads, and cannot submit.
+        let address = yarn_access(&cluster.admin).0;
+        let mut reader = Rpc::open(&address, CLIENT_PROTOCOL, Some(&tokens[1])).unwrap();
+        assert_eq!(reader.report(&id).user, "admin");
+        let reserved = reader.call::<Empty>("getNewApplication", &Empty {});
+        assert_throws(reserved, "YarnException", "AccessControlException");
+        YarnMaster::with_token(&cluster, (&id).into(), tokens.remove(2))
     };
     let mut first = next_master();
     assert_throws(

@@ -86,8 +86,8 @@ fn a_submitted_command_runs_with_yarns_environment_files_and_expansions() {
 
     assert_eq!(submit(&alice, &id, "true", json!({})).status, 202);
     assert_fault(submit(&cluster.user("bob"), &id, "true", json!({})), 400, "is taken");
-    let hdfs = json!({"am-container-spec": {"local-resources": {"entry": [{"key": "a", "value": {"resource": "hdfs://n/a"}}]}}});
-    assert_fault(submit(&alice, &new_id(&alice), "true", hdfs), 400, "hdfs");
+    let ftp = json!({"am-container-spec": {"local-resources": {"entry": [{"key": "a", "value": {"resource": "ftp://n/a"}}]}}});
+    assert_fault(submit(&alice, &new_id(&alice), "true", ftp), 400, "ftp");
     assert_eq!(items(&get(&cluster.admin, "apps")["apps"]["app"]).len(), 2);
     cluster.assert_consistent();
 }
@@ -105,6 +105,7 @@ fn it_takes_the_same_tokens_and_reads_are_anonymous_only_when_set() {
         401,
         "yarn.anonymous_reads",
     );
+    assert_eq!(get(&nobody, "info")["clusterInfo"]["state"], "STARTED");
     assert_fault(ws(&hers.api, "GET", "apps", Value::Null), 403, "an application's token");
     for other in [cluster.user("bob"), cluster.issue(json!({"role": "viewer"}))] {
         assert_eq!(ws(&other, "PUT", &format!("{app}/state"), kill.clone()).status, 403);
@@ -279,4 +280,23 @@ fn labels_are_partitions_and_outlast_a_restart() {
         (json!({}), &json!({"zone": "z"}))
     );
     cluster.assert_consistent();
+}
+
+#[test]
+fn a_gateway_submits_for_whom_it_names_with_that_users_credentials() {
+    let cluster = Cluster::one_node(2);
+    let hue = cluster.issue(json!({"role": "user", "user": "hue", "may_act_for": ["alice"]}));
+    let submit = |user: &str, token: &str| {
+        let (id, tokens) = (new_id(&hue), json!({"entry": [{"key": "mine", "value": token}]}));
+        let command = json!({"command": "grep -a 'mine.id.word.KIND.host' container_tokens"});
+        let spec = json!({"commands": command, "credentials": {"tokens": tokens}});
+        let body = json!({"application-id": id, "am-container-spec": spec});
+        (ws(&hue, "POST", &format!("apps?doAs={user}"), body), id)
+    };
+    let token = "AmlkBHdvcmQES0lORARob3N0";
+    assert_fault(submit("bob", token).0, 400, "may not act for bob");
+    assert_fault(submit("alice", "AAAA").0, 400, "is not as Hadoop encodes it");
+    let ended = cluster.ended(&submit("alice", token).1);
+    assert_eq!([&ended["user"], &ended["submitted_by"]], ["alice", "hue"]);
+    assert!(text(&ended["diagnostics"]).contains("exited with code 0"), "{ended}");
 }

@@ -31,11 +31,12 @@ const SCHEDULER: Layers = &[
 ];
 
 const RESOURCE_MANAGER: Layers = &[
+    ("while_used", ""),
     ("store", ""),
     ("config", "store"),
     ("objects", "store"),
-    ("engine", "store config"),
-    ("service", "store config objects engine"),
+    ("engine", "while_used store config"),
+    ("service", "while_used store config objects engine"),
     ("api", "service"),
     ("dashboard", "service"),
     ("startup", "store engine service"),

@@ -23,9 +23,10 @@ async fn retention_knows_every_table_that_has_an_applications_rows() {
     let store = Store::open(&directory.path().join("test.db"), None).await.unwrap();
     let mut tables = copy::tables(&mut store.reader().await.unwrap()).await.unwrap();
     tables.retain(|(_, columns)| columns.iter().any(|(name, _)| name == "app"));
-    let mut known = Vec::from_iter(
-        retention::TABLES.map(|(table, _)| table).into_iter().chain(["apps", "removals"]),
-    );
+    // A token's row goes once the token is cancelled, even if its application has gone before.
+    let others = ["apps", "removals", "renewals"];
+    let mut known =
+        Vec::from_iter(retention::TABLES.map(|(table, _)| table).into_iter().chain(others));
     known.sort_unstable();
     assert_eq!(Vec::from_iter(tables.iter().map(|(name, _)| name)), known);
 }
