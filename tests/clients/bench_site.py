@@ -8,7 +8,6 @@ import os
 import socket
 import struct
 import time
-import unittest
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -116,11 +115,8 @@ def shuffling(site: Site) -> None:
 
 
 if __name__ == "__main__":
-    try:
-        site = Site()
-        site.start_hdfs("a")
-        site.start_cluster("a", False, "--aux-service=mapreduce_shuffle")
-        fetching(site)
-        shuffling(site)
-    finally:
-        unittest.doModuleCleanups()
+    site = Site()
+    site.start_hdfs("a")
+    site.start_cluster("a", False, "--aux-service=mapreduce_shuffle")
+    fetching(site)
+    shuffling(site)

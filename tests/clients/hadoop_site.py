@@ -5,6 +5,7 @@ scripts/test-site.sh gives it a network of its own, so every host has a name and
 
 from __future__ import annotations
 
+import atexit
 import json
 import os
 import secrets
@@ -14,7 +15,6 @@ import signal
 import socket
 import subprocess
 import tempfile
-import unittest
 from pathlib import Path
 from typing import Any
 from xml.sax.saxutils import escape
@@ -142,7 +142,8 @@ class Site:
         self.daemons: dict[str, subprocess.Popen[str]] = {}
         self.mounts: list[str] = []
         self.admin: Shell | None = None
-        unittest.addModuleCleanup(self.close)
+        # Unlike unittest's own clean-ups, it runs after Ctrl-C too.
+        atexit.register(self.close)
         socket.sethostname("hdfs.test")
         for address in HOSTS.values():
             subprocess.run(["ip", "address", "replace", address, "dev", "lo"], check=True)

@@ -53,7 +53,8 @@ class Flink(unittest.TestCase):
         def is_there() -> bool:
             if alice.ask("status", app)["state"] not in ["accepted", "running"]:
                 self.fail(site.report())
-            return alice.creel("logs", app).count("at the gate") >= times
+            alice.creel("logs", app)
+            return alice.errors.count("at the gate") >= times
 
         wait_until("a task is at the gate", is_there, 240)
 
@@ -67,8 +68,8 @@ class Flink(unittest.TestCase):
             if it["request_id"] == "creel:am"
         )
         alice.creel("signal", master["id"], "KILL")
-        wait_until("it has a new master", lambda: alice.ask("status", app)["attempt"] == 2)
         self.wait_at_the_gate(app, times=2)
+        self.assertRegex(alice.ask("status", app)["attempt"], "_000002$")
         alice.hdfs("-rm", "/gate")
         alice.creel("wait", app)
         self.assertEqual(alice.hdfs("-cat", "/first/*/part-*"), TOTAL)

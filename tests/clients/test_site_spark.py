@@ -104,6 +104,6 @@ class Spark(unittest.TestCase):
         self.wait_until_idle(client)
         self.assert_counts(client, "/shuffled")
         # The next executor read what the first had written, which was not worked out again.
-        log = alice.creel("logs", self.app)
+        log = alice.creel("logs", self.app, "--stream=stderr")
         self.assertEqual(log.count("Submitting 1 missing tasks from ShuffleMapStage"), 1)
         self.assertGreater(len(site.containers(self.app)), 1)
