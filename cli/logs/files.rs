@@ -54,6 +54,8 @@ impl Printer<'_> {
             let query = LogsQuery { follow: self.args.follow, ..query_of(file) };
             let mut opened = match self.open_one(*id, query).await {
                 Err(error) if error.code() == Some(Code::NotFound) && containers.len() > 1 => {
+                    // This fails if it may have had the file, and its logs are gone.
+                    files_of(self.client, *id).await?;
                     continue;
                 }
                 opened => opened?,
@@ -83,8 +85,11 @@ impl Printer<'_> {
         let (id, mut verdict) = (container.id, Ok(()));
         let files = match self.args.stream {
             Some(_) => Vec::new(),
-            // Whatever hides the list has hidden its streams too, and has been told.
-            None => files_of(self.client, id).await.unwrap_or_default(),
+            None => match files_of(self.client, id).await {
+                // Its streams have said so if they are gone, and an older node lists nothing.
+                Err(error) if error.code() == Some(Code::NotFound) => Vec::new(),
+                files => files?,
+            },
         };
         for LogFile { name: file, .. } in
             files.into_iter().filter(|it| !it.is_a_stream() && it.bytes > 0)

@@ -174,7 +174,7 @@ impl Printer<'_> {
             // One node that is down must not hide the logs on the others.
             let copied = async {
                 let copied = self.copy(container, opened?, &mut item).await;
-                self.copy_other_files(container, &mut item).await.and(copied)
+                copied.and(self.copy_other_files(container, &mut item).await)
             };
             if let Err(error) = copied.await {
                 self.console.note(format_args!("{id}: {error}"));

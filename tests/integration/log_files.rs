@@ -86,6 +86,18 @@ fn they_are_served_from_the_archive() {
 }
 
 #[test]
+fn a_folder_that_is_named_like_a_mark_is_archived_too() {
+    let mut cluster = Cluster::start_with("", &["--log-archive", "archive"]);
+    cluster.add_node("a", &["--log-archive", "archive"]);
+    let script = "cd @container.log_dir@; mkdir stdout.truncated; echo in >stdout.truncated/x";
+    let launch = json!({"command": ["sh", "-c", script]});
+    let mut master = cluster.master();
+    let id = master.ask(json!({"id": "x", "launch": launch}))["allocated"][0]["id"].clone();
+    let copy = cluster.path(&format!("archive/{}/{}/stdout.truncated/x", master.id, text(&id)));
+    until("it is archived", || copy.exists());
+}
+
+#[test]
 fn a_job_that_writes_only_such_files_is_not_taken_for_silent() {
     let cluster = Cluster::one_node(2);
     let app = cluster.submit(&[], "echo quiet >@container.log_dir@/app.log");

@@ -285,7 +285,8 @@ fn labels_are_partitions_and_outlast_a_restart() {
 #[test]
 fn a_gateway_submits_for_whom_it_names_with_that_users_credentials() {
     let cluster = Cluster::one_node(2);
-    let hue = cluster.issue(json!({"role": "user", "user": "hue", "may_act_for": ["alice"]}));
+    let hue =
+        cluster.issue(json!({"role": "user", "user": "hue", "may_act_for": ["alice", "carol"]}));
     let submit = |user: &str, token: &str| {
         let (id, tokens) = (new_id(&hue), json!({"entry": [{"key": "mine", "value": token}]}));
         let command = json!({"command": "grep -a 'mine.id.word.KIND.host' container_tokens"});
@@ -294,9 +295,12 @@ fn a_gateway_submits_for_whom_it_names_with_that_users_credentials() {
         (ws(&hue, "POST", &format!("apps?doAs={user}"), body), id)
     };
     let token = "AmlkBHdvcmQES0lORARob3N0";
-    assert_fault(submit("bob", token).0, 400, "may not act for bob");
+    assert_fault(submit("bob", token).0, 403, "may not act for bob");
     assert_fault(submit("alice", "AAAA").0, 400, "is not as Hadoop encodes it");
-    let ended = cluster.ended(&submit("alice", token).1);
+    let id = submit("alice", token).1;
+    let kill = ws(&hue, "PUT", &format!("apps/{id}/state?DOAS=carol"), json!({"state": "KILLED"}));
+    assert_fault(kill, 403, "is not an application of carol");
+    let ended = cluster.ended(&id);
     assert_eq!([&ended["user"], &ended["submitted_by"]], ["alice", "hue"]);
     assert!(text(&ended["diagnostics"]).contains("exited with code 0"), "{ended}");
 }

@@ -69,8 +69,13 @@ impl Shuffle {
                 return timeout(TIME_TO_ASK, socket.write_all(&refusal.reply())).await?;
             }
         };
-        let (_busy, turns) = (connection.begin_call(), self.turns_of(request.app));
-        let _turn = turns.acquire().await;
+        // While it waits it counts as idle, so one job's queue cannot fill the port.
+        let turns = self.turns_of(request.app);
+        let _turn = tokio::select! {
+            turn = turns.acquire() => turn,
+            () = connection.evicted() => return Ok(()),
+        };
+        let _busy = connection.begin_call();
         let (socket, folder) = (socket.into_std()?, self.layout.app_dir(request.app));
         let (done, outcome) = oneshot::channel();
         let reply = move || drop(done.send(reply(socket, Path::new(&folder), &request, &proof)));

@@ -13,6 +13,7 @@ use creel_hadoop::Site;
 use creel_hadoop::hdfs::{FileStatus, Hdfs, path_of};
 use reqwest::Url;
 use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::thread::{Gid, Uid, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::{Child, ChildStdout, Command};
@@ -23,7 +24,7 @@ use super::fetcher::Fetcher;
 pub const READER_ARGUMENT: &str = "read-hdfs";
 const PIECE_BYTES: usize = 256 << 10;
 /// A user chooses the server that it believes.
-const MAX_MEMORY_BYTES: u64 = 4 << 30;
+const MAX_MEMORY_BYTES: u64 = 1 << 30;
 const TAR_BLOCK_BYTES: usize = 512;
 const USER_VARIABLE: &str = "HADOOP_USER_NAME";
 
@@ -64,7 +65,15 @@ impl Reader {
             ("KRB5_CLIENT_KTNAME", "/dev/null"),
         ]);
         if let Some(account) = &fetcher.account {
-            command.uid(account.uid).gid(account.gid);
+            let (uid, gid) = (Uid::from_raw(account.uid), Gid::from_raw(account.gid));
+            let groups = Vec::from_iter(account.groups.iter().copied().map(Gid::from_raw));
+            let take_account = move || {
+                set_thread_groups(&groups)?;
+                set_thread_res_gid(gid, gid, gid)?;
+                Ok(set_thread_res_uid(uid, uid, uid)?)
+            };
+            // SAFETY: it only makes system calls, and allocates nothing.
+            unsafe { command.pre_exec(take_account) };
         }
         command.stdin(tokens).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
         let mut process = command.spawn().context("cannot start its reader")?;
@@ -108,6 +117,8 @@ pub fn run_reader() -> ExitCode {
             Resource::Data,
             Rlimit { current: Some(MAX_MEMORY_BYTES), maximum: Some(MAX_MEMORY_BYTES) },
         )?;
+        // It is in no container's cgroup, so where memory runs out it should be the first to go.
+        let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
         let url = Url::parse(&std::env::args().nth(2).unwrap_or_default())?;
         // The standard one would look through every byte for the ends of lines.
         let stdout =

@@ -1,6 +1,6 @@
 //! Reads an `s3a:` URL with one application's keys.
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use creel_hadoop::Site;
 use creel_hadoop::hdfs::path_of;
 use creel_hadoop::messages::Credentials;
@@ -47,6 +47,9 @@ pub async fn open(url: &Url, fetcher: &Fetcher) -> Result<GetResult> {
         AmazonS3Builder::new().with_bucket_name(bucket).with_retry(retry).with_allow_http(true);
     builder = builder.with_http_connector(Connector(fetcher.client(Policy::none)?));
     if let Some(region) = variable("AWS_REGION").or_else(|| setting("endpoint.region")) {
+        // It becomes a part of the host's name.
+        let is_plain = region.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_".contains(&it));
+        ensure!(is_plain, "a region's name has only letters, digits and hyphens");
         builder = builder.with_region(region);
     }
     let own_endpoint = variable("AWS_ENDPOINT_URL");
@@ -62,9 +65,9 @@ pub async fn open(url: &Url, fetcher: &Fetcher) -> Result<GetResult> {
         };
         builder = builder.with_endpoint(format!("{scheme}{endpoint}"));
     }
-    // The keys all come from one place.
-    let sources =
-        [KEYS.map(|it| variable(it.1)), KEYS.map(|it| carried(it.2)), KEYS.map(|it| setting(it.2))];
+    // The keys all come from one place. The site's are only for its own server.
+    let sites = KEYS.map(|it| setting(it.2).filter(|_| own_endpoint.is_none()));
+    let sources = [KEYS.map(|it| variable(it.1)), KEYS.map(|it| carried(it.2)), sites];
     let keys = sources.into_iter().find(|keys| keys[0].is_some());
     // The machine's role must not be shown to a server or a proxy that a user chose.
     let is_own_way =

@@ -96,6 +96,7 @@ impl Archive {
         // A folder cannot have the name of a stream, which is always written.
         let is_free = |name: &String| !["stdout/", "stderr/"].iter().any(|it| name.starts_with(it));
         let streams = [LogStream::Stdout, LogStream::Stderr].map(|it| it.to_string());
+        let mut marks = Vec::new();
         for name in streams.into_iter().chain(others.map(|it| it.name).filter(is_free)) {
             name.match_indices('/')
                 .try_for_each(|(at, _)| make_folder(&draft.join(&name[..at])))?;
@@ -108,10 +109,11 @@ impl Archive {
             };
             copy.sync_all()?;
             if !is_whole || log_file::state(&from, &name, false) == LogState::Truncated {
-                // A container may have taken the mark's name for something else.
-                let _ = File::create_new(log_file::truncation_mark(&draft, &name));
+                marks.push(log_file::truncation_mark(&draft, &name));
             }
         }
+        // Last, since a container may have taken a mark's name for something else.
+        marks.iter().for_each(|mark| drop(File::create_new(mark)));
         fs::rename(draft, to)
     }
 }

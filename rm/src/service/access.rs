@@ -287,7 +287,10 @@ impl Service {
     /// An application's token is renewed for as long as the application is active, with nothing
     /// for its master to do. It lapses `timeouts.app_token` after that.
     pub async fn authenticate(&self, token: &str) -> Result<Caller, Problem> {
-        let caller = self.tokens.authenticate(token)?;
+        self.unless_lapsed(self.tokens.authenticate(token)?).await
+    }
+
+    pub async fn unless_lapsed(&self, caller: Caller) -> Result<Caller, Problem> {
         self.work_for(&caller);
         let Caller::App(AttemptId { app, .. }) = caller else { return Ok(caller) };
         let term = self.term()?;

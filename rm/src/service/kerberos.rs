@@ -30,8 +30,8 @@ pub trait Realm: Send + Sync {
     /// Checks what `Authorization: Negotiate` had.
     fn accept(&self, ticket: &[u8]) -> Result<Ticket, Problem>;
     /// Those in a Hadoop file of tokens that this resource manager is to look after, each as text.
-    /// Its own are their IDs.
-    fn renewable(&self, file: &[u8]) -> Result<Vec<String>, Problem>;
+    /// Its own are their IDs, and count only if `issuer` has signed them.
+    fn renewable(&self, file: &[u8], issuer: &Tokens) -> Result<Vec<String>, Problem>;
     /// Returns when it now expires. Only `Code::Unavailable` is worth another try.
     fn renew<'a>(&'a self, token: &'a str) -> BoxFuture<'a, Result<Timestamp, Problem>>;
     fn cancel<'a>(&'a self, token: &'a str) -> BoxFuture<'a, Result<(), Problem>>;

@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind};
 use axum::body::Body;
 use creel_client::Backoff;
 use creel_common::ids::ContainerId;
+use creel_common::names::HostName;
 use creel_common::problem::{Code, Problem};
 use creel_common::server::{acquire_permit, check_room_to_stream, log_file, release_permit};
 use creel_common::text::quoted;
@@ -19,6 +20,13 @@ use super::Service;
 use super::access::AppManager;
 use super::node_calls::{send, unreachable};
 use super::paging::Paging;
+
+fn gone(id: ContainerId, node: &HostName, besides: &str) -> Problem {
+    let detail = format!(
+        "node {node} no longer has the logs of {id}, which it keeps for its --log-retention{besides}"
+    );
+    Problem::new(Code::NotFound, detail)
+}
 
 impl Service {
     /// The output so far, which is empty for a container that never started.
@@ -89,12 +97,7 @@ impl Service {
                 Ok((told.unwrap_or(nothing.0), Body::from_stream(pieces)))
             }
             StatusCode::NOT_FOUND if history.container.start.is_none() => Ok(nothing),
-            StatusCode::NOT_FOUND => {
-                let detail = format!(
-                    "node {name} no longer has the logs of {id}, which it keeps for its --log-retention{besides}"
-                );
-                Err(Problem::new(Code::NotFound, detail))
-            }
+            StatusCode::NOT_FOUND => Err(gone(id, name, &besides)),
             status => Err(unreachable(format!("answered {status}"))),
         }
     }
@@ -138,6 +141,11 @@ impl Service {
         match response.status() {
             StatusCode::OK => {
                 response.json().await.map_err(|_| unreachable("broke off its list".to_owned()))
+            }
+            StatusCode::NOT_FOUND
+                if history.completion.is_some() && history.container.start.is_some() =>
+            {
+                Err(gone(id, &node.description.name, ""))
             }
             // It has yet to start, or was silent, or its node is of a release that lists nothing.
             StatusCode::NOT_FOUND => Ok(nothing),

@@ -49,7 +49,7 @@ impl Service {
         };
         let file =
             BASE64.decode(file).map_err(|_| Problem::invalid(FIELD, "this is not base64"))?;
-        let tokens = realm.renewable(&file).map_err(|it| it.at(FIELD))?;
+        let tokens = realm.renewable(&file, &self.tokens).map_err(|it| it.at(FIELD))?;
         Problem::check_limit(FIELD, tokens.len(), MOST_TOKENS, "delegation tokens")?;
         release_permit();
         let times = try_join_all(tokens.iter().map(|it| self.renew(it)))

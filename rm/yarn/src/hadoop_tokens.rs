@@ -27,6 +27,13 @@ pub struct UserToken<'a> {
 }
 
 impl<'a> UserToken<'a> {
+    /// `None` unless it has the right password.
+    pub fn verified(token: &'a Token, issuer: &Tokens) -> Option<Self> {
+        let text = String::from_utf8_lossy;
+        let password = issuer.yarn_password(&text(&token.identifier));
+        Self::of(token).filter(|_| password.matches(&text(&token.password)))
+    }
+
     pub fn parse(identifier: &'a str) -> Option<Self> {
         let mut parts = identifier.strip_prefix(YARN_USER_SCOPE)?.split(',');
         Some(Self { id: parts.next()?, owner: parts.next(), renewer: parts.next() })

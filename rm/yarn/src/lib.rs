@@ -4,6 +4,7 @@
 mod app_matcher;
 pub mod ask_table;
 mod convert;
+mod gateways;
 mod hadoop_tokens;
 mod import;
 mod notes;

@@ -14,7 +14,7 @@ use creel_hadoop::hdfs::{Hdfs, Refusal};
 use creel_hadoop::kerberos::{Keytab, Principal, Server};
 use creel_hadoop::messages::{Credentials, Token};
 use creel_hadoop::{Message, NameRules, Site};
-use creel_rm::service::{Realm, Ticket};
+use creel_rm::service::{Realm, Ticket, Tokens};
 use futures_util::future::BoxFuture;
 
 use crate::hadoop_tokens::UserToken;
@@ -113,10 +113,12 @@ impl Realm for SiteRealm {
     }
 
     /// As in YARN, one that names no renewer is left alone.
-    fn renewable(&self, file: &[u8]) -> Result<Vec<String>, Problem> {
+    fn renewable(&self, file: &[u8], issuer: &Tokens) -> Result<Vec<String>, Problem> {
         let text = |token: &Token| match token.delegation() {
             Some(it) => (!it.renewer.is_empty()).then(|| BASE64.encode(token.encode_to_vec())),
-            None if token.is_delegated() => UserToken::of(token).map(|it| it.id.to_owned()),
+            None if token.is_delegated() => {
+                UserToken::verified(token, issuer).map(|it| it.id.to_owned())
+            }
             None => None,
         };
         Ok(Credentials::read(file)?.each_token().filter_map(text).collect())

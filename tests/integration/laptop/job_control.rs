@@ -84,9 +84,13 @@ fn status_accounts_for_every_task_and_shows_ports() {
     let app = cluster.submit(&["-n3", "--ports=1"], &cluster.wait_at("never"));
     let task = cluster.running_task(&app);
     let port = &cluster.admin.get(&format!("/v1/containers/{task}"))["assigned"]["ports"][0];
+    assert!(port.is_u64());
     for subject in [&app, &task] {
         let status = stdout(cluster.creel(&["status", subject]));
-        assert!(status.split_whitespace().any(|word| word == port.to_string()), "{status}");
+        assert!(
+            status.split_whitespace().any(|word| word.parse().ok() == port.as_u64()),
+            "{status}"
+        );
     }
     stdout(cluster.creel(&["kill", &app]));
     assert!(stdout(cluster.creel(&["status", &app])).contains("0 failed, 3 unfinished"));

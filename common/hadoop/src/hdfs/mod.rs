@@ -32,6 +32,9 @@ impl std::fmt::Display for Refusal {
 
 impl std::error::Error for Refusal {}
 
+/// Any other exception, such as that of a NameNode in safe mode, may pass.
+const REFUSALS: [&str; 3] = ["InvalidToken", "AccessControlException", "FileNotFoundException"];
+
 /// Without Java's stack, or a token's identifier.
 fn refusal(class: &str, message: &str) -> anyhow::Error {
     let line = message.lines().next().unwrap_or_default();
@@ -45,9 +48,12 @@ fn refusal(class: &str, message: &str) -> anyhow::Error {
 pub(crate) fn cause_of(error: impl Into<HdfsError>) -> anyhow::Error {
     match error.into() {
         HdfsError::RPCError(class, message) | HdfsError::FatalRPCError(class, message)
-            if !class.ends_with("StandbyException") && !class.ends_with("RetriableException") =>
+            if REFUSALS.iter().any(|it| class.ends_with(it)) =>
         {
             refusal(&class, &message)
+        }
+        HdfsError::RPCError(class, message) | HdfsError::FatalRPCError(class, message) => {
+            anyhow!("{}", refusal(&class, &message))
         }
         HdfsError::PermissionDenied(message) => refusal("AccessControlException", &message),
         HdfsError::FileNotFound(_) => Refusal("there is no such file".to_owned()).into(),
@@ -142,5 +148,19 @@ fn unless_foreign<T>(outcome: Result<T, HdfsError>) -> Result<Option<T>> {
         Ok(done) => Ok(Some(done)),
         Err(HdfsError::InvalidArgument(_)) => Ok(None),
         Err(error) => bail!(cause_of(error)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_cannot_pass_is_a_refusal() {
+        let thrown = |class: &str| cause_of(HdfsError::RPCError(class.to_owned(), "no".to_owned()));
+        assert!(thrown("a.SecretManager$InvalidToken").is::<Refusal>());
+        let passing = thrown("a.SafeModeException");
+        assert!(!passing.is::<Refusal>());
+        assert_eq!(passing.to_string(), "no (SafeModeException)");
     }
 }

@@ -6,21 +6,25 @@ use std::sync::Arc;
 use axum::extract::{FromRequest, Request};
 use axum::http::header::{AUTHORIZATION, CONTENT_TYPE, HOST, ORIGIN};
 use creel_common::ids::{AppId, ContainerId};
+use creel_common::names::UserName;
 use creel_common::problem::{Code, Problem};
 use creel_common::server::{Body, acquire_all_permits, bearer_token, presented_token};
 use creel_common::text::quoted;
 use creel_rm::service::Service;
-use creel_rm::service::access::{AppManager, AppReader, Caller, Reader, Right};
+use creel_rm::service::access::{AppManager, AppReader, Caller, Reader, Right, Submitter};
 use creel_scheduler::{AppRecord, Cursor};
 use serde_json::Value;
 
 use super::PREFIX;
 use super::reply::Fault;
+use crate::gateways;
 
 pub struct Call {
     pub service: Arc<Service>,
     pub caller: Caller,
     pub reader: Reader,
+    /// Whom a gateway names in `doAs`.
+    pub acts_for: Option<UserName>,
     /// `SCHEME://HOST:PORT`, as the caller reached it.
     pub origin: String,
     parameters: Vec<(String, String)>,
@@ -79,9 +83,15 @@ impl Call {
         }
         let host = headers.get(HOST).and_then(|host| host.to_str().ok()).unwrap_or("localhost");
         let query = parts.uri.query().unwrap_or_default().as_bytes();
-        let parameters = form_urlencoded::parse(query).into_owned().collect();
+        let parameters = Vec::from_iter(form_urlencoded::parse(query).into_owned());
+        let proxied = parameters.iter().find(|it| it.0.eq_ignore_ascii_case("doAs"));
+        let acts_for = proxied.map(|it| it.1.parse::<UserName>()).transpose();
+        let acts_for = acts_for.map_err(|error| Problem::invalid("doAs", error))?;
+        if acts_for.is_some() {
+            service.acting_for(Submitter::of(caller.clone())?, acts_for.clone()).await?;
+        }
         let origin = format!("{}://{host}", service.ports.scheme);
-        let call = Self { service, caller, reader, origin, parameters };
+        let call = Self { service, caller, reader, acts_for, origin, parameters };
         Ok((call, UnreadBody(Request::from_parts(parts, body))))
     }
 
@@ -132,12 +142,19 @@ impl Call {
         record.map_err(|problem| about_app(id, problem))
     }
 
+    async fn check_owner(&self, id: AppId) -> Result<(), Fault> {
+        let checked = gateways::check_owner(&self.service, self.acts_for.as_ref(), id).await;
+        checked.map_err(|problem| about_app(id, problem))
+    }
+
     pub async fn app_reader(&self, id: AppId) -> Result<AppReader, Fault> {
+        self.check_owner(id).await?;
         let reader = self.service.app_reader(self.caller.clone(), Ok(id)).await;
         reader.map_err(|problem| about_app(id, problem))
     }
 
     pub async fn app_manager(&self, id: AppId) -> Result<AppManager, Fault> {
+        self.check_owner(id).await?;
         let manager = self.service.app_manager(self.caller.clone(), Ok(id)).await;
         manager.map_err(|problem| about_app(id, problem))
     }

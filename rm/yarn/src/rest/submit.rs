@@ -7,7 +7,7 @@ use creel_common::resources::{Resource, Resources};
 use creel_common::sharing::Partition;
 use creel_common::text::quoted;
 use creel_common::time::{Span, Timestamp};
-use creel_common::wire::{MasterSpec, Submission};
+use creel_common::wire::{MasterSpec, Submission, Whoami};
 use creel_common::yarn::{LaunchContext, LocalResource, LocalResourceType, resource_named};
 use creel_hadoop::messages::{Credential, Credentials, Token};
 use creel_rm::service::access::{Right, Submitter};
@@ -17,8 +17,8 @@ use super::call::{Call, UnreadBody, app_id};
 use super::reply::{Fault, Outcome, Reply};
 use super::values::{field, items, required, resource, texts};
 use crate::convert::{self, largest};
-use crate::notes;
 use crate::submission::submit_as_yarn_would;
+use crate::{gateways, notes};
 
 pub async fn new_application(call: &Call) -> Outcome {
     let (id, node) = call.service.reserve_app_id(Submitter::of(call.caller.clone())?).await?;
@@ -35,9 +35,13 @@ pub async fn submit(call: &Call, body: UnreadBody) -> Outcome {
     let label = label.map_err(|error| Problem::invalid("app-node-label-expression", error))?;
     let kept = label.iter().map(|it| (notes::LABEL.to_owned(), it.to_string())).collect();
     let mut new = submission(&body, id, call.service.clock.now())?;
-    // Hadoop reads this parameter's name in either case.
-    let proxied = call.parameter("doAs").or(call.parameter("doas")).map(str::parse).transpose();
-    new.on_behalf_of = proxied.map_err(|error| Problem::invalid("doAs", error))?;
+    new.on_behalf_of.clone_from(&call.acts_for);
+    if let (None, Some(own)) = (&call.acts_for, Whoami::of(call.caller.clone())?.user)
+        && let Some(file) = credentials(&body["am-container-spec"]["credentials"])?
+        && let Some(cause) = gateways::wrong_owner(&file, own.as_str())?
+    {
+        return Err(Fault::bad(format!("{cause}; name its owner in ?doAs=")));
+    }
     match call.service.submit_under(submitter, id, new, kept, submit_as_yarn_would).await {
         Err(problem) if problem.code == Code::Forbidden => Err(Fault::bad(format!(
             "org.apache.hadoop.security.AccessControlException: {}",

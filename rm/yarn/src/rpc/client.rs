@@ -19,6 +19,7 @@ use creel_scheduler::NodeView;
 
 use super::{Answer, Rpc, SignedIn, cluster, delegation, labels, methods, queues, reports, submit};
 use crate::convert::{SIGNALS, lifetime};
+use crate::gateways;
 use crate::realm::SiteRealm;
 
 /// Their replies may be large, however small the call is.
@@ -104,23 +105,16 @@ impl Client<'_> {
         self.service.node_views(NodeReader::of(self.caller.clone())?).await
     }
 
-    /// A token that a gateway got for one user may be in that user's hands.
-    async fn check_owner(&self, app: AppId) -> Result<(), Problem> {
-        match &self.acts_for {
-            Some(user) if *user != self.service.owner_of(app).await? => {
-                Err(Problem::new(Code::Forbidden, format!("{app} is not an application of {user}")))
-            }
-            _ => Ok(()),
-        }
-    }
-
     pub async fn app_reader(&self, app: AppId) -> Result<AppReader, Problem> {
-        self.check_owner(app).await?;
+        gateways::check_owner(self.service, self.acts_for.as_ref(), app).await?;
         self.service.app_reader(self.caller.clone(), Ok(app)).await
     }
 
     pub async fn manager(&self, app: AppId) -> Result<AppManager, Problem> {
-        self.check_owner(app).await?;
+        if matches!(self.caller, Caller::App(_)) {
+            return Err(Problem::new(Code::Forbidden, "a master's token only reads here"));
+        }
+        gateways::check_owner(self.service, self.acts_for.as_ref(), app).await?;
         self.service.app_manager(self.caller.clone(), Ok(app)).await
     }
 

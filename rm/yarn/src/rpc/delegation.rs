@@ -1,6 +1,5 @@
 //! Delegation tokens, with which what a user starts can call the cluster as them.
 
-use creel_common::credentials::Secret;
 use creel_common::wire::Whoami;
 use creel_hadoop::credentials::USER_KIND;
 use creel_hadoop::messages::{DelegationRequest, Empty, OneToken, Renewal, Token};
@@ -41,9 +40,8 @@ pub async fn issue(
 
 /// Returns its ID and the caller's name, if they are its owner or its renewer.
 fn check<'a>(client: &Client<'_>, token: &'a Token) -> Answer<(&'a str, String)> {
-    let (tokens, text) = (&client.service.tokens, String::from_utf8_lossy);
-    let password: Secret = tokens.yarn_password(&text(&token.identifier));
-    let known = UserToken::of(token).filter(|_| password.matches(&text(&token.password)));
+    let tokens = &client.service.tokens;
+    let known = UserToken::verified(token, tokens);
     let UserToken { id, owner, renewer } =
         known.ok_or_else(|| Class::Yarn.saying("the token is not one of this cluster's"))?;
     let issued_to = tokens.find(id).ok().and_then(|it| it.user);

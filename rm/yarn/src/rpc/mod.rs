@@ -142,7 +142,10 @@ impl Rpc {
             (MASTER_PROTOCOL, &Caller::App(attempt)) => {
                 master::answer(&self.service, attempt, peer, call).await
             }
-            _ => client::answer(self, signed_in, peer, call).await,
+            _ => {
+                let caller = self.service.unless_lapsed(signed_in.caller).await?;
+                client::answer(self, SignedIn { caller, ..signed_in }, peer, call).await
+            }
         }
     }
 }

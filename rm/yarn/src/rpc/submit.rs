@@ -8,7 +8,6 @@ use creel_common::ids::AppId;
 use creel_common::launch::FileSpec;
 use creel_common::problem::{Code, Problem};
 use creel_common::resource_request::LocalityLevel;
-use creel_common::text::quoted;
 use creel_common::time::Span;
 use creel_common::wire::{MasterSpec, Whoami};
 use creel_common::yarn::{HOST_LABEL, LaunchContext, PORT_LABEL, racks};
@@ -23,6 +22,7 @@ use super::Answer;
 use super::client::Client;
 use crate::ask_table::rows::{ANYWHERE, partition};
 use crate::convert::{largest, submission};
+use crate::gateways;
 use crate::proxy::account_of;
 use crate::submission::submit_as_yarn_would;
 use crate::{hadoop_tokens, notes};
@@ -89,15 +89,8 @@ fn check_whose(client: &Client<'_>, tokens: &[u8]) -> Answer<()> {
             "{own} is a gateway, and this token does not say for whom it submits; {cure}"
         )));
     }
-    let mut delegations =
-        Vec::from_iter(Credentials::read(tokens)?.each_token().filter_map(Token::delegation));
-    delegations
-        .retain(|it| !it.real_user.is_empty() && it.owner.split(['/', '@']).next() != Some(&own));
-    match delegations.first() {
-        Some(it) => Err(Class::Yarn.saying(format_args!(
-            "the job has the HDFS token of the proxy user {}, but would belong to {own}; {cure}",
-            quoted(&it.owner)
-        ))),
+    match gateways::wrong_owner(tokens, &own)? {
+        Some(cause) => Err(Class::Yarn.saying(format_args!("{cause}; {cure}"))),
         None => Ok(()),
     }
 }
