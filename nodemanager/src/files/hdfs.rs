@@ -23,8 +23,8 @@ use super::fetcher::Fetcher;
 /// What the binary is started with, in order to be such a process.
 pub const READER_ARGUMENT: &str = "read-hdfs";
 const PIECE_BYTES: usize = 256 << 10;
-/// A user chooses the server that it believes.
-const MAX_MEMORY_BYTES: u64 = 1 << 30;
+/// A user chooses the server that it believes. The allocator reserves half of this at its start.
+const MAX_MEMORY_BYTES: u64 = 2 << 30;
 const TAR_BLOCK_BYTES: usize = 512;
 const USER_VARIABLE: &str = "HADOOP_USER_NAME";
 
