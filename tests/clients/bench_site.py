@@ -95,6 +95,7 @@ def shuffling(site: Site) -> None:
         output.mkdir(parents=True)
         (output / "file.out").write_bytes(os.urandom(MAP_BYTES))
         (output / "file.out.index").write_bytes(index + struct.pack(">Q", zlib.crc32(index)))
+    alice.run("chown", "-R", f"--reference={folder}/shared", folder / "shared/output")
     os.sync()
     site.compile(jars("27"), SOURCES / "HadoopsShuffle.java")
     java = [JAVA8 / "bin/java", "-cp", f"{site.classes}:{jars('27')}", "HadoopsShuffle"]

@@ -28,7 +28,7 @@ use super::{StoreAccess, hex};
 use crate::storage::holdings::Holdings;
 use crate::storage::layout::Layout;
 use crate::storage::quota::Quota;
-use crate::supervisor::TaskSpec;
+use crate::supervisor::{TaskSpec, boot_id};
 
 pub struct Cache {
     pub layout: Layout,
@@ -86,7 +86,10 @@ impl Cache {
         fetcher: Fetcher,
         progress: &FetchProgress,
     ) -> Result<Cached> {
-        let digest = |text: String| hex(Sha256::new_with_prefix(text));
+        // Hadoop's files are large and near, so they are not flushed, and are not trusted after a reboot.
+        let is_flushed = !is_hadoops(url.scheme());
+        let boot = if is_flushed { String::new() } else { boot_id()? };
+        let digest = |text: String| hex(Sha256::new_with_prefix(text + &boot));
         let version = placement.modified.map(|time| digest(format!("{} {url}", time.0)));
         let own = self.layout.downloads_dir(app).join(digest(format!("{version:?} {url}")));
         // A folder's time says nothing of its contents, so no other application may use it.
@@ -113,7 +116,7 @@ impl Cache {
             return Ok(cached);
         }
         let fetch = Fetch::new(url, placement, fetcher, self.limit_bytes);
-        let downloaded = self.download(fetch, paths, transfer.clone()).await;
+        let downloaded = self.download(fetch, paths, is_flushed, transfer.clone()).await;
         downloaded.with_context(|| format!("cannot fetch {}", without_secrets(url)))
     }
 
@@ -130,6 +133,7 @@ impl Cache {
         &self,
         fetch: Fetch,
         paths: [PathBuf; 2],
+        is_flushed: bool,
         transfer: Arc<Transfer>,
     ) -> Result<Cached> {
         let (incoming, quota) = (self.layout.incoming_dir(), self.quota.clone());
@@ -137,7 +141,9 @@ impl Cache {
         let is_folder = fetch.write_to(draft.as_file().try_clone()?, transfer).await?;
         let keep = move || {
             // It is never checked again, so a power cut must not leave part of it under its name.
-            draft.as_file().sync_all()?;
+            if is_flushed {
+                draft.as_file().sync_all()?;
+            }
             let (path, file) = (&paths[usize::from(is_folder)], draft.reopen()?);
             DirBuilder::new().recursive(true).mode(0o711).create(path.parent().unwrap_or(path))?;
             draft.persist(path)?;
