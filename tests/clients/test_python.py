@@ -332,11 +332,11 @@ class Jobs(OnDev):
         first = job_of("mkdir model; touch model/part crash edited; ln -s crash link")
         run(CREEL, "get", first.id, got, env=self.environment())
         self.write({"got/task/0/out/edited": "mine", "got/task/0/out/notes": "mine"})
-        run("touch model second").get(got)
+        job_of("touch model second").get(got)
         self.assertEqual(
             set(os.listdir(got / "task/0/out")), {"edited", "model", "notes", "second"}
         )
-        run("touch third").get(got)
+        job_of("touch third").get(got)
         self.assertEqual(set(os.listdir(got / "task/0/out")), {"edited", "notes", "third"})
 
     def test_a_folder_becomes_the_tree_that_the_command_makes_of_it(self) -> None:
