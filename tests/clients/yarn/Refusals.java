@@ -1,3 +1,4 @@
+import java.lang.reflect.UndeclaredThrowableException;
 import java.net.InetSocketAddress;
 import java.security.PrivilegedExceptionAction;
 import java.util.List;
@@ -60,6 +61,8 @@ public class Refusals {
     try {
       caller.doAs(call);
       System.out.println(what + ": accepted");
+    } catch (UndeclaredThrowableException wrapper) {
+      System.out.println(what + ": " + wrapper.getCause().getClass().getSimpleName());
     } catch (Exception thrown) {
       System.out.println(what + ": " + thrown.getClass().getSimpleName());
     }
