@@ -52,7 +52,10 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     converse(input, WITH_SASL);
     ContainerLaunchContext::decode(input).into_iter().for_each(launch);
     if let Ok(read) = Credentials::read(&[b"HDTS", input].concat()) {
-        assert_eq!(Credentials::read(&read.to_bytes()).expect("its own bytes"), read);
+        // Format 0 cannot hold an entry with no token, which format 1 can.
+        let again = Credentials::read(&read.to_bytes()).expect("its own bytes");
+        assert!(again.each_token().eq(read.each_token()));
+        assert_eq!(again.to_bytes(), read.to_bytes());
         read.each_token().for_each(|token| drop(token.delegation()));
     }
 });
